@@ -1,0 +1,54 @@
+"""Out-of-core, distributed PCA: `dpca.reduce(source, dest)`, then `dpca.open(dest)`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dpca.errors import AccuracyError, DpcaError, DriftError, InputError
+from dpca.version import __version__
+
+if TYPE_CHECKING:
+    from dpca.api import fit, inspect, load_model, open, plan, reduce, transform, verify
+    from dpca.digits import demo
+    from dpca.flows import run, schedule
+    from dpca.model import Model
+    from dpca.store.result import Result
+
+__all__ = [
+    "AccuracyError",
+    "DpcaError",
+    "DriftError",
+    "InputError",
+    "Model",
+    "Result",
+    "__version__",
+    "demo",
+    "fit",
+    "inspect",
+    "load_model",
+    "open",
+    "plan",
+    "reduce",
+    "run",
+    "schedule",
+    "transform",
+    "verify",
+]
+
+_HOMES = {
+    "Model": "model",
+    "Result": "store.result",
+    "demo": "digits",
+    "run": "flows",
+    "schedule": "flows",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that `dpca --help` loads no NumPy and `dpca reduce` no Prefect.
+    if name not in __all__:
+        raise AttributeError(f"module 'dpca' has no attribute {name!r}")
+    return getattr(import_module(f"dpca.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,61 @@
+"""The `dpca` command: arguments in, one message and an exit status out."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from typing import NoReturn
+
+from cyclopts import CycloptsError
+
+from dpca.cli.commands import app
+from dpca.cli.display import Display, printable
+from dpca.errors import DpcaError
+from dpca.monitor import watched_by
+
+_GRACE_SECONDS = 8
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    received = [signal.SIGINT]
+
+    def stop(number: int, _: object) -> None:
+        received.append(signal.Signals(number))
+        # Being killed is safe, so a block that is slow to finish need not be waited for.
+        deadline = threading.Timer(_GRACE_SECONDS, os._exit, [128 + number])
+        deadline.daemon = True
+        deadline.start()
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    try:
+        with watched_by(Display()):
+            app(arguments, exit_on_error=False, print_error=False, result_action="return_none")
+        sys.stdout.flush()
+    except CycloptsError as error:
+        _fail(2, f"{_usage(error)} See dpca --help.")
+    except DpcaError as error:
+        _fail(error.exit_status, str(error))
+    except MemoryError:
+        _fail(1, "Out of memory. Lower --memory or --workers, then run again.")
+    except KeyboardInterrupt:
+        _fail(128 + received[-1], "Stopped. Run the same command again to resume.")
+    except BrokenPipeError:  # whoever read the output, such as head, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(0)
+
+
+def _usage(error: CycloptsError) -> str:
+    from dpca.storage import redact_url
+
+    is_surplus = type(error).__name__ == "UnusedCliTokensError"
+    return redact_url(str(error)) + " A pattern such as '*.csv' needs its quotes." * is_surplus
+
+
+def _fail(status: int, message: str) -> NoReturn:
+    print(f"dpca: {printable(message)}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,130 @@
+"""The commands. Each loads what it needs only when it runs."""
+
+import json as json_module
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import App, Parameter
+
+import dpca
+from dpca.cli import display
+from dpca.cli.flags import with_flags
+from dpca.errors import DriftError, counted
+from dpca.settings import FitSettings, Settings, TransformSettings
+from dpca.version import __version__
+
+if TYPE_CHECKING:
+    from dpca.store.result import Result
+
+app = App(
+    name="dpca",
+    version=__version__,
+    help="Out-of-core PCA for Zarr, Parquet and CSV. To see it work: dpca demo",
+    help_format="plaintext",
+)
+
+Source = Annotated[str, Parameter(help="A Zarr, Parquet, CSV or .npy path, pattern or URL.")]
+Dest = Annotated[str, Parameter(help="A new folder or URL, or one that holds earlier versions.")]
+Config = Annotated[str, Parameter(help="A TOML file with source, dest and any settings.")]
+ModelPath = Annotated[str, Parameter(help="A model file, or a DEST for its newest model.")]
+Json = Annotated[bool, Parameter(help="Print JSON, for scripts.", negative=(), show_default=False)]
+
+
+def _published(job: Callable[[], "Result"]) -> None:
+    try:
+        display.result(job())
+    except DriftError as error:
+        display.result(error.result)
+        raise DriftError(
+            "The rows have drifted from the model. The scores are published."
+        ) from None
+
+
+def _quiet_prefect() -> None:
+    """Prefect still records everything; on the console it would repeat dpca, with tracebacks."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+
+
+@app.command(sort_key=0)
+def demo(dest: Annotated[str, Parameter(help="The folder to work in.")] = "dpca-demo", /) -> None:
+    """Reduce scikit-learn's handwritten digits through a Prefect flow."""
+    _quiet_prefect()
+    _published(lambda: dpca.demo(dest))
+
+
+@app.command(sort_key=1)
+@with_flags(Settings)
+def reduce(source: Source, dest: Dest, /, **options: Any) -> None:
+    """Fit, keep the leading components, and publish the scores."""
+    _published(lambda: dpca.reduce(source, dest, **options))
+
+
+@app.command(sort_key=2)
+@with_flags(Settings)
+def run(config: Config, /, **options: Any) -> None:
+    """Run the job in a TOML file as a Prefect flow. Flags override the file."""
+    _quiet_prefect()
+    _published(lambda: dpca.run(config, **options))
+
+
+@app.command(sort_key=3)
+@with_flags(Settings)
+def schedule(
+    config: Config,
+    /,
+    *,
+    cron: Annotated[str | None, Parameter(help="When to run, such as '0 2 * * *'.")] = None,
+    interval: Annotated[str | None, Parameter(help="How often instead, such as 6h.")] = None,
+    timezone: Annotated[str, Parameter(help="Such as Europe/Paris.")] = "UTC",
+    **options: Any,
+) -> None:
+    """Serve the job in a TOML file on a schedule, until stopped."""
+    dpca.schedule(config, cron, interval, timezone, **options)
+
+
+@app.command(sort_key=4)
+@with_flags(FitSettings)
+def fit(
+    source: Source,
+    model: Annotated[str, Parameter(help="The .npz file to write.")],
+    /,
+    **options: Any,
+) -> None:
+    """Fit only, and write one model file."""
+    display.fitted(dpca.fit(source, model, **options), model)
+
+
+@app.command(sort_key=5)
+@with_flags(TransformSettings)
+def transform(source: Source, dest: Dest, /, *, model: ModelPath, **options: Any) -> None:
+    """Publish the scores under an existing model."""
+    _published(lambda: dpca.transform(source, dest, model, **options))
+
+
+@app.command(sort_key=7)
+@with_flags(Settings)
+def plan(source: Source, /, *, json: Json = False, **options: Any) -> None:
+    """Show the solver, blocks, passes and memory that a run would take."""
+    _show(dpca.plan(source, **options), display.plan, as_json=json)
+
+
+@app.command(sort_key=8)
+def inspect(target: ModelPath, /, *, json: Json = False) -> None:
+    """Show the components, their leading features, and the versions."""
+    _show(dpca.inspect(target), display.inspection, as_json=json)
+
+
+@app.command(sort_key=9)
+def verify(dest: Annotated[str, Parameter(help="A DEST, or one of its versions.")], /) -> None:
+    """Read the newest version against its checksums."""
+    print(f"All {counted(dpca.verify(dest), 'file')} match their checksums.")
+
+
+def _show(
+    facts: dict[str, Any], in_words: Callable[[dict[str, Any]], None], *, as_json: bool
+) -> None:
+    if as_json:
+        print(json_module.dumps(facts, indent=2))
+    else:
+        in_words(facts)

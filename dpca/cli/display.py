@@ -1,0 +1,179 @@
+"""What the command prints. Results go to standard output, progress to standard error."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import dpca
+from dpca.errors import byte_size, counted, listed
+from dpca.monitor import Monitor
+
+if TYPE_CHECKING:
+    from dpca.model import Model
+    from dpca.store.result import Result
+
+_LINE_SECONDS = 10
+_TABLE_ROWS = 30
+
+
+def printable(text: str) -> str:
+    """Users' names may hold characters that a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _say(*lines: str) -> None:
+    print("\n".join(map(printable, lines)))
+
+
+class Display(Monitor):
+    """Bars on a terminal, plain lines anywhere else."""
+
+    def note(self, text: str) -> None:
+        print(printable(text), file=sys.stderr)
+
+    @contextmanager
+    def progress(
+        self, label: str, total: int, unit: str = "rows"
+    ) -> Iterator[Callable[[int], None]]:
+        if not total:
+            self.note(f"{label}: already done, so no {unit} are read.")
+            yield lambda amount: None
+            return
+        with (_bar if sys.stderr.isatty() else self._lines)(label, total, unit) as advance:
+            yield advance
+
+    @contextmanager
+    def _lines(self, label: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+        done, began = 0, time.monotonic()
+        shown = began
+
+        def advance(amount: int) -> None:
+            nonlocal done, shown
+            done, now = done + amount, time.monotonic()
+            if now - shown > _LINE_SECONDS and 0 < done < total:
+                rate, shown = done / (now - began), now
+                left = timedelta(seconds=round((total - done) / rate))
+                self.note(f"{label}: {done / total:.0%}, {rate:,.0f} {unit}/s, {left} left")
+
+        yield advance
+        self.note(f"{label}: {total:,} {unit} in {time.monotonic() - began:.1f} s")
+
+
+@contextmanager
+def _bar(label: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+
+    columns = (
+        f"{label:<11}",
+        BarColumn(),
+        TaskProgressColumn(),
+        "{task.fields[rate]}",
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task, began = bar.add_task(label, total=total, rate=""), time.monotonic()
+
+        def advance(amount: int) -> None:
+            rate = (bar.tasks[0].completed + amount) / max(time.monotonic() - began, 1e-6)
+            bar.update(task, advance=amount, rate=f"{rate:,.0f} {unit}/s")
+
+        yield advance
+
+
+def _table(components: Sequence[Mapping[str, Any]], *, full: bool) -> None:
+    lines = [
+        f"{'component':<9}  {'variance':>12}  contribution  cumulative"
+        + "  leading loadings" * full
+    ]
+    for row in components:
+        leading = ", ".join(f"{name} ({loading:+.2f})" for name, loading in row["leading"].items())
+        figures = (
+            f"{row['variance']:>12.6g}  {row['contribution']:>12.2%}  {row['cumulative']:>10.2%}"
+        )
+        lines.append(f"{row['name']:<9}  {figures}" + f"  {leading}" * full)
+    if not full and len(components) > _TABLE_ROWS:
+        lines[_TABLE_ROWS // 2 + 1 : -2] = ["..."]
+    _say("", *lines, "")
+
+
+def _model(facts: Mapping[str, Any], *, full: bool = False) -> None:
+    components = facts["components"]
+    _table(components, full=full)
+    options = "".join(
+        f", {word}"
+        for key, word in (("standardize", "standardized"), ("whiten", "whitened"))
+        if facts[key]
+    )
+    _say(
+        f"Kept {counted(len(components), 'component')} of {counted(facts['features'], 'feature')}: "
+        f"{components[-1]['cumulative']:.2%} of the variance of {facts['rows_fitted']:,} rows{options}.",
+        f"Solver: {facts['solver']}, because {facts['solver_reason']}.",
+    )
+
+
+def _run(run: Mapping[str, Any]) -> None:
+    if (error := run["checks"].get("variance_error")) is not None:
+        _say(f"Checked: the scores' variances are within {max(error, 1e-16):.0e} of the model's.")
+    missing = run["missing"]
+    if missing["values"] or missing["absent_chunks"]:
+        fate = f"{counted(missing['rows_dropped'], 'row')} left out, with NaN scores"
+        if run["settings"]["missing"] == "mean":
+            fate = "filled with the column means"
+        _say(
+            f"Missing: {counted(missing['values'], 'value')}, {counted(missing['absent_chunks'], 'absent chunk')}; {fate}."
+        )
+    if change := run["change"]:
+        turned = max(change["degrees_turned"])
+        _say(
+            f"The previous model had {counted(change['components_before'], 'component')}; none has turned by more than {turned:.1f} degrees."
+        )
+    if run["drift"]:
+        _say(run["drift"]["verdict"])
+
+
+def result(published: Result) -> None:
+    _model(dpca.inspect(published.model))
+    _run(published.run)
+    scores = str(published.scores_location)
+    opener = "xarray.open_zarr" if published.format == "zarr" else "pandas.read_parquet"
+    _say(
+        f"Results: {published.location} ({counted(published.rows, 'row')})",
+        f"Open them: dpca.open({str(published.location.parent)!r}).scores  or  {opener}({scores!r})",
+    )
+
+
+def fitted(model: Model, path: str) -> None:
+    from dpca.storage import redact_url
+
+    _model(dpca.inspect(model))
+    _say(f"Model: {redact_url(path)}", f"Open it: dpca.load_model({redact_url(path)!r})")
+
+
+def inspection(facts: Mapping[str, Any]) -> None:
+    _model(facts, full=True)
+    if run := facts.get("run"):
+        _run(run)
+        _say(
+            f"Version {facts['version']}: {counted(run['scores']['rows'], 'row')} of {run['source']['location']}, written {run['finished']}.",
+            f"Versions, newest first: {listed(facts['versions'][::-1], 20)}",
+        )
+
+
+def plan(facts: Mapping[str, Any]) -> None:
+    decodes = (
+        "once"
+        if facts["decodes_per_pass"] == 1
+        else f"up to {facts['decodes_per_pass']} times, to fit the budget"
+    )
+    _say(
+        f"Solver: {facts['solver']}, because {facts['solver_reason']}.",
+        f"Passes: {facts['passes']}, the last to project. One more if the fit must step up for accuracy.",
+        f"Blocks: {facts['blocks']:,}, read {facts['batch_rows']:,} rows at a time. A pass decodes each chunk {decodes}.",
+        f"Memory: at most {byte_size(facts['worker_bytes'])} per worker, {byte_size(facts['peak_bytes'])} in all with {counted(facts['workers'], 'worker')}.",
+    )

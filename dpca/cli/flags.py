@@ -1,0 +1,59 @@
+"""Flags made from the settings, so that each option is defined once."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+from cyclopts import Parameter
+from pydantic.fields import FieldInfo
+
+from dpca.settings import MODEL_OPTIONS, ReadSettings
+
+F = TypeVar("F", bound=Callable[..., None])
+
+_RESOURCES = ("memory", "workers", "scheduler", "cluster_timeout")
+
+
+def with_flags(settings: type[ReadSettings]) -> Callable[[F], F]:
+    """Give a command that takes `**options` a flag for each setting.
+
+    The flags are plain text, which the settings then check as they would a TOML key.
+    """
+
+    def decorate(command: F) -> F:
+        signature = inspect.signature(command, eval_str=True)
+        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        # Credentials do not belong on a command line, where every user of the machine sees them.
+        fields = {n: f for n, f in settings.model_fields.items() if n != "storage_options"}
+        parameters = [*own, *(_flag(name, field) for name, field in fields.items())]
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in parameters}
+        return command
+
+    return decorate
+
+
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    kinds = get_args(field.annotation) or (field.annotation,)
+    is_switch = bool in kinds
+    text = field.description or ""
+    if get_origin(field.annotation) is Literal:
+        text += f" One of {', '.join(kinds)}."
+    if field.default is not None and not is_switch:
+        text += f" By default {field.default}."
+    group = (
+        "Model"
+        if name in MODEL_OPTIONS
+        else "Resources"
+        if name in _RESOURCES
+        else "Source"
+        if name in ReadSettings.model_fields
+        else "Results"
+    )
+    flag = Parameter(help=text, group=group, show_default=False, allow_leading_hyphen=False)
+    annotation: Any = Annotated[bool | None, flag] if is_switch else Annotated[str | None, flag]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

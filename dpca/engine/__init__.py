@@ -1,0 +1,30 @@
+"""Runs a reduction over blocks on Dask. It knows no PCA."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+
+from dpca.engine.executor import Executor, this_machine
+from dpca.engine.reduction import Reduced, Saving, Work, reduce_blocks
+from dpca.settings import ReadSettings
+
+__all__ = ["Executor", "Reduced", "Saving", "Work", "executor_for", "reduce_blocks", "this_machine"]
+
+
+def executor_for(settings: ReadSettings) -> Executor:
+    """The executor that `settings` ask for. Nothing starts or connects until it is used."""
+    # Importing distributed takes a second, and without it there can be no active client.
+    unasked = settings.scheduler is None and "distributed" not in sys.modules
+    if unasked or settings.scheduler == "threads":
+        return Executor()
+
+    from distributed import default_client
+
+    from dpca.engine.cluster import Cluster, Processes
+
+    if settings.scheduler == "processes":
+        return Processes(settings.cluster_timeout)
+    with suppress(ValueError):
+        return Cluster(settings.scheduler or default_client(), settings.cluster_timeout)
+    return Executor()

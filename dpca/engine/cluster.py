@@ -1,0 +1,248 @@
+"""Running a Dask graph on a cluster: one that exists, or local processes."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import logging
+import queue
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import dask
+from dask.task_spec import Task, TaskRef
+from distributed import Client, KilledWorker, LocalCluster
+
+from dpca.engine.executor import Executor, this_machine
+from dpca.errors import ClusterError, listed
+from dpca.planner import Machine, Plan
+from dpca.storage import Location, redact_url
+from dpca.version import __version__
+
+_CONNECT_SECONDS = 10
+_WORKER_PROCESS_BYTES = 130 * 10**6
+_RESUME = "Run the same command again: it resumes."
+
+
+class Cluster(Executor):
+    """A cluster that someone else runs: `given` is its address, or a client of it."""
+
+    def __init__(self, given: str | Client | None, patience: float) -> None:
+        super().__init__()
+        self._given, self._patience = given, patience
+        self._client: Any = None
+        self._owned = ExitStack()
+
+    def _connect(self, plan: Plan | None) -> Client:
+        if isinstance(self._given, Client):
+            return self._given
+        self._owned.enter_context(_quiet())
+        try:
+            client = Client(
+                self._given, timeout=min(_CONNECT_SECONDS, self._patience), set_as_default=False
+            )
+        except Exception as error:  # each transport has its own
+            reason = redact_url(str(error.__cause__ or error)).rstrip(".")
+            raise ClusterError(
+                f"Cannot reach the Dask scheduler at {redact_url(str(self._given))}: {reason}. "
+                "Check the address, that it is running, and Dask's TLS settings."
+            ) from None
+        self._owned.callback(client.close, timeout=2)
+        return client
+
+    def client(self, plan: Plan | None = None) -> Any:
+        if self._client is None:
+            client = self._connect(plan)
+            with self._explaining():
+                try:
+                    client.wait_for_workers(1, timeout=self._patience)
+                except TimeoutError:
+                    raise self._no_workers() from None
+                _check_versions(client)
+            self._client = client
+        return self._client
+
+    def _no_workers(self) -> ClusterError:
+        return ClusterError(
+            f"The cluster has had no workers for {self._patience:g} seconds. Start some with "
+            "`dask worker`, or wait longer with --cluster-timeout, then run again."
+        )
+
+    def _workers(self) -> dict[str, Any]:
+        client = self.client()
+        return dict(client.sync(client.scheduler.identity, n_workers=-1)["workers"])
+
+    def machine(self) -> Machine:
+        with self._explaining():
+            workers = self._workers().values()
+        cores = sum(worker["nthreads"] for worker in workers)
+        limits = [(w["memory_limit"] or this_machine().memory) // w["nthreads"] for w in workers]
+        return Machine(cores, cores * min(limits), is_shared=True)
+
+    def check_sees(self, plan: Plan, what: str, file: Location | None) -> None:
+        if file is None:
+            return
+        with self._explaining():
+            seen = self.client(plan).run(_glimpse, file, on_error="return")
+        expected = _glimpse(file)
+        if blind := [worker for worker, glimpse in seen.items() if glimpse != expected]:
+            reason = f" ({seen[blind[0]]})" if isinstance(seen[blind[0]], Exception) else ""
+            raise ClusterError(
+                f"Worker {listed(blind, 3)} does not see the same {what} as this machine, at "
+                f"{file}{reason}. Use storage that every worker reaches by the same path or URL, "
+                "with credentials."
+            )
+
+    def share(self, plan: Plan, value: object) -> Any:
+        # A task rather than scattered data, which would be lost with its worker.
+        with self._explaining():
+            return self.client(plan).submit(_unbox, _Box(value), pure=False)
+
+    def compute(
+        self,
+        plan: Plan,
+        graph: Mapping[Any, Any],
+        keys: Sequence[Any],
+        weights: Mapping[Any, int],
+        advance: Callable[[int], None],
+    ) -> list[Any]:
+        # Progress comes from tiny followers, as a future of a block would pin its summary.
+        stride = max(1, len(weights) // 200)
+        ticks = {(f"tick-{key[0]}", key[1]): key for key in list(weights)[::stride]}
+        amounts = list(weights.values())
+        shares = [sum(amounts[i : i + stride]) for i in range(0, len(amounts), stride)]
+        graph = {**graph, **{t: Task(t, _nothing, TaskRef(key)) for t, key in ticks.items()}}
+        client = self.client(plan)
+        with self._explaining():
+            futures = client.get(graph, [*keys, *ticks], sync=False)
+            try:
+                share_of = dict(zip(ticks, shares, strict=True))
+                for future in self._finishing(futures):
+                    if future.status != "finished":
+                        future.result()
+                    advance(share_of.get(future.key, 0))
+                return list(client.gather(futures[: len(keys)]))
+            except BaseException:
+                with suppress(Exception):
+                    if client.status == "running":
+                        client.cancel(futures)
+                raise
+
+    def _finishing(self, futures: Sequence[Any]) -> Iterator[Any]:
+        done: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for future in futures:
+            future.add_done_callback(done.put)
+        staffed = time.monotonic()
+        for _ in futures:
+            while True:
+                with suppress(queue.Empty):
+                    yield done.get(timeout=1)
+                    staffed = time.monotonic()
+                    break
+                if self._client.status != "running":
+                    raise OSError("the connection was closed")
+                if self._client.nthreads():
+                    staffed = time.monotonic()
+                elif time.monotonic() - staffed > self._patience:
+                    raise self._no_workers()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except KilledWorker:
+            raise ClusterError(
+                "Workers died again and again on one block, most likely for want of memory. "
+                f"Lower --memory or give them more. {_RESUME}"
+            ) from None
+        except (OSError, CancelledError):
+            raise ClusterError(
+                f"The connection to the Dask scheduler was lost. {_RESUME}"
+            ) from None
+
+    def close(self) -> None:
+        self._client = None
+        with suppress(OSError):
+            self._owned.close()
+
+
+class Processes(Cluster):
+    """A cluster of this machine's own, on loopback, for as long as the run lasts."""
+
+    def __init__(self, patience: float) -> None:
+        super().__init__(None, patience)
+
+    def machine(self) -> Machine:
+        return replace(this_machine(), process_bytes=_WORKER_PROCESS_BYTES)
+
+    def _connect(self, plan: Plan | None) -> Client:
+        assert plan is not None
+        self._owned.enter_context(_quiet())
+        # The planner bounds memory, and a profiler's samples only cost time.
+        self._owned.enter_context(dask.config.set({"distributed.worker.profile.enabled": False}))
+        cluster = LocalCluster(
+            n_workers=plan.workers,
+            threads_per_worker=plan.lanes,
+            memory_limit=0,
+            host="127.0.0.1",
+            scheduler_port=0,
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=logging.CRITICAL,
+        )
+        self._owned.enter_context(cluster)
+        client: Client = self._owned.enter_context(Client(cluster, set_as_default=False))
+        return client
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Dask logs a traceback for each fault that it mends, or that dpca goes on to explain."""
+    loggers = [logging.getLogger(name) for name in ("distributed", "distributed.client", "tornado")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def _check_versions(client: Any) -> None:
+    # A standard function, since one of dpca's could not even be unpickled where dpca is missing.
+    ask = (importlib.metadata.version, "dpca-pipeline")
+    found = client.run(*ask, on_error="return")
+    try:
+        found["the scheduler"] = client.run_on_scheduler(*ask)
+    except ImportError as error:
+        found["the scheduler"] = error
+    if odd := {host: version for host, version in found.items() if version != __version__}:
+        states = [f"{v if isinstance(v, str) else 'missing'} on {host}" for host, v in odd.items()]
+        raise ClusterError(
+            f"dpca is {__version__} here, but {listed(states, 3)}. Install the same version on "
+            "the scheduler and on every worker."
+        )
+
+
+def _glimpse(file: Location) -> tuple[int, bytes | None] | None:
+    entry = file.entry()
+    return entry and (entry.size, file.read(0, 4096))
+
+
+class _Box:
+    """Hides a value from Dask, which would search it for futures."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def _unbox(box: _Box) -> object:
+    return box.value
+
+
+def _nothing(_: object) -> None:
+    return None

@@ -1,0 +1,131 @@
+"""Running a Dask graph on this process's threads."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import dask.threaded
+import psutil
+from dask.system import CPU_COUNT
+from dask.task_spec import DataNode, Task
+from threadpoolctl import ThreadpoolController
+
+from dpca.planner import Machine, Plan
+from dpca.storage import Location
+
+_CONTAINER_LIMITS = ("memory.max", "memory.high", "memory/memory.limit_in_bytes")
+
+
+def this_machine() -> Machine:
+    """The cores and memory that this process may use, in a container or a batch job too."""
+    limits = [psutil.virtual_memory().total]
+    groups = {Path("/")}
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[2])
+            groups |= {group, *group.parents}
+    for group in groups:
+        for name in map(Path, _CONTAINER_LIMITS):
+            with suppress(OSError, ValueError):
+                folder = Path("/sys/fs/cgroup", name.parent, *group.parts[1:])
+                limits.append(int((folder / name.name).read_text()))
+    return Machine(CPU_COUNT, min(limits))
+
+
+class _OneBlasThread:
+    """While any task runs, BLAS uses one thread: faster, and the same bits everywhere."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit = _blas().limit(limits=1)
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+one_blas_thread = _OneBlasThread()
+
+
+class Executor:
+    """Threads that last the whole run, and with them their buffers."""
+
+    def __init__(self) -> None:
+        self._pool: ThreadPoolExecutor | None = None
+        self._size = 0
+
+    def machine(self) -> Machine:
+        return this_machine()
+
+    def check_sees(self, plan: Plan, what: str, file: Location | None) -> None:
+        """Fail unless every worker reads the same `file` as this process."""
+
+    def share(self, plan: Plan, value: object) -> Any:
+        """A reference to `value` that any number of tasks can hold."""
+        return DataNode(None, value)
+
+    def compute(
+        self,
+        plan: Plan,
+        graph: Mapping[Any, Any],
+        keys: Sequence[Any],
+        weights: Mapping[Any, int],
+        advance: Callable[[int], None],
+    ) -> list[Any]:
+        """The values of `keys`. `advance` is told the weight of each task that finishes."""
+        if self._pool is None or self._size != plan.workers * plan.lanes:
+            self.close()
+            self._size = plan.workers * plan.lanes
+            self._pool = ThreadPoolExecutor(self._size, "dpca")
+
+        def after(key: Any, *_: object) -> None:
+            if key in weights:
+                advance(weights[key])
+
+        try:
+            callbacks = [(None, None, None, after, None)]
+            return list(dask.threaded.get(graph, list(keys), pool=self._pool, callbacks=callbacks))
+        except BaseException:
+            self.close()  # nothing may still be writing when the failure is handled
+            raise
+
+    def map(
+        self, plan: Plan, function: Callable[..., Any], shared: Any, items: Sequence[Any]
+    ) -> list[Any]:
+        name = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
+        graph = {
+            (name, place): Task((name, place), function, shared, DataNode(None, item))
+            for place, item in enumerate(items)
+        }
+        return self.compute(plan, graph, list(graph), {}, lambda _: None)
+
+    def call(self, plan: Plan, function: Callable[[], Any]) -> Any:
+        return self.map(plan, _call, None, [function])[0]
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+            self._pool = None
+
+
+def _call(_: None, function: Callable[[], Any]) -> Any:
+    return function()

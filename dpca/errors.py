@@ -1,0 +1,71 @@
+"""The failures that dpca explains. Each message says what, where, and what to do."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+
+class DpcaError(Exception):
+    """A run failed for a reason that its message gives in full."""
+
+    exit_status = 1
+
+
+class InputError(DpcaError, ValueError):
+    """The data or the settings are at fault, so trying again cannot help."""
+
+    exit_status = 2
+
+
+class AccuracyError(DpcaError):
+    """The result cannot be held to the accuracy promise."""
+
+
+class SourceChangedError(DpcaError):
+    """The source was written to while it was being read."""
+
+
+class StorageError(DpcaError):
+    """Storage failed in a way that may pass."""
+
+
+class ClusterError(DpcaError):
+    """The Dask cluster cannot run the job."""
+
+
+class DriftError(DpcaError):
+    """The scores were published, but the rows have drifted from the model."""
+
+    exit_status = 3
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class BusyError(DpcaError):
+    """Another run holds the destination."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing if none is near."""
+    by_folded = {name.casefold(): name for name in known}
+    nearest = get_close_matches(word.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+
+
+def listed(names: Sequence[object], most: int = 8) -> str:
+    shown = ", ".join(map(str, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def byte_size(size: float) -> str:
+    """A size as `--memory` takes it."""
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if size >= factor:
+            return f"{size / factor:.{0 if size >= 100 * factor else 1}f}{unit}"
+    return f"{size / 1e3:.0f}kB"

@@ -1,0 +1,69 @@
+"""The flows."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from dpca import api
+from dpca.config import Config
+from dpca.errors import DriftError
+from dpca.flows.safe import flow
+from dpca.flows.watching import FlowMonitor, announce
+from dpca.monitor import monitor, watched_by
+from dpca.settings import Settings, TransformSettings
+from dpca.store.result import Result
+
+
+def _as_tasks(job: Callable[..., Result], *places: Any, options: dict[str, Any]) -> Result:
+    outer = monitor()
+    with watched_by(outer if isinstance(outer, FlowMonitor) else FlowMonitor(outer)):
+        try:
+            result = job(*places, **options)
+        except DriftError as error:
+            if error.result.is_new:
+                announce(error.result)
+            raise
+    if result.is_new:
+        announce(result)
+    return result
+
+
+def _options(
+    kind: type[TransformSettings], settings: Any, overrides: dict[str, Any]
+) -> dict[str, Any]:
+    layer = settings.given() if isinstance(settings, TransformSettings) else settings or {}
+    return kind.parse(layer, overrides).given()
+
+
+# dpca checks the parameters itself: its messages are clearer, and never repeat a credential.
+@flow(name="dpca-reduce", validate_parameters=False)
+def reduce_flow(source: str, dest: str, settings: Settings | None = None, **options: Any) -> Result:
+    """Fit the principal components of a source, and publish its scores."""
+    return _as_tasks(api.reduce, source, dest, options=_options(Settings, settings, options))
+
+
+@flow(name="dpca-transform", validate_parameters=False)
+def transform_flow(
+    source: str, dest: str, model: str, settings: TransformSettings | None = None, **options: Any
+) -> Result:
+    """Publish the scores of a source under an existing model."""
+    return _as_tasks(
+        api.transform, source, dest, model, options=_options(TransformSettings, settings, options)
+    )
+
+
+@flow(name="dpca-config", validate_parameters=False)
+def config_flow(config: str, settings: Settings | None = None) -> Result:
+    """Run the job in a TOML file, where its credentials stay. Settings override the file's."""
+    job = Config.load(config, settings.given() if isinstance(settings, Settings) else settings)
+    if job.model is None:
+        return _as_tasks(api.reduce, job.source, job.dest, options=job.settings.given())
+    return _as_tasks(api.transform, job.source, job.dest, job.model, options=job.settings.given())
+
+
+def run(config: str | os.PathLike[str], **options: Any) -> Result:
+    """Run the job in a TOML file as a flow. `options` override the file's."""
+    job = Config.load(config, options)
+    chosen, places = (reduce_flow, []) if job.model is None else (transform_flow, [job.model])
+    result: Result = chosen(job.source, job.dest, *places, job.settings.given())
+    return result

@@ -1,0 +1,90 @@
+"""Serving a job on a schedule."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+from zoneinfo import available_timezones
+
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.runner import Runner
+from prefect.schedules import Cron, Interval, Schedule
+from prefect.settings import get_current_settings
+from prefect.types.entrypoint import EntrypointType
+
+from dpca.config import Config
+from dpca.errors import InputError, suggestion
+from dpca.flows.jobs import config_flow
+from dpca.flows.servers import a_server
+from dpca.monitor import monitor
+from dpca.sources import digest
+from dpca.storage import redact_url
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_USUAL_PORT = 4200
+
+
+def schedule(
+    config: str | os.PathLike[str],
+    cron: str | None = None,
+    interval: str | float | timedelta | None = None,
+    timezone: str = "UTC",
+    **options: Any,
+) -> None:
+    """Run the job in a TOML file at every tick, never twice at once, until interrupted."""
+    path = Path(config).expanduser().resolve()
+    if "storage_options" in options:
+        raise InputError("Prefect would store storage_options. Put them in the config file.")
+    Config.load(path, options)
+    ticks = _ticks(cron, interval, timezone)
+    with a_server(full=True, port=_USUAL_PORT) as url:
+        name = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', path.stem)}-{digest(str(path)).hex()[:6]}"
+        runner = Runner(name=name, limit=1, pause_on_shutdown=True)
+        deployment: Any = config_flow.to_deployment(
+            name,
+            schedules=[ticks],
+            parameters={"config": str(path), **({"settings": options} if options else {})},
+            # A tick that finds the last run still going is skipped: the next takes its rows too.
+            concurrency_limit=ConcurrencyLimitConfig(
+                limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
+            ),
+            entrypoint_type=EntrypointType.MODULE_PATH,
+        )
+        runner.add_deployment(deployment)
+        ui = get_current_settings().ui_url or url.removesuffix("/api")
+        monitor().note(
+            f"Serving {config} as {config_flow.name}/{name}. Prefect's UI: {redact_url(ui)}"
+        )
+        monitor().note("Press Ctrl-C to stop.")
+        asyncio.run(runner.start())
+
+
+def _ticks(cron: str | None, interval: str | float | timedelta | None, timezone: str) -> Schedule:
+    zones = {zone.casefold(): zone for zone in available_timezones() | {"UTC"}}
+    if timezone.casefold() not in zones:
+        raise InputError(
+            f"There is no time zone {timezone!r}.{suggestion(timezone, zones.values())} Give one such as Europe/Paris."
+        )
+    timezone = zones[timezone.casefold()]
+    if (cron is None) == (interval is None):
+        raise InputError("Give either --cron, such as '0 2 * * *', or --interval, such as 6h.")
+    if cron is not None:
+        try:
+            return Cron(cron, timezone=timezone)
+        except ValueError:
+            raise InputError(
+                f"{cron!r} is not a cron expression. For 02:00 every night, give '0 2 * * *'."
+            ) from None
+    text = f"{interval.total_seconds() if isinstance(interval, timedelta) else interval}".lower()
+    match = re.fullmatch(
+        r"(\d+(?:\.\d+)?) *(s|sec|seconds?|m|min|minutes?|h|hours?|d|days?|)", text.strip()
+    )
+    if match is None or (seconds := float(match[1]) * _UNITS[match[2][:1] or "s"]) < 10:
+        raise InputError(
+            f"The interval is {text!r}. Give one of 10s or more, such as 30m, 6h or 1d."
+        )
+    return Interval(timedelta(seconds=seconds), timezone=timezone)

@@ -1,0 +1,117 @@
+"""A run as Prefect sees it: tasks, logs, progress, artifacts and events."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from prefect import Task, get_run_logger
+from prefect.artifacts import (
+    create_progress_artifact,
+    create_table_artifact,
+    update_progress_artifact,
+)
+from prefect.cache_policies import NO_CACHE
+from prefect.events import emit_event
+
+from dpca.errors import StorageError
+from dpca.monitor import Monitor
+from dpca.store.result import Result
+
+T = TypeVar("T")
+
+DRIFT_EVENT = "dpca.drift.detected"
+RETRY_SECONDS = [5.0, 30.0, 120.0]
+_PROGRESS_SECONDS = 5
+
+
+def _may_pass(task: object, run: object, state: Any) -> bool:
+    return isinstance(state.result(raise_on_failure=False), StorageError)
+
+
+class FlowMonitor(Monitor):
+    """Makes each stage a task, and passes everything on to whoever was already watching."""
+
+    def __init__(self, outer: Monitor) -> None:
+        self._outer = outer
+
+    def stage(self, name: str, work: Callable[[], T]) -> T:
+        values: list[T] = []
+
+        def stage() -> None:
+            # Nothing goes in or out through Prefect, which would copy and search it.
+            values.append(self._outer.stage(name, work))
+
+        task: Any = Task(
+            stage,
+            name=name,
+            task_run_name=name,
+            cache_policy=NO_CACHE,
+            persist_result=False,
+            retries=len(RETRY_SECONDS),
+            retry_delay_seconds=RETRY_SECONDS,
+            retry_condition_fn=_may_pass,
+        )
+        task.task_key = f"dpca.{name.lower()}"
+        task()
+        return values[-1]
+
+    def note(self, text: str) -> None:
+        get_run_logger().info("%s", text)
+        self._outer.note(text)
+
+    @contextmanager
+    def progress(
+        self, label: str, total: int, unit: str = "rows"
+    ) -> Iterator[Callable[[int], None]]:
+        artifact: Any = create_progress_artifact(0, description=label)
+        done, shown = 0, time.monotonic()
+        with self._outer.progress(label, total, unit) as advance_outer:
+
+            def advance(amount: int) -> None:
+                nonlocal done, shown
+                advance_outer(amount)
+                done += amount
+                if time.monotonic() - shown > _PROGRESS_SECONDS:
+                    update_progress_artifact(artifact, 100 * done / total)
+                    shown = time.monotonic()
+
+            yield advance
+        update_progress_artifact(artifact, 100)
+
+
+def announce(result: Result) -> None:
+    """Show a new result as artifacts, and its drift as an event."""
+    model = result.model
+    columns = (
+        model.component_names,
+        model.explained_variance,
+        model.explained_variance_ratio,
+        model.cumulative_ratio,
+    )
+    rows = [
+        {
+            "component": name,
+            "variance": f"{variance:.6g}",
+            "contribution": f"{share:.2%}",
+            "cumulative": f"{so_far:.2%}",
+        }
+        for name, variance, share, so_far in zip(*columns, strict=True)
+    ]
+    create_table_artifact(rows, "dpca-contributions", f"Components of {result.version}")
+    drift: Mapping[str, Any] | None = result.drift or result.run.get("drift_before_refit")
+    if drift is None:
+        return
+    # A table, since Markdown would interpret the names of the user's columns.
+    create_table_artifact(
+        [{"verdict": drift["verdict"]}], "dpca-drift", "Drift" if drift["drifted"] else "No drift"
+    )
+    if drift["drifted"]:
+        dest = result.location.parent
+        resource = {
+            "prefect.resource.id": f"dpca.dest.{dest.canonical}",
+            "prefect.resource.name": str(dest),
+        }
+        emit_event(DRIFT_EVENT, resource, payload={"version": result.version, **drift})

@@ -1,0 +1,151 @@
+"""The mergeable summaries of the two exact solvers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from dpca.linalg.rows import Array, Mean, Rows
+
+EPS = float(np.finfo(np.float64).eps)
+
+
+@dataclass(frozen=True)
+class Summary(ABC):
+    """The count and mean of some rows, and a matrix that holds their centred second moments."""
+
+    count: int
+    mean: Mean
+    matrix: Array
+
+    ROUNDING_POWER: ClassVar[int]
+    """Variances below (16 eps) ** ROUNDING_POWER of the total are this solver's own noise."""
+
+    @classmethod
+    def empty(cls, width: int) -> Self:
+        """The identity of `merge`."""
+        return cls(0, Mean(np.zeros(width), np.zeros(width)), np.zeros((0, width)))
+
+    @classmethod
+    def of(cls, rows: Rows, tile_rows: int) -> Self:
+        """Summarize `rows`. Values that are not finite give a summary that is not."""
+        if not len(rows):
+            return cls.empty(rows.width)
+        with np.errstate(all="ignore"):
+            summary = cls._around(rows, rows.typical(), tile_rows)
+            mean = summary.mean
+            # An origin far from the mean costs digits. The mean just found is a better one.
+            if np.any(len(rows) * mean.offset**2 > 4 * summary.squares()):
+                summary = cls._around(rows, mean.origin + mean.offset, tile_rows)
+        return summary
+
+    def merge(self, other: Self) -> Self:
+        """The summary of both sets of rows (Chan, Golub and LeVeque)."""
+        if not (self.count and other.count):
+            return self if self.count else other
+        count = self.count + other.count
+        gap = other.mean.minus(self.mean)
+        between = gap * (self.count * other.count / count) ** 0.5
+        mean = self.mean.moved(gap * (other.count / count))
+        return type(self)(count, mean, self._joined(other.matrix, between))
+
+    def is_within(self, largest: float) -> bool:
+        """False if a value was NaN, or so far beyond `largest` that merging could overflow."""
+        with np.errstate(all="ignore"):
+            bound = 4 * self.count * largest**2
+            return bool(
+                np.all(self.squares() <= bound) & np.all(np.abs(self.mean.origin) <= largest)
+            )
+
+    @abstractmethod
+    def squares(self) -> Array:
+        """Each column's sum of squares about its mean, (d,)."""
+
+    @abstractmethod
+    def decompose(self, columns: Array, scale: Array) -> tuple[Array, Array]:
+        """Sums of squares along the principal axes of `columns` / `scale`, and the axes as rows.
+
+        Largest first.
+        """
+
+    @classmethod
+    @abstractmethod
+    def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self: ...
+
+    @abstractmethod
+    def _joined(self, matrix: Array, between: Array) -> Array: ...
+
+
+class Moments(Summary):
+    """`matrix` is the scatter Xc' Xc of the centred rows, (d, d)."""
+
+    ROUNDING_POWER = 1
+
+    def squares(self) -> Array:
+        return self.matrix.diagonal() if self.count else np.zeros(self.matrix.shape[1])
+
+    def decompose(self, columns: Array, scale: Array) -> tuple[Array, Array]:
+        scatter = self.matrix[np.ix_(columns, columns)]
+        scatter /= scale
+        scatter /= scale[:, None]
+        squares, axes = np.linalg.eigh(scatter)
+        return np.maximum(squares[::-1], 0), axes.T[::-1]
+
+    @classmethod
+    def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
+        scatter = np.zeros((rows.width, rows.width))
+        product = np.empty_like(scatter)
+        total = np.zeros(rows.width)
+        ones = np.ones(min(tile_rows, len(rows)))
+        for tile in rows.tiles(origin, tile_rows):
+            scatter += np.matmul(tile.T, tile, out=product)  # NumPy sees the symmetry: syrk
+            total += ones[: len(tile)] @ tile
+        root = total / len(rows) ** 0.5
+        scatter -= np.outer(root, root, out=product)
+        return cls(len(rows), Mean(origin, total / len(rows)), scatter)
+
+    def _joined(self, matrix: Array, between: Array) -> Array:
+        joined = np.outer(between, between)
+        joined += self.matrix
+        joined += matrix
+        return joined
+
+
+class Triangle(Summary):
+    """`matrix` is the R of a QR of the centred rows, (at most d, d). Nothing is ever squared."""
+
+    ROUNDING_POWER = 2
+
+    def squares(self) -> Array:
+        squares: Array = np.einsum("ij,ij->j", self.matrix, self.matrix)
+        return squares
+
+    def decompose(self, columns: Array, scale: Array) -> tuple[Array, Array]:
+        _, singular, axes = np.linalg.svd(self.matrix[:, columns] / scale, full_matrices=False)
+        return singular**2, axes
+
+    @classmethod
+    def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
+        # Eliminating a leading column of ones is centring: it leaves the mean in R's first row.
+        factor = np.zeros((0, rows.width + 1))
+        for tile in rows.tiles(origin, tile_rows):
+            stack = np.empty((len(factor) + len(tile), rows.width + 1), order="F")
+            stack[: len(factor)] = factor
+            stack[len(factor) :, 0] = 1
+            stack[len(factor) :, 1:] = tile
+            factor = _triangular(stack)
+        return cls(len(rows), Mean(origin, factor[0, 1:] / factor[0, 0]), factor[1:, 1:])
+
+    def _joined(self, matrix: Array, between: Array) -> Array:
+        return _triangular(np.vstack([self.matrix, matrix, between]))
+
+
+def _triangular(stack: Array) -> Array:
+    factor: Any = np.linalg.qr(stack, mode="r")
+    return np.asarray(factor)
+
+
+SUMMARIES: dict[str, type[Summary]] = {"covariance": Moments, "tsqr": Triangle}

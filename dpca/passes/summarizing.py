@@ -1,0 +1,139 @@
+"""The passes of a fit: rows become a summary, with missing values accounted for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+
+from dpca.linalg import Array, Rows, Sample, Summary
+from dpca.passes.context import seed_of
+from dpca.sources import Batch, Block, Features, Reader
+from dpca.store.packing import packable
+from dpca.values import LARGEST, first_true, missing_value, reject_extremes
+
+
+@packable
+@dataclass(frozen=True)
+class Statistics:
+    """Of some rows, of which `summary` and `sample` cover those that are complete.
+
+    A column that is empty in all of them does not count against a row, until a merge shows that
+    it has values elsewhere.
+    """
+
+    rows: int
+    gaps: Array
+    """(d,) how many values of each column are missing."""
+    summary: Summary
+    sample: Sample
+    start: str
+    """Where the first row is, if a column is empty."""
+
+    @property
+    def empty(self) -> Array:
+        empty: Array = self.gaps == self.rows
+        return empty
+
+
+@dataclass(frozen=True)
+class Summarizing:
+    nothing: Summary
+    """The summary of no rows, which knows how to summarize some."""
+    no_sample: Sample
+    tile_rows: int
+    features: Features
+    missing: str
+    fill: Array | None = None
+    """The column means, if missing values are filled."""
+
+    def on_block(self, reader: Reader, block: Block) -> Statistics:
+        batches = reader.batches(carry=False)
+        return reduce(self.merge, (self._on_batch(reader, block, batch) for batch in batches))
+
+    def _on_batch(self, reader: Reader, block: Block, batch: Batch) -> Statistics:
+        values, start = batch.values, ""
+        rows, gaps = Rows(values), np.zeros(len(self.features), np.int64)
+        # Clean rows are the rule, and a bad value shows in their summary: only then look closer.
+        summary = None if np.isnan(values[0]).any() else self.nothing.of(rows, self.tile_rows)
+        if summary is None or not summary.is_within(LARGEST):
+            reject_extremes(values, self.features, lambda row: reader.place(batch.start + row))
+            absent = np.isnan(values)
+            gaps = absent.sum(axis=0)
+            if (empty := gaps == len(values)).any():
+                start = reader.place(batch.start)
+            absent[:, empty] = False
+            if self.missing == "error" and absent.any():
+                row, column = first_true(absent)
+                raise missing_value(reader.place(batch.start + row), self.features, column)
+            if self.fill is None:
+                rows = Rows(values, np.flatnonzero(~absent.any(axis=1)), np.zeros(len(gaps)))
+            else:
+                rows = Rows(values, None, self.fill)
+            summary = self.nothing.of(rows, self.tile_rows)
+        tickets, picks = self.no_sample.draw(len(rows), seed_of(block, batch))
+        sample = self.no_sample.holding(
+            tickets, values[picks if rows.keep is None else rows.keep[picks]]
+        )
+        return Statistics(len(values), gaps, summary, sample, start)
+
+    def merge(self, first: Statistics, second: Statistics) -> Statistics:
+        empty = first.empty & second.empty
+        first, second = self._given(empty, first), self._given(empty, second)
+        return Statistics(
+            first.rows + second.rows,
+            first.gaps + second.gaps,
+            first.summary.merge(second.summary),
+            first.sample.merge(second.sample),
+            first.start,
+        )
+
+    def _given(self, empty: Array, part: Statistics) -> Statistics:
+        """`part`, now that only the columns in `empty` are known to have no values."""
+        lacking = part.empty & ~empty
+        if self.fill is not None or not lacking.any():
+            return part
+        if self.missing == "error":
+            raise missing_value(part.start, self.features, int(lacking.argmax()))
+        return replace(part, summary=self.nothing, sample=self.no_sample)
+
+    def still_stands(self, saved: Statistics) -> bool:
+        return True
+
+
+@packable
+@dataclass(frozen=True)
+class Census:
+    """Per column, how many values there are and their mean."""
+
+    counts: Array
+    means: Array
+
+
+@dataclass(frozen=True)
+class Counting:
+    """The pass that finds what to fill missing values with."""
+
+    features: Features
+
+    def on_block(self, reader: Reader, block: Block) -> Census:
+        return reduce(self.merge, (self._on_batch(reader, b) for b in reader.batches(carry=False)))
+
+    def _on_batch(self, reader: Reader, batch: Batch) -> Census:
+        values = batch.values
+        reject_extremes(values, self.features, lambda row: reader.place(batch.start + row))
+        present = values == values
+        counts = present.sum(axis=0)
+        # Around a value of its own, so that a constant column is filled with exactly that.
+        origin = np.nan_to_num(values[present.argmax(axis=0), np.arange(len(counts))].astype(float))
+        total = sum(tile.sum(axis=0) for tile in Rows(values, fill=origin).tiles(origin, 1024))
+        return Census(counts, origin + total / np.maximum(counts, 1))
+
+    def merge(self, first: Census, second: Census) -> Census:
+        counts = first.counts + second.counts
+        share = second.counts / np.maximum(counts, 1)
+        return Census(counts, first.means + (second.means - first.means) * share)
+
+    def still_stands(self, saved: Census) -> bool:
+        return True

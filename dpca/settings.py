@@ -1,0 +1,204 @@
+"""Every option, defined once: a flag, a TOML key and a Python keyword are the same field."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from dpca.errors import InputError, suggestion
+
+DEFAULT_THRESHOLD = 0.9
+
+
+def _any_case(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _comma_separated(value: object) -> object:
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return [str(name) for name in value] if hasattr(value, "__iter__") else value
+
+
+def _no_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+AnyCase = BeforeValidator(_any_case)
+Number = BeforeValidator(_no_flag)
+Names = Annotated[tuple[str, ...] | None, BeforeValidator(_comma_separated)]
+
+
+class ReadSettings(BaseModel):
+    """How to read a source, and with what resources."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    features_in_rows: bool = False
+    """The array is stored as features x samples."""
+    sample_dim: str | None = None
+    """The dimension that holds the samples, by name or number. By default the first."""
+    variable: str | None = None
+    """Which array of a group holds the features."""
+    columns: Names = None
+    """The features, comma-separated; * is a wildcard. By default every number that is not an id."""
+    keep: Names = None
+    """The columns to carry beside the scores. By default all that are not features."""
+    header: bool | None = None
+    """Whether the first row of a CSV file names its columns. By default judged from the row."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of a CSV file. By default judged from its numbers."""
+    missing: Annotated[Literal["error", "drop", "mean"], AnyCase] = "error"
+    """Missing values: stop, drop the row (its scores are NaN), or fill with the column mean."""
+    absent_chunks: Annotated[Literal["error", "fill", "drop"], AnyCase] = "error"
+    """Zarr chunks that are not in the store: stop, read the fill value, or drop their rows."""
+    memory: Annotated[ByteSize | None, Number] = None
+    """Memory budget per worker, such as 2GB. By default from the machine."""
+    workers: Annotated[int | None, Number] = Field(default=None, ge=1, le=4096)
+    """How many blocks are worked on at once. By default one per core."""
+    scheduler: str | None = None
+    """threads, processes, or the address of a Dask scheduler. By default an active Client, else threads."""
+    cluster_timeout: Annotated[float, Number] = Field(default=60, gt=0)
+    """Seconds to wait for a cluster that has no workers."""
+    storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
+    """Passed to fsspec for every URL. A key that is a URL prefix holds options for that prefix."""
+
+    @classmethod
+    def parse(cls, *layers: Mapping[str, Any]) -> Self:
+        """Settings from `layers`, of which the later override the earlier."""
+        options: dict[str, Any] = {}
+        for layer in layers:
+            given = {key: value for key, value in layer.items() if value is not None}
+            if given.keys() & _SELECTION:
+                options = {key: value for key, value in options.items() if key not in _SELECTION}
+            options |= given
+        try:
+            return cls.model_validate(options)
+        except ValidationError as error:
+            raise InputError(cls._explain(error.errors()[0])) from None
+
+    def given(self) -> dict[str, Any]:
+        """The options that were set, as a layer for `parse`."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def public(self) -> dict[str, Any]:
+        """The options as JSON, without those that may hold credentials."""
+        return self.model_dump(mode="json", exclude={"storage_options", "scheduler"})
+
+    @classmethod
+    def _explain(cls, fault: Mapping[str, Any]) -> str:
+        problem = str(fault["msg"]).removeprefix("Value error, ").removeprefix("Input ")
+        if not fault["loc"]:
+            return problem
+        name = str(fault["loc"][0])
+        if fault["type"] != "extra_forbidden":
+            shown = "" if name == "storage_options" else f" is {fault['input']!r}"
+            return f"Setting {name}{shown}: {problem}."
+        if name in Settings.model_fields:
+            return f"Setting {name} has no effect on this job. Leave it out."
+        return f"Unknown setting {name!r}.{suggestion(name, cls.model_fields)}"
+
+    @field_validator("scheduler")
+    @classmethod
+    def _a_scheduler(cls, value: str | None) -> str | None:
+        if value is None or ":" in value:
+            return value
+        if (word := value.strip().lower()) in ("threads", "processes"):
+            return word
+        raise ValueError("should be threads, processes, or an address such as tcp://host:8786")
+
+    @field_validator("sample_dim", mode="before")
+    @classmethod
+    def _axis_number(cls, value: object) -> object:
+        return str(value) if isinstance(value, int) else value
+
+    @model_validator(mode="after")
+    def _one_sample_axis(self) -> Self:
+        if self.features_in_rows and self.sample_dim is not None:
+            raise ValueError("Give either features_in_rows or sample_dim, not both.")
+        return self
+
+
+_SELECTION = {"threshold", "components"}
+
+
+class _Fitting(BaseModel):
+    model_config = ReadSettings.model_config
+
+    threshold: Annotated[float | None, Number] = None
+    """Keep the fewest components whose cumulative contribution reaches this. By default 0.9."""
+    components: Annotated[int | None, Number] = Field(default=None, ge=1)
+    """Keep exactly this many components instead."""
+    standardize: bool = False
+    """Divide each feature by its standard deviation: PCA of the correlation matrix."""
+    whiten: bool = False
+    """Give the scores unit variance."""
+    ddof: Annotated[int, Number] = Field(default=1, ge=0)
+    """Variances divide by n - ddof."""
+    solver: Annotated[Literal["auto", "covariance", "tsqr"], AnyCase] = "auto"
+    """auto takes the cheapest solver that keeps the accuracy promise."""
+
+    @field_validator("threshold")
+    @classmethod
+    def _a_fraction(cls, value: float | None) -> float | None:
+        if value is None or 0 < value <= 1:
+            return value
+        hint = f". For {value:g}%, write {value / 100:g}" if 1 < value <= 100 else ""
+        raise ValueError(f"should be a fraction above 0 and at most 1, such as 0.9{hint}")
+
+    @model_validator(mode="after")
+    def _one_selection(self) -> Self:
+        if self.threshold is not None and self.components is not None:
+            raise ValueError("Give either threshold or components, not both.")
+        return self
+
+
+class FitSettings(ReadSettings, _Fitting):
+    """Settings for fitting a model."""
+
+
+class TransformSettings(ReadSettings):
+    """Settings for writing scores."""
+
+    format: Annotated[Literal["zarr", "parquet"] | None, AnyCase] = None
+    """How to store the scores. By default zarr for arrays and parquet for tables."""
+    vector_column: str | None = Field(default=None, min_length=1)
+    """In Parquet, store the scores as one list column of this name instead of pc1..pcK."""
+    fail_on_drift: bool = False
+    """When the new rows have drifted from the model, publish, then exit with status 3."""
+    keep_versions: Annotated[int | None, Number] = Field(default=None, ge=1)
+    """Delete all but this many of the newest versions. By default all are kept."""
+
+
+class Settings(TransformSettings, FitSettings):
+    """Settings for the whole job."""
+
+    refit: Annotated[Literal["always", "on-drift", "never"], AnyCase] = "always"
+    """When the source has changed: fit anew, keep the model until the rows drift, or keep it."""
+
+    @model_validator(mode="after")
+    def _drift_is_measured(self) -> Self:
+        if self.fail_on_drift and self.refit == "always":
+            raise ValueError("fail_on_drift needs a kept model: set refit to never or on-drift.")
+        return self
+
+
+MODEL_OPTIONS = tuple(_Fitting.model_fields)
+"""The options that decide a model, given the rows."""
+SCORE_OPTIONS = ("missing", "format", "vector_column")
+"""The options that decide the stored scores, given the rows and a model."""
+FEATURE_OPTIONS = ("features_in_rows", "sample_dim", "variable", "columns", "keep", "header")
+"""The options that decide which features a source has."""

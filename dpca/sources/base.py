@@ -1,0 +1,290 @@
+"""The one protocol behind every format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dpca.errors import InputError, counted, listed, suggestion
+from dpca.linalg import Array
+from dpca.planner import Layout
+from dpca.storage import Location
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Mark = list[list[Any]]
+Runner = Callable[[Callable[[], Any]], Any]
+"""Calls a function where the data is read: on a worker."""
+
+
+def digest(*parts: object) -> bytes:
+    """A 128-bit fingerprint of bytes, arrays and anything that JSON can spell."""
+    hasher = hashlib.blake2b(digest_size=16)
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            part = part.tobytes()
+        if not isinstance(part, bytes):
+            part = json.dumps(part, sort_keys=True, default=str).encode()
+        hasher.update(len(part).to_bytes(8, "little") + part)
+    return hasher.digest()
+
+
+@dataclass(frozen=True)
+class Features:
+    """What one row consists of."""
+
+    shape: tuple[int, ...]
+    """Before flattening: (d,) for a matrix or a table, (height, width) for images."""
+    names: tuple[str, ...] | None = None
+    dims: tuple[str, ...] | None = None
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    def name(self, column: int) -> str:
+        return self.names[column] if self.names else str(column)
+
+    def describe(self, column: int) -> str:
+        return f"column {self.names[column]!r}" if self.names else f"column {column}"
+
+    def subset(self, columns: Sequence[int]) -> Features:
+        return Features((len(columns),), tuple(map(self.name, columns)))
+
+    def labels(self) -> dict[str, Array]:
+        """The names as coordinates, by dimension."""
+        if self.names is None or self.dims is None or len(self.dims) > 1:
+            return {}
+        return {self.dims[0]: np.array(self.names, object)}
+
+    def by_column(self) -> dict[str, int | slice]:
+        """The names as columns of a table: a run of `x[0]`, `x[1]`, ... is the list column `x`."""
+        columns: dict[str, int | slice] = {}
+        for index in range(len(self)):
+            name = self.name(index)
+            stem, run = name.rpartition("[")[0], columns.get(name.rpartition("[")[0])
+            start = run.start if isinstance(run, slice) and run.stop == index else index
+            if stem and name == f"{stem}[{index - start}]":
+                columns[stem] = slice(start, index + 1)
+            else:
+                columns[name] = index
+        return columns
+
+    def positions(self, wanted: Features, label: str) -> list[int] | None:
+        """Where each of a model's features is among these: None if they are in place."""
+        if self.names and wanted.names and self.names != wanted.names:
+            return _by_name(self.names, wanted.names, label)
+        if len(self) != len(wanted):
+            raise InputError(
+                f"{label} has {counted(len(self), 'feature')}, and the model has {len(wanted):,}. "
+                "Use the model that was fitted on this kind of data, with the same --columns "
+                "and --features-in-rows."
+            )
+        grids = len(self.shape) > 1 and len(wanted.shape) > 1
+        turned = self.dims != wanted.dims and {*(self.dims or ())} == {*(wanted.dims or ())}
+        if grids and (self.shape != wanted.shape or turned):
+            raise InputError(
+                f"A row of {label} is a grid of {self.grid()}, and the model's is "
+                f"{wanted.grid()}. Put the dimensions in the model's order."
+            )
+        return None
+
+    def grid(self) -> str:
+        dims = self.dims or [""] * len(self.shape)
+        return " x ".join(f"{n} {dim}".strip() for n, dim in zip(self.shape, dims, strict=True))
+
+
+def _by_name(names: Sequence[str], wanted: Sequence[str], label: str) -> list[int]:
+    spellings = Counter(name.casefold() for name in names)
+    folded = {n.casefold(): i for i, n in enumerate(names) if spellings[n.casefold()] == 1}
+    exact = {name: index for index, name in enumerate(names)}
+    if len(exact) < len(names):
+        raise InputError(f"{label} repeats feature names, so they cannot be matched. Rename them.")
+    found = [exact.get(name, folded.get(name.casefold(), -1)) for name in wanted]
+    if absent := [name for name, index in zip(wanted, found, strict=True) if index < 0]:
+        raise InputError(
+            f"{label} lacks {counted(len(absent), 'feature')} of the model: {listed(absent)}."
+            f"{suggestion(absent[0], set(names) - set(wanted))} Add or rename the columns."
+        )
+    return found
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """Rows start:stop of a source: the unit of work."""
+
+    start: int
+    stop: int
+    part: str
+    """The file that it begins in. An array is a single part."""
+    index: int
+    """Its place among the blocks of that part."""
+    stamp: bytes
+    """Changes whenever the stored rows do, and not when other rows come or go."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Decoded rows. `values` (n, d) may be overwritten by this thread's next read."""
+
+    start: int
+    values: Array
+    carried: pa.Table | None = None
+    partition: str = ""
+    """The hive folders that the rows lie in, such as `day=2026-01-01`."""
+    absent_chunks: int = 0
+
+    def between(self, start: int, stop: int) -> Batch:
+        span = slice(start - self.start, stop - self.start)
+        carried = None if self.carried is None else self.carried[span]
+        absent = self.absent_chunks if stop == self.start + len(self.values) else 0
+        return Batch(start, self.values[span], carried, self.partition, absent)
+
+
+class Reader(ABC):
+    """Reads one block. It is small and picklable, so a worker opens the source itself."""
+
+    @abstractmethod
+    def batches(self, *, carry: bool) -> Iterator[Batch]: ...
+
+    @abstractmethod
+    def place(self, row: int) -> str:
+        """Where a person finds row `row` of the source."""
+
+
+@dataclass(kw_only=True)
+class Source(ABC):
+    """A matrix of features, one row per sample, and the columns that are carried beside it."""
+
+    label: str
+    features: Features
+    dtype: np.dtype[Any]
+    layout: Layout
+    location: Location | None = None
+    """None for an object in memory, which has no fingerprint."""
+    identity: object = None
+    """Everything but the stored bytes that decides what the rows are."""
+    carried: pa.Schema | None = None
+    partition_keys: tuple[str, ...] = ()
+    sample_dim: str = "row"
+    take: list[int] | None = None
+    """Which of the decoded columns are the features, if not all of them in order."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return self.layout.rows
+
+    @property
+    def is_table(self) -> bool:
+        return self.layout.groups is not None
+
+    @property
+    def carried_names(self) -> list[str]:
+        return [] if self.carried is None else list(self.carried.names)
+
+    def narrow(self, columns: list[int], features: Features) -> None:
+        """Keep only `columns`, in that order, as `features`."""
+        self.take = columns if self.take is None else [self.take[i] for i in columns]
+        self.features = features
+        row_bytes = self.layout.row_bytes + len(columns) * max(self.dtype.itemsize, 4)
+        self.layout = replace(self.layout, features=len(columns), row_bytes=row_bytes)
+
+    def conform(self, expected: Features) -> None:
+        """Put the features in a model's order, or fail if they are not the model's."""
+        if (columns := self.features.positions(expected, self.label)) is not None:
+            self.narrow(columns, expected)
+
+    def describe(self) -> list[str]:
+        """What a user should know of how this source was understood."""
+        grid = f" ({self.features.grid()})" if len(self.features.shape) > 1 else ""
+        size = f"{counted(self.rows, 'row')} x {counted(len(self.features), 'feature')}"
+        lines = [f"Source: {self.label}, {size}{grid}, {self.dtype.name}"]
+        if self.features.names and not grid:
+            columns = self.features.by_column().items()
+            shown = [
+                f"{n} (list of {at.stop - at.start})" if isinstance(at, slice) else n
+                for n, at in columns
+            ]
+            lines.append(f"Features: {listed(shown, 12)}")
+        if self.carried_names:
+            lines.append(f"Carried: {listed(self.carried_names, 40)}")
+        return [*lines, *self.notes]
+
+    @property
+    def fingerprint(self) -> str | None:
+        if self.location is None:
+            return None
+        return digest(self.meaning, self._stamp_of_all()).hex()
+
+    @property
+    def meaning(self) -> str:
+        """A fingerprint of how the stored bytes become rows."""
+        return digest(self.location and self.location.canonical, self.identity, self.take).hex()
+
+    def _stamp_of_all(self) -> bytes:
+        return self.stamp(0, self.rows)
+
+    def blocks(self, edges: Sequence[int]) -> list[Block]:
+        blocks: list[Block] = []
+        for start, stop in pairwise(edges):
+            part = self.part_at(start)
+            index = blocks[-1].index + 1 if blocks and blocks[-1].part == part else 0
+            blocks.append(Block(start, stop, part, index, self.stamp(start, stop)))
+        return blocks
+
+    def graph(self, blocks: Sequence[Block], batch_rows: int) -> tuple[dict[Any, Any], list[Any]]:
+        """For each block a Dask node that gives its `Reader`, and the graph that they need."""
+        from dask.task_spec import DataNode
+
+        return {}, [DataNode(None, self.reader(b.start, b.stop, batch_rows)) for b in blocks]
+
+    def part_at(self, row: int) -> str:
+        return ""
+
+    @abstractmethod
+    def reader(self, start: int, stop: int, batch_rows: int) -> Reader: ...
+
+    @abstractmethod
+    def stamp(self, start: int, stop: int) -> bytes:
+        """A fingerprint of the files that held the features of rows start:stop at opening."""
+
+    @abstractmethod
+    def mark(self, batch_rows: int, run: Runner) -> Mark:
+        """A record of the rows seen at opening, by which `holds` knows them again."""
+
+    @abstractmethod
+    def holds(self, mark: Mark, batch_rows: int, run: Runner) -> bool:
+        """Whether the marked rows are stored unchanged right now. More may have been added."""
+
+    def put_first(self, mark: Mark) -> bool:
+        """Make the marked rows the first ones, if that can be done safely."""
+        return True
+
+    @property
+    @abstractmethod
+    def witness(self) -> Location | None:
+        """A file that whoever can read this source can read."""
+
+
+def wide_float(*columns: Array) -> np.dtype[Any]:
+    """float64, or a longer float if that would round an integer in `columns`."""
+    for column in columns:
+        is_long = column.dtype.kind in "iu" and column.itemsize == 8 and column.size
+        if is_long and max(int(column.max()), -int(column.min())) > 2**53:
+            if np.finfo(np.longdouble).nmant < 63:
+                raise InputError(
+                    "A feature holds integers beyond 2^53, which this platform's floats would "
+                    "round. Subtract a constant from it, or carry it with --keep."
+                )
+            return np.dtype(np.longdouble)
+    return np.dtype(np.float64)

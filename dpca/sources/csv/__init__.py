@@ -1,0 +1,141 @@
+"""CSV and TSV files: parsed once, typed on the evidence of every cell, and staged as Parquet."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock
+
+from dpca.errors import InputError
+from dpca.settings import ReadSettings
+from dpca.sources.base import Features
+from dpca.sources.csv import numbers
+from dpca.sources.csv.text import LINE, ParsedFile, parse
+from dpca.sources.files import Listing
+from dpca.sources.parquet import ParquetFile, ParquetPart, parquet_part
+from dpca.sources.roles import Roles, is_identifier
+from dpca.sources.tables import TableSource, assigner, table_source
+from dpca.storage import LocalLocation
+
+_PREFIX = "dpca-csv-"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagedPart(ParquetPart):
+    def place(self, row: int) -> str:
+        return f"line {next(self.read([LINE], row, row + 1, 2**16))[LINE][0]} of {self.label}"
+
+
+class Staging:
+    """A temporary folder that goes with this object, or with the next run if this one is killed."""
+
+    def __init__(self) -> None:
+        for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/lock"):
+            with suppress(OSError), FileLock(lock, timeout=0):
+                shutil.rmtree(lock.parent)
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        self._lock = FileLock(self.path / "lock", thread_local=False).acquire()
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
+def open_csv(listing: Listing, settings: ReadSettings, expected: Features | None) -> TableSource:
+    label, staging = str(listing.location), Staging()
+    assign = assigner(settings, expected, label)
+    with LocalLocation(str(staging.path), f"{staging.path} (set by TMPDIR)").explaining("write"):
+        parsed = {
+            entry: file
+            for index, entry in enumerate(listing.files)
+            if (
+                file := parse(
+                    listing.root / entry.name, entry, settings.header, staging.path / str(index)
+                )
+            )
+        }
+        evidence: dict[str, list[numbers.Evidence]] = {}
+        for file in parsed.values():
+            for name, column in file.evidence.items():
+                evidence.setdefault(name, []).append(column)
+        if not any(column.filled for columns in evidence.values() for column in columns):
+            raise InputError(f"{label} has no rows. Check the job that writes it.")
+
+        keys = list(listing.partition(listing.files[0])[1])
+        kinds = {
+            name: pa.float64() if numbers.is_numeric_column(columns) else pa.string()
+            for name, columns in evidence.items()
+        }
+        roles = assign(kinds | {key: pa.string() for key in keys if key not in kinds}, keys)
+        types = _types(roles, evidence)
+        parts = []
+        schemas: dict[tuple[str, ...], pa.Schema] = {}
+        for entry, file in parsed.items():
+            decimal = settings.decimal or numbers.decimal_mark(
+                {name: file.evidence[name] for name in roles.features if name in file.evidence},
+                file.dialect.delimiter,
+                file.label,
+            )
+            fields = parquet_part(_stage(file, types, set(roles.features), decimal))
+            schema = fields["schema"].remove(fields["schema"].get_field_index(LINE))
+            fields["schema"] = schemas.setdefault(tuple(schema.names), schema)
+            partition, values = listing.partition(entry)
+            stamp = f"{entry.stamp}:{decimal}:{file.dialect.has_header}"
+            parts.append(
+                StagedPart(
+                    label=file.label,
+                    name=entry.name,
+                    stamp=stamp,
+                    partition=partition,
+                    keys=values,
+                    **fields,
+                )
+            )
+    source = table_source(label, parts, lambda kinds, keys: roles, listing)
+    source.keep_alive = staging
+    if not all(file.dialect.has_header for file in parsed.values()):
+        source.notes.append("The first row holds numbers, so it is data. If not, pass --header.")
+    return source
+
+
+def _types(roles: Roles, evidence: dict[str, list[numbers.Evidence]]) -> dict[str, pa.DataType]:
+    carried = {
+        name: numbers.carried_type(evidence[name], identifies=is_identifier(name))
+        for name in roles.carried
+        if name in evidence
+    }
+    return carried | {
+        name: pa.int64() if all(column.whole for column in evidence[name]) else pa.float64()
+        for name in roles.features
+    }
+
+
+def _stage(
+    file: ParsedFile, types: dict[str, pa.DataType], features: set[str], decimal: str
+) -> ParquetFile:
+    types = {name: types[name] for name in file.evidence if name in types} | {LINE: pa.int64()}
+    path = file.cells.with_suffix(".parquet")
+
+    def typed(batch: pa.RecordBatch, name: str) -> pa.Array:
+        if name not in features:
+            return batch[name].cast(types[name])
+        return numbers.parse_numbers(batch[name], types[name], decimal, partial(place, batch, name))
+
+    def place(batch: pa.RecordBatch, name: str, row: int) -> str:
+        return f"Line {batch[LINE][row]} of {file.label}, column {name!r},"
+
+    schema = pa.schema(types.items())
+    with pq.ParquetWriter(path, schema, use_dictionary=False, write_statistics=False) as out:
+        for batch in file.batches():
+            if len(batch):
+                out.write_batch(pa.record_batch([typed(batch, name) for name in types], schema))
+    file.cells.unlink()
+    staged = LocalLocation(str(path), f"{path} (staged from {file.label}; TMPDIR sets where)")
+    entry = staged.entry()
+    assert entry is not None
+    return ParquetFile(staged, entry)

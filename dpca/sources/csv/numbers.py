@@ -1,0 +1,159 @@
+"""Numbers as people write them, and the evidence that a column of text is meant as numbers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dpca.errors import InputError
+
+_MISSING = (
+    *("", "-", "--", "?", ".", "\N{EN DASH}", "\N{EM DASH}", "\\n", "na", "n/a", "n.a.", "<na>"),
+    *("nan", "null", "none", "missing", "#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?"),
+)
+_SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
+_MINUS = "\N{MINUS SIGN}"
+_SIGN = f"[-+{_MINUS}]?"
+_EXPONENT = "([eE][-+]?[0-9]+)?"
+_GROUPS = "[1-9][0-9]{0,2}([%s][0-9]{2,3})*[%s][0-9]{3}"
+_EITHER_WAY = f"^{_SIGN}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"
+_WHOLE = "^(0|-?[1-9][0-9]*)$"
+_PADDED = "^[-+]?0[0-9]"
+
+
+def _number(decimal: str) -> str:
+    marks = _SPACES + {".": ",", ",": "."}[decimal]
+    whole = f"([0-9]+|{_GROUPS % (marks, marks)})"
+    return f"{_SIGN}({whole}([{decimal}][0-9]*)?|[{decimal}][0-9]+){_EXPONENT}"
+
+
+_NUMBER = {decimal: f"^({_number(decimal)}|{_SIGN}(?i:inf|infinity))$" for decimal in ".,"}
+# Also what was plainly meant as a number: 12%, $5, (3.5), <0.1.
+_UNIT = "[-$€£¥%<>~() \N{NO-BREAK SPACE}]*"
+_NUMBER_LIKE = f"^{_UNIT}({_number('.')}|{_number(',')}){_UNIT}$"
+
+
+def is_missing(cell: str) -> bool:
+    return cell.lower() in _MISSING
+
+
+def looks_numeric(cell: str) -> bool:
+    return re.match(_NUMBER_LIKE, cell) is not None
+
+
+def _present(cells: pa.Array) -> pa.Array:
+    """Trimmed, with null for every way of writing that there is no value."""
+    trimmed = pc.utf8_trim_whitespace(cells)
+    return pc.if_else(pc.is_in(pc.utf8_lower(trimmed), pa.array(_MISSING)), None, trimmed)
+
+
+def _count(mask: pa.Array) -> int:
+    return int(pc.sum(mask).as_py() or 0)
+
+
+def _cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    with suppress(pa.ArrowInvalid):
+        cells[:8].cast(kind)  # failing on a whole column is slow
+        return cells.cast(kind)
+    return None
+
+
+@dataclass
+class Evidence:
+    """What the cells of one column of one file have looked like."""
+
+    filled: int = 0
+    numeric: int = 0
+    plain: bool = True
+    """Every cell is a float as a program writes it."""
+    whole: bool = True
+    """Every cell is an int64 that prints back the same."""
+    padded: bool = False
+    dots: int = 0
+    commas: int = 0
+    unclear: str | None = None
+    """A cell such as 1,234, which depends on the decimal mark."""
+
+    def add(self, cells: pa.Array) -> None:
+        if _cast(cells, pa.float64()) is None:
+            self.plain, cells = False, _present(cells)
+            self.numeric += _count(pc.match_substring_regex(cells, _NUMBER_LIKE))
+            self._weigh_marks(cells)
+        else:
+            self.numeric += len(cells) - cells.null_count
+            if not self.dots:
+                self._weigh_marks(cells)
+            else:
+                self.dots += _count(pc.match_substring(cells, "."))
+        self.filled += len(cells) - cells.null_count
+        self.padded = (
+            self.padded
+            or bool(_count(pc.starts_with(cells, "00")))
+            or (not self.dots and bool(_count(pc.match_substring_regex(cells, _PADDED))))
+        )
+        self.whole = (
+            self.whole
+            and _cast(cells, pa.int64()) is not None
+            and not _count(pc.invert(pc.match_substring_regex(cells, _WHOLE)))
+        )
+
+    def _weigh_marks(self, cells: pa.Array) -> None:
+        cells = cells.filter(pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ",")))
+        dot, comma = (pc.match_substring_regex(cells, _NUMBER[mark]) for mark in ".,")
+        self.dots += _count(pc.and_not(dot, comma))
+        self.commas += _count(pc.and_not(comma, dot))
+        if self.unclear is None and len(
+            both := cells.filter(pc.match_substring_regex(cells, _EITHER_WAY))
+        ):
+            self.unclear = both[0].as_py()
+
+
+def is_numeric_column(evidence: list[Evidence]) -> bool:
+    """A few odd cells do not make a column text: they are errors, or missing values."""
+    return 4 * sum(e.numeric for e in evidence) >= sum(e.filled for e in evidence)
+
+
+def carried_type(evidence: list[Evidence], *, identifies: bool) -> pa.DataType:
+    """A number only where nothing is lost by it."""
+    if all(e.whole and e.plain for e in evidence):
+        return pa.int64()
+    exact = not identifies and all(e.plain and not e.padded for e in evidence)
+    return pa.float64() if exact and any(e.dots or e.unclear for e in evidence) else pa.string()
+
+
+def decimal_mark(evidence: dict[str, Evidence], delimiter: str, label: str) -> str:
+    """The decimal mark of a file, from the evidence of its features."""
+    dots, commas = (sum(getattr(e, mark) for e in evidence.values()) for mark in ("dots", "commas"))
+    if dots or commas:
+        return "." if dots >= commas else ","
+    for name, column in evidence.items():
+        if column.unclear and ("," in column.unclear or delimiter == ";"):
+            raise InputError(
+                f"Column {name!r} of {label} holds {column.unclear!r}, and no cell shows whether "
+                "that marks decimals or thousands. Pass --decimal . or --decimal ,"
+            )
+    return "."
+
+
+def parse_numbers(
+    cells: pa.Array, kind: pa.DataType, decimal: str, place: Callable[[int], str]
+) -> pa.Array:
+    """`cells` as numbers of `kind`, or an error at the first that is neither that nor missing."""
+    if decimal == "." and (numbers := _cast(cells, kind)) is not None:
+        return numbers
+    cells = _present(cells)
+    if (odd := pc.index(pc.match_substring_regex(cells, _NUMBER[decimal]), False).as_py()) >= 0:
+        raise InputError(
+            f"{place(odd)} holds {cells[odd].as_py()[:80]!r}, which is not a number with "
+            f"{decimal!r} as its decimal mark. Correct or empty the cell, or carry the column "
+            "beside the scores with --keep."
+        )
+    cells = pc.replace_substring_regex(
+        cells, f"^[+]|[{_SPACES}{'.' if decimal == ',' else ','}]", ""
+    )
+    return pc.replace_substring(pc.replace_substring(cells, ",", "."), _MINUS, "-").cast(kind)

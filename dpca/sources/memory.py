@@ -1,0 +1,102 @@
+"""Arrays handed over in Python: NumPy, Dask and xarray."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dpca.errors import InputError
+from dpca.linalg import Array
+from dpca.settings import ReadSettings
+from dpca.sources.arrays import ArraySource, Stored, array_source
+from dpca.sources.base import Block
+from dpca.sources.variables import choose_variable
+
+
+class InMemory(Stored):
+    """Anything that slices like a NumPy array, and so may be lazy."""
+
+    def __init__(self, values: Any, label: str) -> None:
+        self.values, self.label = values, label
+        self.shape, self.dtype = tuple(values.shape), values.dtype
+        self.chunks = (1,) * len(self.shape)
+        self.may_gain_nan = np.ma.isMaskedArray(values)
+
+    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
+        return partial(_computed, self.values[(slice(None),) * axis + (slice(start, stop),)], axis)
+
+
+def _computed(values: Any, axis: int) -> Array:
+    if hasattr(values, "compute"):
+        values = values.compute(scheduler="synchronous")
+    rows: Array = np.moveaxis(np.asanyarray(values), axis, 0)
+    return rows
+
+
+class DaskArray(InMemory):
+    """Its graph joins dpca's, so that a chunk is computed once a pass, on a worker."""
+
+    def __init__(self, values: Any, label: str) -> None:
+        if math.isnan(values.size):
+            values = values.copy().compute_chunk_sizes()
+        super().__init__(values, label)
+        self.chunks = tuple(max(size, 1) for size in values.chunksize)
+
+    def decode_bytes(self, axis: int) -> int:
+        row_bytes = self.values.nbytes // max(self.shape[axis], 1)
+        return int(2 * self.chunks[axis] * row_bytes)
+
+    def graph(
+        self, axis: int, blocks: Sequence[Block], batch_rows: int
+    ) -> tuple[dict[Any, Any], list[Any]]:
+        import dask.array as da
+        from dask.base import optimize
+        from dask.core import flatten
+
+        rows = da.moveaxis(self.values, axis, 0).rechunk(
+            (batch_rows, *[-1] * (len(self.shape) - 1))
+        )
+        (wanted,) = optimize(rows.blocks[[block.start // batch_rows for block in blocks]])
+        return dict(wanted.__dask_graph__()), list(flatten(wanted.__dask_keys__()))
+
+
+def in_memory(values: Any, label: str = "the array") -> InMemory:
+    if hasattr(values, "__dask_graph__"):
+        return DaskArray(values, label)
+    if hasattr(values, "toarray"):
+        raise InputError("Sparse matrices are not supported. Pass a dense array, or a Dask array.")
+    if isinstance(values, np.matrix) or not (hasattr(values, "shape") and _has_dtype(values)):
+        try:
+            values = np.asarray(values)
+        except ValueError:
+            raise InputError("The rows differ in length. Pass rows of one length.") from None
+    return InMemory(values, label)
+
+
+def _has_dtype(values: Any) -> bool:
+    return isinstance(getattr(values, "dtype", None), np.dtype)
+
+
+def open_xarray(data: Any, settings: ReadSettings) -> ArraySource:
+    """A DataArray or a Dataset. Whatever xarray has already decoded has left its attributes."""
+    is_dataset = hasattr(data, "data_vars")
+    if not is_dataset:
+        data = data.to_dataset(name="features" if data.name is None else data.name)
+    arrays = {str(name): _variable(name, variable) for name, variable in data.variables.items()}
+    name = choose_variable(arrays, map(str, data.coords), settings.variable, "the Dataset")
+    return array_source(arrays.pop(name), settings, arrays)
+
+
+def _variable(name: object, variable: Any) -> Stored:
+    from xarray.conventions import encode_cf_variable
+
+    if variable.dtype == object and variable.ndim == 1:  # dates of another calendar, or text
+        variable = encode_cf_variable(variable.to_base_variable())
+    values = variable.data if variable.chunks else variable.to_base_variable()
+    array = in_memory(values if variable.ndim > 1 else variable.values, f"variable {str(name)!r}")
+    array.dims, array.attributes = tuple(map(str, variable.dims)), variable.attrs
+    return array

@@ -1,0 +1,331 @@
+"""What all tables share: parts matched by column name, and rows streamed through them."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dpca.errors import InputError, listed, suggestion
+from dpca.planner import Layout
+from dpca.settings import ReadSettings
+from dpca.sources.base import Batch, Features, Mark, Reader, Runner, Source, digest
+from dpca.sources.files import Listing
+from dpca.sources.matrix import list_lengths, numpy_type, to_matrix
+from dpca.sources.roles import Roles, is_identifier, is_list, is_numeric, item_type, stored_index
+from dpca.storage import Location
+
+_PROBE_ROWS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part(ABC):
+    """One file of a table."""
+
+    label: str
+    schema: pa.Schema
+    edges: Sequence[int]
+    """Of its row groups, from 0 to its number of rows."""
+    name: str = ""
+    stamp: str = ""
+    partition: str = ""
+    keys: Mapping[str, str | None] = field(default_factory=dict)
+
+    @abstractmethod
+    def read(
+        self, columns: Sequence[str], start: int, stop: int, batch_rows: int
+    ) -> Iterator[pa.RecordBatch]: ...
+
+    @property
+    def witness(self) -> Location | None:
+        return None
+
+    def row_bytes(self, columns: Sequence[str]) -> int:
+        """Roughly what `columns` take per row once decoded."""
+        return 0
+
+    def decode_bytes(self, columns: Sequence[str]) -> int:
+        return 0
+
+    def place(self, row: int) -> str:
+        return f"row {row} of {self.label}"
+
+
+@dataclass(frozen=True)
+class TableReader(Reader):
+    parts: Sequence[tuple[int, Part]]
+    """Each with the row of the source at which it begins."""
+    start: int
+    stop: int
+    batch_rows: int
+    widths: Mapping[str, int]
+    dtype: np.dtype[Any]
+    take: list[int] | None
+    carried: pa.Schema | None
+
+    def batches(self, *, carry: bool) -> Iterator[Batch]:
+        carried = self.carried if carry else None
+        wanted = dict.fromkeys([*self.widths, *([] if carried is None else carried.names)])
+        for first, part in self.parts:
+            row = max(self.start, first)
+            stop = min(self.stop - first, part.edges[-1])
+            columns = [name for name in wanted if name not in part.keys or name in self.widths]
+            for batch in part.read(columns, row - first, stop, self.batch_rows):
+                values = to_matrix(batch, self.widths, self.dtype, partial(self._place_after, row))
+                if self.take is not None:
+                    values = values.take(self.take, axis=1)
+                beside = None if carried is None else _carry(batch, part, carried)
+                yield Batch(row, values, beside, part.partition)
+                row += len(batch)
+
+    def _place_after(self, start: int, offset: int) -> str:
+        return self.place(start + offset)
+
+    def place(self, row: int) -> str:
+        first, part = self.parts[bisect_right(self.parts, row, key=lambda pair: pair[0]) - 1]
+        return part.place(row - first)
+
+
+def _carry(batch: pa.RecordBatch, part: Part, schema: pa.Schema) -> pa.Table:
+    columns = []
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        if name in part.keys:
+            column = pa.repeat(pa.scalar(part.keys[name], pa.string()), len(batch))
+        else:
+            column = batch.column(name)
+        try:
+            columns.append(column if column.type == kind else column.cast(kind))
+        except pa.ArrowException as error:
+            raise InputError(
+                f"Column {name!r} of {part.label} cannot be widened to the {kind} of the other "
+                f"parts: {error}. Write every part with one type."
+            ) from None
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+@dataclass(kw_only=True)
+class TableSource(Source):
+    listed_parts: Sequence[Part]
+    parts: Sequence[Part]
+    """In the order of the rows, which only `put_first` makes differ from that of the names."""
+    starts: Sequence[int]
+    widths: Mapping[str, int]
+    listing: Listing | None
+    keep_alive: object = None
+
+    def _covering(self, start: int, stop: int) -> list[tuple[int, Part]]:
+        span = range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop))
+        return [(self.starts[index], self.parts[index]) for index in span]
+
+    def part_at(self, row: int) -> str:
+        return self.parts[bisect_right(self.starts, row) - 1].name
+
+    def reader(self, start: int, stop: int, batch_rows: int) -> TableReader:
+        parts = self._covering(start, stop)
+        return TableReader(
+            parts, start, stop, batch_rows, self.widths, self.dtype, self.take, self.carried
+        )
+
+    def stamp(self, start: int, stop: int) -> bytes:
+        parts = self._covering(start, stop)
+        return digest(start - parts[0][0], stop - start, [(p.name, p.stamp) for _, p in parts])
+
+    def mark(self, batch_rows: int, run: Runner) -> Mark:
+        stamps = {} if self.listing is None else {f.name: f.stamp for f in self.listing.files}
+        return [[part.name, stamps[part.name]] for part in self.parts if stamps]
+
+    def holds(self, mark: Mark, batch_rows: int, run: Runner) -> bool:
+        now = {} if self.listing is None else self.listing.stamps_now()
+        return all(now.get(name) == stamp for name, stamp in mark)
+
+    def put_first(self, mark: Mark) -> bool:
+        known = {name: place for place, (name, _) in enumerate(mark)}
+        parts = sorted(self.listed_parts, key=lambda part: known.get(part.name, len(known)))
+        in_place = all(a is b for a, b in zip(parts, self.listed_parts, strict=True))
+        # Without ids, a row's position is all that joins its scores back to it.
+        if not (in_place or any(map(is_identifier, self.carried_names))):
+            return False
+        self.parts, self.starts = parts, _starts(parts)
+        self.layout = replace(self.layout, groups=_groups(parts))
+        return True
+
+    def _stamp_of_all(self) -> bytes:
+        return digest(sorted((part.name, part.stamp) for part in self.parts))
+
+    @property
+    def witness(self) -> Location | None:
+        return self.parts[0].witness
+
+
+def _starts(parts: Sequence[Part]) -> list[int]:
+    return list(itertools.accumulate((part.edges[-1] for part in parts[:-1]), initial=0))
+
+
+def _groups(parts: Sequence[Part]) -> list[list[int]]:
+    pairs = zip(_starts(parts), parts, strict=True)
+    return [[start + edge for edge in part.edges] for start, part in pairs]
+
+
+def table_source(
+    label: str,
+    parts: Sequence[Part],
+    assign: Callable[[dict[str, pa.DataType], Sequence[str]], Roles],
+    listing: Listing | None = None,
+) -> TableSource:
+    """`parts` as one source, with the roles that `assign` gives its columns."""
+    parts = [part for part in parts if part.edges[-1]]
+    if not parts:
+        raise InputError(f"{label} has no rows. Check the job that writes it.")
+    kinds = _Kinds(parts)
+    roles = assign(kinds.telling(), [*stored_index(parts[0].schema), *parts[0].keys])
+    features = {name: kinds.of(name) for name in roles.features}
+    dtype = np.result_type(*{numpy_type(kind) for name in features for kind in features[name]})
+    widths = {
+        name: _width(name, parts) if _are_lists(name, features[name]) else 0 for name in features
+    }
+    names = [
+        feature
+        for name, width in widths.items()
+        for feature in ([f"{name}[{item}]" for item in range(width)] if width else [name])
+    ]
+    carried = _carried_schema(roles.carried, kinds, parts[0])
+    longest = max(parts, key=lambda part: part.edges[-1])
+    # A value is decoded by Arrow, with its levels, and may then be copied into the matrix.
+    value_bytes = 3 * max(dtype.itemsize, 4)
+    return TableSource(
+        label=label,
+        features=Features((len(names),), tuple(names)),
+        dtype=dtype,
+        layout=Layout(
+            sum(part.edges[-1] for part in parts),
+            len(names),
+            row_bytes=len(names) * value_bytes + 2 * longest.row_bytes(roles.carried),
+            decode_bytes=longest.decode_bytes([*roles.features, *roles.carried]),
+            groups=_groups(parts),
+            remote=listing is not None and listing.root.is_remote,
+        ),
+        location=None if listing is None else listing.location,
+        identity=[names, dtype.str, None if carried is None else list(map(str, carried))],
+        carried=carried,
+        partition_keys=tuple(parts[0].keys),
+        listed_parts=parts,
+        parts=parts,
+        starts=_starts(parts),
+        widths={name: width or 1 for name, width in widths.items()},
+        listing=listing,
+    )
+
+
+def assigner(settings: ReadSettings, expected: Features | None, label: str) -> Any:
+    for name in ("features_in_rows", "sample_dim", "variable"):
+        if getattr(settings, name):
+            raise InputError(
+                f"{label} is a table, and --{name.replace('_', '-')} is for arrays. "
+                "Choose its features with --columns."
+            )
+    return partial(Roles.assign, settings=settings, expected=expected, label=label)
+
+
+class _Kinds:
+    """The types that each column has across the parts, each with a part that has it."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._samples = list({id(part.schema): part for part in reversed(parts)}.values())[::-1]
+        self._kinds: dict[str, dict[pa.DataType, Part]] = {}
+        for part in self._samples:
+            if repeated := sorted(
+                {n for n in part.schema.names if part.schema.get_field_index(n) < 0}
+            ):
+                raise InputError(f"{part.label} repeats column {listed(repeated)}. Rename it.")
+            for column in part.schema:
+                self._kinds.setdefault(column.name, {}).setdefault(column.type, part)
+        self._keys = {key: _key_type([part.keys[key] for part in parts]) for key in parts[0].keys}
+
+    def telling(self) -> dict[str, pa.DataType]:
+        """One type per column: a numeric one if any part has it, so that none hides as text."""
+        return {
+            name: max(kinds, key=lambda kind: (is_numeric(kind), not pa.types.is_null(kind)))
+            for name, kinds in self._kinds.items()
+        } | {key: pa.string() for key in self._keys if key not in self._kinds}
+
+    def of(self, name: str) -> dict[pa.DataType, Part]:
+        kinds = self._kinds[name]
+        for part in self._samples:
+            if part.schema.get_field_index(name) < 0:
+                raise InputError(
+                    f"{part.label} lacks column {name!r}, which {next(iter(kinds.values())).label} "
+                    f"has.{suggestion(name, set(part.schema.names) - {name})} Give every part the "
+                    "same columns, or choose the shared ones with --columns and --keep."
+                )
+        return kinds
+
+    def widest(self, name: str) -> pa.Field:
+        if name in self._keys:
+            return pa.field(name, self._keys[name])
+        kinds = self.of(name)
+        try:
+            schemas = [pa.schema([(name, kind)]) for kind in kinds]
+            return pa.unify_schemas(schemas, promote_options="permissive").field(0)
+        except pa.ArrowException:
+            raise _mixed_types(name, kinds) from None
+
+
+def _mixed_types(name: str, kinds: Mapping[pa.DataType, Part]) -> InputError:
+    found = listed([f"{kind} in {part.label}" for kind, part in kinds.items()])
+    return InputError(f"Column {name!r} holds {found}. Write every part with one type.")
+
+
+def _key_type(values: Sequence[str | None]) -> pa.DataType:
+    whole = all(
+        v and v.isascii() and v.isdecimal() and len(v) < 19 and str(int(v)) == v for v in values
+    )
+    return pa.int64() if whole else pa.string()
+
+
+def _are_lists(name: str, kinds: Mapping[pa.DataType, Part]) -> bool:
+    typed = [kind for kind in kinds if not pa.types.is_null(item_type(kind))]
+    usable = all(is_numeric(kind) or pa.types.is_boolean(item_type(kind)) for kind in typed)
+    if not usable or len(set(map(is_list, typed))) > 1:
+        raise _mixed_types(name, kinds)
+    return is_list(typed[0])
+
+
+def _width(name: str, parts: Sequence[Part]) -> int:
+    """The usual length among the first lists of a column."""
+    for part in parts:
+        if is_list(part.schema.field(name).type):
+            for batch in part.read([name], 0, part.edges[-1], _PROBE_ROWS):
+                lengths = list_lengths(batch.column(name))
+                if len(filled := lengths[lengths > 0]):
+                    counts = np.bincount(filled)
+                    return int(filled[np.argmax(counts[filled])])
+    raise InputError(f"Column {name!r} holds no values in any row. Leave it out with --columns.")
+
+
+def _carried_schema(names: Sequence[str], kinds: _Kinds, first: Part) -> pa.Schema | None:
+    if not names:
+        return None
+    schema = pa.schema([kinds.widest(name) for name in names])
+    if (described := first.schema.pandas_metadata) is None:
+        return schema
+    # What pandas needs to restore its index and its nullable types.
+    same = {
+        n
+        for n in names
+        if n not in first.keys and first.schema.field(n).type == schema.field(n).type
+    }
+    described = {
+        **described,
+        "index_columns": [name for name in stored_index(first.schema) if name in same],
+        "columns": [column for column in described["columns"] if column["field_name"] in same],
+        "column_indexes": [],
+    }
+    return schema.with_metadata({"pandas": json.dumps(described)})

@@ -1,0 +1,248 @@
+"""One Zarr array: its metadata, and slabs of it assembled from chunks."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import itertools
+import math
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dpca.errors import InputError
+from dpca.linalg import Array
+from dpca.sources.arrays import Packing, Stored
+from dpca.sources.base import digest, wide_float
+from dpca.sources.zarr.chunks import ChunkFiles, Index, ShardFiles
+from dpca.sources.zarr.codecs import DirectDecoder, decoder, zarr_array
+from dpca.storage import Bytes, Location, Scratch
+
+_SHARDING = "sharding_indexed"
+
+_slab, _chunk = Scratch(), Scratch()
+
+
+def read_metadata(location: Location) -> dict[str, Any] | None:
+    """The metadata of an array or a group of either version, with its attributes."""
+    if (metadata := (location / "zarr.json").read_json()) is not None:
+        return {"attributes": {}, **metadata}
+    for name in (".zarray", ".zgroup"):
+        if (metadata := (location / name).read_json()) is not None:
+            return {**metadata, "attributes": (location / ".zattrs").read_json() or {}}
+    return None
+
+
+class ZarrArray(Stored):
+    location: Location
+
+    def __init__(self, location: Location, metadata: Mapping[str, Any], absent: str) -> None:
+        self.location, self.label, self._absent = location, str(location), absent
+        try:
+            self._parse(metadata)
+        except Exception as error:  # Zarr has no one class for metadata that it rejects
+            raise InputError(
+                f"Cannot read the Zarr array {location}: {str(error).rstrip('.')}. "
+                "Write it again with a regular chunk grid and standard codecs."
+            ) from None
+
+    def _parse(self, metadata: Mapping[str, Any]) -> None:
+        parsed = zarr_array(metadata)
+        self.witness = self.location / ("zarr.json" if metadata["zarr_format"] == 3 else ".zarray")
+        self.shape, self.dtype, self.chunks = parsed.shape, parsed.dtype, parsed.chunks
+        self._stored_chunks = parsed.shards or parsed.chunks
+        self._fill = np.zeros((), self.dtype) if parsed.fill_value is None else parsed.fill_value
+        dims = metadata.get("dimension_names") or metadata["attributes"].get("_ARRAY_DIMENSIONS")
+        self.dims = tuple(dims) if dims and all(dims) and len(dims) == len(self.shape) else None
+        self.attributes = _cf_attributes(metadata, parsed)
+        packing = Packing.of(self.attributes)
+        # Where the fill value itself means missing, an absent chunk is just missing values.
+        self._fill_is_missing = self._fill != self._fill or (
+            packing is not None and self._fill in np.array(packing.missing).astype(self.dtype)
+        )
+        self.may_gain_nan = self._absent == "drop" and self.dtype.kind != "f"
+
+        two_axes = parsed.metadata.encode_chunk_key((0, 0))
+        naming = (self.location, ("c",) if two_axes[0] == "c" else (), two_axes[-2])
+        codecs = metadata.get("codecs", [])
+        self._files = ChunkFiles(*naming)
+        if [codec["name"] for codec in codecs] == [_SHARDING]:
+            shard = codecs[0]["configuration"]
+            table = {
+                codec["name"]: codec.get("configuration", {}) for codec in shard["index_codecs"]
+            }
+            self._files = ShardFiles(
+                *naming,
+                per_shard=tuple(np.floor_divide(parsed.shards, self.chunks).tolist()),
+                table_first=shard.get("index_location") == "start",
+                table_checksummed="crc32c" in table,
+                table_dtype=">u8" if table["bytes"].get("endian") == "big" else "<u8",
+            )
+            codecs = shard["codecs"]
+        else:
+            self.chunks = self._stored_chunks
+        self._hides_chunks = any(codec["name"] == _SHARDING for codec in codecs)
+        self._decoder = decoder(metadata, codecs, self.chunks, parsed)
+        fixed = {k: v for k, v in metadata.items() if k not in ("shape", "attributes")}
+        meaning = {key: self.attributes.get(key) for key in ("units", "calendar")}
+        self.identity = digest(fixed, repr(packing), meaning).hex()
+
+    def reopened(self) -> Stored:
+        if (metadata := read_metadata(self.location)) is None:
+            raise InputError(f"{self.location} has gone. Restore it.")
+        return ZarrArray(self.location, metadata, self._absent)
+
+    def as_coordinate(self) -> ZarrArray:
+        """This array as labels, which keep their type and have no rows to drop."""
+        labels = copy.copy(self)
+        labels._absent = "error" if self._absent == "error" else "fill"
+        return labels
+
+    @property
+    def _chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.dtype.itemsize
+
+    def decode_bytes(self, axis: int) -> int:
+        """The stored bytes, and the decoded ones unless they land in the slab itself."""
+        copies = 1 if self._decodes_in_place(axis) else 2
+        if not isinstance(self._decoder, DirectDecoder):
+            copies = 5
+        if self.location.is_remote:
+            copies += 2
+        return copies * self._chunk_bytes
+
+    def _decodes_in_place(self, axis: int) -> bool:
+        return (
+            axis == 0
+            and self.chunks[1:] == self.shape[1:]
+            and isinstance(self._decoder, DirectDecoder)
+            and self._decoder.dtype == self.dtype
+            and list(self._decoder.order) == sorted(self._decoder.order)
+        )
+
+    def rows_per_file(self, axis: int) -> int:
+        return int(self._stored_chunks[axis])
+
+    def stamps(self, axis: int) -> Array:
+        stamps = [0] * math.ceil(self.shape[axis] / self.rows_per_file(axis))
+        for file in self.location.files():
+            index = self._files.index_of(file.name)
+            if index and len(index) == len(self.shape) and index[axis] < len(stamps):
+                stamps[index[axis]] ^= int.from_bytes(digest(file.name, file.stamp)[:8])
+        return np.array(stamps, np.uint64)
+
+    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
+        return _Slab(self, axis, start, stop)
+
+    def read(self, axis: int, start: int, stop: int) -> tuple[Array, int]:
+        """The slab, and how many of the chunks that begin in it are absent."""
+        if self._hides_chunks and self._absent != "fill":
+            raise InputError(
+                f"{self.label} has shards inside other codecs, where a lost chunk cannot be seen. "
+                "If it is complete, pass --absent-chunks fill."
+            )
+        bounds = [(start, stop) if a == axis else (0, n) for a, n in enumerate(self.shape)]
+        out = self._buffer(axis, [high - low for low, high in bounds])
+        grid = [
+            range(lo // n, -(-hi // n)) for (lo, hi), n in zip(bounds, self.chunks, strict=True)
+        ]
+        dropped, absent = [], 0
+        for index, data in self._files.fetch(list(itertools.product(*grid))):
+            in_out, in_chunk = _overlap(index, self.chunks, bounds)
+            target = out[in_out]
+            if data is None:
+                self._check_absence(index)
+                target[...] = self._fill
+                absent += in_chunk[axis].start == 0
+                if self._absent == "drop" and not self._fill_is_missing:
+                    dropped.append(in_out[axis])
+            elif target.shape == self.chunks and self._decodes_in_place(axis):
+                self._decode(index, data, target.reshape(-1).view(np.uint8))
+            else:
+                target[...] = self._decode(index, data, _chunk.take(self._chunk_bytes))[in_chunk]
+        rows = np.moveaxis(out, axis, 0)
+        return _without(rows, dropped) if dropped else rows, absent
+
+    def _buffer(self, axis: int, shape: list[int]) -> Array:
+        """Room for a slab, with its rows contiguous whichever axis they lie along."""
+        if self.dtype.kind not in "biuf":
+            return np.empty(shape, self.dtype)
+        rows_first = [shape[axis], *shape[:axis], *shape[axis + 1 :]]
+        room = _slab.take(math.prod(shape) * self.dtype.itemsize)
+        return np.moveaxis(room.view(self.dtype).reshape(rows_first), 0, axis)
+
+    def _check_absence(self, index: Index) -> None:
+        if self._absent == "error" and not self._fill_is_missing:
+            raise InputError(
+                f"{self._files.describe(index)} is absent or empty. Zarr leaves out a chunk that "
+                f"holds only the fill value ({self._fill}): if that is the case here, pass "
+                "--absent-chunks fill. If it was lost, restore it, or leave its rows out with "
+                "--absent-chunks drop."
+            )
+
+    def _decode(self, index: Index, data: Bytes, buffer: Array) -> Array:
+        try:
+            return self._decoder.decode(data, buffer)
+        except MemoryError:
+            raise
+        except Exception as error:  # each codec has its own
+            raise InputError(
+                f"{self._files.describe(index)} is damaged: {str(error).rstrip('.')}. "
+                "Restore it or write it again."
+            ) from None
+
+
+@dataclass
+class _Slab:
+    array: ZarrArray
+    axis: int
+    start: int
+    stop: int
+    absent_chunks: int = 0
+
+    def __call__(self) -> Array:
+        values, self.absent_chunks = self.array.read(self.axis, self.start, self.stop)
+        return values
+
+
+def _overlap(
+    index: Index, chunks: Index, bounds: list[tuple[int, int]]
+) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """What chunk `index` and the box `bounds` share, as slices of the box and of the chunk."""
+    in_box, in_chunk = [], []
+    for number, size, (low, high) in zip(index, chunks, bounds, strict=True):
+        corner = number * size
+        first, last = max(corner, low), min(corner + size, high)
+        in_box.append(slice(first - low, last - low))
+        in_chunk.append(slice(first - corner, last - corner))
+    return tuple(in_box), tuple(in_chunk)
+
+
+def _without(rows: Array, dropped: list[slice]) -> Array:
+    if rows.dtype.kind != "f":
+        rows = rows.astype(wide_float(rows))
+    for span in dropped:
+        rows[span] = np.nan
+    return rows
+
+
+def _cf_attributes(metadata: Mapping[str, Any], parsed: Any) -> dict[str, Any]:
+    """The attributes, with `_FillValue` where and as the CF conventions have it."""
+    attributes = dict(metadata["attributes"])
+    by_xarray = attributes.pop("_ARRAY_DIMENSIONS", None) is not None
+    if parsed.dtype.kind not in "iuf":
+        attributes.pop("_FillValue", None)
+    elif isinstance(attributes.get("_FillValue"), str):
+        mark = attributes["_FillValue"]
+        is_base64 = len(mark) == 12 and mark.endswith("=")
+        attributes["_FillValue"] = (
+            struct.unpack("<d", base64.b64decode(mark))[0] if is_base64 else float(mark)
+        )
+    elif by_xarray and metadata["zarr_format"] == 2 and parsed.fill_value is not None:
+        # Zero is also Zarr's default, so it marks missing values only in packed data.
+        means_missing = parsed.fill_value != 0 or "scale_factor" in attributes
+        attributes |= {"_FillValue": parsed.fill_value.item()} if means_missing else {}
+    return attributes

@@ -1,0 +1,103 @@
+"""The record of a run, and the commit."""
+
+from __future__ import annotations
+
+import json
+import platform
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from dpca.passes.context import Context
+from dpca.settings import TransformSettings
+from dpca.sources import Mark
+from dpca.stages.projecting import HISTORY, Projection
+from dpca.store.destination import Destination
+from dpca.store.manifest import put
+from dpca.store.packing import pack
+from dpca.store.result import FORMAT, Result
+from dpca.version import __version__
+
+
+def publish(
+    context: Context,
+    settings: TransformSettings,
+    dest: Destination,
+    projection: Projection,
+    mark: Mark,
+    facts: Mapping[str, Any],
+) -> Result:
+    """Complete the draft and commit it. `facts` join the record."""
+    draft, base, rows = projection.draft, projection.base, context.source.rows
+    if not draft.is_committed:
+        files = projection.tally.files | projection.writer.finish(rows)
+        if base is None:
+            files |= put(draft.folder, "model.npz", projection.model.to_bytes())
+        files |= put(draft.folder, HISTORY, pack(projection.history))
+        record = _record(context, settings, projection) | dict(facts)
+        files |= put(draft.folder, "run.json", json.dumps(record, indent=2).encode() + b"\n")
+        every = {**(base.manifest["files"] if base else {}), **files}
+        manifest = {"format": FORMAT, "files": every, "source": mark}
+        put(draft.folder, "manifest.json", json.dumps(manifest).encode())
+        dest.commit(draft, [*files, "manifest.json"], rows, settings.keep_versions)
+    dest.finish_commit()
+    if projection.is_own_fit:
+        dest.summaries.keep_only(context.worth_keeping)
+    return Result.open(dest.location)
+
+
+def _record(
+    context: Context, settings: TransformSettings, projection: Projection
+) -> dict[str, Any]:
+    source, model, writer = context.source, projection.model, projection.writer
+
+    def named(mask: Any) -> list[str]:
+        return [model.features.name(column) for column in np.flatnonzero(mask).tolist()]
+
+    return {
+        "format": FORMAT,
+        "version": projection.draft.version,
+        "action": "fit" if projection.is_own_fit else "append" if projection.base else "project",
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "source": {
+            "location": source.label,
+            "fingerprint": source.fingerprint,
+            "meaning": source.meaning,
+            "rows": source.rows,
+            "features": model.n_features,
+            "dtype": source.dtype.name,
+            "carried": source.carried_names,
+        },
+        "settings": settings.public(),
+        "model": model.id,
+        "solver": model.solver,
+        "solver_reason": model.solver_reason,
+        "rows_read": {name: context.rows_read[name] for name in ("fit", "scores")},
+        "scores": {
+            "format": writer.FORMAT,
+            "rows": source.rows,
+            "rows_added": projection.tally.rows,
+            "components": model.n_components,
+            "dtype": writer.dtype.name,
+            "piece_rows": writer.piece_rows,
+            "vector_column": writer.vector_column,
+        },
+        "missing": {
+            "values": projection.history.gaps,
+            "rows_dropped": projection.history.dropped,
+            "absent_chunks": projection.history.absent_chunks,
+            "empty_columns": named(model.empty),
+        },
+        "constant_columns": named(model.constant),
+        "drift": projection.drift,
+        "fit": None,
+        "change": None,
+        "libraries": {
+            "dpca": __version__,
+            "python": platform.python_version(),
+            **{name: version(name) for name in ("numpy", "dask", "zarr", "pyarrow")},
+        },
+    }

@@ -1,0 +1,87 @@
+"""How much of the newest version still stands, given tonight's source and settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from dpca.errors import InputError, listed
+from dpca.model import Model
+from dpca.settings import FEATURE_OPTIONS, MODEL_OPTIONS, SCORE_OPTIONS, Settings, TransformSettings
+from dpca.sources import Source
+from dpca.store.result import Result
+
+
+def _changed(
+    names: Iterable[str], settings: TransformSettings, before: dict[str, object]
+) -> list[str]:
+    now = settings.public()
+    return [name for name in names if name in now and now[name] != before.get(name, now[name])]
+
+
+def align(source: Source, settings: Settings, previous: Result | None) -> Model | None:
+    """The previous model, with the source's features put in its order.
+
+    None if there is none, or if the user has asked for other features.
+    """
+    if previous is None:
+        return None
+    model = previous.model
+    if (
+        _changed(FEATURE_OPTIONS, settings, previous.run["settings"])
+        and source.features != model.features
+    ):
+        return None
+    known = {name.casefold() for name in model.feature_names or ()}
+    added = [name for name in source.features.names or () if known and name.casefold() not in known]
+    try:
+        source.conform(model.features)
+        problem = f"It has features that the model lacks: {listed(added)}." if added else None
+    except InputError as error:
+        problem = error.args[0].partition(". ")[0] + "."
+    if problem is not None:
+        raise InputError(
+            f"The columns of {source.label} are not those of {previous.location}. {problem} "
+            "Restore them, choose the features with --columns, or use a new DEST."
+        )
+    return model
+
+
+def model_stands(source: Source, settings: Settings, previous: Result) -> bool:
+    """Whether tonight's rows are to be projected with the previous model."""
+    fit = previous.run["fit"]
+    if settings.refit == "always":
+        same_rows = (
+            fit is not None and source.fingerprint and fit["fingerprint"] == source.fingerprint
+        )
+        return bool(same_rows) and not _changed(
+            [*MODEL_OPTIONS, "missing"], settings, fit["settings"]
+        )
+    # Options that were left out say nothing against a model that is being kept.
+    changed = (
+        _changed(settings.model_fields_set & set(MODEL_OPTIONS), settings, fit["settings"])
+        if fit
+        else []
+    )
+    if changed and settings.refit == "never":
+        raise InputError(
+            f"The model of {previous.location} was fitted with another {listed(changed)}, and "
+            "--refit never keeps it. Run once with --refit always, or restore the setting."
+        )
+    is_stale = settings.refit == "on-drift" and previous.drift and previous.drift["drifted"]
+    return not changed and not is_stale
+
+
+def scores_stand(
+    source: Source, settings: TransformSettings, model: Model, previous: Result
+) -> bool:
+    """Whether the previous scores are what this run would write for the same rows, and all there."""
+    run = previous.run
+    if source.location is None or (run["model"], run["source"]["meaning"]) != (
+        model.id,
+        source.meaning,
+    ):
+        return False
+    if _changed(SCORE_OPTIONS, settings, run["settings"]):
+        return False
+    sizes = {entry.name: entry.size for entry in previous.location.files()}
+    return all(sizes.get(name) == size for name, (size, _) in previous.manifest["files"].items())

@@ -1,0 +1,1 @@
+"""What a run leaves: versions, scores, and the results that the next run builds on."""

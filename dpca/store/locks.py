@@ -1,0 +1,105 @@
+"""One run at a time on a destination. A dead run's hold lapses by itself."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from dpca.errors import BusyError, DpcaError
+from dpca.monitor import monitor
+from dpca.storage import LocalLocation, Location
+
+if TYPE_CHECKING:
+    from dpca.storage.remote import RemoteLocation
+
+BEAT_SECONDS = 1.0
+LEASE_SECONDS = 12.0
+
+
+def _busy(dest: Location) -> BusyError:
+    return BusyError(
+        f"Another dpca run is writing to {dest}. Wait for it to finish, or use another DEST."
+    )
+
+
+@contextmanager
+def file_lock(dest: Location, file: LocalLocation) -> Iterator[Callable[[], None]]:
+    """The system releases this one with its process, so it can never be lost."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(file.path, timeout=0, thread_local=False)
+    with LocalLocation(dest.path, dest.label).explaining("write to"):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise _busy(dest) from None
+    try:
+        yield lambda: None
+    finally:
+        lock.release()
+
+
+@contextmanager
+def lease(dest: Location, folder: RemoteLocation) -> Iterator[Callable[[], None]]:
+    """A hold on an object store. Yields a function that fails if it has been lost.
+
+    The holder keeps rewriting a numbered file. Whoever sees that file stand still takes over by
+    creating the next number, which only one can. No two clocks are ever compared.
+    """
+    owner, stop = uuid.uuid4().hex, threading.Event()
+
+    def newest() -> int:
+        return max((int(e.name) for e in folder.children() if e.name.isdecimal()), default=0)
+
+    def beat(count: int) -> bytes:
+        return json.dumps({"owner": owner, "beat": count}).encode()
+
+    if (number := newest()) and not _lapses(folder / str(number), dest):
+        raise _busy(dest)
+    file = folder / str(number + 1)
+    if not file.create(beat(0)):
+        raise _busy(dest)
+
+    def confirm() -> None:
+        if newest() != number + 1 or owner.encode() not in (file.read() or b""):
+            raise BusyError(
+                f"Another dpca run took over {dest} while this one was stalled, so this one "
+                "published nothing. Let the other finish."
+            )
+
+    def keep_beating() -> None:
+        count = 0
+        while not stop.wait(BEAT_SECONDS):
+            with suppress(DpcaError):
+                confirm()
+                file.write(beat(count := count + 1))
+
+    heart = threading.Thread(target=keep_beating, name="dpca-lease", daemon=True)
+    heart.start()
+    try:
+        confirm()
+        yield confirm
+    finally:
+        stop.set()
+        heart.join(BEAT_SECONDS)
+        with suppress(DpcaError):
+            if not heart.is_alive():  # else the server is away, and the lease will lapse
+                confirm()
+                for old in sorted(int(e.name) for e in folder.children() if e.name.isdecimal()):
+                    (folder / str(old)).remove()
+
+
+def _lapses(file: Location, dest: Location) -> bool:
+    first = file.read()
+    for waited in range(round(LEASE_SECONDS / BEAT_SECONDS * 2)):
+        if waited == 6:
+            monitor().note(f"An earlier run left its hold on {dest}. Waiting for it to lapse.")
+        time.sleep(BEAT_SECONDS / 2)
+        if file.read() != first:
+            return False
+    return True
