@@ -15,7 +15,7 @@ import numpy as np
 from dpca.errors import InputError, counted
 from dpca.linalg import Array, Counts, Rows
 from dpca.settings import ReadSettings
-from dpca.sources import Features, Source, digest, open_source
+from dpca.sources import Batch, Features, Source, digest, open_source
 from dpca.storage import Address, Location, locate
 from dpca.values import LARGEST, Place, first_true, missing_value, reject_extremes
 
@@ -129,16 +129,17 @@ class Model:
 
     def project(
         self,
-        values: Array,
+        batch: Batch,
         out: Array,
         missing: str,
         place: Place,
         observe: Callable[[Array, Array], None] | None = None,
     ) -> None:
-        """Write the scores of `values` (n, d) to `out` (n, k).
+        """Write the scores of `batch` (n, d) to `out` (n, k).
 
         `observe` sees each tile's complete rows: centred, and projected but not whitened.
         """
+        values = batch.values
         shift, start = self.mean_residual @ self._weights, 0
         largest = min(LARGEST, float(np.finfo(out.dtype).max))
         with np.errstate(all="ignore"):
@@ -149,13 +150,15 @@ class Model:
                 out[span] = scores / self.score_scale if self.whiten else scores
                 # A bad value spoils its row's scores, so the rows need no scan of their own.
                 if not np.vdot(scores, scores) < largest**2:
-                    where = partial(_offset, place, span.start)
+                    where = partial(_offset, place, batch.start + span.start)
                     reject_extremes(values[span], self.features, where, largest / self.n_features)
                     gaps = np.isnan(tile)
+                    complete = ~gaps.any(axis=1)
+                    if batch.dropped is not None:
+                        gaps[batch.dropped[span]] = False
                     if missing == "error" and gaps.any():
                         row, column = first_true(gaps)
                         raise missing_value(where(row), self.features, column)
-                    complete = ~gaps.any(axis=1)
                     tile, scores = tile[complete], scores[complete]
                 if observe is not None:
                     observe(tile, scores)
@@ -186,9 +189,7 @@ class Model:
             reader = source.reader(start, stop, step)
             for batch in reader.batches(carry=False):
                 out = scores[batch.start : batch.start + len(batch.values)]
-                self.project(
-                    batch.values, out, missing, partial(_offset, reader.place, batch.start)
-                )
+                self.project(batch, out, missing, reader.place)
         return scores
 
     def inverse_transform(self, scores: Any) -> Any:

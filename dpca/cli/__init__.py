@@ -16,7 +16,8 @@ from dpca.cli.display import Display, printable
 from dpca.errors import DpcaError
 from dpca.monitor import watched_by
 
-_GRACE_SECONDS = 8
+_GRACE_SECONDS = 5
+_STOPPED = "Stopped. Run the same command again to resume."
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -25,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     def stop(number: int, _: object) -> None:
         received.append(signal.Signals(number))
         # Being killed is safe, so a block that is slow to finish need not be waited for.
-        deadline = threading.Timer(_GRACE_SECONDS, os._exit, [128 + number])
+        deadline = threading.Timer(_GRACE_SECONDS, _abandon, [128 + number])
         deadline.daemon = True
         deadline.start()
         raise KeyboardInterrupt
@@ -43,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except MemoryError:
         _fail(1, "Out of memory. Lower --memory or --workers, then run again.")
     except KeyboardInterrupt:
-        _fail(128 + received[-1], "Stopped. Run the same command again to resume.")
+        _fail(128 + received[-1], _STOPPED)
     except BrokenPipeError:  # whoever read the output, such as head, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(0)
@@ -54,6 +55,11 @@ def _usage(error: CycloptsError) -> str:
 
     is_surplus = type(error).__name__ == "UnusedCliTokensError"
     return redact_url(str(error)) + " A pattern such as '*.csv' needs its quotes." * is_surplus
+
+
+def _abandon(status: int) -> None:
+    print(f"dpca: {_STOPPED}", file=sys.stderr, flush=True)
+    os._exit(status)
 
 
 def _fail(status: int, message: str) -> NoReturn:

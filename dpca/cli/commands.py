@@ -22,6 +22,7 @@ app = App(
     version=__version__,
     help="Out-of-core PCA for Zarr, Parquet and CSV. To see it work: dpca demo",
     help_format="plaintext",
+    suppress_keyboard_interrupt=False,
 )
 
 Source = Annotated[str, Parameter(help="A Zarr, Parquet, CSV or .npy path, pattern or URL.")]

@@ -100,10 +100,7 @@ class Scoring:
                 seen[2] += np.ones(len(centred)) @ centred
                 seen[3] += np.einsum("ij,ij->j", centred, centred)
 
-        def place(row: int) -> str:
-            return reader.place(batch.start + row)
-
-        self.model.project(values, out, self.missing, place, observe if is_new else None)
+        self.model.project(batch, out, self.missing, reader.place, observe if is_new else None)
         if not is_new:
             return Tally(0, 0, 0, Sums(*seen), self.no_sample, {})
         sample = self.no_sample

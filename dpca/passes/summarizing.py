@@ -24,6 +24,7 @@ class Statistics:
     """
 
     rows: int
+    """Without those of absent chunks that are dropped."""
     gaps: Array
     """(d,) how many values of each column are missing."""
     summary: Summary
@@ -54,29 +55,35 @@ class Summarizing:
 
     def _on_batch(self, reader: Reader, block: Block, batch: Batch) -> Statistics:
         values, start = batch.values, ""
-        rows, gaps = Rows(values), np.zeros(len(self.features), np.int64)
+        rows, counted, gaps = Rows(values), len(values), np.zeros(len(self.features), np.int64)
         # Clean rows are the rule, and a bad value shows in their summary: only then look closer.
-        summary = None if np.isnan(values[0]).any() else self.nothing.of(rows, self.tile_rows)
+        is_plain = batch.dropped is None and not np.isnan(values[0]).any()
+        summary = self.nothing.of(rows, self.tile_rows) if is_plain else None
         if summary is None or not summary.is_within(LARGEST):
-            reject_extremes(values, self.features, lambda row: reader.place(batch.start + row))
-            absent = np.isnan(values)
-            gaps = absent.sum(axis=0)
-            if (empty := gaps == len(values)).any():
-                start = reader.place(batch.start)
-            absent[:, empty] = False
-            if self.missing == "error" and absent.any():
-                row, column = first_true(absent)
-                raise missing_value(reader.place(batch.start + row), self.features, column)
-            if self.fill is None:
-                rows = Rows(values, np.flatnonzero(~absent.any(axis=1)), np.zeros(len(gaps)))
-            else:
-                rows = Rows(values, None, self.fill)
+            rows, counted, gaps, start = self._sifted(reader, batch)
             summary = self.nothing.of(rows, self.tile_rows)
         tickets, picks = self.no_sample.draw(len(rows), seed_of(block, batch))
-        sample = self.no_sample.holding(
-            tickets, values[picks if rows.keep is None else rows.keep[picks]]
-        )
-        return Statistics(len(values), gaps, summary, sample, start)
+        picked = values[picks if rows.keep is None else rows.keep[picks]]
+        return Statistics(counted, gaps, summary, self.no_sample.holding(tickets, picked), start)
+
+    def _sifted(self, reader: Reader, batch: Batch) -> tuple[Rows, int, Array, str]:
+        """The rows to summarize, and the `rows`, `gaps` and `start` of their statistics."""
+        values = batch.values
+        reject_extremes(values, self.features, lambda row: reader.place(batch.start + row))
+        absent, counts = np.isnan(values), np.ones(len(values), bool)
+        if batch.dropped is not None and self.fill is None:
+            absent[batch.dropped], counts = False, ~batch.dropped
+        gaps, counted = absent.sum(axis=0), int(counts.sum())
+        if self.fill is not None:
+            return Rows(values, None, self.fill), counted, gaps, ""
+        empty = gaps == counted
+        start = reader.place(batch.start + int(counts.argmax())) if empty.any() else ""
+        absent[:, empty] = False
+        if self.missing == "error" and absent.any():
+            row, column = first_true(absent)
+            raise missing_value(reader.place(batch.start + row), self.features, column)
+        complete = np.flatnonzero(counts & ~absent.any(axis=1))
+        return Rows(values, complete, np.zeros(len(gaps))), counted, gaps, start
 
     def merge(self, first: Statistics, second: Statistics) -> Statistics:
         empty = first.empty & second.empty
@@ -86,13 +93,13 @@ class Summarizing:
             first.gaps + second.gaps,
             first.summary.merge(second.summary),
             first.sample.merge(second.sample),
-            first.start,
+            first.start if first.rows else second.start,
         )
 
     def _given(self, empty: Array, part: Statistics) -> Statistics:
         """`part`, now that only the columns in `empty` are known to have no values."""
         lacking = part.empty & ~empty
-        if self.fill is not None or not lacking.any():
+        if self.fill is not None or not (part.rows and lacking.any()):
             return part
         if self.missing == "error":
             raise missing_value(part.start, self.features, int(lacking.argmax()))

@@ -139,9 +139,8 @@ class ArrayReader(Reader):
             values = values.take(self.take, axis=1)
         if self.packing is not None:
             values = self.packing.decode(values, self.stored)
-        yield Batch(
-            self.start, values, carried, absent_chunks=getattr(self.read, "absent_chunks", 0)
-        )
+        absent, dropped = getattr(self.read, "absence", (0, None))
+        yield Batch(self.start, values, carried, "", absent, dropped)
 
     def _carried(self) -> pa.Table:
         import pyarrow as pa

@@ -142,12 +142,15 @@ class Batch:
     partition: str = ""
     """The hive folders that the rows lie in, such as `day=2026-01-01`."""
     absent_chunks: int = 0
+    dropped: Array | None = None
+    """A mask of the rows that are NaN because their chunk is absent and is to be dropped."""
 
     def between(self, start: int, stop: int) -> Batch:
         span = slice(start - self.start, stop - self.start)
         carried = None if self.carried is None else self.carried[span]
         absent = self.absent_chunks if stop == self.start + len(self.values) else 0
-        return Batch(start, self.values[span], carried, self.partition, absent)
+        dropped = None if self.dropped is None else self.dropped[span]
+        return Batch(start, self.values[span], carried, self.partition, absent, dropped)
 
 
 class Reader(ABC):

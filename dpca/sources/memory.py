@@ -65,7 +65,7 @@ class DaskArray(InMemory):
 
 
 def in_memory(values: Any, label: str = "the array") -> InMemory:
-    if hasattr(values, "__dask_graph__"):
+    if hasattr(values, "numblocks"):
         return DaskArray(values, label)
     if hasattr(values, "toarray"):
         raise InputError("Sparse matrices are not supported. Pass a dense array, or a Dask array.")

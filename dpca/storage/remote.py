@@ -105,9 +105,9 @@ class RemoteLocation(Location):
     def read(self, start: int = 0, stop: int | None = None) -> bytes | None:
         def fetch() -> bytes:
             try:
-                return bytes(self.fs.cat_file(self.path, start or None, stop))
+                return bytes(self.fs.cat_file(self.path, start=start or None, end=stop))
             except OSError as error:
-                if "range" in str(error).lower():  # S3 refuses a range that starts past the end
+                if "range is not satisfiable" in str(error):  # it starts past the end
                     return b""
                 raise
 
@@ -133,7 +133,9 @@ class RemoteLocation(Location):
         def put() -> bool:
             try:
                 self._put(data, mode="create")
-            except FileExistsError:
+            except OSError as error:
+                if not (isinstance(error, FileExistsError) or "pre-condition" in str(error)):
+                    raise
                 # It may be ours, from an attempt whose answer was lost.
                 return bool(self.fs.cat_file(self.path) == data)
             return True

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 HIDDEN = "***"
 
-_USER = re.compile(r"(?<=://)(?:[^/\s@]+|[^/\s:@]+:(?!\d+/)\S*)@(?=[^@\s]*?(?:/|$|\s))")
+_USER = re.compile(r"(?<=://)(?:[^/\s@]+|[^/\s:@]+:(?!\d+/)(?:(?!://)\S)*)@(?=[^@\s]*?(?:/|$|\s))")
 # In an object store's path, ? is a wildcard; a query has an equals sign.
 _QUERY = re.compile(r"(://[^\s?]*)\?(?=[\w.-]+=)([^\s'\"]*)")
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|sig|cookie|connection", re.I)

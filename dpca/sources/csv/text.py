@@ -108,7 +108,7 @@ def _batches(file: Location, entry: Entry, dialect: Dialect) -> Iterator[pa.Reco
                     column_names=places,
                 ),
                 pyarrow.csv.ParseOptions(
-                    dialect.delimiter,
+                    delimiter=dialect.delimiter,
                     newlines_in_values=True,
                     ignore_empty_lines=False,
                     invalid_row_handler=on_misfit,

@@ -23,6 +23,9 @@ from dpca.storage import Bytes, Location, Scratch
 
 _SHARDING = "sharding_indexed"
 
+Absence = tuple[int, Array | None]
+"""How many chunks that begin in a slab are absent, and the mask of the rows dropped for that."""
+
 _slab, _chunk = Scratch(), Scratch()
 
 
@@ -137,8 +140,8 @@ class ZarrArray(Stored):
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
         return _Slab(self, axis, start, stop)
 
-    def read(self, axis: int, start: int, stop: int) -> tuple[Array, int]:
-        """The slab, and how many of the chunks that begin in it are absent."""
+    def read(self, axis: int, start: int, stop: int) -> tuple[Array, Absence]:
+        """The slab, and what is absent from it."""
         if self._hides_chunks and self._absent != "fill":
             raise InputError(
                 f"{self.label} has shards inside other codecs, where a lost chunk cannot be seen. "
@@ -149,7 +152,7 @@ class ZarrArray(Stored):
         grid = [
             range(lo // n, -(-hi // n)) for (lo, hi), n in zip(bounds, self.chunks, strict=True)
         ]
-        dropped, absent = [], 0
+        dropped, absent = np.zeros(stop - start, bool), 0
         for index, data in self._files.fetch(list(itertools.product(*grid))):
             in_out, in_chunk = _overlap(index, self.chunks, bounds)
             target = out[in_out]
@@ -158,13 +161,17 @@ class ZarrArray(Stored):
                 target[...] = self._fill
                 absent += in_chunk[axis].start == 0
                 if self._absent == "drop" and not self._fill_is_missing:
-                    dropped.append(in_out[axis])
+                    dropped[in_out[axis]] = True
             elif target.shape == self.chunks and self._decodes_in_place(axis):
                 self._decode(index, data, target.reshape(-1).view(np.uint8))
             else:
                 target[...] = self._decode(index, data, _chunk.take(self._chunk_bytes))[in_chunk]
         rows = np.moveaxis(out, axis, 0)
-        return _without(rows, dropped) if dropped else rows, absent
+        if not dropped.any():
+            return rows, (absent, None)
+        rows = rows if rows.dtype.kind == "f" else rows.astype(wide_float(rows))
+        rows[dropped] = np.nan
+        return rows, (absent, dropped)
 
     def _buffer(self, axis: int, shape: list[int]) -> Array:
         """Room for a slab, with its rows contiguous whichever axis they lie along."""
@@ -201,10 +208,10 @@ class _Slab:
     axis: int
     start: int
     stop: int
-    absent_chunks: int = 0
+    absence: Absence = (0, None)
 
     def __call__(self) -> Array:
-        values, self.absent_chunks = self.array.read(self.axis, self.start, self.stop)
+        values, self.absence = self.array.read(self.axis, self.start, self.stop)
         return values
 
 
@@ -219,14 +226,6 @@ def _overlap(
         in_box.append(slice(first - low, last - low))
         in_chunk.append(slice(first - corner, last - corner))
     return tuple(in_box), tuple(in_chunk)
-
-
-def _without(rows: Array, dropped: list[slice]) -> Array:
-    if rows.dtype.kind != "f":
-        rows = rows.astype(wide_float(rows))
-    for span in dropped:
-        rows[span] = np.nan
-    return rows
 
 
 def _cf_attributes(metadata: Mapping[str, Any], parsed: Any) -> dict[str, Any]:

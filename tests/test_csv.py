@@ -1,0 +1,156 @@
+import bz2
+import gzip
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_fits, assert_reduces, refused, rows
+
+import dpca
+
+X = np.round(rows(40, 3) * 700, 2)
+IDS = [f"{i:04}" for i in range(40)]
+
+
+def text(delimiter=",", number=str, header=("id", "a", "b", "c", "note"), quote=""):
+    lines = [header, *([i, *map(number, row.tolist()), "x y"] for i, row in zip(IDS, X, strict=True))]
+    return "".join(delimiter.join(f"{quote}{cell}{quote}" for cell in line) + "\n" for line in lines)
+
+
+def comma(value):
+    return str(value).replace(".", ",")
+
+
+def write(content, name="t.csv"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return name
+
+
+def with_cell(cell, line=8):
+    lines = [line.split(",") for line in text().splitlines()]
+    lines[line - 1][2] = cell
+    return "\n".join(map(",".join, lines))
+
+
+VARIANTS = {
+    "plain": text(),
+    "tabs": text("\t"),
+    "pipes": text("|"),
+    "semicolons": text(";"),
+    "spaces after": text(", "),
+    "decimal commas": text(";", comma),
+    "decimal commas and tabs": text("\t", comma),
+    "quoted decimal commas": text(",", comma, quote='"'),
+    "thousands": text(",", "{:,.2f}".format, quote='"'),
+    "continental thousands": text(";", lambda v: f"{v:,.2f}".translate(str.maketrans(",.", ".,"))),
+    "exponents and signs": text(",", "{:+.8E}".format),
+    "minus signs": text().replace("-", "\N{MINUS SIGN}"),
+    "byte-order mark": "\ufeff" + text(),
+    "windows": text().replace("\n", "\r\n"),
+    "old mac": text().replace("\n", "\r"),
+    "mixed endings": text().replace("\n", "\r\n", 5),
+    "no last newline": text()[:-1],
+    "titles": "Sales, by region\nExported 2026-01-01\n\n" + text(),
+    "padded titles": "Sales;;;;\nExported:;2026-01-01;;;\n;;;;\n" + text(";", comma),
+    "separator hint": "sep=;\n" + text(";"),
+    "comments": "# made by a script\n" + text(),
+    "blank rows": "\n" + text().replace("\n", "\n\n", 3) + ",,,,\n   \n\n",
+    "trailing separators": text().replace("\n", ",\n"),
+    "leading empty column": "".join(f",{line}\n" for line in text().splitlines()),
+    "line breaks in cells": text().replace("x y", '"x\ny, ""z"""'),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_file_as_people_save_it(variant):
+    result = dpca.reduce(write(VARIANTS[variant]), "out", components=3)
+    assert result.model.feature_names == ("a", "b", "c")
+    assert_reduces(result, X)
+    assert result.to_pandas().id.tolist() == IDS
+
+
+def test_many_files_compressed_and_in_other_orders():
+    frame = pd.DataFrame(X, columns=list("abc")).assign(User_ID=2**63 + np.arange(40, dtype="u8"))
+    frame.loc[:9, list("abc")] = frame.loc[:9, list("abc")].round()
+    write(frame[:10].astype(dict.fromkeys("abc", int)).to_csv(index=False), "t/part1.csv")
+    write(gzip.compress(frame[10:30].iloc[:, ::-1].to_csv(index=False).encode()), "t/part2.CSV.gz")
+    write(bz2.compress(frame[30:].to_csv(index=False, sep="\t", decimal=",").encode()), "t/part10.tsv.bz2")
+    write("a,b,c,User_ID\n", "t/part11.csv")
+    write("\n", "t/part12.csv")
+    result = dpca.reduce("t", "whole")
+    assert_reduces(result, frame[list("abc")].to_numpy())
+    assert result.to_pandas().User_ID.tolist() == list(map(str, frame.User_ID))
+    write("a,b,User_ID\n1,2,3\n", "t/part13.csv")
+    refused("part13.csv lacks column 'c'", "t")
+
+
+def test_what_pandas_and_numpy_write():
+    pd.DataFrame(X).to_csv("pandas.csv")
+    np.savetxt("numpy.txt", X)
+    np.savetxt("column.csv", X[:, 0], header="body mass", comments="")
+    result = dpca.reduce("pandas.csv", "a")
+    assert_reduces(result, X)
+    assert result.to_pandas()["Unnamed: 0"].tolist() == list(range(40))
+    assert_reduces(dpca.reduce("numpy.txt", "b"), X)
+    assert_reduces(dpca.reduce("column.csv", "c"), X[:, :1])
+
+
+@pytest.mark.parametrize("cell", ["n/a", "#DIV/0!", "", "NULL", " - "])
+def test_a_missing_cell_leaves_its_column_a_feature(cell):
+    refused("line 10 of t.csv, column 'b'.*--missing", write("Title\n" + with_cell(cell).replace("\n", "\n \n", 1)))
+    assert_fits(dpca.fit("t.csv", missing="drop"), np.delete(X, 6, axis=0))
+
+
+@pytest.mark.parametrize("cell", ["12 kg", "1.2.3", "5%", '"1,5"', "2026-01-01"])
+def test_an_odd_cell_is_an_error_at_that_cell(cell):
+    refused("Line 8 of t.csv, column 'b', holds .*--keep", write(with_cell(cell)), missing="drop")
+    assert dpca.fit("t.csv", keep="b").feature_names == ("a", "c")
+
+
+def test_an_odd_cell_far_down():
+    body = "1.5,2,x\n2.5,7,y\n" * 200_000
+    refused("Line 400002 of t.csv, column 'b', holds 'oops'", write(f"a,b,c\n{body}3,oops,z\n"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a;b\n1.234;2\n5.678;3\n9;9\n", "'1.234'.*--decimal"),
+        ("400,402,404\n1,5,2\n3,1,2\n9,1,1\n", "--header or --no-header"),
+        ("x\n1,5\n2,5\n3,1\n", "does not name"),
+        ("a,b\nr1,1,2\nr2,3,4\nr3,1,1\n", "does not name"),
+        ("a,b,\n1,2,\n3,4,5\n6,7,\n", "Line 3 .* column 3"),
+        ("a,b,c\n1,2,3\n4,5\n7,8,9\n1,1,2\n", "Line 3 of t.csv has 2 cells"),
+        ("a,b,c\n1,2,3\n4,5,6,7\n7,8,9\n1,1,2\n", "Line 3 of t.csv has 4 cells"),
+        ("a,a\n1,2\n3,4\n", "repeats a"),
+        ("n,a,b\nx,1,2\ny,3,5\nTotal,4,7\n", "Line 4 .* totals"),
+        ("a,b\n5%,1\n6%,2\n", "'5%'"),
+        ("a,b\n", "no rows"),
+        ("", "empty|no rows"),
+        ("a,b\nx,y\nz,w\n", "no numeric features"),
+        ("a,é\n1,2\n3,5\n".encode("latin-1"), "not UTF-8"),
+        ("a,b\n1,2\n3,5\n".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_what_is_ambiguous_or_broken_is_named(content, message):
+    refused(message, write(content))
+
+
+def test_settings_decide_what_is_ambiguous():
+    write("a;b\n1.234;2\n5.678;3\n9;9\n")
+    assert dpca.fit("t.csv", decimal=",").mean[0] == pytest.approx((1234 + 5678 + 9) / 3)
+    assert dpca.fit("t.csv", decimal=".").mean[0] == pytest.approx((1.234 + 5.678 + 9) / 3)
+    write("400,402,404\n1,5,2\n3,1,2\n9,1,1\n")
+    assert dpca.fit("t.csv", header=True).feature_names == ("400", "402", "404")
+    assert dpca.fit("t.csv", header=False).n_samples == 4
+
+
+def test_staged_files_do_not_outlive_a_run(monkeypatch):
+    abandoned = Path("tmp/dpca-csv-old")
+    abandoned.mkdir(parents=True)
+    (abandoned / "lock").touch()
+    monkeypatch.setattr("tempfile.tempdir", str(Path("tmp").resolve()))
+    dpca.reduce(write(text()), "out")
+    assert not list(Path("tmp").iterdir())

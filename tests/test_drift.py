@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from helpers import rows
+from numpy.testing import assert_allclose
+
+import dpca
+from dpca import drift
+
+D = 20
+MIXING = np.linalg.qr(np.random.default_rng(0).normal(size=(D, D)))[0] * 0.8 ** np.arange(D)[:, None]
+KINDS = {
+    "normal": lambda random, n: random.normal(size=(n, D)) @ MIXING,
+    "t with 2 degrees": lambda random, n: random.standard_t(2, (n, D)) @ MIXING,
+    "lognormal": lambda random, n: np.exp(4 * random.normal(size=(n, D)) @ MIXING),
+    "sparse counts": lambda random, n: random.poisson(np.geomspace(0.002, 0.5, D), (n, D)),
+}
+
+
+def is_flagged(model, batch):
+    counts = drift.count(model, batch[: drift.sample_rows(D)])
+    sums = drift.Sums(len(batch), np.ones(model.n_components), np.zeros(D), np.ones(D))
+    return drift.judge(model, sums, counts, counts)["drifted"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("fitted", [300, 20_000])
+def test_false_alarms_are_rare(kind, fitted):
+    random, alarms = np.random.default_rng(1), []
+    for _ in range(10):
+        model = dpca.fit(KINDS[kind](random, fitted))
+        alarms += [is_flagged(model, KINDS[kind](random, n)) for n in (50, 300, 2048) for _ in range(10)]
+    assert np.mean(alarms) < 0.01
+
+
+def rotated(x):
+    return x @ np.linalg.qr(np.random.default_rng(2).normal(size=(D, D)))[0]
+
+
+def changed(change):
+    def apply(x):
+        x[:, 7] = change(x[:, 7])
+        return x
+
+    return apply
+
+
+CHANGES = {
+    "rotated": rotated,
+    "shifted": changed(lambda column: column + 1.5 * column.std()),
+    "other unit": changed(lambda column: column * 10),
+    "stuck at zero": changed(lambda column: 0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("kind", ["normal", "t with 2 degrees"])
+@pytest.mark.parametrize("n", [50, 5000])
+def test_changes_are_detected(change, kind, n):
+    random = np.random.default_rng(3)
+    model = dpca.fit(KINDS[kind](random, 20_000))
+    verdict = dpca.transform(CHANGES[change](KINDS[kind](random, n)), "out", model).drift
+    assert verdict["drifted"]
+    assert change == "rotated" or verdict["features"][0]["name"] == "7"
+
+
+def test_the_figures_are_exact():
+    model, x = dpca.fit(rows(1000), standardize=True, components=2), rows(5000, seed=1) * 1.1
+    verdict = dpca.transform(x, "out", model).drift
+    scaled = (x - model.mean) / model.scale
+    scores = scaled @ model.components.T
+    assert_allclose(verdict["retained"], np.sum(scores**2) / np.sum(scaled**2))
+    assert_allclose(verdict["variance_ratios"], np.mean(scores**2, axis=0) / model.explained_variance)
+    assert_allclose(verdict["mean_shift"], np.linalg.norm(scaled.mean(axis=0)) / np.sqrt(6))
+
+
+def test_slow_drift_adds_up_over_small_batches():
+    from helpers import append, store
+
+    random = np.random.default_rng(4)
+    dpca.reduce(store(KINDS["normal"](random, 5000), chunks=(1000, D)), "out")
+    for night in range(1, 40):
+        batch = KINDS["normal"](random, 30)
+        batch[:, 3] += 0.15
+        append("x.zarr", batch)
+        if (verdict := dpca.reduce("x.zarr", "out", refit="never").drift)["drifted"]:
+            break
+    assert night > 1
+    assert "over the batches since the fit. Most changed: column 3" in verdict["verdict"]

@@ -1,0 +1,213 @@
+"""Real Prefect servers, in a Prefect home of the tests' own."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+from helpers import DPCA, ROOT, append, assert_reduces, columns, command, lists, parquet, rows, store
+from numpy.testing import assert_allclose
+from servers import SECRET, free_port, wait_for
+from test_zarr import ocean
+
+import dpca
+from dpca.config import Config
+
+pytestmark = pytest.mark.xdist_group("prefect")
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREFECT_HOME", str(folder := tmp_path_factory.mktemp("prefect")))
+        yield folder
+
+
+def servers_of(home):
+    found = []
+    for process in psutil.process_iter(["cmdline", "environ"]):
+        is_ours = (process.info["environ"] or {}).get("PREFECT_HOME") == str(home)
+        found += [process] if is_ours and "uvicorn" in (process.info["cmdline"] or []) else []
+    return found
+
+
+def test_the_demo_on_the_embedded_server(home):
+    quiet = {name: value for name, value in os.environ.items() if name not in ("DO_NOT_TRACK", "PREFECT_SERVER_ANALYTICS_ENABLED")}
+    check = "import os, dpca.flows; print(os.environ['DO_NOT_TRACK'], os.environ['PREFECT_SERVER_ANALYTICS_ENABLED'])"
+    without_prefect = f"import sys; sys.modules['prefect'] = None\ntry: {check.split(';')[0]}\nexcept ImportError: {check.split(';')[1]}"
+    assert subprocess.check_output([sys.executable, "-c", without_prefect], env=quiet, text=True) == "1 false\n"
+
+    run = command("demo")
+    assert run.returncode == 0, run.stderr
+    assert "Kept 21 components of 64 features" in run.stdout
+    assert not servers_of(home)
+    assert_allclose(dpca.open("dpca-demo/reduced").model.explained_variance[0], 179.0069301)
+    with sqlite3.connect(home / "prefect.db") as database:
+        assert database.execute("select state_type from flow_run").fetchall() == [("COMPLETED",)]
+        stages = database.execute("select name, state_type from task_run order by start_time").fetchall()
+    assert stages == [(name, "COMPLETED") for name in ("Open", "Fit", "Project", "Check", "Publish")]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_the_embedded_server_goes_with_its_run(home, number):
+    with subprocess.Popen([*DPCA, "demo"], stderr=subprocess.PIPE, text=True) as run:
+        wait_for(lambda: len(servers_of(home)) == 2)
+        run.send_signal(number)
+        assert "Traceback" not in run.communicate(timeout=60)[1]
+    wait_for(lambda: not servers_of(home), 20)
+
+
+class TestOnAServer:
+    """One `dpca schedule` serves a store, and its server takes the other flows as well."""
+
+    @pytest.fixture(scope="class")
+    def served(self, home, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("served")
+        store(rows(1000), folder / "x.zarr")
+        (folder / "job.toml").write_text('source = "x.zarr"\ndest = "out"\nrefit = "never"\n')
+        with open(folder / "log", "w") as log:
+            arguments = [*DPCA, "schedule", folder / "job.toml", "--interval", "10s", "--timezone", "Europe/Paris"]
+            process = subprocess.Popen(arguments, stdout=log, stderr=log, cwd=folder)
+        try:
+            address = wait_for(lambda: re.search(r"UI: (http://127.0.0.1:\d+)", (folder / "log").read_text()))[1]
+            with httpx.Client(base_url=f"{address}/api", trust_env=False, timeout=60) as api:
+                api.folder, api.process = folder, process
+                api.find = lambda what, **filters: api.post(f"/{what}/filter", json=filters).json()
+                yield api
+        finally:
+            process.terminate()
+            process.wait(60)
+        wait_for(lambda: not servers_of(home), 20)
+
+    @pytest.fixture
+    def api(self, served, monkeypatch):
+        monkeypatch.setenv("PREFECT_API_URL", str(served.base_url).rstrip("/"))
+        return served
+
+    def test_a_schedule_fires_and_takes_only_the_new_rows(self, served):
+        out = served.folder / "out"
+        wait_for((out / "latest.json").exists, 240)
+        append(served.folder / "x.zarr", rows(200, seed=1) + [9, 0, 0, 0, 0, 0])
+        wait_for(lambda: json.loads((out / "latest.json").read_text())["rows"] == 1200, 240)
+        assert dpca.open(out).run["rows_read"]["fit"] == 0
+        assert dpca.open(out).run["scores"]["rows_added"] == 200
+        drift = {"event": {"name": ["dpca.drift.detected"]}}
+        (event,) = wait_for(lambda: served.find("events", filter=drift)["events"])
+        assert event["payload"]["features"][0]["name"] == "0"
+        artifacts = served.find("artifacts")
+        assert {artifact["key"] for artifact in artifacts} >= {"dpca-contributions", "dpca-drift"}
+        assert "progress" in {artifact["type"] for artifact in artifacts}
+        (deployment,) = served.find("deployments")
+        assert deployment["global_concurrency_limit"]["limit"] == 1
+        assert "threshold" in json.dumps(deployment["parameter_openapi_schema"])
+        served.post(f"/deployments/{deployment['id']}/pause_deployment")
+
+    def test_retries_only_for_passing_faults_and_no_credentials(self, api, home):
+        store(rows())
+        Path("trial.py").write_text(TRIAL.format(port=free_port(), secret=SECRET))
+        run = subprocess.run([sys.executable, "trial.py"], capture_output=True, text=True, check=False)
+        assert run.stdout.split()[-4:] == ["2", "1", "v1", "done"], run.stderr
+        stored = b"".join(file.read_bytes() for file in home.glob("prefect.db*"))
+        assert b"ftp://127.0.0.1" in stored
+        assert SECRET.encode() not in stored + run.stderr.encode()
+
+    def test_the_example_flows(self, api):
+        shutil.copytree(ROOT / "configs", "configs")
+        x = rows(2000)
+        store(x, "data/features.zarr")
+
+        def flow(name, *arguments):
+            script = [sys.executable, ROOT / "flows" / f"{name}.py", *arguments]
+            return subprocess.run(script, capture_output=True, text=True, check=False, timeout=240)
+
+        assert "1 of 2 stores failed: configs/parquet.toml" in flow("many_stores", "configs/parquet.toml", "configs/nightly.toml").stderr
+        append("data/features.zarr", x[:500] + 3)
+        assert "DriftError" in flow("nightly_append").stderr
+        assert dpca.open("data/features-nightly").rows == 2500
+        assert flow("periodic_refit").stdout.strip().endswith("v2")
+        assert flow("on_cluster").returncode == 0
+        assert_reduces(dpca.open("data/features-reduced"), np.vstack([x, x[:500] + 3]))
+        assert command("run", "configs/transform.toml").returncode == 0
+        assert dpca.open("data/features-projected").rows == 2500
+
+    def test_the_deployments(self, api):
+        api.post("/work_pools/", json={"name": "dpca", "type": "process"})
+        deploy = [sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--all"]
+        subprocess.run(deploy, cwd=ROOT, check=True, capture_output=True)
+        assert {deployment["name"] for deployment in api.find("deployments")} >= {"nightly", "weekly", "all"}
+
+
+TRIAL = """
+import contextlib, dpca
+from dpca.errors import StorageError
+from dpca.flows import reduce_flow, watching
+from dpca.stages import session
+from dpca.storage import remote
+
+watching.RETRY_SECONDS[:] = [0.0]
+remote.PATIENCE_SECONDS = 0
+attempts, open_source = [], session.open_source
+
+def flaky(source, *rest):
+    attempts.append(source)
+    if attempts == ["x.zarr"]:
+        raise StorageError("a blip")
+    return open_source(source, *rest)
+
+session.open_source = flaky
+result = reduce_flow("x.zarr", "out", components=2)
+with contextlib.suppress(dpca.InputError):
+    reduce_flow("typo.zarr", "out")
+with contextlib.suppress(dpca.DpcaError):
+    reduce_flow("ftp://me:{secret}@127.0.0.1:{port}/x", "out")
+with contextlib.suppress(dpca.DpcaError):
+    reduce_flow("x.zarr", "out", storage_options={{"secret": "{secret}"}}, threshold=90)
+print(attempts.count("x.zarr"), attempts.count("typo.zarr"), result.version, "done")
+"""
+
+
+def test_a_configured_server_that_is_down(home):
+    Path("job.toml").write_text('source = "x.zarr"\ndest = "out"\n')
+    down = {"PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api", "PREFECT_CLIENT_MAX_RETRIES": "0"}
+    run = command("run", "job.toml", env={**os.environ, **down})
+    assert run.returncode == 1
+    assert run.stderr.startswith("dpca: Cannot reach the Prefect server")
+
+
+def run_config(name, **options):
+    job = Config.load(f"configs/{name}.toml", options)
+    return dpca.reduce(job.source, job.dest, **job.settings.given())
+
+
+def test_the_example_configs():
+    shutil.copytree(ROOT / "configs", "configs")
+    x = rows()
+    store(x, "data/features.zarr")
+    ocean().to_zarr("data/ocean.zarr", consolidated=False)
+    parquet("data/items/day=1/p.parquet", {"id": range(300), "embedding": lists(x)})
+    Path("data/exports").mkdir()
+    pd.DataFrame(columns(x, label=np.arange(300) % 3)).to_csv("data/exports/a.csv")
+    for name in ("array", "cluster", "nightly", "parquet"):
+        assert_reduces(run_config(name), x)
+    assert_reduces(run_config("csv"), x, standardize=True)
+    assert run_config("xarray").scores.shape == (60, 3)
+
+
+@pytest.mark.xdist_group("s3")
+def test_the_s3_config(s3_server, monkeypatch):
+    shutil.copytree(ROOT / "configs", "configs")
+    lake = s3_server.bucket("lake")
+    store(rows(), "s3://lake/features.zarr", storage_options=lake.options)
+    for name, option in [("ACCESS_KEY_ID", "key"), ("SECRET_ACCESS_KEY", "secret"), ("ENDPOINT_URL", "endpoint_url")]:
+        monkeypatch.setenv(f"AWS_{name}", lake.options[option])
+    assert_reduces(run_config("s3"), rows())
