@@ -7,13 +7,25 @@ from dpca.errors import AccuracyError, DpcaError, DriftError, InputError
 from dpca.version import __version__
 
 if TYPE_CHECKING:
-    from dpca.api import fit, inspect, load_model, open, plan, reduce, transform, verify
+    from dpca.api import (
+        fit,
+        inspect,
+        load_model,
+        open,
+        plan,
+        reconstruct,
+        reduce,
+        transform,
+        verify,
+    )
     from dpca.digits import demo
+    from dpca.estimator import PCA
     from dpca.flows import run, schedule
     from dpca.model import Model
     from dpca.store.result import Result
 
 __all__ = [
+    "PCA",
     "AccuracyError",
     "DpcaError",
     "DriftError",
@@ -27,6 +39,7 @@ __all__ = [
     "load_model",
     "open",
     "plan",
+    "reconstruct",
     "reduce",
     "run",
     "schedule",
@@ -36,6 +49,7 @@ __all__ = [
 
 _HOMES = {
     "Model": "model",
+    "PCA": "estimator",
     "Result": "store.result",
     "demo": "digits",
     "run": "flows",

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from dpca import pipeline
 from dpca.errors import DriftError, InputError
-from dpca.model import Model
-from dpca.settings import FitSettings, ReadSettings, Settings, TransformSettings
+from dpca.model import Model, read_model
+from dpca.model.meaning import explain
+from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformSettings
+from dpca.sources import open_source
 from dpca.stages.session import reading
 from dpca.storage import Address, Location, locate
 from dpca.store.result import Result
 from dpca.store.verification import verify_version
 
 Options = Mapping[str, Any] | None
-_LEADING_LOADINGS = 3
 
 
 def reduce(source: Any, dest: Address, **options: Any) -> Result:
@@ -38,10 +38,21 @@ def fit(source: Any, model: Address | None = None, **options: Any) -> Model:
 def transform(source: Any, dest: Address, model: Model | Address, **options: Any) -> Result:
     """Publish the scores of `source` under an existing model: an object, a file or a DEST."""
     settings = TransformSettings.parse(options)
-    if not isinstance(model, Model):
-        model = load_model(model, settings.storage_options)
-    place = locate(dest, settings.storage_options)
+    place, model = (
+        locate(dest, settings.storage_options),
+        load_model(model, settings.storage_options),
+    )
     return _gated(pipeline.transform(source, place, model, settings), settings)
+
+
+def reconstruct(source: Any, dest: Address, model: Model | Address, **options: Any) -> Result:
+    """Publish the rows that the scores in `source` stand for. Raw rows are denoised instead."""
+    settings = ReconstructSettings.parse(options)
+    place, model = (
+        locate(dest, settings.storage_options),
+        load_model(model, settings.storage_options),
+    )
+    return pipeline.reconstruct(source, place, model, settings)
 
 
 def _gated(result: Result, settings: TransformSettings) -> Result:
@@ -57,17 +68,18 @@ def _gated(result: Result, settings: TransformSettings) -> Result:
 def plan(source: Any, **options: Any) -> dict[str, Any]:
     """What `reduce` would do and need. Nothing is written."""
     settings = Settings.parse(options)
-    with reading(source, settings) as session:
-        chosen, reason = session.plan_fit(settings)
+    with reading(partial(open_source, source, settings), settings) as session:
+        chosen = session.ladder(settings)[0]
     return {
         "rows": chosen.layout.rows,
         "features": chosen.layout.features,
         "solver": chosen.solver,
-        "solver_reason": reason,
-        "passes": 2 + (settings.missing == "mean"),
+        "solver_reason": chosen.reason,
+        "passes": chosen.passes + (settings.missing == "mean"),
         "blocks": chosen.blocks,
         "batch_rows": min(chosen.batch_rows, chosen.layout.rows),
-        "decodes_per_pass": chosen.decodes,
+        "decodes_per_pass": 1 if chosen.restages else chosen.decodes,
+        "restaged": chosen.restages,
         "workers": chosen.workers,
         "worker_bytes": chosen.worker_bytes,
         "peak_bytes": chosen.peak_bytes,
@@ -79,9 +91,9 @@ def open(dest: Address, version: str | None = None, storage_options: Options = N
     return Result.open(locate(dest, storage_options), version)
 
 
-def load_model(path: Address, storage_options: Options = None) -> Model:
+def load_model(path: Address | Model, storage_options: Options = None) -> Model:
     """The model in a file, or that of the newest version of a DEST."""
-    found = _model_or_result(locate(path, storage_options))
+    found = path if isinstance(path, Model) else _model_or_result(locate(path, storage_options))
     return found if isinstance(found, Model) else found.model
 
 
@@ -90,53 +102,19 @@ def _model_or_result(place: Location) -> Model | Result:
         raise InputError(f"There is nothing at {place}. Give a model file or a DEST.")
     if entry.is_folder:
         return Result.open(place)
-    return Model.from_bytes((place.read(0, 2) == b"PK" and place.read()) or b"", str(place))
+    return read_model(place)
 
 
 def inspect(target: Address | Model | Result, storage_options: Options = None) -> dict[str, Any]:
-    """The contribution table and leading loadings of a model or a DEST, as plain values."""
-    found = (
-        target
-        if isinstance(target, Model | Result)
-        else _model_or_result(locate(target, storage_options))
-    )
-    model = found if isinstance(found, Model) else found.model
-    leading = np.argsort(-np.abs(model.components), axis=1, kind="stable")[:, :_LEADING_LOADINGS]
-    facts: dict[str, Any] = {
-        "rows_fitted": model.n_samples,
-        "features": model.n_features,
-        "solver": model.solver,
-        "solver_reason": model.solver_reason,
-        "standardize": model.standardize,
-        "whiten": model.whiten,
-        "total_variance": model.total_variance,
-        "components": [
-            {
-                "name": name,
-                "variance": float(model.explained_variance[i]),
-                "contribution": float(model.explained_variance_ratio[i]),
-                "cumulative": float(cumulative),
-                "leading": {
-                    model.features.name(j): float(model.components[i, j])
-                    for j in leading[i].tolist()
-                },
-            }
-            for i, (name, cumulative) in enumerate(
-                zip(model.component_names, model.cumulative_ratio, strict=True)
-            )
-        ],
-    }
-    if isinstance(found, Result):
-        facts |= {
-            "path": found.path,
-            "version": found.version,
-            "versions": list(found.versions),
-            "run": found.run,
-        }
-    return facts
+    """The tables of the report for a model or a DEST, as plain values."""
+    if not isinstance(target, Model | Result):
+        target = _model_or_result(locate(target, storage_options))
+    if isinstance(target, Model):
+        return explain(target)
+    where = {"path": target.path, "version": target.version, "versions": list(target.versions)}
+    return explain(target.model) | where | {"run": target.run}
 
 
-def verify(dest: Address, **options: Any) -> int:
+def verify(dest: Address, storage_options: Options = None) -> int:
     """Read the newest version against its checksums. Returns how many files are whole."""
-    settings = ReadSettings.parse(options)
-    return verify_version(locate(dest, settings.storage_options))
+    return verify_version(locate(dest, storage_options))

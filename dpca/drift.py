@@ -18,11 +18,6 @@ SMALLEST_DRIFT = 0.15
 _MOST_RESPONSIBLE = 5
 
 
-def sample_rows(features: int) -> int:
-    """How many rows stand for a fit or a batch."""
-    return min(max(2**21 // features, 256), 2048)
-
-
 def profiled(model: Model, sample: Array) -> Model:
     """`model`, with the profile of `sample`, which was drawn from the rows that it was fitted on."""
     measures = _measures(model, sample)
@@ -40,7 +35,7 @@ def _measures(model: Model, sample: Array) -> Array:
     deviation = _deviation(model)
     spread = np.sqrt(model.explained_variance + 1e-12 * model.total_variance)
     measures = []
-    for tile in model.centred(sample, fill=True):
+    for tile in model.centred(sample, model.mean, fill=True):
         tile[:, model.empty] = 0
         scaled = tile / model.scale
         scores = scaled @ model.components.T
@@ -82,7 +77,7 @@ def judge(model: Model, sums: Sums, batch: Counts, since_fit: Counts) -> dict[st
     if not is_sudden and since_fit.rows > batch.rows:
         excess = np.maximum(excess, _excess(model, since_fit))
     width, deviation = model.n_features, _deviation(model)
-    shift = np.where(model.empty, 0, sums.feature_sums / sums.rows - model.mean_residual)
+    shift = np.where(model.empty, 0, sums.feature_sums / sums.rows)
     spread = np.sqrt(np.maximum(sums.feature_squares / sums.rows - shift**2, 0)) / deviation
     total = np.sum((sums.feature_squares / model.scale**2)[~model.empty])
     worst = np.argsort(-excess[:width], kind="stable")[:_MOST_RESPONSIBLE]

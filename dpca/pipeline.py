@@ -6,12 +6,15 @@ from functools import partial
 from typing import Any
 
 from dpca import drift
+from dpca.errors import AccuracyError
 from dpca.model import Model, replaceable_model
 from dpca.monitor import monitor
-from dpca.settings import FitSettings, Settings, TransformSettings
+from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformSettings
+from dpca.sources import open_source
 from dpca.stages import reuse
-from dpca.stages.job import writing
-from dpca.stages.session import reading
+from dpca.stages.inputs import holds_scores, open_scores_or_rows
+from dpca.stages.job import Job, writing
+from dpca.stages.session import Session, reading
 from dpca.storage import Location
 from dpca.store.destination import check_apart
 from dpca.store.result import Result
@@ -19,41 +22,53 @@ from dpca.store.result import Result
 
 def reduce(data: Any, dest: Location, settings: Settings) -> Result:
     """Fit unless the last model still stands, project the rows that need it, and publish."""
-    with reading(data, settings) as session, writing(session, dest, settings) as job:
+    with (
+        reading(partial(open_source, data, settings), settings) as session,
+        writing(session, dest, settings) as job,
+    ):
         previous, facts = job.previous, {}
         earlier = reuse.align(session.source, settings, previous)
         if previous and earlier and reuse.model_stands(session.source, settings, previous):
             outcome = job.project_with(earlier)
-            if isinstance(outcome, Result):
-                return outcome
             if not (settings.refit == "on-drift" and outcome.drift and outcome.drift["drifted"]):
                 return job.publish(outcome, fit=previous.run["fit"])
             monitor().note(f"{outcome.drift['verdict']} Refitting.")
             facts["drift_before_refit"] = outcome.drift
-
-        fitted = session.fit(settings, earlier)
-        projection = job.project(fitted.model, fitted.plan, is_own_fit=True)
-        return job.publish(
-            projection,
-            fit={"fingerprint": session.source.fingerprint, "settings": settings.public()},
-            change=earlier and drift.turning(earlier, fitted.model),
-            **facts,
+        return _refit(
+            session, job, settings, earlier, facts, single=reuse.worth_trying_single(previous)
         )
 
 
-def transform(data: Any, dest: Location, model: Model, settings: TransformSettings) -> Result:
-    """Project the rows that need it with a given model, and publish."""
-    with (
-        reading(data, settings, model.features) as session,
-        writing(session, dest, settings) as job,
-    ):
-        outcome = job.project_with(model)
-        return outcome if isinstance(outcome, Result) else job.publish(outcome)
+def _refit(
+    session: Session,
+    job: Job,
+    settings: Settings,
+    earlier: Model | None,
+    facts: dict[str, Any],
+    *,
+    single: bool,
+) -> Result:
+    fitted = session.fit(settings, earlier, single=single)
+    projection = job.project(fitted.model, fitted.plan, "fit")
+    fit = {
+        "fingerprint": session.source.fingerprint,
+        "settings": settings.public(),
+        "needed_float64": fitted.needed_float64 or not single,
+    }
+    try:
+        return job.publish(
+            projection, fit=fit, change=earlier and drift.turning(earlier, fitted.model), **facts
+        )
+    except AccuracyError:
+        if not fitted.plan.single:
+            raise
+    monitor().note("Changing to float64: the scores did not bear out the float32 products.")
+    return _refit(session, job, settings, earlier, facts, single=False)
 
 
 def fit(data: Any, file: Location | None, settings: FitSettings) -> Model:
     """Fit, and save the model if there is a `file` for it."""
-    with reading(data, settings) as session:
+    with reading(partial(open_source, data, settings), settings) as session:
         if file is not None:
             check_apart(session.source.location, file)
             replaceable_model(file)
@@ -62,3 +77,20 @@ def fit(data: Any, file: Location | None, settings: FitSettings) -> Model:
         if file is not None and (backup := session.stage("Save", partial(model.save, file))):
             monitor().note(f"The model that was at {file} is now {backup}.")
         return model
+
+
+def transform(data: Any, dest: Location, model: Model, settings: TransformSettings) -> Result:
+    """Project the rows that need it with a given model, and publish."""
+    opening = partial(open_source, data, settings, model.features)
+    with reading(opening, settings) as session, writing(session, dest, settings) as job:
+        return job.publish(job.project_with(model))
+
+
+def reconstruct(data: Any, dest: Location, model: Model, settings: ReconstructSettings) -> Result:
+    """Publish the rows that scores stand for, or what the model makes of raw rows."""
+    opening = partial(open_scores_or_rows, data, model, settings)
+    with (
+        reading(opening, settings) as session,
+        writing(session, dest, settings, "reconstructed") as job,
+    ):
+        return job.publish(job.reconstruct(model, holds_scores(session.source)))

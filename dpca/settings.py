@@ -148,8 +148,10 @@ class _Fitting(BaseModel):
     """Give the scores unit variance."""
     ddof: Annotated[int, Number] = Field(default=1, ge=0)
     """Variances divide by n - ddof."""
-    solver: Annotated[Literal["auto", "covariance", "tsqr"], AnyCase] = "auto"
+    solver: Annotated[Literal["auto", "covariance", "tsqr", "gram", "randomized"], AnyCase] = "auto"
     """auto takes the cheapest solver that keeps the accuracy promise."""
+    max_passes: Annotated[int, Number] = Field(default=60, ge=2)
+    """The randomized solver fails if it needs more passes over the rows than this."""
 
     @field_validator("threshold")
     @classmethod
@@ -170,17 +172,29 @@ class FitSettings(ReadSettings, _Fitting):
     """Settings for fitting a model."""
 
 
-class TransformSettings(ReadSettings):
-    """Settings for writing scores."""
+class WriteSettings(ReadSettings):
+    """Settings for storing results."""
 
     format: Annotated[Literal["zarr", "parquet"] | None, AnyCase] = None
-    """How to store the scores. By default zarr for arrays and parquet for tables."""
+    """How to store the results: zarr or parquet. By default zarr for arrays and parquet for tables."""
     vector_column: str | None = Field(default=None, min_length=1)
     """In Parquet, store the scores as one list column of this name instead of pc1..pcK."""
-    fail_on_drift: bool = False
-    """When the new rows have drifted from the model, publish, then exit with status 3."""
     keep_versions: Annotated[int | None, Number] = Field(default=None, ge=1)
     """Delete all but this many of the newest versions. By default all are kept."""
+
+
+class ReconstructSettings(WriteSettings):
+    """Settings for going back to the features."""
+
+    input: Annotated[Literal["scores", "rows"] | None, AnyCase] = None
+    """What the source holds: scores or rows. By default judged from its columns."""
+
+
+class TransformSettings(WriteSettings):
+    """Settings for projecting with a model."""
+
+    fail_on_drift: bool = False
+    """When the new rows have drifted from the model, publish, then exit with status 3."""
 
 
 class Settings(TransformSettings, FitSettings):
@@ -196,7 +210,7 @@ class Settings(TransformSettings, FitSettings):
         return self
 
 
-MODEL_OPTIONS = tuple(_Fitting.model_fields)
+MODEL_OPTIONS = tuple(name for name in _Fitting.model_fields if name != "max_passes")
 """The options that decide a model, given the rows."""
 SCORE_OPTIONS = ("missing", "format", "vector_column")
 """The options that decide the stored scores, given the rows and a model."""

@@ -21,11 +21,15 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 from servers import S3Server  # noqa: E402
 
-from dpca import planner  # noqa: E402
+from dpca.planner import choice  # noqa: E402
 from dpca.cli import main  # noqa: E402
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -38,7 +42,7 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """A block per chunk, or per four rows a feature, so that small data has many."""
-    monkeypatch.setattr(planner, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(choice, "BLOCK_BYTES", 1)
 
 
 @pytest.fixture

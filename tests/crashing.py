@@ -6,18 +6,20 @@ import os
 import signal
 
 import dpca.api
-from dpca import planner
+from dpca.planner import choice
 from dpca.storage.local import LocalLocation
 from dpca.storage.remote import RemoteLocation
 from dpca.store import locks
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["crashing", "zarr", "s3fs", "filelock", "dpca.sources.parquet", "dpca.store.parquet_writer"])
+_context.set_forkserver_preload(
+    ["crashing", "zarr", "s3fs", "filelock", "dpca.sources.parquet", "dpca.store.parquet_writer"]
+)
 
 
 def _run(step, folder, source, dest, options):
     os.chdir(folder)
-    planner.BLOCK_BYTES = 1
+    choice.BLOCK_BYTES = 1
     locks.BEAT_SECONDS, locks.LEASE_SECONDS = 0.1, 0.5
     steps = itertools.count()
 

@@ -49,7 +49,9 @@ def oracle(x, standardize=False, ddof=1):
 def assert_fits(model, x, rtol=None, **options):
     rtol = rtol or (1e-6 if np.asarray(x).dtype in (np.float32, np.float16) else 1e-9)
     truth = oracle(x, **options)
-    np.testing.assert_allclose(model.explained_variance, truth.variances[: model.n_components], rtol=rtol)
+    np.testing.assert_allclose(
+        model.explained_variance, truth.variances[: model.n_components], rtol=rtol
+    )
     np.testing.assert_allclose(model.total_variance, truth.variances.sum(), rtol=rtol)
     return truth
 
@@ -107,4 +109,6 @@ def bits(result):
 
 
 def command(*arguments, **options):
-    return subprocess.run([*DPCA, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+    return subprocess.run(
+        [*DPCA, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+    )

@@ -83,7 +83,9 @@ def test_every_setting_is_a_flag(cli):
 
 def test_a_config_is_relative_to_itself_and_yields_to_flags():
     Path("jobs").mkdir()
-    Path("jobs/a.toml").write_text('\ufeffsource = "../x.zarr"\nDest = "s3://b/out"\nthreshold = 0.5\nabsent-chunks = "Fill"\n')
+    Path("jobs/a.toml").write_text(
+        '\ufeffsource = "../x.zarr"\nDest = "s3://b/out"\nthreshold = 0.5\nabsent-chunks = "Fill"\n'
+    )
     job = Config.load("jobs/a.toml", {"components": 2})
     assert (job.source, job.dest) == ("x.zarr", "s3://b/out")
     assert job.settings.given() == {"components": 2, "absent_chunks": "fill"}
@@ -116,18 +118,34 @@ def test_names_cannot_drive_the_terminal(cli):
 
 @pytest.mark.parametrize(
     ("arguments", "unloaded"),
-    [(["--help"], {"numpy", "dask"}), (["reduce", "x.zarr", "out"], {"prefect", "distributed", "dask.array", "pandas", "sklearn", "pyarrow"})],
+    [
+        (["--help"], {"numpy", "dask"}),
+        (
+            ["reduce", "x.zarr", "out"],
+            {"prefect", "distributed", "dask.array", "pandas", "sklearn", "pyarrow"},
+        ),
+    ],
 )
 def test_a_command_loads_only_what_it_needs(arguments, unloaded):
     store(rows())
-    run = subprocess.run([sys.executable, "-X", "importtime", *DPCA[1:], *arguments], capture_output=True, text=True, check=True)
+    run = subprocess.run(
+        [sys.executable, "-X", "importtime", *DPCA[1:], *arguments],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     assert not unloaded & {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
 
 
 def test_a_terminal_gets_bars():
     np.save("x.npy", rows())
     ours, theirs = pty.openpty()
-    subprocess.run([*DPCA, "reduce", "x.npy", "out"], stderr=theirs, env={**os.environ, "TERM": "xterm"}, check=True)
+    subprocess.run(
+        [*DPCA, "reduce", "x.npy", "out"],
+        stderr=theirs,
+        env={**os.environ, "TERM": "xterm"},
+        check=True,
+    )
     shown = os.read(ours, 2**16).decode()
     assert "━" in shown
     assert "rows/s" in shown

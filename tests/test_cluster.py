@@ -39,7 +39,15 @@ def cluster(workers=2, protocol="tcp", environment=None, worker_environment=None
     try:
         start("scheduler", "--port", str(port), "--protocol", protocol)
         for _ in range(workers):
-            start("worker", address, "--nthreads", "1", "--no-nanny", extra=worker_environment, prefix=prefix)
+            start(
+                "worker",
+                address,
+                "--nthreads",
+                "1",
+                "--no-nanny",
+                extra=worker_environment,
+                prefix=prefix,
+            )
         with Client(address, timeout=90, set_as_default=False) as client:
             wait_for(lambda: len(client.nthreads()) == workers)
         yield SimpleNamespace(address=address, scheduler=processes[0], workers=processes[1:])
@@ -76,7 +84,12 @@ def test_the_same_bits_on_an_address_or_an_active_client(threads, monkeypatch):
             assert bits(dpca.reduce("x.zarr", "b")) == bits(threads)
             assert client.run_on_scheduler(count) > before + 400
             assert_reduces(dpca.reduce(da.from_array(x, (70, 4)), "c"), x)
-            assert_reduces(dpca.reduce(parquet("t.parquet", columns(x, id=range(300)), row_group_size=70), "d"), x)
+            assert_reduces(
+                dpca.reduce(
+                    parquet("t.parquet", columns(x, id=range(300)), row_group_size=70), "d"
+                ),
+                x,
+            )
             Path("x.zarr/c/7/0").unlink()
             with pytest.raises(dpca.InputError, match="c/7/0 of x.zarr is absent"):
                 dpca.reduce("x.zarr", "e")
@@ -105,11 +118,16 @@ def test_a_worker_killed_in_each_pass(threads):
     assert dpca.verify("out")
 
 
-@pytest.mark.parametrize(("victim", "message"), [("scheduler", "scheduler was lost"), ("worker", "no workers")])
+@pytest.mark.parametrize(
+    ("victim", "message"), [("scheduler", "scheduler was lost"), ("worker", "no workers")]
+)
 def test_a_cluster_lost_midway(threads, victim, message):
     with cluster(1) as running:
         process = running.scheduler if victim == "scheduler" else running.workers[0]
-        with watched_by(Midway(Projecting=process.kill)), pytest.raises(ClusterError, match=message):
+        with (
+            watched_by(Midway(Projecting=process.kill)),
+            pytest.raises(ClusterError, match=message),
+        ):
             dpca.reduce("x.zarr", "out", scheduler=running.address, cluster_timeout=3)
     result = dpca.reduce("x.zarr", "out")
     assert bits(result) == bits(threads)
@@ -118,7 +136,15 @@ def test_a_cluster_lost_midway(threads, victim, message):
 
 def test_no_scheduler_or_no_workers(cli):
     store(rows())
-    run = cli("reduce", "x.zarr", "out", "--scheduler", f"tcp://127.0.0.1:{free_port()}", "--cluster-timeout", 1)
+    run = cli(
+        "reduce",
+        "x.zarr",
+        "out",
+        "--scheduler",
+        f"tcp://127.0.0.1:{free_port()}",
+        "--cluster-timeout",
+        1,
+    )
     assert run.status == 1
     assert "Cannot reach the Dask scheduler" in run.err
     with cluster(0) as running, pytest.raises(ClusterError, match="no workers for 2 seconds"):
@@ -136,7 +162,9 @@ def test_a_worker_with_another_version():
         dpca.reduce(store(rows()), "out", scheduler=running.address)
 
 
-@pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="needs a path that differs by process")
+@pytest.mark.skipif(
+    not Path("/proc/self/cwd").exists(), reason="needs a path that differs by process"
+)
 def test_workers_that_see_other_files():
     source, elsewhere = os.path.abspath(store(rows())), "/proc/self/cwd"
     with cluster(1) as running:
@@ -150,9 +178,18 @@ def test_workers_that_see_other_files():
 def test_tls(threads):
     key, certificate = os.path.abspath("key.pem"), os.path.abspath("cert.pem")
     make = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=dpca-test -addext keyUsage=digitalSignature,keyCertSign"
-    subprocess.run([*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    subprocess.run(
+        [*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
     pair = {"key": key, "cert": certificate}
     tls = {"ca-file": certificate, "client": pair, "scheduler": pair, "worker": pair}
-    inherited = {"DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize({"distributed": {"comm": {"tls": tls}}})}
-    with dask.config.set({f"distributed.comm.tls.{k}": v for k, v in tls.items()}), cluster(1, "tls", inherited) as running:
+    inherited = {
+        "DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(
+            {"distributed": {"comm": {"tls": tls}}}
+        )
+    }
+    with (
+        dask.config.set({f"distributed.comm.tls.{k}": v for k, v in tls.items()}),
+        cluster(1, "tls", inherited) as running,
+    ):
         assert bits(dpca.reduce("x.zarr", "out", scheduler=running.address)) == bits(threads)

@@ -14,8 +14,13 @@ IDS = [f"{i:04}" for i in range(40)]
 
 
 def text(delimiter=",", number=str, header=("id", "a", "b", "c", "note"), quote=""):
-    lines = [header, *([i, *map(number, row.tolist()), "x y"] for i, row in zip(IDS, X, strict=True))]
-    return "".join(delimiter.join(f"{quote}{cell}{quote}" for cell in line) + "\n" for line in lines)
+    lines = [
+        header,
+        *([i, *map(number, row.tolist()), "x y"] for i, row in zip(IDS, X, strict=True)),
+    ]
+    return "".join(
+        delimiter.join(f"{quote}{cell}{quote}" for cell in line) + "\n" for line in lines
+    )
 
 
 def comma(value):
@@ -76,7 +81,10 @@ def test_many_files_compressed_and_in_other_orders():
     frame.loc[:9, list("abc")] = frame.loc[:9, list("abc")].round()
     write(frame[:10].astype(dict.fromkeys("abc", int)).to_csv(index=False), "t/part1.csv")
     write(gzip.compress(frame[10:30].iloc[:, ::-1].to_csv(index=False).encode()), "t/part2.CSV.gz")
-    write(bz2.compress(frame[30:].to_csv(index=False, sep="\t", decimal=",").encode()), "t/part10.tsv.bz2")
+    write(
+        bz2.compress(frame[30:].to_csv(index=False, sep="\t", decimal=",").encode()),
+        "t/part10.tsv.bz2",
+    )
     write("a,b,c,User_ID\n", "t/part11.csv")
     write("\n", "t/part12.csv")
     result = dpca.reduce("t", "whole")
@@ -99,7 +107,10 @@ def test_what_pandas_and_numpy_write():
 
 @pytest.mark.parametrize("cell", ["n/a", "#DIV/0!", "", "NULL", " - "])
 def test_a_missing_cell_leaves_its_column_a_feature(cell):
-    refused("line 10 of t.csv, column 'b'.*--missing", write("Title\n" + with_cell(cell).replace("\n", "\n \n", 1)))
+    refused(
+        "line 10 of t.csv, column 'b'.*--missing",
+        write("Title\n" + with_cell(cell).replace("\n", "\n \n", 1)),
+    )
     assert_fits(dpca.fit("t.csv", missing="drop"), np.delete(X, 6, axis=0))
 
 
@@ -148,7 +159,7 @@ def test_settings_decide_what_is_ambiguous():
 
 
 def test_staged_files_do_not_outlive_a_run(monkeypatch):
-    abandoned = Path("tmp/dpca-csv-old")
+    abandoned = Path("tmp/dpca-staged-old")
     abandoned.mkdir(parents=True)
     (abandoned / "lock").touch()
     monkeypatch.setattr("tempfile.tempdir", str(Path("tmp").resolve()))

@@ -17,7 +17,20 @@ from dpca.monitor import Monitor, watched_by
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
 
-@pytest.mark.parametrize("dest", ["data/x.zarr", "data", "data/x.zarr/out", "link", "link/out", "other", "other/v1", "other/v1/note.txt", "."])
+@pytest.mark.parametrize(
+    "dest",
+    [
+        "data/x.zarr",
+        "data",
+        "data/x.zarr/out",
+        "link",
+        "link/out",
+        "other",
+        "other/v1",
+        "other/v1/note.txt",
+        ".",
+    ],
+)
 def test_a_dest_that_is_not_ours_is_left_alone(dest):
     store(rows(), "data/x.zarr")
     os.symlink("data/x.zarr", "link")
@@ -98,7 +111,11 @@ def test_later_formats_ask_for_an_upgrade():
     np.savez(file, **{**np.load("out/v1/model.npz"), "format": 2})
     Path("m.npz").write_bytes(file.getvalue())
     Path("out/latest.json").write_text('{"format": 2}')
-    for attempt in (lambda: dpca.load_model("m.npz"), lambda: dpca.open("out"), lambda: dpca.reduce("x.zarr", "out")):
+    for attempt in (
+        lambda: dpca.load_model("m.npz"),
+        lambda: dpca.open("out"),
+        lambda: dpca.reduce("x.zarr", "out"),
+    ):
         with pytest.raises(dpca.InputError, match="Upgrade dpca"):
             attempt()
 
@@ -137,7 +154,9 @@ def test_rows_that_arrive_during_a_run_wait_for_the_next():
 
 def test_a_failed_check_publishes_nothing():
     random = np.random.default_rng(0)
-    fickle = da.ones((200, 3), chunks=(50, 3)).map_blocks(lambda b: random.normal(size=b.shape), meta=np.zeros((0, 0)))
+    fickle = da.ones((200, 3), chunks=(50, 3)).map_blocks(
+        lambda b: random.normal(size=b.shape), meta=np.zeros((0, 0))
+    )
     with pytest.raises(dpca.AccuracyError, match="disagrees with the first.*Nothing was published"):
         dpca.reduce(fickle, "out")
     assert not os.listdir()

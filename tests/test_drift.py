@@ -5,9 +5,12 @@ from numpy.testing import assert_allclose
 
 import dpca
 from dpca import drift
+from dpca.planner.plan import sample_rows
 
 D = 20
-MIXING = np.linalg.qr(np.random.default_rng(0).normal(size=(D, D)))[0] * 0.8 ** np.arange(D)[:, None]
+MIXING = (
+    np.linalg.qr(np.random.default_rng(0).normal(size=(D, D)))[0] * 0.8 ** np.arange(D)[:, None]
+)
 KINDS = {
     "normal": lambda random, n: random.normal(size=(n, D)) @ MIXING,
     "t with 2 degrees": lambda random, n: random.standard_t(2, (n, D)) @ MIXING,
@@ -17,7 +20,7 @@ KINDS = {
 
 
 def is_flagged(model, batch):
-    counts = drift.count(model, batch[: drift.sample_rows(D)])
+    counts = drift.count(model, batch[: sample_rows(D)])
     sums = drift.Sums(len(batch), np.ones(model.n_components), np.zeros(D), np.ones(D))
     return drift.judge(model, sums, counts, counts)["drifted"]
 
@@ -28,7 +31,9 @@ def test_false_alarms_are_rare(kind, fitted):
     random, alarms = np.random.default_rng(1), []
     for _ in range(10):
         model = dpca.fit(KINDS[kind](random, fitted))
-        alarms += [is_flagged(model, KINDS[kind](random, n)) for n in (50, 300, 2048) for _ in range(10)]
+        alarms += [
+            is_flagged(model, KINDS[kind](random, n)) for n in (50, 300, 2048) for _ in range(10)
+        ]
     assert np.mean(alarms) < 0.01
 
 
@@ -69,7 +74,9 @@ def test_the_figures_are_exact():
     scaled = (x - model.mean) / model.scale
     scores = scaled @ model.components.T
     assert_allclose(verdict["retained"], np.sum(scores**2) / np.sum(scaled**2))
-    assert_allclose(verdict["variance_ratios"], np.mean(scores**2, axis=0) / model.explained_variance)
+    assert_allclose(
+        verdict["variance_ratios"], np.mean(scores**2, axis=0) / model.explained_variance
+    )
     assert_allclose(verdict["mean_shift"], np.linalg.norm(scaled.mean(axis=0)) / np.sqrt(6))
 
 

@@ -41,7 +41,9 @@ def test_ten_points(solver):
 )
 def test_digits(solver, standardize, variances, counts, small_blocks):
     x = load_digits().data
-    models = [dpca.fit(x, threshold=t, standardize=standardize, solver=solver) for t in (0.8, 0.9, 0.95)]
+    models = [
+        dpca.fit(x, threshold=t, standardize=standardize, solver=solver) for t in (0.8, 0.9, 0.95)
+    ]
     assert [model.n_components for model in models] == counts
     assert_allclose(models[0].explained_variance[: len(variances)], variances, atol=1e-7)
     assert np.flatnonzero(models[0].constant).tolist() == [0, 32, 39]

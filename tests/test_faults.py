@@ -14,7 +14,18 @@ import pytest
 import xarray as xr
 import zarr
 from crashing import killed_at
-from helpers import DPCA, append, assert_reduces, bits, columns, command, parquet, rows, snapshot, store
+from helpers import (
+    DPCA,
+    append,
+    assert_reduces,
+    bits,
+    columns,
+    command,
+    parquet,
+    rows,
+    snapshot,
+    store,
+)
 from numpy.testing import assert_array_equal
 from servers import wait_for
 
@@ -39,7 +50,9 @@ def grow(kind, x, start, stop):
         data.to_zarr("src", consolidated=False, **({"append_dim": "id"} if start else first))
 
 
-@pytest.mark.parametrize(("kind", "refit"), [("zarr", "never"), ("parquet", "never"), ("parquet", "always")])
+@pytest.mark.parametrize(
+    ("kind", "refit"), [("zarr", "never"), ("parquet", "never"), ("parquet", "always")]
+)
 def test_killed_before_every_change_to_storage(kind, refit):
     x, options = rows(260), {"refit": refit, "keep_versions": 1}
     grow(kind, x, 0, 130)
@@ -89,7 +102,9 @@ def interrupt(monkeypatch, work, at_row, **options):
             dpca.reduce("x.zarr", "out", workers=1, **options)
 
 
-@pytest.mark.parametrize(("work", "left"), [(Summarizing, (300_000, 600_000)), (Scoring, (0, 300_000))])
+@pytest.mark.parametrize(
+    ("work", "left"), [(Summarizing, (300_000, 600_000)), (Scoring, (0, 300_000))]
+)
 def test_a_rerun_skips_what_was_finished(long_job, monkeypatch, work, left):
     interrupt(monkeypatch, work, 300_000)
     result = dpca.reduce("x.zarr", "out", workers=2)
@@ -114,7 +129,9 @@ def test_damaged_work_is_done_again(long_job, monkeypatch, what):
 
 def test_work_is_not_reused_for_other_rows_or_settings(long_job, monkeypatch):
     interrupt(monkeypatch, Scoring, 500_000)
-    assert bits(dpca.reduce("x.zarr", "out", whiten=True)) == bits(dpca.reduce("x.zarr", "fresh", whiten=True))
+    assert bits(dpca.reduce("x.zarr", "out", whiten=True)) == bits(
+        dpca.reduce("x.zarr", "fresh", whiten=True)
+    )
     shutil.rmtree("out")
     interrupt(monkeypatch, Scoring, 500_000)
     array = zarr.open_array("x.zarr", mode="r+")
@@ -125,7 +142,9 @@ def test_work_is_not_reused_for_other_rows_or_settings(long_job, monkeypatch):
 def test_a_write_done_twice(monkeypatch):
     once = dpca.reduce(store(rows()), "once")
     on_block = Scoring.on_block
-    monkeypatch.setattr(Scoring, "on_block", lambda *arguments: on_block(*arguments) and on_block(*arguments))
+    monkeypatch.setattr(
+        Scoring, "on_block", lambda *arguments: on_block(*arguments) and on_block(*arguments)
+    )
     assert bits(dpca.reduce("x.zarr", "twice")) == bits(once)
     assert dpca.verify("twice")
 
@@ -142,7 +161,12 @@ def test_a_full_disk():
     x = rows(50_000)
     dpca.reduce(store(x[:100], chunks=(5000, 6)), "out")
     append("x.zarr", x[100:])
-    run = command("reduce", "x.zarr", "out", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000)))
+    run = command(
+        "reduce",
+        "x.zarr",
+        "out",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000)),
+    )
     assert run.returncode == 1
     assert "Free some space" in run.stderr
     assert "Traceback" not in run.stderr
@@ -163,7 +187,13 @@ def test_of_two_runs_one_says_so():
 
 @pytest.mark.parametrize(
     ("number", "scheduler"),
-    [(signal.SIGINT, "threads"), (signal.SIGTERM, "threads"), (signal.SIGINT, "processes"), (signal.SIGTERM, "processes"), (signal.SIGKILL, "processes")],
+    [
+        (signal.SIGINT, "threads"),
+        (signal.SIGTERM, "threads"),
+        (signal.SIGINT, "processes"),
+        (signal.SIGTERM, "processes"),
+        (signal.SIGKILL, "processes"),
+    ],
 )
 def test_a_signal_leaves_no_process(number, scheduler):
     x = rows()
@@ -173,10 +203,22 @@ def test_a_signal_leaves_no_process(number, scheduler):
     chunk.unlink()
     os.mkfifo(chunk)  # the run waits here, until this end is opened
     arguments = [*DPCA, "reduce", "x.zarr", "out", "--scheduler", scheduler]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, start_new_session=True) as run:
+    with subprocess.Popen(
+        arguments, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as run:
         wait_for(Path("out/.dpca/run").exists)
         family = psutil.Process(run.pid)
-        wait_for(lambda: any("wait_for_partner" in Path(f"/proc/{p.pid}/task/{t.id}/wchan").read_text() for p in [family, *family.children(recursive=True)] for t in p.threads()) if Path("/proc").exists() else True)
+        wait_for(
+            lambda: (
+                any(
+                    "wait_for_partner" in Path(f"/proc/{p.pid}/task/{t.id}/wchan").read_text()
+                    for p in [family, *family.children(recursive=True)]
+                    for t in p.threads()
+                )
+                if Path("/proc").exists()
+                else True
+            )
+        )
         children = family.children(recursive=True)
         os.killpg(run.pid, number) if number == signal.SIGINT else run.send_signal(number)
         said = run.communicate(timeout=60)[1]

@@ -15,7 +15,18 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from helpers import DPCA, ROOT, append, assert_reduces, columns, command, lists, parquet, rows, store
+from helpers import (
+    DPCA,
+    ROOT,
+    append,
+    assert_reduces,
+    columns,
+    command,
+    lists,
+    parquet,
+    rows,
+    store,
+)
 from numpy.testing import assert_allclose
 from servers import SECRET, free_port, wait_for
 from test_zarr import ocean
@@ -42,10 +53,17 @@ def servers_of(home):
 
 
 def test_the_demo_on_the_embedded_server(home):
-    quiet = {name: value for name, value in os.environ.items() if name not in ("DO_NOT_TRACK", "PREFECT_SERVER_ANALYTICS_ENABLED")}
+    quiet = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("DO_NOT_TRACK", "PREFECT_SERVER_ANALYTICS_ENABLED")
+    }
     check = "import os, dpca.flows; print(os.environ['DO_NOT_TRACK'], os.environ['PREFECT_SERVER_ANALYTICS_ENABLED'])"
     without_prefect = f"import sys; sys.modules['prefect'] = None\ntry: {check.split(';')[0]}\nexcept ImportError: {check.split(';')[1]}"
-    assert subprocess.check_output([sys.executable, "-c", without_prefect], env=quiet, text=True) == "1 false\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", without_prefect], env=quiet, text=True)
+        == "1 false\n"
+    )
 
     run = command("demo")
     assert run.returncode == 0, run.stderr
@@ -54,8 +72,12 @@ def test_the_demo_on_the_embedded_server(home):
     assert_allclose(dpca.open("dpca-demo/reduced").model.explained_variance[0], 179.0069301)
     with sqlite3.connect(home / "prefect.db") as database:
         assert database.execute("select state_type from flow_run").fetchall() == [("COMPLETED",)]
-        stages = database.execute("select name, state_type from task_run order by start_time").fetchall()
-    assert stages == [(name, "COMPLETED") for name in ("Open", "Fit", "Project", "Check", "Publish")]
+        stages = database.execute(
+            "select name, state_type from task_run order by start_time"
+        ).fetchall()
+    assert stages == [
+        (name, "COMPLETED") for name in ("Open", "Fit", "Project", "Check", "Publish")
+    ]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -76,10 +98,20 @@ class TestOnAServer:
         store(rows(1000), folder / "x.zarr")
         (folder / "job.toml").write_text('source = "x.zarr"\ndest = "out"\nrefit = "never"\n')
         with open(folder / "log", "w") as log:
-            arguments = [*DPCA, "schedule", folder / "job.toml", "--interval", "10s", "--timezone", "Europe/Paris"]
+            arguments = [
+                *DPCA,
+                "schedule",
+                folder / "job.toml",
+                "--interval",
+                "10s",
+                "--timezone",
+                "Europe/Paris",
+            ]
             process = subprocess.Popen(arguments, stdout=log, stderr=log, cwd=folder)
         try:
-            address = wait_for(lambda: re.search(r"UI: (http://127.0.0.1:\d+)", (folder / "log").read_text()))[1]
+            address = wait_for(
+                lambda: re.search(r"UI: (http://127.0.0.1:\d+)", (folder / "log").read_text())
+            )[1]
             with httpx.Client(base_url=f"{address}/api", trust_env=False, timeout=60) as api:
                 api.folder, api.process = folder, process
                 api.find = lambda what, **filters: api.post(f"/{what}/filter", json=filters).json()
@@ -115,7 +147,9 @@ class TestOnAServer:
     def test_retries_only_for_passing_faults_and_no_credentials(self, api, home):
         store(rows())
         Path("trial.py").write_text(TRIAL.format(port=free_port(), secret=SECRET))
-        run = subprocess.run([sys.executable, "trial.py"], capture_output=True, text=True, check=False)
+        run = subprocess.run(
+            [sys.executable, "trial.py"], capture_output=True, text=True, check=False
+        )
         assert run.stdout.split()[-4:] == ["2", "1", "v1", "done"], run.stderr
         stored = b"".join(file.read_bytes() for file in home.glob("prefect.db*"))
         assert b"ftp://127.0.0.1" in stored
@@ -130,7 +164,10 @@ class TestOnAServer:
             script = [sys.executable, ROOT / "flows" / f"{name}.py", *arguments]
             return subprocess.run(script, capture_output=True, text=True, check=False, timeout=240)
 
-        assert "1 of 2 stores failed: configs/parquet.toml" in flow("many_stores", "configs/parquet.toml", "configs/nightly.toml").stderr
+        assert (
+            "1 of 2 stores failed: configs/parquet.toml"
+            in flow("many_stores", "configs/parquet.toml", "configs/nightly.toml").stderr
+        )
         append("data/features.zarr", x[:500] + 3)
         assert "DriftError" in flow("nightly_append").stderr
         assert dpca.open("data/features-nightly").rows == 2500
@@ -144,7 +181,11 @@ class TestOnAServer:
         api.post("/work_pools/", json={"name": "dpca", "type": "process"})
         deploy = [sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--all"]
         subprocess.run(deploy, cwd=ROOT, check=True, capture_output=True)
-        assert {deployment["name"] for deployment in api.find("deployments")} >= {"nightly", "weekly", "all"}
+        assert {deployment["name"] for deployment in api.find("deployments")} >= {
+            "nightly",
+            "weekly",
+            "all",
+        }
 
 
 TRIAL = """
@@ -178,7 +219,10 @@ print(attempts.count("x.zarr"), attempts.count("typo.zarr"), result.version, "do
 
 def test_a_configured_server_that_is_down(home):
     Path("job.toml").write_text('source = "x.zarr"\ndest = "out"\n')
-    down = {"PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api", "PREFECT_CLIENT_MAX_RETRIES": "0"}
+    down = {
+        "PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api",
+        "PREFECT_CLIENT_MAX_RETRIES": "0",
+    }
     run = command("run", "job.toml", env={**os.environ, **down})
     assert run.returncode == 1
     assert run.stderr.startswith("dpca: Cannot reach the Prefect server")
@@ -208,6 +252,10 @@ def test_the_s3_config(s3_server, monkeypatch):
     shutil.copytree(ROOT / "configs", "configs")
     lake = s3_server.bucket("lake")
     store(rows(), "s3://lake/features.zarr", storage_options=lake.options)
-    for name, option in [("ACCESS_KEY_ID", "key"), ("SECRET_ACCESS_KEY", "secret"), ("ENDPOINT_URL", "endpoint_url")]:
+    for name, option in [
+        ("ACCESS_KEY_ID", "key"),
+        ("SECRET_ACCESS_KEY", "secret"),
+        ("ENDPOINT_URL", "endpoint_url"),
+    ]:
         monkeypatch.setenv(f"AWS_{name}", lake.options[option])
     assert_reduces(run_config("s3"), rows())

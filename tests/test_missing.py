@@ -16,7 +16,9 @@ def gappy():
     return x
 
 
-@pytest.mark.parametrize(("where", "row"), [(217, 217), (300, 300), (slice(50, 100), 50), (slice(0, 50), 0)])
+@pytest.mark.parametrize(
+    ("where", "row"), [(217, 217), (300, 300), (slice(50, 100), 50), (slice(0, 50), 0)]
+)
 def test_a_missing_value_is_located(where, row):
     x = rows(301)
     model = dpca.fit(x)

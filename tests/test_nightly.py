@@ -57,7 +57,7 @@ def test_a_refit_reads_the_new_rows_and_one_old_block(solver):
 
 
 def test_a_rolling_window(monkeypatch):
-    monkeypatch.setattr(dpca.planner, "BLOCK_BYTES", 2**20)
+    monkeypatch.setattr("dpca.planner.choice.BLOCK_BYTES", 2**20)
     days = {day: night(day) for day in range(6)}
     dpca.reduce("src", "out")
     for day in range(6, 10):
@@ -74,7 +74,9 @@ def test_many_nights_leave_little_state():
     dpca.reduce(store(x[:500], chunks=(500, 4)), "out")
     for day in range(1, 60):
         append("x.zarr", x[500 * day : 500 * day + 500])
-        result = dpca.reduce("x.zarr", "out", refit="always" if day % 6 == 5 else "never", keep_versions=1)
+        result = dpca.reduce(
+            "x.zarr", "out", refit="always" if day % 6 == 5 else "never", keep_versions=1
+        )
     assert len(snapshot("out/.dpca")) < 16
     assert_reduces(result, x)
 
@@ -88,7 +90,9 @@ def test_signs_follow_the_previous_version():
         second = dpca.reduce(x, f"out{seed}", components=2)
         cosines = np.sum(first.components[:2] * second.model.components, axis=1)
         assert np.all(cosines > 0.99)
-        assert_allclose(second.run["change"]["degrees_turned"], np.degrees(np.arccos(cosines)), atol=1e-5)
+        assert_allclose(
+            second.run["change"]["degrees_turned"], np.degrees(np.arccos(cosines)), atol=1e-5
+        )
         assert second.run["change"]["components_changed"]
         flips += np.any(np.sum(first.components * dpca.fit(x, components=3).components, axis=1) < 0)
     assert flips
@@ -153,8 +157,14 @@ def test_changed_columns_leave_dest_as_it_was(refit, change):
     frame = pd.DataFrame(columns(rows()))
     dpca.reduce(parquet("t.parquet", frame), "out")
     before = snapshot("out")
-    changed = {"added": frame.assign(more=1.5), "dropped": frame.drop(columns="f1"), "renamed": frame.rename(columns={"f1": "g"})}
-    with pytest.raises(dpca.InputError, match="columns of t.parquet are not those of out/v1.*(more|f1)"):
+    changed = {
+        "added": frame.assign(more=1.5),
+        "dropped": frame.drop(columns="f1"),
+        "renamed": frame.rename(columns={"f1": "g"}),
+    }
+    with pytest.raises(
+        dpca.InputError, match="columns of t.parquet are not those of out/v1.*(more|f1)"
+    ):
         dpca.reduce(parquet("t.parquet", changed[change]), "out", refit=refit)
     assert snapshot("out") == before
 
@@ -214,7 +224,11 @@ def test_any_history_ends_equal_to_a_fresh_run(kind, seed):
             else:
                 zarr.open_array("src", mode="r+").resize((sum(map(len, parts.values())), 4))
         options = {"refit": str(random.choice(["always", "never", "on-drift"])), "keep_versions": 2}
-        if random.random() < 0.5 and killed_at(random.integers(25), "src", "out", **options) and random.random() < 0.5:
+        if (
+            random.random() < 0.5
+            and killed_at(random.integers(25), "src", "out", **options)
+            and random.random() < 0.5
+        ):
             continue
         result, x = dpca.reduce("src", "out", **options), np.vstack(list(parts.values()))
         assert_allclose(result.scores, result.model.transform(x), atol=1e-12)

@@ -5,11 +5,20 @@ from dataclasses import replace
 import dask.array as da
 import numpy as np
 import pytest
-from helpers import assert_fits, assert_reduces, bits, oracle, refused, rows, store, with_singular_values
+from helpers import (
+    assert_fits,
+    assert_reduces,
+    bits,
+    oracle,
+    refused,
+    rows,
+    store,
+    with_singular_values,
+)
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dpca
-from dpca.linalg import Moments, Rows, Spectrum
+from dpca.linalg import Columns, Moments, Rows, Spectrum
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 each_solver = pytest.mark.parametrize("solver", ["covariance", "tsqr"])
@@ -42,7 +51,13 @@ def test_integers_past_float64(solver, base, standardize):
 
 @pytest.mark.parametrize(
     ("dtype", "low", "high"),
-    [("u1", 0, 256), ("i1", -128, 128), ("?", 0, 2), ("f2", -60000, 60000), ("i8", -(2**63), 2**63)],
+    [
+        ("u1", 0, 256),
+        ("i1", -128, 128),
+        ("?", 0, 2),
+        ("f2", -60000, 60000),
+        ("i8", -(2**63), 2**63),
+    ],
 )
 def test_narrow_types_do_not_wrap(dtype, low, high):
     x = np.random.default_rng(0).integers(low, high, (500, 4)).astype(dtype)
@@ -55,7 +70,7 @@ def test_narrow_types_do_not_wrap(dtype, low, high):
 def test_tiny_components_take_tsqr(selection):
     singular = np.logspace(0, -10, 11)
     x = store(with_singular_values(singular))
-    with pytest.raises(dpca.AccuracyError, match="too little for the covariance.*--solver auto"):
+    with pytest.raises(dpca.AccuracyError, match="too little for the covariance.*--solver tsqr"):
         dpca.reduce(x, "out", solver="covariance", **selection)
     result = dpca.reduce(x, "out", **selection)
     assert result.run["solver"] == "tsqr"
@@ -170,7 +185,7 @@ def test_counts_past_32_bits():
     summary = Moments.of(Rows(x), 16)
     for _ in range(36):
         summary = summary.merge(replace(summary))
-    spectrum = Spectrum.of(summary, x.dtype, standardize=False, ddof=0)
+    spectrum = Spectrum.of(summary, Columns.of(summary, x.dtype, standardize=False, ddof=0))
     assert summary.count == 2**42
     assert_allclose(spectrum.variances, oracle(x, ddof=0).variances)
 

@@ -57,7 +57,9 @@ def test_a_partitioned_store_joins_back(source, cli):
 
 def test_one_vector_column_and_chosen_roles():
     x, _ = feature_store()
-    result = dpca.reduce("items", "out", columns="EMB*", keep="age", vector_column="v", components=2)
+    result = dpca.reduce(
+        "items", "out", columns="EMB*", keep="age", vector_column="v", components=2
+    )
     assert_reduces(result, x[:, 1:])
     table = pq.read_table("out/v1/scores.parquet/day=0")
     assert table.column_names == ["User_ID", "age", "v"]
@@ -124,7 +126,11 @@ def test_a_null_embedding_shifts_nothing(kind):
     assert_allclose(result.scores.compute()[complete], result.model.transform(x[complete]))
     cells[83] = [1.0, 2.0]
     parquet("t.parquet", {"e": pa.array(cells, kind)}, row_group_size=60)
-    refused("list of 2 values at row 83 of t.parquet, where other rows have 4", "t.parquet", missing="drop")
+    refused(
+        "list of 2 values at row 83 of t.parquet, where other rows have 4",
+        "t.parquet",
+        missing="drop",
+    )
 
 
 def test_every_numeric_type():
@@ -145,7 +151,13 @@ def test_every_numeric_type():
 
 @pytest.mark.parametrize(
     "index",
-    [pd.Index(np.arange(50) ** 2, name="key"), pd.Index(np.arange(50) ** 2), pd.RangeIndex(100, 150), pd.RangeIndex(50, name="n"), pd.RangeIndex(50)],
+    [
+        pd.Index(np.arange(50) ** 2, name="key"),
+        pd.Index(np.arange(50) ** 2),
+        pd.RangeIndex(100, 150),
+        pd.RangeIndex(50, name="n"),
+        pd.RangeIndex(50),
+    ],
 )
 @pytest.mark.parametrize("stored", [True, False])
 def test_a_pandas_index_is_carried(index, stored):
@@ -170,7 +182,7 @@ def test_features_are_matched_by_name_at_transform():
 
 
 def test_a_long_row_group_is_streamed(monkeypatch):
-    monkeypatch.setattr(dpca.planner, "BLOCK_BYTES", 2**24)
+    monkeypatch.setattr("dpca.planner.choice.BLOCK_BYTES", 2**24)
     x = rows(200_000, 16, "f4", decay=0.9)
     parquet("t.parquet", {"e": lists(x)})
     plan = dpca.plan("t.parquet", memory="20MB", components=3)

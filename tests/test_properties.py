@@ -81,7 +81,10 @@ def test_plans_cover_the_rows_within_the_budget(n, d, chunk_rows, memory, solver
     layout = Layout(n, d, 4 * d, chunk_rows, decode_bytes=4 * d * min(chunk_rows, 1000))
     machine = Machine(cores=8, memory=10**12)
     try:
-        plans = [make_plan(layout, solver, None, ReadSettings(memory=memory, workers=w), machine) for w in (1, 8)]
+        plans = [
+            make_plan(layout, solver, None, ReadSettings(memory=memory, workers=w), machine)
+            for w in (1, 8)
+        ]
     except InputError as error:
         needed = str(error).rpartition("--memory ")[2].split()[0]
         assert make_plan(layout, solver, None, ReadSettings(memory=needed), machine).blocks

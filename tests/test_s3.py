@@ -45,7 +45,10 @@ def test_zarr(s3, layout):
     assert_reduces(result, x)
     assert bits(result) == bits(dpca.reduce("x.zarr", "local"))
     assert dpca.verify(f"{s3.url}/out", **options)
-    assert_array_equal(zarr.open_group(f"{s3.url}/out/v1/scores.zarr", mode="r", **options)["scores"], result.scores)
+    assert_array_equal(
+        zarr.open_group(f"{s3.url}/out/v1/scores.zarr", mode="r", **options)["scores"],
+        result.scores,
+    )
     dpca.fit(zarr.open_array(source, mode="r", **options), f"{s3.url}/m.npz", **options)
     assert bits(dpca.transform(source, "again", f"{s3.url}/m.npz", **options)) == bits(result)
     for name in s3.fs.find(s3.url):
@@ -60,7 +63,9 @@ def test_single_files(s3, name):
     x = rows()
     frame = pd.DataFrame(columns(x))
     frame.to_csv("t.csv.gz"), frame.to_parquet("t.parquet"), np.save("t.npy", x)
-    assert_reduces(dpca.reduce(upload(s3, name), f"{s3.url}/out", storage_options={s3.url: s3.options}), x)
+    assert_reduces(
+        dpca.reduce(upload(s3, name), f"{s3.url}/out", storage_options={s3.url: s3.options}), x
+    )
 
 
 def test_more_than_a_thousand_objects(s3):
@@ -74,13 +79,22 @@ def test_more_than_a_thousand_objects(s3):
 
 @pytest.mark.parametrize("kind", ["zarr", "parquet"])
 def test_night_after_night(s3, kind):
-    x, options, source, dest = rows(400), {"storage_options": s3.options}, f"{s3.url}/src", f"{s3.url}/out"
+    x, options, source, dest = (
+        rows(400),
+        {"storage_options": s3.options},
+        f"{s3.url}/src",
+        f"{s3.url}/out",
+    )
 
     def add(start, stop):
         if kind == "parquet":
-            s3.fs.put_file(parquet("part", columns(x[start:stop])), f"{source}/day={start}/p.parquet")
+            s3.fs.put_file(
+                parquet("part", columns(x[start:stop])), f"{source}/day={start}/p.parquet"
+            )
         else:
-            append(source, x[start:stop], **options) if start else store(x[:stop], source, **options)
+            append(source, x[start:stop], **options) if start else store(
+                x[:stop], source, **options
+            )
 
     add(0, 270)
     model = dpca.reduce(source, dest, **options).model
@@ -127,7 +141,10 @@ def test_a_server_that_goes_away_for_a_while(s3, label):
 def test_a_server_that_stays_away(s3, monkeypatch, short_lease):
     monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0.1)
     source = upload(s3, store(rows(3000)))
-    with watched_by(Midway(Projecting=s3.server.stop)), pytest.raises(StorageError, match="server is up"):
+    with (
+        watched_by(Midway(Projecting=s3.server.stop)),
+        pytest.raises(StorageError, match="server is up"),
+    ):
         dpca.reduce(source, f"{s3.url}/out", storage_options=s3.options)
     s3.server.start()
     result = dpca.reduce(source, f"{s3.url}/out", storage_options=s3.options)

@@ -17,7 +17,10 @@ from zarr import codecs
 import dpca
 from dpca.sources.zarr.array import ZarrArray
 
-pytestmark = [pytest.mark.usefixtures("small_blocks"), pytest.mark.filterwarnings("ignore:.*(Zarr|zarr).*")]
+pytestmark = [
+    pytest.mark.usefixtures("small_blocks"),
+    pytest.mark.filterwarnings("ignore:.*(Zarr|zarr).*"),
+]
 
 LAYOUTS = {
     "zstd": {},
@@ -34,7 +37,11 @@ LAYOUTS = {
     "v2 blosc": {"zarr_format": 2, "compressors": numcodecs.Blosc()},
     "v2 fortran": {"zarr_format": 2, "order": "F", "compressors": numcodecs.Zlib()},
     "v2 nested": {"zarr_format": 2, "chunk_key_encoding": {"name": "v2", "separator": "/"}},
-    "v2 filtered": {"zarr_format": 2, "filters": numcodecs.Shuffle(8), "compressors": numcodecs.BZ2()},
+    "v2 filtered": {
+        "zarr_format": 2,
+        "filters": numcodecs.Shuffle(8),
+        "compressors": numcodecs.BZ2(),
+    },
 }
 
 
@@ -87,7 +94,9 @@ def test_a_column_whose_chunks_were_never_written(cli):
 
 def test_each_chunk_is_decoded_once_a_pass(monkeypatch):
     decoded, decode = [], ZarrArray._decode
-    monkeypatch.setattr(ZarrArray, "_decode", lambda s, i, *a: decoded.append(i) or decode(s, i, *a))
+    monkeypatch.setattr(
+        ZarrArray, "_decode", lambda s, i, *a: decoded.append(i) or decode(s, i, *a)
+    )
     dpca.reduce(store(rows(280), chunks=(7, 4), shards=(70, 8)), "out")
     assert sorted(decoded) == sorted(2 * [(i, j) for i in range(40) for j in range(2)])
 
@@ -96,7 +105,7 @@ def test_columns_taller_than_the_budget(monkeypatch):
     x = rows(60_000, 20, decay=0.9)
     store(x, chunks=(60_000, 1))
     plan = dpca.plan("x.zarr", memory="8MB", components=2)
-    assert plan["decodes_per_pass"] > 1
+    assert plan["restaged"]
     assert plan["worker_bytes"] <= 8e6
     assert_reduces(dpca.reduce("x.zarr", "out", memory="8MB", components=2), x)
     refused("needs .* per worker.*--memory", "x.zarr", "none", memory="100kB")
@@ -133,10 +142,16 @@ def ocean(n=60):
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize(
     "encoding",
-    [{}, {"_FillValue": -9999.0}, {"dtype": "i2", "scale_factor": 0.01, "add_offset": 280, "_FillValue": -32768}],
+    [
+        {},
+        {"_FillValue": -9999.0},
+        {"dtype": "i2", "scale_factor": 0.01, "add_offset": 280, "_FillValue": -32768},
+    ],
 )
 def test_what_xarray_wrote(version, encoding):
-    ocean().to_zarr("g.zarr", zarr_format=version, encoding={"sst": {**encoding, "chunks": (25, 1, 1)}})
+    ocean().to_zarr(
+        "g.zarr", zarr_format=version, encoding={"sst": {**encoding, "chunks": (25, 1, 1)}}
+    )
     written = xr.open_zarr("g.zarr").load()
     result = dpca.reduce("g.zarr", "out", components=3)
     assert_reduces(result, np.delete(written.sst.values.reshape(60, 12), 1, axis=1))
@@ -202,7 +217,9 @@ def test_objects():
     x = rows()
     lazy = da.from_array(x, (70, 4))
     in_memory = zarr.create_array({}, data=x, chunks=(50, 6))
-    for index, source in enumerate([x.tolist(), zarr.open_array(store(x)), in_memory, lazy[lazy[:, 0] > -99]]):
+    for index, source in enumerate(
+        [x.tolist(), zarr.open_array(store(x)), in_memory, lazy[lazy[:, 0] > -99]]
+    ):
         assert_reduces(dpca.reduce(source, f"out{index}"), x)
     refused("row 3 of the array, column 1", np.ma.masked_equal(x, x[3, 1]))
     a_chunk_file().unlink()
@@ -211,7 +228,9 @@ def test_objects():
 
 def test_a_dask_chunk_is_computed_once_a_pass():
     calls = []
-    lazy = da.from_array(rows(), (50, 3)).map_blocks(lambda b: calls.append(1) or b, meta=np.zeros((0, 0)))
+    lazy = da.from_array(rows(), (50, 3)).map_blocks(
+        lambda b: calls.append(1) or b, meta=np.zeros((0, 0))
+    )
     dpca.reduce(lazy, "out")
     assert len(calls) == 2 * 12
 

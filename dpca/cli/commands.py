@@ -11,7 +11,7 @@ import dpca
 from dpca.cli import display
 from dpca.cli.flags import with_flags
 from dpca.errors import DriftError, counted
-from dpca.settings import FitSettings, Settings, TransformSettings
+from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformSettings
 from dpca.version import __version__
 
 if TYPE_CHECKING:
@@ -101,6 +101,13 @@ def fit(
 def transform(source: Source, dest: Dest, /, *, model: ModelPath, **options: Any) -> None:
     """Publish the scores under an existing model."""
     _published(lambda: dpca.transform(source, dest, model, **options))
+
+
+@app.command(sort_key=6)
+@with_flags(ReconstructSettings)
+def reconstruct(source: Source, dest: Dest, /, *, model: ModelPath, **options: Any) -> None:
+    """Go back to the features from scores, or denoise raw rows."""
+    _published(lambda: dpca.reconstruct(source, dest, model, **options))
 
 
 @app.command(sort_key=7)

@@ -89,10 +89,12 @@ def _bar(label: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
 def _table(components: Sequence[Mapping[str, Any]], *, full: bool) -> None:
     lines = [
         f"{'component':<9}  {'variance':>12}  contribution  cumulative"
-        + "  leading loadings" * full
+        + "  leading features (correlation)" * full
     ]
     for row in components:
-        leading = ", ".join(f"{name} ({loading:+.2f})" for name, loading in row["leading"].items())
+        leading = ", ".join(
+            f"{name} ({loading:+.2f})" for name, loading in [*row["leading"].items()][:3]
+        )
         figures = (
             f"{row['variance']:>12.6g}  {row['contribution']:>12.2%}  {row['cumulative']:>10.2%}"
         )
@@ -100,6 +102,15 @@ def _table(components: Sequence[Mapping[str, Any]], *, full: bool) -> None:
     if not full and len(components) > _TABLE_ROWS:
         lines[_TABLE_ROWS // 2 + 1 : -2] = ["..."]
     _say("", *lines, "")
+
+
+def _grid(heading: list[str], rows: list[list[Any]]) -> None:
+    cells = [[printable(str(cell))[:40] for cell in row] for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
+    )
+    _say(*lines, "")
 
 
 def _model(facts: Mapping[str, Any], *, full: bool = False) -> None:
@@ -138,13 +149,15 @@ def _run(run: Mapping[str, Any]) -> None:
 
 
 def result(published: Result) -> None:
-    _model(dpca.inspect(published.model))
-    _run(published.run)
-    scores = str(published.scores_location)
+    if published.stem == "scores":
+        _model(dpca.inspect(published.model))
+        _run(published.run)
+        _say(f"Report: {published.location / 'report.html'}")
+    values = str(published.values_location)
     opener = "xarray.open_zarr" if published.format == "zarr" else "pandas.read_parquet"
     _say(
         f"Results: {published.location} ({counted(published.rows, 'row')})",
-        f"Open them: dpca.open({str(published.location.parent)!r}).scores  or  {opener}({scores!r})",
+        f"Open them: dpca.open({str(published.location.parent)!r}).{published.stem}  or  {opener}({values!r})",
     )
 
 
@@ -157,8 +170,27 @@ def fitted(model: Model, path: str) -> None:
 
 def inspection(facts: Mapping[str, Any]) -> None:
     _model(facts, full=True)
+    more = f"more than {len(facts['components'])}"
+    needed = (f"{count or more} for {level}" for level, count in facts["components_needed"].items())
+    _say(f"Components needed: {', '.join(needed)}.", "", "After varimax rotation:")
+    factors = [f"factor{i + 1}" for i in range(len(facts["factors"][0]["loadings"]))]
+    _grid(
+        ["feature", *factors, "communality"],
+        [
+            [r["feature"], *(f"{v:+.2f}" for v in r["loadings"]), f"{r['communality']:.0%}"]
+            for r in facts["factors"]
+        ],
+    )
     if run := facts.get("run"):
-        _run(run)
+        for key, worst in run.get("worst_rows", {}).items():
+            names = list(worst[0]["carried"])[:3] if worst else []
+            _say(f"Rows that fit worst, by {key.replace('_', ' ').replace('t s', 'T s')}:")
+            _grid(
+                ["row", *names, key],
+                [[r["row"], *map(r["carried"].get, names), f"{r[key]:.4g}"] for r in worst],
+            )
+        if "missing" in run:
+            _run(run)
         _say(
             f"Version {facts['version']}: {counted(run['scores']['rows'], 'row')} of {run['source']['location']}, written {run['finished']}.",
             f"Versions, newest first: {listed(facts['versions'][::-1], 20)}",

@@ -45,7 +45,7 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
         text += f" By default {field.default}."
     group = (
         "Model"
-        if name in MODEL_OPTIONS
+        if name in (*MODEL_OPTIONS, "max_passes")
         else "Resources"
         if name in _RESOURCES
         else "Source"

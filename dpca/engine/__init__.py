@@ -6,10 +6,19 @@ import sys
 from contextlib import suppress
 
 from dpca.engine.executor import Executor, this_machine
-from dpca.engine.reduction import Reduced, Saving, Work, reduce_blocks
+from dpca.engine.reduction import Input, Reduced, Saving, Work, reduce_blocks
 from dpca.settings import ReadSettings
 
-__all__ = ["Executor", "Reduced", "Saving", "Work", "executor_for", "reduce_blocks", "this_machine"]
+__all__ = [
+    "Executor",
+    "Input",
+    "Reduced",
+    "Saving",
+    "Work",
+    "executor_for",
+    "reduce_blocks",
+    "this_machine",
+]
 
 
 def executor_for(settings: ReadSettings) -> Executor:

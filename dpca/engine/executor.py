@@ -119,7 +119,10 @@ class Executor:
         return self.compute(plan, graph, list(graph), {}, lambda _: None)
 
     def call(self, plan: Plan, function: Callable[[], Any]) -> Any:
-        return self.map(plan, _call, None, [function])[0]
+        return self.call_each(plan, [function])[0]
+
+    def call_each(self, plan: Plan, functions: Sequence[Callable[[], Any]]) -> list[Any]:
+        return self.map(plan, _call, None, functions)
 
     def close(self) -> None:
         if self._pool is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -15,12 +15,13 @@ from dpca.engine.executor import Executor, one_blas_thread
 from dpca.engine.tree import Node, Tree
 from dpca.monitor import monitor
 from dpca.planner import Plan
-from dpca.sources import Block, Reader, Source, digest
+from dpca.sources import Block, Reader, digest
 
 T = TypeVar("T")
 
 WAVE_TASKS = 4000
 _LONGEST_SEGMENT_BYTES = 4 * 2**30
+_SMALL_BYTES = 64 * 2**20
 
 
 class Work(Protocol[T]):
@@ -46,6 +47,17 @@ class Shelf(Protocol):
 
 
 @dataclass(frozen=True)
+class Input:
+    blocks: Sequence[Block]
+    graph: Callable[[Sequence[Block]], tuple[dict[Any, Any], list[Any]]]
+    """As `Source.graph`."""
+    prepare: Callable[[Sequence[Block]], None]
+    """Told which blocks will be read, before any is."""
+    unit: str
+    unit_bytes: int
+
+
+@dataclass(frozen=True)
 class Saving:
     shelf: Shelf
     key: object
@@ -56,7 +68,8 @@ class Saving:
 @dataclass(frozen=True)
 class Reduced(Generic[T]):
     value: T
-    rows_read: int
+    read: int
+    """In the input's unit."""
     keys: set[str]
     """The saved results that describe the source as it is now."""
 
@@ -64,24 +77,26 @@ class Reduced(Generic[T]):
 def reduce_blocks(
     label: str,
     work: Work[T],
-    source: Source,
-    blocks: list[Block],
+    source: Input,
     plan: Plan,
     executor: Executor,
     saving: Saving | None = None,
 ) -> Reduced[T]:
-    tree = Tree(blocks)
+    tree = Tree(source.blocks, is_chain=plan.is_chain)
     shared = executor.share(plan, (work, saving and saving.shelf))
-    saved = _Saved(tree, plan, saving)
+    saved = _Saved(tree, plan, source.unit_bytes, saving)
     saved.keep_sound(lambda keys: executor.map(plan, _is_sound, shared, keys))
-    to_read = [node for node in tree.walk(saved.has) if not saved.has(node)]
-    rows = sum(tree.rows(node) for node in to_read if not tree.children(node))
+    unsaved = (node for node in tree.walk(saved.has) if not saved.has(node))
+    to_read = [tree.blocks[node.low] for node in unsaved if node.high - node.low == 1]
+    rows = sum(block.stop - block.start for block in to_read)
+    source.prepare(to_read)
 
     stack: list[Any] = []
+    wave_tasks = 2 * plan.workers * plan.lanes if plan.is_chain else WAVE_TASKS
     steps = tree.walk(saved.has)
-    with monitor().progress(label, rows) as advance:
+    with monitor().progress(label, rows, source.unit) as advance:
         # The tree goes to the scheduler a wave at a time, so its size does not follow the data.
-        while wave := list(islice(steps, WAVE_TASKS)):
+        while wave := list(islice(steps, wave_tasks)):
             graph, outputs, weights = _graph(wave, stack, tree, saved, source, plan, shared)
             stack = executor.compute(plan, graph, outputs, weights, advance)
     return Reduced(stack[0], rows, saved.current())
@@ -90,11 +105,11 @@ def reduce_blocks(
 class _Saved:
     """Which nodes are on the shelf, and which are worth putting there."""
 
-    def __init__(self, tree: Tree, plan: Plan, saving: Saving | None) -> None:
+    def __init__(self, tree: Tree, plan: Plan, row_bytes: int, saving: Saving | None) -> None:
         self._tree, self._saving = tree, saving
         self._job = digest(saving and saving.key)
         self._shelved = saving.shelf.keys() if saving else set()
-        self._row_bytes = plan.layout.features * 4
+        self._row_bytes = row_bytes
         total = tree.rows(tree.root) * self._row_bytes
         self._segment = min(total // (24 * plan.workers * plan.lanes), _LONGEST_SEGMENT_BYTES)
 
@@ -105,17 +120,20 @@ class _Saved:
         return bool(self._shelved) and self.key(node) in self._shelved
 
     def deserves(self, node: Node) -> bool:
+        """Saved results stay small beside the data that they spare reading."""
         if self._saving is None:
             return False
-        covered = self._tree.rows(node) * self._row_bytes
-        is_boundary = covered >= self._segment or self._tree.is_whole_files(node)
-        # Saved results stay small beside the data that they spare reading.
-        ratio = covered / self._saving.result_bytes
-        return (
-            node == self._tree.root
-            or (node.is_last and ratio >= 8)
-            or (is_boundary and ratio >= 64)
-        )
+        tree, size = self._tree, self._saving.result_bytes
+        covered = tree.rows(node) * self._row_bytes
+        if node == tree.root:
+            return size <= max(covered // 4, _SMALL_BYTES)
+        if covered < 8 * size:
+            return False
+        # A chain has a node for every prefix, and one per segment is enough.
+        step = max(self._segment, 32 * size)
+        inner = max(map(tree.rows, tree.children(node)), default=0) * self._row_bytes
+        is_whole = covered >= 64 * size and tree.is_whole_files(node) and not tree.is_chain
+        return node.is_last or is_whole or covered // step > inner // step
 
     def keep_sound(self, check: Callable[[list[str]], list[bool]]) -> None:
         """Forget the damaged ones among the results that the pass would use."""
@@ -137,7 +155,7 @@ def _graph(
     stack: list[Any],
     tree: Tree,
     saved: _Saved,
-    source: Source,
+    source: Input,
     plan: Plan,
     shared: Any,
 ) -> tuple[dict[Any, Any], list[Any], dict[Any, int]]:
@@ -145,7 +163,7 @@ def _graph(
     token = uuid.uuid4().hex
     leaves = [node.low for node in wave if node.high - node.low == 1 and not saved.has(node)]
     blocks = [tree.blocks[index] for index in leaves]
-    graph, readers = source.graph(blocks, plan.batch_rows) if blocks else ({}, [])
+    graph, readers = source.graph(blocks) if blocks else ({}, [])
     reader_of = dict(zip(leaves, readers, strict=True))
     waiting: list[Any] = [(f"carried-{token}", place) for place in range(len(stack))]
     graph |= {key: DataNode(key, value) for key, value in zip(waiting, stack, strict=True)}

@@ -25,10 +25,12 @@ class Node(NamedTuple):
 
 
 class Tree:
-    def __init__(self, blocks: Sequence[Block]) -> None:
-        self.blocks = blocks
+    def __init__(self, blocks: Sequence[Block], *, is_chain: bool = False) -> None:
+        self.blocks, self.is_chain = blocks, is_chain
         self.root = Node(0, len(blocks), True)
-        self._strength = np.fromiter(map(_strength, blocks), np.int64, len(blocks))
+        self._strength = np.fromiter(
+            range(len(blocks)) if is_chain else map(_strength, blocks), np.int64, len(blocks)
+        )
         self._stamps = b"".join(block.stamp for block in blocks)
 
     def children(self, node: Node) -> tuple[Node, ...]:

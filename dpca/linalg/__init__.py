@@ -1,25 +1,43 @@
 """Array mathematics: a block of rows becomes a small summary, and summaries merge."""
 
+from dpca.linalg.factors import varimax
+from dpca.linalg.krylov import Estimate, Subspace
 from dpca.linalg.profile import Counts, chance_distance, quantile_cuts
 from dpca.linalg.rows import Array, Mean, Rows
 from dpca.linalg.sample import Sample
-from dpca.linalg.spectrum import ROUNDING, Spectrum, orient, tolerance
-from dpca.linalg.summaries import SUMMARIES, Moments, Summary, Triangle
+from dpca.linalg.single import SingleMoments
+from dpca.linalg.spectrum import (
+    ROUNDING,
+    THRESHOLD_SLACK,
+    Columns,
+    Spectrum,
+    is_single,
+    orient,
+    tolerance,
+)
+from dpca.linalg.summaries import Diagonal, Moments, Summary, Triangle
 
 __all__ = [
     "ROUNDING",
-    "SUMMARIES",
+    "THRESHOLD_SLACK",
     "Array",
+    "Columns",
     "Counts",
+    "Diagonal",
+    "Estimate",
     "Mean",
     "Moments",
     "Rows",
     "Sample",
+    "SingleMoments",
     "Spectrum",
+    "Subspace",
     "Summary",
     "Triangle",
     "chance_distance",
+    "is_single",
     "orient",
     "quantile_cuts",
     "tolerance",
+    "varimax",
 ]

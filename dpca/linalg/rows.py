@@ -1,4 +1,4 @@
-"""Centring without loss: rows of any real dtype become float64 tiles around an origin."""
+"""Centring without loss: rows of any real dtype become tiles of floats around an origin."""
 
 from __future__ import annotations
 
@@ -51,6 +51,11 @@ class Rows:
     def width(self) -> int:
         return int(self.values.shape[1])
 
+    def first(self, count: int) -> Rows:
+        if self.keep is None:
+            return replace(self, values=self.values[:count])
+        return replace(self, keep=self.keep[:count])
+
     def typical(self) -> Array:
         """A value from the middle of each column. A constant column centres on it to exact zeros."""
         picks = np.linspace(0, len(self) - 1, min(len(self), _ORIGIN_SAMPLE)).astype(np.intp)
@@ -60,8 +65,8 @@ class Rows:
         return middle
 
     def tiles(self, origin: Array, size: int) -> Iterator[Array]:
-        """The rows minus `origin`, `size` at a time. Each tile overwrites the one before."""
-        buffer = np.empty((min(size, len(self)), self.width))
+        """The rows minus `origin`, in its dtype, `size` at a time. Each tile overwrites the one before."""
+        buffer = np.empty((min(size, len(self)), self.width), origin.dtype)
         for start in range(0, len(self), size):
             span = slice(start, start + size)
             values = self.values[span if self.keep is None else self.keep[span]]
@@ -78,7 +83,7 @@ def _subtract(values: Array, origin: Array, out: Array) -> None:
         low = values & 0x7FF
         np.subtract(values - low, origin, out=out)
         out += low
-    elif values.itemsize >= 8:
+    elif values.itemsize >= out.itemsize:
         np.subtract(values, origin, out=out)
     else:
         np.copyto(out, values)  # two plain loops beat one that casts as it goes

@@ -8,77 +8,99 @@ from typing import Any
 import numpy as np
 
 from dpca.linalg.rows import Array
-from dpca.linalg.summaries import EPS, Summary
+from dpca.linalg.summaries import EPS, Moments, Summary, Triangle
 
-# Measured errors of a variance stay under a quarter of this times the total variance.
+# Measured errors of a variance stay well under this times the total variance.
 ROUNDING = 16 * EPS
-_THRESHOLD_SLACK = 1e-12
+THRESHOLD_SLACK = 1e-12
 _EQUAL_LOADINGS = 1e-8
+_RELATED = 0.1
 
 
-def tolerance(dtype: np.dtype[Any]) -> float:
+def is_single(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" and dtype.itemsize <= 4
+
+
+def tolerance(dtype: np.dtype[Any], solver: str) -> float:
     """The promised relative accuracy of every kept variance."""
-    return 1e-6 if dtype.kind == "f" and dtype.itemsize <= 4 else 1e-9
+    return 1e-4 if solver == "randomized" else 1e-6 if is_single(dtype) else 1e-9
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Each column on its own: all arrays are (d,)."""
+
+    dtype: np.dtype[Any]
+    divisor: int
+    mean: Array
+    variance: Array
+    constant: Array
+    scale: Array
+
+    @classmethod
+    def of(cls, summary: Summary, dtype: np.dtype[Any], *, standardize: bool, ddof: int) -> Columns:
+        """The columns of `summary`, whose rows were stored as `dtype`."""
+        mean = summary.mean.origin + summary.mean.offset
+        variance = np.maximum(summary.squares(), 0) / (summary.count - ddof)
+        # Standardizing would blow a wobble in the last bit up to unit variance.
+        wobble = EPS * np.abs(mean) if standardize and dtype.kind == "f" else 0
+        constant = np.sqrt(variance) <= wobble
+        scale = np.where(constant, 1.0, np.sqrt(variance)) if standardize else np.ones_like(mean)
+        return cls(dtype, summary.count - ddof, mean, variance, constant, scale)
+
+    @property
+    def varying(self) -> Array:
+        return np.flatnonzero(~self.constant)
+
+    @property
+    def total(self) -> float:
+        return float(np.sum((self.variance / self.scale**2)[~self.constant]))
+
+    def widened(self, vectors: Array) -> Array:
+        """`vectors` over the columns that vary, with zeros for the others."""
+        wide = np.zeros((len(vectors), len(self.mean)))
+        wide[:, ~self.constant] = vectors
+        return wide
 
 
 @dataclass(frozen=True)
 class Spectrum:
-    """Every principal component of the columns that vary, largest first."""
+    """Principal components of the columns that vary, largest first."""
 
+    columns: Columns
     variances: Array
-    """(m,), where m = min(n - 1, columns that vary)."""
     axes: Array
-    """(m, columns that vary)."""
-    constant: Array
-    """(d,) mask of the columns that do not vary."""
-    scale: Array
-    """(d,) what each column is divided by."""
-    total: float
+    """For at least those of `variances` that may be kept, over the columns that vary."""
     noise: float
     """The variance that the solver's own rounding can produce."""
-    squared: bool
-    """Whether the solver squared the data, and so resolves less than an SVD."""
-    rank: int
-    """How many components stand above rounding, the solver's and the stored values'."""
 
     @classmethod
-    def of(
-        cls, summary: Summary, dtype: np.dtype[Any], *, standardize: bool, ddof: int
-    ) -> Spectrum:
-        """Decompose `summary`, whose rows were stored as `dtype`."""
-        divisor = summary.count - ddof
-        mean = summary.mean.origin + summary.mean.offset
-        deviation = np.sqrt(np.maximum(summary.squares(), 0) / divisor)
-        resolution = float(np.finfo(dtype).eps) if dtype.kind == "f" else 0.0
-        # Standardizing would blow a wobble in the last bit up to unit variance.
-        wobble = min(resolution, EPS) * np.abs(mean) if standardize else 0
-        constant = deviation <= wobble
-        scale = np.where(constant, 1.0, deviation) if standardize else np.ones_like(mean)
+    def of(cls, summary: Moments | Triangle, columns: Columns) -> Spectrum:
+        squares, axes = summary.decompose(columns.varying, columns.scale[columns.varying])
+        most = summary.count - 1
+        noise = ROUNDING ** (1 if isinstance(summary, Moments) else 2) * columns.total
+        return cls(columns, squares[:most] / columns.divisor, axes[:most], noise)
 
-        columns = np.flatnonzero(~constant)
-        squares, axes = summary.decompose(columns, scale[columns])
-        variances, axes = squares[: summary.count - 1] / divisor, axes[: summary.count - 1]
-        total = float(np.sum((deviation / scale)[columns] ** 2))
-        noise = ROUNDING**summary.ROUNDING_POWER * total
-
-        grain = (resolution / 2 * np.hypot(mean, deviation) / scale)[columns]
-        stored_noise = np.einsum("ij,ij,j->i", axes, axes, grain**2)
-        floor = noise + np.minimum(stored_noise, tolerance(dtype) * total)
-        rank = int(np.flatnonzero(variances > floor).max(initial=-1)) + 1
-        squared = summary.ROUNDING_POWER == 1
-        return cls(variances, axes, constant, scale, total, noise, squared, rank)
+    @property
+    def rank(self) -> int:
+        """How many components stand above rounding, the solver's and the stored values'."""
+        columns = self.columns
+        resolution = float(np.finfo(columns.dtype).eps) if columns.dtype.kind == "f" else 0.0
+        grain = resolution / 2 * np.hypot(columns.mean, np.sqrt(columns.variance)) / columns.scale
+        stored = np.zeros(len(self.variances))
+        stored[: len(self.axes)] = np.einsum(
+            "ij,ij,j->i", self.axes, self.axes, grain[columns.varying] ** 2
+        )
+        floor = self.noise + np.minimum(stored, tolerance(columns.dtype, "exact") * columns.total)
+        return int(np.flatnonzero(self.variances > floor).max(initial=-1)) + 1
 
     def reaching(self, threshold: float) -> int:
         """The fewest components whose cumulative contribution reaches `threshold`."""
         if threshold == 1:
             return self.rank
-        cumulative = np.cumsum(self.variances) / self.total
-        count = int(np.searchsorted(cumulative, threshold - _THRESHOLD_SLACK)) + 1
+        cumulative = np.cumsum(self.variances) / self.columns.total
+        count = int(np.searchsorted(cumulative, threshold - THRESHOLD_SLACK)) + 1
         return min(count, len(self.variances))
-
-    def resolves(self, count: int, accuracy: float) -> bool:
-        """Whether the first `count` variances are good to `accuracy`, or as good as an SVD's."""
-        return not self.squared or bool(self.noise <= accuracy * self.variances[:count][-1])
 
     def leading(self, count: int, spare: Array) -> tuple[Array, Array]:
         """The first `count` variances (k,) and components (k, d).
@@ -86,26 +108,24 @@ class Spectrum:
         Once the columns that vary are used up, those in the mask `spare` follow, one each.
         """
         found = min(count, len(self.variances))
-        components = np.zeros((count, len(self.constant)))
-        components[:found, ~self.constant] = self.axes[:found]
+        components = np.zeros((count, len(spare)))
+        components[:found, self.columns.varying] = self.axes[:found]
         components[np.arange(found, count), np.flatnonzero(spare)[: count - found]] = 1
         return np.pad(self.variances[:found], (0, count - found)), components
 
 
 def orient(components: Array, previous: Array | None = None) -> Array:
-    """Fix each component's sign: like its nearest among `previous`, else largest loading positive."""
+    """Fix each component's sign: as in `previous`, else with its largest loading positive."""
     rows = np.arange(len(components))
     size = np.abs(components)
     largest = np.argmax(size >= size.max(axis=1, keepdims=True) - _EQUAL_LOADINGS, axis=1)
     signs = np.sign(components[rows, largest])
     if previous is not None:
         cosines = components @ previous.T
-        nearest = np.abs(cosines).argmax(axis=1)
-        # A component that had a predecessor in its place follows that one, unless it has turned
-        # so far that it is now another.
+        # Each follows its predecessor in the same place, unless it has become another.
         same_place = np.minimum(rows, len(previous) - 1)
-        stayed = (rows < len(previous)) & (np.abs(cosines[rows, same_place]) > 0.1)
-        agreement = cosines[rows, np.where(stayed, same_place, nearest)]
-        signs = np.where(np.abs(agreement) > 0.1, np.sign(agreement), signs)
+        stayed = (rows < len(previous)) & (np.abs(cosines[rows, same_place]) > _RELATED)
+        agreement = cosines[rows, np.where(stayed, same_place, np.abs(cosines).argmax(axis=1))]
+        signs = np.where(np.abs(agreement) > _RELATED, np.sign(agreement), signs)
     oriented: Array = components * signs[:, None] + 0.0  # no negative zeros
     return oriented

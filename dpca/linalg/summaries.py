@@ -1,10 +1,10 @@
-"""The mergeable summaries of the two exact solvers."""
+"""The mergeable summaries."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,9 +20,6 @@ class Summary(ABC):
     count: int
     mean: Mean
     matrix: Array
-
-    ROUNDING_POWER: ClassVar[int]
-    """Variances below (16 eps) ** ROUNDING_POWER of the total are this solver's own noise."""
 
     @classmethod
     def empty(cls, width: int) -> Self:
@@ -64,13 +61,6 @@ class Summary(ABC):
     def squares(self) -> Array:
         """Each column's sum of squares about its mean, (d,)."""
 
-    @abstractmethod
-    def decompose(self, columns: Array, scale: Array) -> tuple[Array, Array]:
-        """Sums of squares along the principal axes of `columns` / `scale`, and the axes as rows.
-
-        Largest first.
-        """
-
     @classmethod
     @abstractmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self: ...
@@ -82,12 +72,11 @@ class Summary(ABC):
 class Moments(Summary):
     """`matrix` is the scatter Xc' Xc of the centred rows, (d, d)."""
 
-    ROUNDING_POWER = 1
-
     def squares(self) -> Array:
         return self.matrix.diagonal() if self.count else np.zeros(self.matrix.shape[1])
 
     def decompose(self, columns: Array, scale: Array) -> tuple[Array, Array]:
+        """Sums of squares along the principal axes of `columns` / `scale`, and the axes as rows."""
         scatter = self.matrix[np.ix_(columns, columns)]
         scatter /= scale
         scatter /= scale[:, None]
@@ -117,13 +106,12 @@ class Moments(Summary):
 class Triangle(Summary):
     """`matrix` is the R of a QR of the centred rows, (at most d, d). Nothing is ever squared."""
 
-    ROUNDING_POWER = 2
-
     def squares(self) -> Array:
         squares: Array = np.einsum("ij,ij->j", self.matrix, self.matrix)
         return squares
 
     def decompose(self, columns: Array, scale: Array) -> tuple[Array, Array]:
+        """As for `Moments`."""
         _, singular, axes = np.linalg.svd(self.matrix[:, columns] / scale, full_matrices=False)
         return singular**2, axes
 
@@ -148,4 +136,22 @@ def _triangular(stack: Array) -> Array:
     return np.asarray(factor)
 
 
-SUMMARIES: dict[str, type[Summary]] = {"covariance": Moments, "tsqr": Triangle}
+class Diagonal(Summary):
+    """`matrix` is only the diagonal of the scatter, (1, d): where the wide solvers begin."""
+
+    def squares(self) -> Array:
+        squares: Array = self.matrix.sum(axis=0)
+        return squares
+
+    @classmethod
+    def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
+        squares, total = np.zeros(rows.width), np.zeros(rows.width)
+        for tile in rows.tiles(origin, max(2**18 // rows.width, 8)):
+            squares += np.einsum("ij,ij->j", tile, tile)
+            total += tile.sum(axis=0)
+        offset = total / len(rows)
+        return cls(len(rows), Mean(origin, offset), (squares - total * offset)[None])
+
+    def _joined(self, matrix: Array, between: Array) -> Array:
+        joined: Array = self.matrix + matrix + between**2
+        return joined

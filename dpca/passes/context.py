@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from functools import partial
+from itertools import pairwise
+from typing import Any, TypeVar
 
-from dpca.engine import Executor, Saving, Work, reduce_blocks
-from dpca.planner import Plan, Solver, make_plan
+from dask.task_spec import DataNode
+
+from dpca.engine import Executor, Input, Reduced, Saving, Work, reduce_blocks
+from dpca.monitor import monitor
+from dpca.passes.multiplying import WholeSource
+from dpca.planner import Plan, make_plan
 from dpca.settings import ReadSettings
 from dpca.sources import Batch, Block, Source, digest
+from dpca.storage import Location
+from dpca.storage.temporary import TemporaryFolder
 from dpca.store.shelf import Shelf
 
 T = TypeVar("T")
@@ -21,31 +30,94 @@ class Context:
     settings: ReadSettings
     executor: Executor
     shelf: Shelf | None = None
+    scratch: Location | None = None
+    """A folder that the workers share, if there is one."""
     rows_read: Counter[str] = field(default_factory=Counter)
-    """By the name of the pass."""
+    passes: int = 0
     worth_keeping: set[str] = field(default_factory=set)
     """The saved results that the next run can build on."""
 
-    def plan(self, solver: Solver | None, components: int | None) -> Plan:
-        machine = self.executor.machine()
-        return make_plan(self.source.layout, solver, components, self.settings, machine)
+    def plan_writing(self, columns: int) -> Plan:
+        return make_plan(self.source.layout, None, columns, self.settings, self.executor.machine())
 
-    def summarize(self, label: str, work: Work[T], plan: Plan, key: object, result_bytes: int) -> T:
+    def over_rows(
+        self, label: str, work: Work[T], plan: Plan, edges: Sequence[int], saving: Saving | None
+    ) -> Reduced[T]:
+        graph = partial(self.source.graph, batch_rows=plan.batch_rows)
+        rows = Input(
+            self.source.blocks(edges),
+            graph,
+            partial(self._restage, plan),
+            "rows",
+            4 * plan.layout.features,
+        )
+        return self._reduce(label, work, rows, plan, saving)
+
+    def summarize(
+        self, label: str, work: Work[T], plan: Plan, key: object, size: int, *, keep: bool = True
+    ) -> T:
         """A pass of the fit. `key` is whatever decides its results, apart from the rows."""
-        key = [key, self.source.meaning, plan.batch_rows, plan.tile_rows]
-        saving = self.saving(self.shelf, key, result_bytes)
-        blocks = self.source.blocks(plan.edges)
-        reduced = reduce_blocks(label, work, self.source, blocks, plan, self.executor, saving)
-        self.rows_read["fit"] += reduced.rows_read
+        key = [key, self.source.meaning, plan.batch_rows, plan.tile_rows, plan.is_chain]
+        reduced = self.over_rows(label, work, plan, plan.edges, self.saving(self.shelf, key, size))
+        self.rows_read["fit"] += reduced.read
+        self.worth_keeping |= reduced.keys if keep else set()
+        return reduced.value
+
+    def over_panels(self, label: str, work: Work[T], plan: Plan, key: object) -> T:
+        """A pass of the fit whose blocks are ranges of columns, each over all the rows."""
+        source, width = self.source, plan.layout.features
+        spans = enumerate(pairwise([*range(0, width, plan.panel_columns), width]))
+        blocks = [
+            Block(start, stop, "", index, digest(start, stop)) for index, (start, stop) in spans
+        ]
+
+        def graph(wanted: Sequence[Block]) -> tuple[dict[Any, Any], list[Any]]:
+            self.rows_read["fit"] += len(wanted) * source.rows
+            whole = WholeSource(
+                [source.reader(*span, plan.batch_rows) for span in pairwise(plan.edges)]
+            )
+            return {}, [DataNode(None, whole)] * len(wanted)
+
+        def prepare(wanted: Sequence[Block]) -> None:
+            self._restage(plan, source.blocks(plan.edges) if wanted else [])
+
+        saving = self.saving(self.shelf, [key, source.fingerprint], plan.summary_bytes)
+        reduced = self._reduce(
+            label, work, Input(blocks, graph, prepare, "columns", 4 * source.rows), plan, saving
+        )
         self.worth_keeping |= reduced.keys
         return reduced.value
 
+    def _reduce(
+        self, label: str, work: Work[T], blocks: Input, plan: Plan, saving: Saving | None
+    ) -> Reduced[T]:
+        reduced = reduce_blocks(label, work, blocks, plan, self.executor, saving)
+        self.passes += reduced.read > 0
+        return reduced
+
     def saving(self, shelf: Shelf | None, key: object, result_bytes: int) -> Saving | None:
-        if shelf is None or self.source.location is None:
-            return None
-        return Saving(shelf, key, result_bytes)
+        return (
+            None
+            if shelf is None or self.source.location is None
+            else Saving(shelf, key, result_bytes)
+        )
+
+    def _restage(self, plan: Plan, blocks: Sequence[Block]) -> None:
+        if not (plan.restages and blocks):
+            return
+        if self.scratch is None:
+            self._temporary = TemporaryFolder()
+            self.scratch = self._temporary.location
+        witness, copies = self.source.restage(blocks, plan.batch_rows, self.scratch)
+        if copies:
+            monitor().note(
+                f"The chunks are too tall for the budget, so the rows are copied once to {self.scratch}."
+            )
+            self.executor.check_sees(plan, "temporary folder", witness)
+            self.executor.call_each(plan, copies)
+            self.source.restaged(blocks)
 
 
 def seed_of(block: Block, batch: Batch, offset: int = 0) -> int:
     """The same for the same rows, wherever other files put them in the source."""
-    return int.from_bytes(digest(block.part, block.index, batch.start - block.start + offset))
+    return int.from_bytes(digest(block.part, block.index, batch.start - block.start, offset))

@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from dpca.linalg import Array, Rows, Sample, Summary
+from dpca.linalg import Array, Rows, Sample, SingleMoments, Summary
 from dpca.passes.context import seed_of
 from dpca.sources import Batch, Block, Features, Reader
 from dpca.store.packing import packable
@@ -44,10 +44,13 @@ class Summarizing:
     """The summary of no rows, which knows how to summarize some."""
     no_sample: Sample
     tile_rows: int
+    audit_every: int
+    """Of so many blocks, one has a tile of its float32 products audited."""
     features: Features
     missing: str
     fill: Array | None = None
     """The column means, if missing values are filled."""
+    seed: int = 0
 
     def on_block(self, reader: Reader, block: Block) -> Statistics:
         batches = reader.batches(carry=False)
@@ -62,7 +65,10 @@ class Summarizing:
         if summary is None or not summary.is_within(LARGEST):
             rows, counted, gaps, start = self._sifted(reader, batch)
             summary = self.nothing.of(rows, self.tile_rows)
-        tickets, picks = self.no_sample.draw(len(rows), seed_of(block, batch))
+        is_due = block.index % self.audit_every == 0 and batch.start == block.start
+        if isinstance(summary, SingleMoments) and is_due:
+            summary = summary.audited_on(rows.first(self.tile_rows))
+        tickets, picks = self.no_sample.draw(len(rows), seed_of(block, batch, -self.seed))
         picked = values[picks if rows.keep is None else rows.keep[picks]]
         return Statistics(counted, gaps, summary, self.no_sample.holding(tickets, picked), start)
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dpca.errors import InputError, listed
-from dpca.linalg import Array
+from dpca.linalg import Array, is_single
 from dpca.planner import Layout
 from dpca.settings import ReadSettings
 from dpca.sources.base import (
@@ -52,6 +52,7 @@ class Stored(ABC):
     location: Location | None = None
     witness: Location | None = None
     identity: object = None
+    restageable = False
     may_gain_nan = False
     """Whether a slab can hold NaN where `dtype` cannot."""
 
@@ -77,6 +78,10 @@ class Stored(ABC):
 
     def reopened(self) -> Stored:
         return self
+
+    def restaged(self, axis: int, batch_rows: int, folder: Location) -> Any:
+        """If it is `restageable`: a copy in `folder`, to be filled as its rows are needed."""
+        return None
 
     def whole(self) -> Array:
         return self.slab(0, 0, self.shape[0])().copy()
@@ -158,6 +163,7 @@ class ArraySource(Source):
     axis: int
     beside: Sequence[Stored]
     _stamps: list[Array] = field(init=False)
+    _copy: Any = None
 
     def __post_init__(self) -> None:
         self._stamps = [array.stamps(axis) for array, axis in self._arrays()]
@@ -166,10 +172,11 @@ class ArraySource(Source):
         return [(self.array, self.axis), *((array, 0) for array in self.beside)]
 
     def reader(self, start: int, stop: int, batch_rows: int) -> ArrayReader:
+        is_copied = self._copy is not None and self._copy.covers(start, stop)
         return ArrayReader(
             self.label,
             start,
-            self.array.slab(self.axis, start, stop),
+            (self._copy.array if is_copied else self.array).slab(self.axis, start, stop),
             self.array.dtype,
             Packing.of(self.array.attributes),
             self.take,
@@ -186,6 +193,15 @@ class ArraySource(Source):
         readers = (self.reader(block.start, block.stop, batch_rows) for block in blocks)
         pairs = zip(readers, keys, strict=True)
         return graph, [Task(None, reader.holding, TaskRef(key)) for reader, key in pairs]
+
+    def restage(
+        self, blocks: Sequence[Block], batch_rows: int, folder: Location
+    ) -> tuple[Location | None, list[Callable[[], None]]]:
+        self._copy = self._copy or self.array.restaged(self.axis, batch_rows, folder)
+        return self._copy.array.witness, self._copy.copies((b.start, b.stop) for b in blocks)
+
+    def restaged(self, blocks: Sequence[Block]) -> None:
+        self._copy.finished((block.start, block.stop) for block in blocks)
 
     def stamp(self, start: int, stop: int) -> bytes:
         per_file = self.array.rows_per_file(self.axis)
@@ -267,11 +283,12 @@ def array_source(
         index = {name: column for column, name in enumerate(names)}
         chosen = [index[n] for n in find_names(settings.columns, names, "--columns", array.label)]
 
+    dtype = packing.dtype(array.dtype) if packing else array.dtype
     widened = packing is not None or array.may_gain_nan
     source = ArraySource(
         label=array.label,
         features=features,
-        dtype=packing.dtype(array.dtype) if packing else array.dtype,
+        dtype=dtype,
         layout=Layout(
             rows,
             len(features),
@@ -279,6 +296,8 @@ def array_source(
             chunk_rows=array.chunks[axis],
             decode_bytes=array.decode_bytes(axis) + sum(a.decode_bytes(0) for a in beside.values()),
             remote=bool(array.location and array.location.is_remote),
+            is_single=is_single(dtype),
+            restageable=array.restageable,
         ),
         location=location or array.location,
         identity=[
@@ -316,18 +335,23 @@ def _features(array: Stored, axis: int, others: Mapping[str, Stored]) -> Feature
     if not (array.dims and shape):
         return Features(shape or (1,))
     dims = array.dims[:axis] + array.dims[axis + 1 :]
-    labels = {
-        dim: [_text(value) for value in others[dim].whole()]
+    coords = {
+        dim: others[dim].whole()
         for dim, size in zip(dims, shape, strict=True)
         if dim in others and others[dim].shape == (size,)
     }
-    if not labels:
+    if not coords:
         return Features(shape, dims=dims)
+    labels = {dim: [_text(value) for value in values] for dim, values in coords.items()}
+    stored = json.dumps(
+        {d: v.tolist() if v.dtype.kind in "iuf" else labels[d] for d, v in coords.items()}
+    )
     if len(dims) == 1:
-        return Features(shape, tuple(labels[dims[0]]), dims)
+        return Features(shape, tuple(labels[dims[0]]), dims, stored)
     # Sorted by dimension, so that a transposed grid has the same names.
     axes = [[f"{d}={v}" for v in labels.get(d, range(n))] for d, n in zip(dims, shape, strict=True)]
-    return Features(shape, tuple(",".join(sorted(at)) for at in itertools.product(*axes)), dims)
+    names = tuple(",".join(sorted(at)) for at in itertools.product(*axes))
+    return Features(shape, names, dims, stored)
 
 
 def _text(value: object) -> str:

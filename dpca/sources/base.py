@@ -47,6 +47,8 @@ class Features:
     """Before flattening: (d,) for a matrix or a table, (height, width) for images."""
     names: tuple[str, ...] | None = None
     dims: tuple[str, ...] | None = None
+    coords: str | None = None
+    """JSON: by dimension, the labels along it."""
 
     def __len__(self) -> int:
         return math.prod(self.shape)
@@ -61,10 +63,11 @@ class Features:
         return Features((len(columns),), tuple(map(self.name, columns)))
 
     def labels(self) -> dict[str, Array]:
-        """The names as coordinates, by dimension."""
-        if self.names is None or self.dims is None or len(self.dims) > 1:
-            return {}
-        return {self.dims[0]: np.array(self.names, object)}
+        """The coordinates of a row's dimensions."""
+        if self.coords is None and self.names and self.dims and len(self.dims) == 1:
+            return {self.dims[0]: np.array(self.names, object)}
+        found = {dim: np.array(values) for dim, values in json.loads(self.coords or "{}").items()}
+        return {dim: v.astype(object) if v.dtype.kind == "U" else v for dim, v in found.items()}
 
     def by_column(self) -> dict[str, int | slice]:
         """The names as columns of a table: a run of `x[0]`, `x[1]`, ... is the list column `x`."""
@@ -250,6 +253,16 @@ class Source(ABC):
         from dask.task_spec import DataNode
 
         return {}, [DataNode(None, self.reader(b.start, b.stop, batch_rows)) for b in blocks]
+
+    def restage(
+        self, blocks: Sequence[Block], batch_rows: int, folder: Location
+    ) -> tuple[Location | None, list[Callable[[], None]]]:
+        """A file in `folder`, and the tasks that copy `blocks` there in a form that is cheap to read."""
+        return None, []
+
+    def restaged(self, blocks: Sequence[Block]) -> None:
+        """Those tasks have run."""
+        return
 
     def part_at(self, row: int) -> str:
         return ""

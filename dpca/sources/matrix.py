@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dpca.errors import InputError
-from dpca.linalg import Array
+from dpca.linalg import Array, is_single
 from dpca.sources.base import wide_float
 from dpca.sources.roles import is_list, item_type
 from dpca.storage import Scratch
@@ -44,7 +44,7 @@ def to_matrix(
     panels = [_panel(batch.column(name), name, width, place) for name, width in widths.items()]
     if len(panels) == 1 and panels[0][1] is None:
         return panels[0][0]
-    if not (dtype.kind == "f" and dtype.itemsize <= 4):
+    if not is_single(dtype):
         dtype = wide_float(*(values for values, _ in panels))
     width = sum(widths.values())
     room = _matrix.take(len(batch) * width * dtype.itemsize).view(dtype)

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from dpca.errors import InputError, listed, suggestion
+from dpca.linalg import is_single
 from dpca.planner import Layout
 from dpca.settings import ReadSettings
 from dpca.sources.base import Batch, Features, Mark, Reader, Runner, Source, digest
@@ -211,6 +212,7 @@ def table_source(
             decode_bytes=longest.decode_bytes([*roles.features, *roles.carried]),
             groups=_groups(parts),
             remote=listing is not None and listing.root.is_remote,
+            is_single=is_single(dtype),
         ),
         location=None if listing is None else listing.location,
         identity=[names, dtype.str, None if carried is None else list(map(str, carried))],

@@ -1,194 +1,161 @@
-"""From a source to a model: summarize, solve, select, and step up when accuracy demands it."""
+"""From a source to a model, stepping up to a costlier solver when accuracy demands it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dpca import drift
-from dpca.errors import AccuracyError, InputError, counted, listed
-from dpca.linalg import SUMMARIES, Array, Sample, Spectrum, orient, tolerance
+from dpca.errors import AccuracyError, InputError
+from dpca.linalg import Moments, SingleMoments, Triangle, orient
 from dpca.model import Model
 from dpca.monitor import monitor
 from dpca.passes.context import Context
-from dpca.passes.summarizing import Counting, Statistics, Summarizing
-from dpca.planner import Plan, Solver, first_solver
-from dpca.settings import DEFAULT_THRESHOLD, FitSettings
-from dpca.sources import Source, digest
+from dpca.passes.summarizing import Statistics
+from dpca.planner import Plan, Solver, make_plan
+from dpca.settings import FitSettings
+from dpca.solvers import SOLVERS, Shortfall, Solution, column_means, describe_columns
+from dpca.solvers.common import summarize
+from dpca.solvers.exact import decompose
+from dpca.sources import Source
 
-_SMALLEST = 1e-130
+_MOST_CANCELLATION = 256
 
 
 @dataclass(frozen=True)
 class Fit:
     model: Model
     plan: Plan
+    statistics: Statistics
+    needed_float64: bool
+    """Whether float32 products were tried and fell short."""
 
 
-def check_shape(source: Source, settings: FitSettings, rows: int, features: int) -> None:
-    """Refuse what cannot be fitted on `rows` rows of `features` features."""
-    has = f"{source.label} has {counted(rows, 'row' if rows == source.rows else 'complete row')}"
-    if rows < max(2, settings.ddof + 1):
-        advice = "Give it more."
-        if rows < source.rows:
-            advice = "Fill the gaps with --missing mean, or leave out the sparse columns."
-        elif features > 1 and not source.is_table:
-            advice = "Give it more, or --features-in-rows if the samples are its columns."
-        raise InputError(f"{has}, and PCA needs at least {max(2, settings.ddof + 1)}. {advice}")
-    if settings.components is not None and settings.components > (most := min(rows - 1, features)):
-        raise InputError(
-            f"--components is {settings.components}, but {has} of {counted(features, 'feature')}, "
-            f"which give at most {most}. Ask for {most} or fewer."
-        )
-
-
-def fit_model(context: Context, settings: FitSettings, previous: Model | None = None) -> Fit:
-    """Fit with the cheapest solver that keeps the promise. Signs follow `previous`."""
-    source, accuracy = context.source, tolerance(context.source.dtype)
-    solver, reason = first_solver(source.layout, settings.solver)
-    fill = _column_means(context, context.plan(solver, settings.components))
-    while True:
-        plan = context.plan(solver, settings.components)
-        statistics = _summarize(context, plan, solver, fill)
-        spectrum = _decompose(statistics, source, settings)
-        count = settings.components or spectrum.reaching(settings.threshold or DEFAULT_THRESHOLD)
-        # Asked for everything, the covariance cannot tell its own noise from a small component.
-        needed = (
-            len(spectrum.variances)
-            if settings.threshold == 1 and settings.solver == "auto"
-            else count
-        )
-        if spectrum.resolves(needed, accuracy):
+def fit_model(
+    context: Context, settings: FitSettings, ladder: Sequence[Plan], previous: Model | None
+) -> Fit:
+    """Fit with the first plan that keeps the promise. Signs follow `previous`."""
+    source, fill, reason = context.source, column_means(context, ladder[0]), ladder[0].reason
+    for plan, following in zip(ladder, [*ladder[1:], None], strict=True):
+        assert plan.solver is not None
+        try:
+            solution = SOLVERS[plan.solver](context, settings, plan, fill)
             break
-        share = spectrum.variances[:needed][-1] / spectrum.total
-        shortfall = (
-            f"component {min(needed, len(spectrum.variances))} holds {f'{share:.0e}' if share else 'none'} "
-            f"of the variance, too little for the covariance to give it within {accuracy:.0e}"
-        )
-        if settings.solver != "auto":
-            raise AccuracyError(
-                f"In {source.label}, {shortfall}. Use --solver auto, or keep fewer components."
+        except Shortfall as shortfall:
+            if following is None:
+                advice = shortfall.advice
+                if settings.solver == "auto":
+                    advice = advice.replace("Use --solver tsqr", "Raise --memory so that tsqr fits")
+                raise AccuracyError(f"In {source.label}, {shortfall.reason}. {advice}") from None
+            is_same = following.solver == plan.solver
+            reason = reason if is_same else shortfall.reason
+            monitor().note(
+                f"Changing to {'float64' if is_same else following.solver}: {shortfall.reason}."
             )
-        solver, reason = "tsqr", shortfall
-        monitor().note(f"Changing to tsqr: {shortfall}.")
-        del statistics, spectrum
+    model = finished_model(solution, source, settings, replace(plan, reason=reason), previous)
+    _point_out(model, source)
+    return Fit(model, plan, solution.statistics, ladder[0].single and not plan.single)
 
-    if settings.whiten and count > spectrum.rank:
+
+def fit_further(
+    context: Context, settings: FitSettings, before: Statistics | None, previous: Model | None
+) -> tuple[Statistics, Model | None]:
+    """Add the source's rows to `before`. The model is None while there are too few for one."""
+    source, kind = context.source, Triangle if before is None else type(before.summary)
+    if kind not in (Moments, SingleMoments, Triangle) or settings.missing == "mean":
         raise InputError(
-            f"{source.label} has rank {spectrum.rank}, so whitening {count} components would blow "
-            f"rounding noise up into features. Use --components {spectrum.rank}, or drop --whiten."
+            "Rows cannot be added to a fit that fills missing values or used a wide solver. "
+            'Use missing="drop" and solver="tsqr", or fit all the rows at once.'
         )
-    model = _model(statistics, spectrum, count, source, settings, solver, reason, previous)
+    solver: Solver = "tsqr" if kind is Triangle else "covariance"
+    plan = make_plan(source.layout, solver, 1, settings, context.executor.machine())
+    statistics = summarize(context, plan, kind, None, plan.summary_bytes, before)
+    summary = statistics.summary
+    if summary.count <= max(settings.components or 1, settings.ddof) or not summary.squares().any():
+        return statistics, None
+    seen = copy.copy(source)
+    seen.layout = replace(source.layout, rows=statistics.rows)
+    try:
+        solution = decompose(statistics, seen, settings)
+    except Shortfall as shortfall:
+        raise AccuracyError(
+            f'{shortfall.reason.capitalize()}. Start again with solver="tsqr".'
+        ) from None
+    return statistics, finished_model(
+        solution, seen, settings, replace(plan, reason="it adds rows exactly"), previous
+    )
+
+
+def finished_model(
+    solution: Solution, source: Source, settings: FitSettings, plan: Plan, previous: Model | None
+) -> Model:
+    statistics, spectrum, count = solution.statistics, solution.spectrum, solution.count
+    if settings.whiten and count > (rank := spectrum.rank):
+        raise InputError(
+            f"{source.label} has rank {rank}, so whitening {count} components would blow "
+            f"rounding noise up into features. Use --components {rank}, or drop --whiten."
+        )
+    columns, features = spectrum.columns, source.features
+    mean = statistics.summary.mean.moved(np.zeros(len(features)))
+    constant = columns.constant & ~statistics.empty
+    variances, components = spectrum.leading(count, spare=constant)
+    # A score that is a small difference of large terms would lose too much in float32.
+    terms = np.einsum("ij,ij,j->i", components, components, columns.variance / columns.scale**2)
+    deviation = np.sqrt(columns.variance[columns.varying])
+    single = (
+        plan.single
+        and np.all(terms <= _MOST_CANCELLATION * variances)
+        and 1e-15 < deviation.min() <= deviation.max() < 1e15
+    )
+    model = Model(
+        mean=mean.origin,
+        mean_residual=mean.offset,
+        scale=columns.scale,
+        components=orient(components, previous.components if previous else None),
+        explained_variance=variances,
+        explained_variance_ratio=variances / columns.total,
+        spectrum=spectrum.variances,
+        total_variance=columns.total,
+        feature_variance=columns.variance,
+        constant=constant,
+        empty=statistics.empty,
+        n_samples=statistics.summary.count,
+        ddof=settings.ddof,
+        standardize=settings.standardize,
+        whiten=settings.whiten,
+        solver=str(plan.solver),
+        solver_reason=plan.reason,
+        precision="float32" if single else "float64",
+        feature_shape=features.shape,
+        feature_names=features.names,
+        feature_dims=features.dims,
+        feature_coords=features.coords,
+        profile_cuts=np.zeros(0),
+        profile_below=np.zeros(0),
+        profile_rows=0,
+    )
+    return drift.profiled(model, statistics.sample.values)
+
+
+def _point_out(model: Model, source: Source) -> None:
     for mask, fact in (
         (model.empty, "No values, so left out"),
         (model.constant, "Constant, so contributing nothing"),
     ):
         if mask.any():
-            monitor().note(f"{fact}: {_columns(source, mask)}.")
-    _note_dominance(model)
-    return Fit(drift.profiled(model, statistics.sample.values), plan)
-
-
-def _column_means(context: Context, plan: Plan) -> Array | None:
-    if context.settings.missing != "mean":
-        return None
-    work, width = Counting(context.source.features), len(context.source.features)
-    census = context.summarize("Averaging", work, plan, "census", 16 * width)
-    # Zero where nothing is missing: saved summaries then outlive a change of those means.
-    return np.where(census.counts < context.source.rows, census.means, 0)
-
-
-def _summarize(context: Context, plan: Plan, solver: Solver, fill: Array | None) -> Statistics:
-    source, missing = context.source, context.settings.missing
-    width = len(source.features)
-    no_sample = Sample.empty(drift.sample_rows(width), source.rows)
-    work = Summarizing(
-        SUMMARIES[solver].empty(width), no_sample, plan.tile_rows, source.features, missing, fill
-    )
-    key = [solver, missing, digest(fill).hex()]
-    return context.summarize("Summarizing", work, plan, key, plan.summary_bytes + 4096)
-
-
-def _decompose(statistics: Statistics, source: Source, settings: FitSettings) -> Spectrum:
-    summary, empty = statistics.summary, statistics.empty
-    if empty.all():
-        raise InputError(
-            f"{source.label} has no values: all are missing. Check the job that writes it."
-        )
-    check_shape(source, settings, summary.count, int(np.sum(~empty)))
-    mean = np.abs(summary.mean.origin) + np.abs(summary.mean.offset)
-    vanishing = (summary.squares() < _SMALLEST**2) & (mean > 0) & (mean < _SMALLEST)
-    if vanishing.any() and (settings.standardize or summary.squares().max() < _SMALLEST):
-        raise InputError(
-            f"In {source.label}, the values of {_columns(source, vanishing)} are below "
-            f"{_SMALLEST:.0e}, too small to square. Rescale them."
-        )
-    spectrum = Spectrum.of(
-        summary, source.dtype, standardize=settings.standardize, ddof=settings.ddof
-    )
-    if not spectrum.rank:
-        raise InputError(
-            f"Every feature of {source.label} is constant, so it has no components. Check the "
-            "job that writes it."
-        )
-    return spectrum
-
-
-def _model(
-    statistics: Statistics,
-    spectrum: Spectrum,
-    count: int,
-    source: Source,
-    settings: FitSettings,
-    solver: Solver,
-    reason: str,
-    previous: Model | None,
-) -> Model:
-    summary, features = statistics.summary, source.features
-    mean = summary.mean.moved(np.zeros(len(features)))
-    variances, components = spectrum.leading(count, spare=spectrum.constant & ~statistics.empty)
-    no_profile: dict[str, Any] = {
-        "profile_cuts": np.zeros(0),
-        "profile_below": np.zeros(0),
-        "profile_rows": 0,
-    }
-    return Model(
-        mean=mean.origin,
-        mean_residual=mean.offset,
-        scale=spectrum.scale,
-        components=orient(components, previous.components if previous else None),
-        explained_variance=variances,
-        explained_variance_ratio=variances / spectrum.total,
-        spectrum=spectrum.variances,
-        total_variance=spectrum.total,
-        feature_variance=np.maximum(summary.squares(), 0) / (summary.count - settings.ddof),
-        constant=spectrum.constant & ~statistics.empty,
-        empty=statistics.empty,
-        n_samples=summary.count,
-        ddof=settings.ddof,
-        standardize=settings.standardize,
-        whiten=settings.whiten,
-        solver=solver,
-        solver_reason=reason,
-        feature_shape=features.shape,
-        feature_names=features.names,
-        feature_dims=features.dims,
-        **no_profile,
-    )
-
-
-def _columns(source: Source, mask: Array) -> str:
-    names = [source.features.name(column) for column in np.flatnonzero(mask).tolist()]
-    return f"column{'s' * (len(names) > 1)} {listed(names)}"
-
-
-def _note_dominance(model: Model) -> None:
+            monitor().note(f"{fact}: {describe_columns(source, mask)}.")
     shares = model.feature_variance / model.feature_variance.sum()
-    if not model.standardize and model.n_features > 2 and shares.max() >= 0.9:
+    # Of two columns, one often holds most.
+    if (
+        not model.standardize
+        and model.n_features > 1
+        and shares.max() >= (0.9 if model.n_features > 2 else 0.99)
+    ):
+        name = model.features.describe(int(shares.argmax())).removeprefix("column ")
         monitor().note(
-            f"{model.features.describe(int(shares.argmax())).replace('c', 'C', 1)} alone holds "
-            f"{shares.max():.1%} of the variance. If the features have different units, use "
-            "--standardize; if it is not a feature, --keep it."
+            f"Column {name} alone holds {shares.max():.1%} of the variance. If the features have "
+            "different units, use --standardize; if it is not a feature, --keep it."
         )

@@ -12,9 +12,10 @@ from dpca.errors import AccuracyError, InputError, counted
 from dpca.model import Model
 from dpca.monitor import monitor
 from dpca.planner import Plan
-from dpca.settings import TransformSettings
+from dpca.settings import WriteSettings
 from dpca.stages import reuse
-from dpca.stages.projecting import Projection, check_scores, output_format, project
+from dpca.stages.checking import check_scores
+from dpca.stages.projecting import Projection, Projector, output_format
 from dpca.stages.publishing import publish
 from dpca.stages.session import Session
 from dpca.storage import Location
@@ -24,37 +25,57 @@ from dpca.store.writer import writer_type
 
 
 @contextmanager
-def writing(session: Session, location: Location, settings: TransformSettings) -> Iterator[Job]:
-    dest, source = Destination(location), session.source
+def writing(
+    session: Session, location: Location, settings: WriteSettings, stem: str = "scores"
+) -> Iterator[Job]:
+    """Hold `location`, for versions that store `stem`: scores, or reconstructed rows."""
+    dest, source, context = Destination(location), session.source, session.context
     check_apart(source.location, location)
     dest.check()
     writer_type(output_format(source, settings)).check(source, settings.vector_column)
-    session.context.shelf, session.witnesses["DEST"] = dest.summaries, dest.witness
+    context.shelf, context.scratch, session.witnesses["DEST"] = (
+        dest.summaries,
+        dest.scratch,
+        dest.witness,
+    )
     # The workers stop before the destination is let go.
-    with dest.held(), closing(session.context.executor):
+    with dest.held(), closing(context.executor):
+        job = Job(session, dest, settings)
+        if job.previous and job.previous.stem != stem:
+            raise InputError(
+                f"{location} holds {job.previous.values_location.name}, which its readers expect. Use another DEST."
+            )
         try:
-            yield Job(session, dest, settings)
+            yield job
         except InputError:
             session.check_source()  # a writer at work is the likelier cause
             raise
 
 
 class Job:
-    def __init__(self, session: Session, dest: Destination, settings: TransformSettings) -> None:
+    def __init__(self, session: Session, dest: Destination, settings: WriteSettings) -> None:
         self._session, self._dest, self._settings = session, dest, settings
+        self._projector = Projector(session.context, settings, dest)
         self.previous = Result.find(dest.location)
+
+    def _standing(self, model: Model) -> Result | None:
+        """The previous version, if it holds what this run would write for the same rows."""
+        previous, source = self.previous, self._session.source
+        return (
+            previous
+            if previous and reuse.scores_stand(source, self._settings, model, previous)
+            else None
+        )
 
     def project_with(self, model: Model) -> Projection | Result:
         """Project with a kept model: only the new rows if that is enough.
 
         With no new rows, the result is the previous version.
         """
-        session, source, base = self._session, self._session.source, self.previous
-        if base and not reuse.scores_stand(source, self._settings, model, base):
-            base = None
+        session, source, base = self._session, self._session.source, self._standing(model)
         if base and base.run["source"]["fingerprint"] == source.fingerprint:
             return _up_to_date(base)
-        plan = session.context.plan(None, model.n_components)
+        plan = session.context.plan_writing(model.n_components)
         if base and not (
             session.holds(old := base.manifest["source"], plan) and source.put_first(old)
         ):
@@ -70,30 +91,35 @@ class Job:
             )
         plan = replace(plan, layout=source.layout)
         session.begin(plan)
-        return self.project(model, plan, is_own_fit=False, base=base)
+        return self.project(model, plan, "append" if base else "project", base)
 
     def project(
-        self, model: Model, plan: Plan, *, is_own_fit: bool, base: Result | None = None
+        self, model: Model, plan: Plan, action: str, base: Result | None = None
     ) -> Projection:
-        arguments = (
-            self._session.context,
-            self._settings,
-            self._dest,
-            model,
-            plan,
-            is_own_fit,
-            base,
+        return self._session.stage(
+            "Project", partial(self._projector.project, model, plan, action, base)
         )
-        return self._session.stage("Project", partial(project, *arguments))
 
-    def publish(self, projection: Projection, **facts: Any) -> Result:
+    def reconstruct(self, model: Model, from_scores: bool) -> Projection | Result:
+        session, base = self._session, self._standing(model)
+        is_same_job = base and (base.run["action"] == "reconstruct") == from_scores
+        if base and is_same_job and base.run["source"]["fingerprint"] == session.source.fingerprint:
+            return _up_to_date(base)
+        session.begin(plan := session.context.plan_writing(model.n_features))
+        return session.stage(
+            "Reconstruct", partial(self._projector.reconstruct, model, plan, from_scores)
+        )
+
+    def publish(self, outcome: Projection | Result, **facts: Any) -> Result:
         """Check the draft, and commit it. `facts` join the record of the run."""
+        if isinstance(outcome, Result):
+            return outcome
         session = self._session
         facts |= {
-            "checks": session.stage("Check", partial(self._check, projection)),
+            "checks": session.stage("Check", partial(self._check, outcome)),
             "seconds": session.seconds,
         }
-        arguments = (session.context, self._settings, self._dest, projection, session.mark, facts)
+        arguments = (session.context, self._settings, self._dest, outcome, session.mark, facts)
         return replace(session.stage("Publish", partial(publish, *arguments)), is_new=True)
 
     def _check(self, projection: Projection) -> dict[str, Any]:

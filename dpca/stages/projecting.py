@@ -1,21 +1,21 @@
-"""From a model to a checked draft of a version: its scores, and the files that describe them."""
+"""From a model to a draft of a version: its scores, and what was learned in writing them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from dpca import drift
-from dpca.engine import reduce_blocks
-from dpca.errors import AccuracyError
-from dpca.linalg import ROUNDING, Counts, Sample, tolerance
+from dpca.linalg import Counts, Sample
 from dpca.model import Model, score_dtype
 from dpca.passes.context import Context
-from dpca.passes.scoring import Scoring, Tally
+from dpca.passes.highlights import Highlights
+from dpca.passes.scoring import Reconstructing, Scoring, Tally
+from dpca.passes.writing import Writing, Written
 from dpca.planner import Plan
-from dpca.settings import SCORE_OPTIONS, TransformSettings
+from dpca.planner.plan import sample_rows
+from dpca.settings import SCORE_OPTIONS, WriteSettings
 from dpca.sources import Features, Source, digest
 from dpca.store.destination import Destination, Draft
 from dpca.store.packing import packable, unpack
@@ -33,129 +33,114 @@ class History:
     gaps: int
     absent_chunks: int
     dropped: int
+    highlights: Highlights
     since_fit: Counts | None
     """Samples of the rows that came after the fit."""
 
 
 @dataclass(frozen=True)
 class Projection:
+    action: str
+    """fit, project, append, reconstruct or denoise."""
     model: Model
     draft: Draft
     writer: Writer
-    tally: Tally
-    history: History
-    drift: dict[str, Any] | None
-    is_own_fit: bool
+    written: Written
     base: Result | None
     """The version that is appended to."""
+    history: History | None = None
+    drift: dict[str, Any] | None = None
 
 
-def output_format(source: Source, settings: TransformSettings) -> str:
+def output_format(source: Source, settings: WriteSettings) -> str:
     return settings.format or ("parquet" if source.is_table else "zarr")
 
 
-def project(
-    context: Context,
-    settings: TransformSettings,
-    dest: Destination,
-    model: Model,
-    plan: Plan,
-    is_own_fit: bool,
-    base: Result | None,
-) -> Projection:
-    """Write the scores of the rows that `base` lacks: of all rows, if there is none."""
-    source, first_new = context.source, base.rows if base else 0
-    piece_rows = base.run["scores"]["piece_rows"] if base else plan.piece_rows(model.n_components)
-    options = [getattr(settings, name) for name in SCORE_OPTIONS]
-    job = [
-        source.fingerprint,
-        model.id,
-        options,
-        is_own_fit,
-        first_new,
-        piece_rows,
-        plan.batch_rows,
-    ]
-    draft = dest.draft(digest(*job, source.location is None and dest.witness.read()).hex(), base)
-    writer = writer_type(output_format(source, settings))(
-        draft.folder,
-        "scores",
-        Features((model.n_components,), tuple(model.component_names), ("component",)),
-        score_dtype(source.dtype),
-        piece_rows,
-        source.carried,
-        source.partition_keys,
-        source.sample_dim,
-        settings.vector_column,
-    )
-    no_sample = Sample.empty(drift.sample_rows(model.n_features), source.rows - first_new)
-    work = Scoring(model, writer, settings.missing, first_new, no_sample, not is_own_fit)
-    blocks = source.blocks(plan.edges_from(first_new, writer.chunk_rows))
-    saving = context.saving(dest.progress, [job, draft.version], 4096 + 32 * model.n_features)
-    reduced = reduce_blocks("Projecting", work, source, blocks, plan, context.executor, saving)
-    context.rows_read["scores"] += reduced.rows_read
-    tally = reduced.value
+@dataclass(frozen=True)
+class Projector:
+    context: Context
+    settings: WriteSettings
+    dest: Destination
 
-    before = (base and unpack((base.location / HISTORY).read())) or History(0, 0, 0, None)
-    verdict, since_fit = None, before.since_fit
-    if len(tally.sample.tickets):
-        batch = drift.count(model, tally.sample.values)
-        since_fit = batch if since_fit is None else since_fit.merge(batch)
-        verdict = drift.judge(model, tally.sums, batch, since_fit)
-    history = History(
-        before.gaps + tally.gaps,
-        before.absent_chunks + tally.absent_chunks,
-        before.dropped + tally.rows - tally.sums.rows,
-        since_fit,
-    )
-    return Projection(model, draft, writer, tally, history, verdict, is_own_fit, base)
+    def project(self, model: Model, plan: Plan, action: str, base: Result | None) -> Projection:
+        """Write the scores of the rows that `base` lacks: of all rows, if there is none."""
+        rows, first_new = self.context.source.rows, base.rows if base else 0
+        no_sample = Sample.empty(sample_rows(model.n_features), rows - first_new)
+        no_highlights = Highlights.empty(rows)
 
+        def work(writer: Writer) -> Writing:
+            return Scoring(
+                writer,
+                first_new,
+                model,
+                self.settings.missing,
+                action != "fit",
+                no_sample,
+                no_highlights,
+            )
 
-def check_scores(projection: Projection, source: Source) -> dict[str, Any]:
-    expected = source.rows - (projection.base.rows if projection.base else 0)
-    if projection.tally.rows != expected:
-        raise _failed(
-            source, f"{projection.tally.rows:,} rows were projected instead of {expected:,}"
+        columns = Features((model.n_components,), tuple(model.component_names), ("component",))
+        projection = self._write(action, model, plan, base, "scores", columns, work)
+        tally: Tally = projection.written.tally
+        before = (base and unpack((base.location / HISTORY).read())) or History(
+            0, 0, 0, no_highlights, None
         )
-    return {"rows": expected} | (_check_fit(projection, source) if projection.is_own_fit else {})
-
-
-def _check_fit(projection: Projection, source: Source) -> dict[str, Any]:
-    """The scores are a second, independent measurement of the variances."""
-    model, sums, accuracy = projection.model, projection.tally.sums, tolerance(source.dtype)
-    if sums.rows != model.n_samples:
-        raise _failed(source, f"it had {model.n_samples:,} complete rows, then {sums.rows:,}")
-    claimed, measured = model.explained_variance, sums.score_squares / (sums.rows - model.ddof)
-    # Below this an SVD of the rows is no more certain.
-    noise = ROUNDING * np.sqrt(model.total_variance) * 4 + _constant_wobble(model)
-    allowed = accuracy * claimed + noise * (2 * np.sqrt(claimed) + noise)
-    error = np.abs(measured - claimed)
-    if not np.all(error <= allowed):
-        worst = int(np.argmax(np.nan_to_num(error / allowed, nan=np.inf)))
-        raise _failed(
-            source,
-            f"the scores of component {worst + 1} have variance {measured[worst]:.12g}, and the "
-            f"model says {claimed[worst]:.12g}",
+        verdict, since_fit = None, before.since_fit
+        if len(tally.sample.tickets):
+            batch = drift.count(model, tally.sample.values)
+            since_fit = batch if since_fit is None else since_fit.merge(batch)
+            verdict = drift.judge(model, tally.sums, batch, since_fit)
+        history = History(
+            before.gaps + tally.gaps,
+            before.absent_chunks + tally.absent_chunks,
+            before.dropped + projection.written.rows - tally.sums.rows,
+            before.highlights.merge(tally.highlights),
+            since_fit,
         )
-    resolved = allowed < 2 * accuracy * claimed
-    return {
-        "variance_error": float(np.max(error[resolved] / claimed[resolved], initial=0)),
-        "variance_tolerance": accuracy,
-    }
+        return replace(projection, history=history, drift=verdict)
 
+    def reconstruct(self, model: Model, plan: Plan, from_scores: bool) -> Projection:
+        def work(writer: Writer) -> Writing:
+            return Reconstructing(writer, 0, model, self.settings.missing, from_scores)
 
-def _constant_wobble(model: Model) -> float:
-    """A feature that was judged constant may still differ in its last bit."""
-    return float(
-        np.sqrt(
-            model.feature_variance[model.constant]
-            @ np.any(model.components[:, model.constant], axis=0)
+        action = "reconstruct" if from_scores else "denoise"
+        return self._write(action, model, plan, None, "reconstructed", model.features, work)
+
+    def _write(
+        self,
+        action: str,
+        model: Model,
+        plan: Plan,
+        base: Result | None,
+        stem: str,
+        columns: Features,
+        work: Callable[[Writer], Writing],
+    ) -> Projection:
+        context, settings, source = self.context, self.settings, self.context.source
+        first_new = base.rows if base else 0
+        piece_rows = base.run["scores"]["piece_rows"] if base else plan.piece_rows(len(columns))
+        options = [getattr(settings, name) for name in SCORE_OPTIONS]
+        rows = source.fingerprint or self.dest.witness.read()  # rows in memory are never met again
+        job = digest(rows, model.id, options, action, first_new, piece_rows, plan.batch_rows).hex()
+        draft = self.dest.draft(job, base)
+        writer = writer_type(output_format(source, settings))(
+            draft.folder,
+            stem,
+            columns,
+            score_dtype(source.dtype),
+            piece_rows,
+            source.carried,
+            source.partition_keys,
+            source.sample_dim,
+            settings.vector_column,
         )
-    )
-
-
-def _failed(source: Source, finding: str) -> AccuracyError:
-    return AccuracyError(
-        f"The second reading of {source.label} disagrees with the first: {finding}. Nothing was "
-        "published. Make sure that the source gives the same rows each time, then run again."
-    )
+        edges = plan.edges_from(first_new, writer.chunk_rows)
+        saving = context.saving(
+            self.dest.progress, [job, draft.version], 8192 + 32 * model.n_features
+        )
+        label = "Projecting" if stem == "scores" else "Reconstructing"
+        reduced = context.over_rows(
+            label, work(writer), replace(plan, is_chain=False), edges, saving
+        )
+        context.rows_read["scores"] += reduced.read
+        return Projection(action, model, draft, writer, reduced.value, base)

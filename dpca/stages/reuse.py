@@ -6,14 +6,12 @@ from collections.abc import Iterable
 
 from dpca.errors import InputError, listed
 from dpca.model import Model
-from dpca.settings import FEATURE_OPTIONS, MODEL_OPTIONS, SCORE_OPTIONS, Settings, TransformSettings
+from dpca.settings import FEATURE_OPTIONS, MODEL_OPTIONS, SCORE_OPTIONS, Settings, WriteSettings
 from dpca.sources import Source
 from dpca.store.result import Result
 
 
-def _changed(
-    names: Iterable[str], settings: TransformSettings, before: dict[str, object]
-) -> list[str]:
+def _changed(names: Iterable[str], settings: WriteSettings, before: dict[str, object]) -> list[str]:
     now = settings.public()
     return [name for name in names if name in now and now[name] != before.get(name, now[name])]
 
@@ -71,9 +69,7 @@ def model_stands(source: Source, settings: Settings, previous: Result) -> bool:
     return not changed and not is_stale
 
 
-def scores_stand(
-    source: Source, settings: TransformSettings, model: Model, previous: Result
-) -> bool:
+def scores_stand(source: Source, settings: WriteSettings, model: Model, previous: Result) -> bool:
     """Whether the previous scores are what this run would write for the same rows, and all there."""
     run = previous.run
     if source.location is None or (run["model"], run["source"]["meaning"]) != (
@@ -85,3 +81,8 @@ def scores_stand(
         return False
     sizes = {entry.name: entry.size for entry in previous.location.files()}
     return all(sizes.get(name) == size for name, (size, _) in previous.manifest["files"].items())
+
+
+def worth_trying_single(previous: Result | None) -> bool:
+    """Where float32 products fell short once, trying them again would likely waste a pass."""
+    return not (previous and previous.run["fit"] and previous.run["fit"]["needed_float64"])

@@ -5,37 +5,37 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from dpca.engine import Executor, executor_for
 from dpca.errors import SourceChangedError
 from dpca.model import Model
 from dpca.monitor import monitor
 from dpca.passes.context import Context
-from dpca.planner import Plan, first_solver
+from dpca.planner import Plan, ladder
 from dpca.settings import FitSettings, ReadSettings
-from dpca.sources import Features, Mark, open_source
-from dpca.stages.fitting import Fit, check_shape, fit_model
+from dpca.solvers import check_shape
+from dpca.sources import Mark, Source
+from dpca.stages.fitting import Fit, fit_model
 from dpca.storage import Location
 
 T = TypeVar("T")
 
 
 @contextmanager
-def reading(
-    data: Any, settings: ReadSettings, expected: Features | None = None
-) -> Iterator[Session]:
+def reading(opening: Callable[[], Source], settings: ReadSettings) -> Iterator[Session]:
     with closing(executor_for(settings)) as executor:
-        yield Session(data, settings, expected, executor)
+        yield Session(opening, settings, executor)
 
 
 class Session:
     def __init__(
-        self, data: Any, settings: ReadSettings, expected: Features | None, executor: Executor
+        self, opening: Callable[[], Source], settings: ReadSettings, executor: Executor
     ) -> None:
         self.seconds: dict[str, float] = {}
-        self.source = self.stage("Open", partial(open_source, data, settings, expected))
+        self.source = self.stage("Open", opening)
         for note in self.source.describe():
             monitor().note(note)
         self.context = Context(self.source, settings, executor)
@@ -52,17 +52,25 @@ class Session:
         self.seconds[name.lower()] = round(spent, 3)
         return value
 
-    def plan_fit(self, settings: FitSettings) -> tuple[Plan, str]:
-        """What a fit would try first, and why."""
+    def ladder(self, settings: FitSettings) -> list[Plan]:
+        """What a fit would try, in turn."""
         check_shape(self.source, settings, self.source.rows, len(self.source.features))
-        solver, reason = first_solver(self.source.layout, settings.solver)
-        return self.context.plan(solver, settings.components), reason
+        return ladder(self.source.layout, settings, self.context.executor.machine())
 
-    def fit(self, settings: FitSettings, earlier: Model | None) -> Fit:
+    def fit(self, settings: FitSettings, earlier: Model | None, *, single: bool = True) -> Fit:
+        """Signs follow `earlier`. Unless `single`, float32 products are not even tried."""
+
         def work() -> Fit:
             self.source.put_first([])
-            self.begin(self.plan_fit(settings)[0])
-            return fit_model(self.context, settings, earlier)
+            plans = self.ladder(settings)
+            if not single:
+                plans = [
+                    replace(p, single=False)
+                    for p in plans
+                    if not (p.single and p.solver == "covariance")
+                ]
+            self.begin(plans[0])
+            return fit_model(self.context, settings, plans, earlier)
 
         return self.stage("Fit", work)
 

@@ -21,6 +21,12 @@ def _attributes(column: pa.Field) -> dict[str, Any]:
     return {k: v for k, v in stored.items() if k not in _ABOUT_OTHER_ARRAYS and v == v}
 
 
+def is_coded(column: pa.Field) -> bool:
+    """Whether its numbers stand for dates, or are packed."""
+    attributes = _attributes(column)
+    return " since " in str(attributes.get("units")) or Packing.of(attributes) is not None
+
+
 def to_zarr(column: pa.Field, table: pa.Table | None) -> tuple[Array, dict[str, Any]]:
     """The values of `column` in `table`, if there is one, and the attributes that explain them."""
     cells = pa.nulls(0, column.type) if table is None else table[column.name].combine_chunks()
@@ -58,7 +64,7 @@ def to_zarr(column: pa.Field, table: pa.Table | None) -> tuple[Array, dict[str, 
 
 def to_parquet(column: pa.Field, table: pa.Table) -> tuple[pa.Field, Any]:
     cells, attributes = table[column.name], _attributes(column)
-    if " since " not in str(attributes.get("units")) and Packing.of(attributes) is None:
+    if not is_coded(column):
         return column.remove_metadata() if ATTRIBUTES_KEY in (
             column.metadata or {}
         ) else column, cells

@@ -53,6 +53,7 @@ class Destination:
         self.summaries = Shelf(self._work / "summaries")
         self.progress = Shelf(self._work / "progress")
         """Tallies of the parts of the drafts that are finished."""
+        self.scratch = self._work / "staged"
         self.witness = self._work / "run"
         """Its contents are this run's alone, so a worker that reads them sees this very folder."""
         self._confirm: Callable[[], None] = lambda: None
@@ -82,6 +83,7 @@ class Destination:
         with hold(location, location / WORK / "lock") as self._confirm:
             try:
                 self.finish_commit()
+                self.scratch.remove()
                 self.witness.write(uuid.uuid4().hex.encode())
                 yield
             except (InputError, AccuracyError, SourceChangedError) as error:
@@ -136,6 +138,7 @@ class Destination:
             if child.name.startswith("draft-") or child.name.endswith(PARTIAL_SUFFIX):
                 (self._work / child.name).remove()
         self.progress.folder.remove()
+        self.scratch.remove()
         self._claims.remove()
 
     def commit(self, draft: Draft, names: Sequence[str], rows: int, keep: int | None) -> None:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import io
 import json
-import zipfile
 from dataclasses import fields
 from typing import Any, TypeVar
 
 import numpy as np
 
-from dpca.linalg import SUMMARIES, Counts, Mean, Sample
+from dpca.linalg import Counts, Diagonal, Mean, Moments, Sample, SingleMoments, Triangle
+from dpca.model.files import NPZ_ERRORS
 
 T = TypeVar("T", bound=type)
 
 FORMAT = 1
 
 _types: dict[str, Any] = {
-    kind.__name__: kind for kind in (*SUMMARIES.values(), Counts, Mean, Sample)
+    kind.__name__: kind
+    for kind in (Moments, SingleMoments, Triangle, Diagonal, Counts, Mean, Sample)
 }
 
 
@@ -60,5 +61,5 @@ def unpack(data: bytes | None) -> Any | None:
             if file["format"] > FORMAT:
                 return None
             return json.loads(file["outline"].tobytes(), object_hook=rebuilt)
-    except (ValueError, KeyError, TypeError, OSError, EOFError, RuntimeError, zipfile.BadZipFile):
+    except NPZ_ERRORS:
         return None

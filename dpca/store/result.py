@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from dpca.errors import InputError, listed
-from dpca.model import Model
+from dpca.model import Model, read_model
 from dpca.storage import Location
 
 FORMAT = 1
@@ -87,8 +87,13 @@ class Result:
         return str(self.run["scores"]["format"])
 
     @property
-    def scores_location(self) -> Location:
-        return self.location / f"scores.{self.format}"
+    def stem(self) -> str:
+        """What the version stores: scores, or reconstructed rows."""
+        return str(self.run["scores"]["name"])
+
+    @property
+    def values_location(self) -> Location:
+        return self.location / f"{self.stem}.{self.format}"
 
     @property
     def drift(self) -> Mapping[str, Any] | None:
@@ -97,8 +102,7 @@ class Result:
 
     @cached_property
     def model(self) -> Model:
-        file = self.location / "model.npz"
-        return Model.from_bytes(file.read() or b"", str(file))
+        return read_model(self.location / "model.npz")
 
     @cached_property
     def manifest(self) -> Mapping[str, Any]:
@@ -110,12 +114,24 @@ class Result:
     @cached_property
     def scores(self) -> Any:
         """A lazy Dask array (rows, components), in the order of the source."""
-        from dpca.store.reading import lazy_scores
+        return self._lazy("scores")
 
-        return lazy_scores(self)
+    @cached_property
+    def reconstructed(self) -> Any:
+        """Of a version that `reconstruct` wrote: a lazy Dask array of rows in their first shape."""
+        return self._lazy("reconstructed").reshape(self.rows, *self.model.feature_shape)
+
+    def _lazy(self, stem: str) -> Any:
+        from dpca.store.reading import lazy_rows, values_source
+
+        if stem != self.stem:
+            raise InputError(
+                f"{self.location} holds {self.values_location.name}. Use .{self.stem}."
+            )
+        return lazy_rows(values_source(self))
 
     def to_pandas(self) -> Any:
-        """The carried columns and the scores as one data frame, in memory."""
-        from dpca.store.reading import scores_frame
+        """The carried columns and the values as one data frame, in memory."""
+        from dpca.store.reading import to_frame, values_source
 
-        return scores_frame(self)
+        return to_frame(values_source(self))

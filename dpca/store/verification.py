@@ -33,7 +33,7 @@ def verify_version(place: Location) -> int:
     faults += [
         f"{entry.name} is not one of its files"
         for entry in folder.files()
-        if entry.name.startswith("scores.parquet/")
+        if entry.name.startswith(f"{result.stem}.parquet/")
         and entry.name.endswith(".parquet")
         and entry.name not in files
     ]

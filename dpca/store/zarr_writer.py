@@ -18,7 +18,7 @@ from dpca.store.manifest import Files, put
 from dpca.store.writer import Piece, Writer
 
 _BLOSC = {"cname": "lz4", "clevel": 5, "blocksize": 0}
-_TAKEN = ("scores", "component", "zarr.json", "", ".", "..")
+_TAKEN = ("scores", "reconstructed", "component", "zarr.json", "", ".", "..")
 
 
 class ZarrWriter(Writer):

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
-import weakref
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock
 
 from dpca.errors import InputError
 from dpca.settings import ReadSettings
@@ -24,8 +18,7 @@ from dpca.sources.parquet import ParquetFile, ParquetPart, parquet_part
 from dpca.sources.roles import Roles, is_identifier
 from dpca.sources.tables import TableSource, assigner, table_source
 from dpca.storage import LocalLocation
-
-_PREFIX = "dpca-csv-"
+from dpca.storage.temporary import TemporaryFolder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,22 +27,10 @@ class StagedPart(ParquetPart):
         return f"line {next(self.read([LINE], row, row + 1, 2**16))[LINE][0]} of {self.label}"
 
 
-class Staging:
-    """A temporary folder that goes with this object, or with the next run if this one is killed."""
-
-    def __init__(self) -> None:
-        for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/lock"):
-            with suppress(OSError), FileLock(lock, timeout=0):
-                shutil.rmtree(lock.parent)
-        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
-        self._lock = FileLock(self.path / "lock", thread_local=False).acquire()
-        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
-
-
 def open_csv(listing: Listing, settings: ReadSettings, expected: Features | None) -> TableSource:
-    label, staging = str(listing.location), Staging()
+    label, staging = str(listing.location), TemporaryFolder()
     assign = assigner(settings, expected, label)
-    with LocalLocation(str(staging.path), f"{staging.path} (set by TMPDIR)").explaining("write"):
+    with staging.location.explaining("write"):
         parsed = {
             entry: file
             for index, entry in enumerate(listing.files)

@@ -66,6 +66,7 @@ class ZarrArray(Stored):
         self._fill_is_missing = self._fill != self._fill or (
             packing is not None and self._fill in np.array(packing.missing).astype(self.dtype)
         )
+        self.restageable = self._absent != "drop"  # a copy would forget which rows were absent
         self.may_gain_nan = self._absent == "drop" and self.dtype.kind != "f"
 
         two_axes = parsed.metadata.encode_chunk_key((0, 0))
@@ -97,6 +98,11 @@ class ZarrArray(Stored):
         if (metadata := read_metadata(self.location)) is None:
             raise InputError(f"{self.location} has gone. Restore it.")
         return ZarrArray(self.location, metadata, self._absent)
+
+    def restaged(self, axis: int, batch_rows: int, folder: Location) -> Any:
+        from dpca.sources.zarr.restaging import Restaged
+
+        return Restaged(self, axis, batch_rows, folder)
 
     def as_coordinate(self) -> ZarrArray:
         """This array as labels, which keep their type and have no rows to drop."""
@@ -140,19 +146,18 @@ class ZarrArray(Stored):
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
         return _Slab(self, axis, start, stop)
 
-    def read(self, axis: int, start: int, stop: int) -> tuple[Array, Absence]:
-        """The slab, and what is absent from it."""
+    def read(self, axis: int, bounds: list[tuple[int, int]]) -> tuple[Array, Absence]:
+        """The box `bounds` with `axis` first, and what is absent from it."""
         if self._hides_chunks and self._absent != "fill":
             raise InputError(
                 f"{self.label} has shards inside other codecs, where a lost chunk cannot be seen. "
                 "If it is complete, pass --absent-chunks fill."
             )
-        bounds = [(start, stop) if a == axis else (0, n) for a, n in enumerate(self.shape)]
         out = self._buffer(axis, [high - low for low, high in bounds])
         grid = [
             range(lo // n, -(-hi // n)) for (lo, hi), n in zip(bounds, self.chunks, strict=True)
         ]
-        dropped, absent = np.zeros(stop - start, bool), 0
+        dropped, absent = np.zeros(out.shape[axis], bool), 0
         for index, data in self._files.fetch(list(itertools.product(*grid))):
             in_out, in_chunk = _overlap(index, self.chunks, bounds)
             target = out[in_out]
@@ -211,7 +216,9 @@ class _Slab:
     absence: Absence = (0, None)
 
     def __call__(self) -> Array:
-        values, self.absence = self.array.read(self.axis, self.start, self.stop)
+        bounds = [(0, size) for size in self.array.shape]
+        bounds[self.axis] = (self.start, self.stop)
+        values, self.absence = self.array.read(self.axis, bounds)
         return values
 
 

@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
-import io
 import itertools
-import zipfile
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpca.errors import InputError, counted
-from dpca.linalg import Array, Counts, Rows
+from dpca.linalg import Array, Counts, Rows, is_single, varimax
+from dpca.planner.plan import projection_tile_rows
 from dpca.settings import ReadSettings
 from dpca.sources import Batch, Features, Source, digest, open_source
 from dpca.storage import Address, Location, locate
 from dpca.values import LARGEST, Place, first_true, missing_value, reject_extremes
 
-FORMAT = 1
-_TILE_BYTES = 2**19
-
 
 def score_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(np.float32 if stored.kind == "f" and stored.itemsize <= 4 else np.float64)
+    return np.dtype(np.float32 if is_single(stored) else np.float64)
+
+
+class Tile(NamedTuple):
+    """The complete rows among some that have just been projected."""
+
+    rows: Array
+    """Their places in the batch."""
+    centred: Array
+    offset: Array
+    """(d,) what `centred` still lacks of being centred on the mean."""
+    scores: Array
+    """In float64, and not whitened."""
+    squares: Array
+    """(k,) the sums of the squared scores."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,16 +73,19 @@ class Model:
     whiten: bool
     solver: str
     solver_reason: str
+    precision: str
+    """The arithmetic that is enough for projecting float32 rows: float32 or float64."""
     feature_shape: tuple[int, ...]
     feature_names: tuple[str, ...] | None
     feature_dims: tuple[str, ...] | None
+    feature_coords: str | None
     profile_cuts: Array
     """Quantiles of a sample of the fitted rows, against which drift is judged."""
     profile_below: Array
     profile_rows: int
 
     def __post_init__(self) -> None:
-        for value in self._fields().values():
+        for value in vars(self).values():
             if isinstance(value, np.ndarray):
                 value.flags.writeable = False
 
@@ -93,13 +107,24 @@ class Model:
     def cumulative_ratio(self) -> Array:
         return np.cumsum(self.explained_variance_ratio)
 
-    @property
+    @cached_property
     def component_names(self) -> list[str]:
         return [f"pc{number}" for number in range(1, self.n_components + 1)]
 
+    @cached_property
+    def correlations(self) -> Array:
+        """(k, d) of each component's scores with each feature; zero for one that does not vary."""
+        deviation = np.where(self.constant | self.empty, np.inf, np.sqrt(self.feature_variance))
+        correlations: Array = (
+            self.components * np.sqrt(self.explained_variance)[:, None] * (self.scale / deviation)
+        )
+        return correlations
+
     @property
     def features(self) -> Features:
-        return Features(self.feature_shape, self.feature_names, self.feature_dims)
+        return Features(
+            self.feature_shape, self.feature_names, self.feature_dims, self.feature_coords
+        )
 
     @property
     def profile(self) -> Counts:
@@ -109,7 +134,7 @@ class Model:
     def id(self) -> str:
         """A fingerprint of the projection."""
         parts = (self.mean, self.mean_residual, self.scale, self.components, self.score_scale)
-        return digest(*parts, self.feature_names).hex()
+        return digest(*parts, self.feature_names, self.precision).hex()
 
     @property
     def score_scale(self) -> Array:
@@ -117,51 +142,56 @@ class Model:
         return np.sqrt(self.explained_variance) if self.whiten else np.ones(self.n_components)
 
     @cached_property
-    def _weights(self) -> Array:
-        return np.ascontiguousarray((self.components / self.scale).T)
+    def _weights(self) -> dict[type, Array]:
+        weights = np.ascontiguousarray((self.components / self.scale).T)
+        return {np.float64: weights} | (
+            {np.float32: weights.astype(np.float32)} if self.precision == "float32" else {}
+        )
 
-    def centred(self, values: Array, *, fill: bool) -> Iterator[Array]:
-        """Tiles of `values - mean` (n, d). With `fill`, a missing value is the mean."""
+    def centred(self, values: Array, origin: Array, *, fill: bool) -> Iterator[Array]:
+        """Tiles of `values - origin` (n, d). With `fill`, a missing value is the mean."""
         gaps = self.mean if fill else np.where(self.empty, self.mean, np.nan)
         needed = values.dtype.kind == "f" and (fill or self.empty.any())
-        size = max(256, _TILE_BYTES // (8 * self.n_features))
-        return Rows(values, fill=gaps if needed else None).tiles(self.mean, size)
+        return Rows(values, fill=gaps if needed else None).tiles(
+            origin, projection_tile_rows(self.n_features)
+        )
 
-    def project(
-        self,
-        batch: Batch,
-        out: Array,
-        missing: str,
-        place: Place,
-        observe: Callable[[Array, Array], None] | None = None,
-    ) -> None:
-        """Write the scores of `batch` (n, d) to `out` (n, k).
-
-        `observe` sees each tile's complete rows: centred, and projected but not whitened.
-        """
+    def project(self, batch: Batch, out: Array, missing: str, place: Place) -> Iterator[Tile]:
+        """Write the scores of `batch` (n, d) to `out` (n, k), yielding each tile when it is done."""
         values = batch.values
-        shift, start = self.mean_residual @ self._weights, 0
-        largest = min(LARGEST, float(np.finfo(out.dtype).max))
-        with np.errstate(all="ignore"):
-            for tile in self.centred(values, fill=missing == "mean"):
-                span, start = slice(start, start + len(tile)), start + len(tile)
-                scores = tile @ self._weights
-                scores -= shift
+        kind = np.float32 if self.precision == "float32" and is_single(values.dtype) else np.float64
+        origin, weights, start = self.mean.astype(kind), self._weights[kind], 0
+        offset = (self.mean - origin) + self.mean_residual
+        shift, largest = (
+            offset @ self._weights[np.float64],
+            min(LARGEST, float(np.finfo(out.dtype).max)),
+        )
+        for centred in self.centred(values, origin, fill=missing == "mean"):
+            span, start = slice(start, start + len(centred)), start + len(centred)
+            rows = np.arange(span.start, span.stop)
+            with np.errstate(all="ignore"):
+                scores = centred @ weights - shift
                 out[span] = scores / self.score_scale if self.whiten else scores
-                # A bad value spoils its row's scores, so the rows need no scan of their own.
-                if not np.vdot(scores, scores) < largest**2:
-                    where = partial(_offset, place, batch.start + span.start)
-                    reject_extremes(values[span], self.features, where, largest / self.n_features)
-                    gaps = np.isnan(tile)
-                    complete = ~gaps.any(axis=1)
-                    if batch.dropped is not None:
-                        gaps[batch.dropped[span]] = False
-                    if missing == "error" and gaps.any():
-                        row, column = first_true(gaps)
-                        raise missing_value(where(row), self.features, column)
-                    tile, scores = tile[complete], scores[complete]
-                if observe is not None:
-                    observe(tile, scores)
+                squares = np.einsum("ij,ij->j", scores, scores)
+            # A bad value spoils its row's scores, so the rows need no scan of their own.
+            if not np.all(squares < largest**2):
+                where = partial(_offset, place, batch.start + span.start)
+                reject_extremes(values[span], self.features, where, largest / self.n_features)
+                gaps = np.isnan(centred)
+                complete = ~gaps.any(axis=1)
+                if batch.dropped is not None:
+                    gaps[batch.dropped[span]] = False
+                if missing == "error" and gaps.any():
+                    row, column = first_true(gaps)
+                    raise missing_value(where(row), self.features, column)
+                rows, centred, scores = rows[complete], centred[complete], scores[complete]
+                squares = np.einsum("ij,ij->j", scores, scores)
+            yield Tile(rows, centred, offset, scores, squares)
+
+    def scores_of(self, batch: Batch, missing: str, place: Place, dtype: np.dtype[Any]) -> Array:
+        scores = np.empty((len(batch.values), self.n_components), dtype)
+        deque(self.project(batch, scores, missing, place), maxlen=0)
+        return scores
 
     def transform(self, rows: Any, **options: Any) -> Any:
         """The scores (n, k) of rows in memory: lazy for a Dask array, else a NumPy array.
@@ -188,8 +218,8 @@ class Model:
         for start, stop in itertools.pairwise([*range(0, source.rows, step), source.rows]):
             reader = source.reader(start, stop, step)
             for batch in reader.batches(carry=False):
-                out = scores[batch.start : batch.start + len(batch.values)]
-                self.project(batch, out, missing, reader.place)
+                span = slice(batch.start, batch.start + len(batch.values))
+                scores[span] = self.scores_of(batch, missing, reader.place, scores.dtype)
         return scores
 
     def inverse_transform(self, scores: Any) -> Any:
@@ -204,80 +234,51 @@ class Model:
                 f"The scores are {scores.dtype} of shape {scores.shape}, and the model has "
                 f"{counted(self.n_components, 'component')}. Pass one column of numbers for each."
             )
-        rows = scores @ (self.components * self.score_scale[:, None] * self.scale)
+        rows = (scores * self.score_scale) @ self.components
+        rows *= self.scale
         rows += self.mean_residual
         rows += np.where(self.empty, np.nan, self.mean)
         return rows.astype(score_dtype(scores.dtype), copy=False)
 
-    def _fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    def contribution_table(self) -> Any:
+        """A data frame of each kept component's variance, contribution and cumulative contribution."""
+        columns = {
+            "variance": self.explained_variance,
+            "contribution": self.explained_variance_ratio,
+            "cumulative": self.cumulative_ratio,
+        }
+        return _frame(columns, index=self.component_names)
 
-    def to_bytes(self) -> bytes:
-        file = io.BytesIO()
-        arrays = {name: value for name, value in self._fields().items() if value is not None}
-        np.savez(file, allow_pickle=False, format=FORMAT, **arrays)
-        return file.getvalue()
+    def loadings(self) -> Any:
+        """A data frame of each feature's correlation with each component."""
+        return _frame(self.correlations.T, index=self.feature_names, columns=self.component_names)
+
+    def factors(self, count: int | None = None) -> Any:
+        """A data frame of the first `count` loadings after varimax rotation, and the communalities."""
+        loadings = self.correlations[:count].T
+        names = [f"factor{number}" for number in range(1, loadings.shape[1] + 1)]
+        table = _frame(varimax(loadings), index=self.feature_names, columns=names)
+        return table.assign(communality=np.sum(loadings**2, axis=1))
+
+    def to_sklearn(self) -> Any:
+        """A fitted scikit-learn transformer that gives the same scores and needs no dpca."""
+        from dpca.model.sklearn import to_sklearn
+
+        return to_sklearn(self)
 
     def save(
         self, path: Address | Location, storage_options: Mapping[str, Any] | None = None
     ) -> str | None:
         """Write the model as an .npz file. A model already there is kept, under the name returned."""
-        file, data = locate(path, storage_options), self.to_bytes()
-        earlier, backup = replaceable_model(file), None
-        if earlier is not None and earlier != data:
-            stem = file.name.removesuffix(".npz")
-            backups = (file.parent / f"{stem}.v{number}.npz" for number in itertools.count(1))
-            backup = next(backup for backup in backups if backup.entry() is None)
-            backup.write(earlier, durable=True)
-        file.write(data, durable=True)
-        return None if backup is None else str(backup)
+        from dpca.model.files import save
 
-    @classmethod
-    def from_bytes(cls, data: bytes, label: str) -> Model:
-        try:
-            with np.load(io.BytesIO(data), allow_pickle=False) as file:
-                stored = dict(file)
-            if (version := int(stored.pop("format"))) <= FORMAT:
-                return cls(**{field.name: _restored(field.name, stored) for field in fields(cls)})
-        except (
-            ValueError,
-            KeyError,
-            TypeError,
-            OSError,
-            EOFError,
-            RuntimeError,
-            zipfile.BadZipFile,
-        ):
-            raise InputError(
-                f"{label} is not a dpca model, or is damaged. Restore it or fit again."
-            ) from None
-        raise InputError(f"{label} has format {version}, from a newer dpca. Upgrade dpca.")
+        return save(self, locate(path, storage_options))
 
 
-def _restored(name: str, stored: Mapping[str, Array]) -> Any:
-    if name in ("feature_names", "feature_dims") and name not in stored:
-        return None
-    value = stored[name]
-    if name in ("feature_shape", "feature_names", "feature_dims"):
-        return tuple(value.tolist())
-    return value if value.ndim else value.item()
+def _frame(values: Any, **axes: Any) -> Any:
+    import pandas as pd
 
-
-def replaceable_model(file: Location) -> bytes | None:
-    """The model at `file`, if any. Anything else there is an error, for nothing is overwritten."""
-    if (file.parent / "run.json").entry() is not None:
-        raise InputError(f"{file} is inside a published version. Save the model elsewhere.")
-    if (entry := file.entry()) is None:
-        return None
-    is_zip = not entry.is_folder and file.read(0, 2) == b"PK"
-    data = (file.read() if is_zip else None) or b""
-    try:
-        Model.from_bytes(data, str(file))
-    except InputError:
-        raise InputError(
-            f"{file} exists and is not a dpca model. Choose another file name."
-        ) from None
-    return data
+    return pd.DataFrame(values, **axes)
 
 
 def _offset(place: Place, start: int, row: int) -> str:

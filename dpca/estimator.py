@@ -1,0 +1,158 @@
+"""The pipeline as a scikit-learn transformer."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, validate_data
+
+from dpca.errors import InputError
+from dpca.linalg import Array
+from dpca.model import Model
+from dpca.model.sklearn import fitted_attributes
+from dpca.settings import FitSettings
+from dpca.sources import open_source
+from dpca.stages.fitting import fit_further
+from dpca.stages.session import reading
+from dpca.store.reading import lazy_rows
+
+
+class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """Exact PCA of NumPy, pandas, Dask or Zarr input, in memory or out of core.
+
+    `n_components` is a count, a fraction of the variance to retain, or None for all. The other
+    parameters are dpca's settings. The fitted attributes are those of scikit-learn's PCA, with
+    `scale_`, and `model_`, the `dpca.Model`.
+    """
+
+    def __init__(
+        self,
+        n_components: float | None = 0.9,
+        *,
+        standardize: bool = False,
+        whiten: bool = False,
+        ddof: int = 1,
+        solver: str = "auto",
+        missing: str = "error",
+        memory: int | str | None = None,
+        workers: int | None = None,
+        scheduler: str | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.standardize = standardize
+        self.whiten = whiten
+        self.ddof = ddof
+        self.solver = solver
+        self.missing = missing
+        self.memory = memory
+        self.workers = workers
+        self.scheduler = scheduler
+
+    def fit(self, X: Any, y: object = None) -> Self:
+        with self._reading(X, reset=True, least=2) as session:
+            fitted = session.fit(self._settings(session.source.rows), None)
+            session.check_source()
+        self._statistics = fitted.statistics
+        return self._adopt(fitted.model)
+
+    def partial_fit(self, X: Any, y: object = None) -> Self:
+        """Add a batch of any size. The result is that of `fit` on all the batches so far.
+
+        The estimator counts as fitted once they hold enough rows for `n_components`.
+        """
+        before = getattr(self, "_statistics", None)
+        with self._reading(X, reset=before is None, least=1) as session:
+            settings = self._settings(session.source.rows + (before.rows if before else 0))
+            self._statistics, model = fit_further(
+                session.context, settings, before, getattr(self, "model_", None)
+            )
+        self.n_samples_seen_ = self._statistics.summary.count
+        return self if model is None else self._adopt(model)
+
+    def transform(self, X: Any) -> Any:
+        """The scores: a lazy Dask array for a Dask array, a Zarr array or a path."""
+        check_is_fitted(self)
+        if not _is_out_of_core(X):
+            X = self._validated(X, reset=False, least=1)
+        elif not hasattr(X, "numblocks"):
+            X = lazy_rows(open_source(X, FitSettings(), self.model_.features))
+        return self.model_.transform(X, missing=self.missing)
+
+    def inverse_transform(self, X: Any) -> Any:
+        check_is_fitted(self)
+        return self.model_.inverse_transform(X)
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        check_is_fitted(self)
+        _check_feature_names_in(self, input_features, generate_names=False)
+        return np.array(self.model_.component_names, object)
+
+    def _reading(self, X: Any, *, reset: bool, least: int) -> Any:
+        settings = FitSettings.parse(self._options())
+        if not _is_out_of_core(X):
+            return reading(
+                partial(open_source, self._validated(X, reset=reset, least=least), settings),
+                settings,
+            )
+
+        def opening() -> Any:
+            source = open_source(X, settings)
+            if reset:
+                self.__dict__.pop("feature_names_in_", None)
+                self.n_features_in_ = len(source.features)
+            elif len(source.features) != self.n_features_in_:
+                raise InputError(
+                    f"X has {len(source.features)} features, but PCA is expecting {self.n_features_in_}."
+                )
+            return source
+
+        return reading(opening, settings)
+
+    def _validated(self, X: Any, *, reset: bool, least: int) -> Any:
+        finite = self.missing == "error" or "allow-nan"
+        return validate_data(
+            self, X, reset=reset, ensure_all_finite=finite, ensure_min_samples=least
+        )
+
+    def _options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.get_params().items() if name != "n_components"}
+
+    def _settings(self, rows: int) -> FitSettings:
+        wanted = self.n_components
+        if wanted is None:
+            wanted = max(1, min(rows - 1, self.n_features_in_))
+        return FitSettings.parse(
+            self._options(), {"components" if isinstance(wanted, Integral) else "threshold": wanted}
+        )
+
+    def _adopt(self, model: Model) -> Self:
+        if hasattr(self, "feature_names_in_") and not model.feature_names:
+            model = replace(model, feature_names=tuple(self.feature_names_in_))
+        self.model_ = model
+        self.__dict__.update(
+            fitted_attributes(model), scale_=model.scale, n_samples_seen_=model.n_samples
+        )
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.missing != "error"
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def to_sklearn(self) -> Any:
+        check_is_fitted(self)
+        return self.model_.to_sklearn()
+
+
+def _is_out_of_core(X: Any) -> bool:
+    return isinstance(X, str | os.PathLike) or hasattr(X, "numblocks") or hasattr(X, "store_path")

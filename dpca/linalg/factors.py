@@ -1,0 +1,30 @@
+"""Loadings as factor analysis reads them."""
+
+import numpy as np
+
+from dpca.linalg.rows import Array
+
+_MOST_ROUNDS = 200
+_SETTLED = 1e-8
+
+
+def varimax(loadings: Array) -> Array:
+    """Rotate `loadings` (d, m) so that each factor has a few large ones (Kaiser, normalized).
+
+    The factors come out strongest first, each with its largest loading positive.
+    """
+    lengths = np.linalg.norm(loadings, axis=1, keepdims=True)
+    unit = (loadings / np.where(lengths > 0, lengths, 1))[lengths[:, 0] > 0]
+    rotation, criterion = np.eye(loadings.shape[1]), 0.0
+    for _ in range(_MOST_ROUNDS):
+        rotated = unit @ rotation
+        squares = rotated * rotated
+        left, singular, right = np.linalg.svd(unit.T @ (rotated * (squares - squares.mean(axis=0))))
+        if singular.sum() <= criterion * (1 + _SETTLED):
+            break
+        rotation, criterion = left @ right, singular.sum()
+    factors = loadings @ rotation
+    factors = factors[:, np.argsort(-np.sum(factors**2, axis=0), kind="stable")]
+    largest = factors[np.abs(factors).argmax(axis=0), np.arange(factors.shape[1])]
+    oriented: Array = factors * np.where(largest < 0, -1, 1)
+    return oriented

@@ -1,0 +1,83 @@
+"""What a model's components mean, as plain values for the terminal, the report and scripts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dpca.linalg import THRESHOLD_SLACK, Array, varimax
+from dpca.model.fitted import Model
+
+LEVELS = (0.8, 0.9, 0.95, 0.99)
+MOST_FACTORS = 8
+_LEADING = 5
+_SHOWN_FEATURES = 24
+_MOST_ROTATED_FEATURES = 2000
+
+
+def explain(model: Model) -> dict[str, Any]:
+    correlations = model.correlations
+    cumulative = np.cumsum(model.spectrum) / model.total_variance
+    needed = np.searchsorted(cumulative, np.array(LEVELS) - THRESHOLD_SLACK) + 1
+    shares = zip(
+        model.explained_variance_ratio.tolist(), model.cumulative_ratio.tolist(), strict=True
+    )
+    return {
+        "rows_fitted": model.n_samples,
+        "features": model.n_features,
+        "solver": model.solver,
+        "solver_reason": model.solver_reason,
+        "standardize": model.standardize,
+        "whiten": model.whiten,
+        "total_variance": model.total_variance,
+        "components": [
+            {
+                "name": model.component_names[index],
+                "variance": float(model.explained_variance[index]),
+                "contribution": share,
+                "cumulative": so_far,
+                "leading": {
+                    model.features.name(j): float(correlations[index, j])
+                    for j in _largest(np.abs(model.components[index]), _LEADING)
+                },
+            }
+            for index, (share, so_far) in enumerate(shares)
+        ],
+        # None where the solver stopped short of that share.
+        "components_needed": {
+            f"{level:.0%}": int(count) if count <= len(cumulative) else None
+            for level, count in zip(LEVELS, needed, strict=True)
+        },
+        "factors": _factors(model, correlations),
+    }
+
+
+def _largest(values: Array, count: int) -> list[int]:
+    chosen = np.argpartition(-values, min(count, len(values)) - 1)[:count]
+    return [int(j) for j in sorted(chosen, key=lambda j: (-values[j], j))]
+
+
+def telling_features(model: Model, count: int = _SHOWN_FEATURES) -> list[int]:
+    """The features that matter most to the first components, some for each."""
+    leading = [_largest(np.abs(axis), count) for axis in model.components[:MOST_FACTORS]]
+    in_turn = (j for rank in zip(*leading, strict=True) for j in rank if not model.empty[j])
+    return list(dict.fromkeys(in_turn))[:count]
+
+
+def _factors(model: Model, correlations: Array) -> list[dict[str, Any]]:
+    shown = telling_features(model)
+    # Evenly spaced features decide the rotation as well as all of a very wide source do.
+    spaced = range(0, model.n_features, -(-model.n_features // _MOST_ROTATED_FEATURES))
+    rotated = varimax(correlations[:MOST_FACTORS, list(dict.fromkeys([*shown, *spaced]))].T)
+    rows = [
+        {
+            "feature": model.features.name(j),
+            "loadings": loadings.tolist(),
+            "communality": float(np.sum(correlations[:, j] ** 2)),
+        }
+        for j, loadings in zip(shown, rotated, strict=False)
+    ]
+    return sorted(
+        rows, key=lambda row: (np.abs(row["loadings"]).argmax(), -np.abs(row["loadings"]).max())
+    )

@@ -1,0 +1,84 @@
+"""A pass that turns each row into another, and stores the results a piece at a time."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from itertools import groupby
+from typing import Any
+
+from dpca.linalg import Array
+from dpca.sources import Batch, Block, Reader
+from dpca.store.manifest import Files, damaged
+from dpca.store.packing import packable
+from dpca.store.writer import Piece, Writer
+
+
+@packable
+@dataclass(frozen=True)
+class Written:
+    rows: int
+    """The new ones."""
+    files: Files
+    tally: Any
+    """Whatever the pass learned of the new rows, with a `merge` method; or None."""
+
+    def merge(self, other: Written) -> Written:
+        tallies = [tally for tally in (self.tally, other.tally) if tally is not None]
+        tally = tallies[0].merge(tallies[1]) if len(tallies) == 2 else next(iter(tallies), None)
+        return Written(self.rows + other.rows, self.files | other.files, tally)
+
+
+@dataclass(frozen=True)
+class Writing(ABC):
+    writer: Writer
+    first_new: int
+    """Rows before this one are written again only to complete their chunk."""
+
+    @abstractmethod
+    def convert(self, reader: Reader, block: Block, batch: Batch, out: Array) -> Any:
+        """Fill `out` from `batch`, and return its tally."""
+
+    def on_block(self, reader: Reader, block: Block) -> Written:
+        size = self.writer.piece_rows
+        pieces = groupby(
+            self._cut(reader, block), lambda batch: (batch.start - block.start) // size
+        )
+        return reduce(self.merge, (self._on_piece(reader, block, *piece) for piece in pieces))
+
+    def _cut(self, reader: Reader, block: Block) -> Iterator[Batch]:
+        """The batches, cut so that each lies in one piece and is all old or all new."""
+        size = self.writer.piece_rows
+        for batch in reader.batches(carry=True):
+            start, stop = batch.start, batch.start + len(batch.values)
+            while start < stop:
+                end = min(stop, start + size - (start - block.start) % size)
+                end = self.first_new if start < self.first_new < end else end
+                yield batch.between(start, end)
+                start = end
+
+    def _on_piece(
+        self, reader: Reader, block: Block, index: int, batches: Iterator[Batch]
+    ) -> Written:
+        start = block.start + index * self.writer.piece_rows
+        values = self.writer.room(min(self.writer.piece_rows, block.stop - start))
+        done, carried, partition = Written(0, {}, None), [], ""
+        for batch in batches:
+            tally = self.convert(
+                reader, block, batch, values[batch.start - start :][: len(batch.values)]
+            )
+            if batch.start >= self.first_new:
+                done = done.merge(Written(len(batch.values), {}, tally))
+            carried.append(batch.carried)
+            partition = batch.partition
+        return Written(
+            done.rows, self.writer.write(Piece.of(start, values, carried, partition)), done.tally
+        )
+
+    def merge(self, first: Written, second: Written) -> Written:
+        return first.merge(second)
+
+    def still_stands(self, saved: Written) -> bool:
+        return not any(damaged(self.writer.folder, *file) for file in saved.files.items())

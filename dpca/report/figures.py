@@ -1,0 +1,301 @@
+"""The figures, as the plain JSON that Plotly draws."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dpca.linalg import Array
+from dpca.model import Model
+from dpca.model.meaning import telling_features
+
+Figure = dict[str, Any]
+
+BLUE, ORANGE, GREY = "#2f6db5", "#d9730d", "#c3cad4"
+_DIVERGING = [[0, "#b2402c"], [0.5, "#f7f7f5"], [1, "#1f5fa8"]]
+_MOST_BARS = 200
+_MOST_SHOWN = 12
+_PICTURE_SIDE = 96
+_ARROWS = 10
+_MOST_CATEGORIES = 20
+
+
+def label(value: object, most: int = 40) -> str:
+    """Plotly reads some HTML in any label. Escaped, it stays text."""
+    text = str(value)
+    return html.escape(text if len(text) <= most else f"{text[: most - 1]}…", quote=False)
+
+
+def _short(values: Array) -> Any:
+    """Four digits are all that a figure shows. NaN leaves a gap."""
+    cells = [None if value != value else float(f"{value:.4g}") for value in values.ravel().tolist()]
+    return np.array(cells, object).reshape(values.shape).tolist()
+
+
+def _axis(title: str, **options: Any) -> dict[str, Any]:
+    return {"title": {"text": title}, **options}
+
+
+def scree(model: Model, threshold: float | None) -> Figure:
+    shares = model.spectrum / model.total_variance
+    shown = np.unique(
+        np.linspace(0, min(len(shares), max(2 * model.n_components, 20)) - 1, _MOST_BARS)
+        .round()
+        .astype(int)
+    )
+    numbers = (shown + 1).tolist()
+    colours = [BLUE if number <= model.n_components else GREY for number in numbers]
+    data = [
+        {
+            "type": "bar",
+            "name": "contribution",
+            "x": numbers,
+            "y": _short(shares[shown]),
+            "marker": {"color": colours},
+        },
+        {
+            "type": "scatter",
+            "name": "cumulative",
+            "x": numbers,
+            "y": _short(np.cumsum(shares)[shown]),
+            "line": {"color": ORANGE},
+            "mode": "lines+markers",
+            "marker": {"size": 5},
+        },
+    ]
+    if threshold is not None:
+        line = {"color": "#59636e", "dash": "dot", "width": 1}
+        data.append(
+            {
+                "type": "scatter",
+                "name": f"threshold {threshold:.4g}",
+                "mode": "lines",
+                "x": [0.5, numbers[-1] + 0.5],
+                "y": [threshold] * 2,
+                "line": line,
+            }
+        )
+    share = _axis("share of the variance", tickformat=".0%", hoverformat=".2%", range=[0, 1.03])
+    return {
+        "data": data,
+        "layout": {
+            "height": 340,
+            "xaxis": _axis("component", dtick=1 if numbers[-1] <= 20 else None),
+            "yaxis": share,
+            "legend": {"orientation": "h", "y": 1.12},
+        },
+    }
+
+
+def heat_map(model: Model) -> Figure:
+    features = sorted(telling_features(model))
+    correlations = model.correlations[:_MOST_SHOWN, features].T
+    names = [label(model.features.name(j)) for j in features]
+    trace = {
+        "type": "heatmap",
+        "z": _short(correlations),
+        "x": model.component_names[:_MOST_SHOWN],
+        "zmin": -1,
+        "zmax": 1,
+        "colorscale": _DIVERGING,
+        "xgap": 2,
+        "ygap": 2,
+        "hoverinfo": "x+z",
+        "colorbar": {"thickness": 10, "outlinewidth": 0},
+    }
+    rows = {
+        "tickvals": list(range(len(names))),
+        "ticktext": names,
+        "autorange": "reversed",
+        "showgrid": False,
+        "zeroline": False,
+    }
+    return {
+        "data": [trace],
+        "layout": {
+            "height": max(260, 70 + 18 * len(names)),
+            "yaxis": rows,
+            "xaxis": {"showgrid": False},
+        },
+    }
+
+
+def pictures(model: Model) -> Figure | None:
+    """The first components as images, if a row is a grid."""
+    shape = [size for size in model.feature_shape if size > 1]
+    if len(shape) < 2:
+        return None
+    count = min(model.n_components, _MOST_SHOWN)
+    grids = np.where(model.empty, np.nan, model.components[:count]).reshape(count, *shape)
+    while grids.ndim > 3:  # of channels or levels, the first
+        grids = grids.take(0, axis=1 + int(np.argmin(grids.shape[1:])))
+    grids = grids[:, :: -(-grids.shape[1] // _PICTURE_SIDE), :: -(-grids.shape[2] // _PICTURE_SIDE)]
+    # An image's first row is its top; a map's latitude points up.
+    first = model.features.labels().get((model.feature_dims or ("",))[0], np.zeros(0))
+    is_map = (
+        first.dtype.kind in "iuf"
+        and len(first) > 1
+        and first[0] < first[-1]
+        and "lat" in str(model.feature_dims)
+    )
+    columns = min(count, 6 if grids.shape[2] <= 1.3 * grids.shape[1] else 3)
+    lines = math.ceil(count / columns)
+    layout: dict[str, Any] = {
+        "height": 175 * lines + 10,
+        "annotations": [],
+        "margin": {"l": 0, "r": 0, "t": 24, "b": 0},
+    }
+    layout["grid"] = {
+        "rows": lines,
+        "columns": columns,
+        "pattern": "independent",
+        "xgap": 0.08,
+        "ygap": 0.2,
+    }
+    data = []
+    for index, grid in enumerate(grids):
+        n = str(index + 1) if index else ""
+        limit = float(np.nanmax(np.abs(grid), initial=1e-12))
+        data.append(
+            {
+                "type": "heatmap",
+                "z": _short(np.round(grid / limit, 2)),
+                "zmin": -1,
+                "zmax": 1,
+                "colorscale": _DIVERGING,
+                "showscale": False,
+                "hoverinfo": "skip",
+                "xaxis": f"x{n}",
+                "yaxis": f"y{n}",
+            }
+        )
+        layout[f"xaxis{n}"] = {"visible": False, "constrain": "domain"}
+        layout[f"yaxis{n}"] = {
+            "visible": False,
+            "scaleanchor": f"x{n}",
+            "constrain": "domain",
+            "autorange": is_map or "reversed",
+        }
+        title = f"pc{index + 1} · {model.explained_variance_ratio[index]:.1%}"
+        layout["annotations"].append(
+            {
+                "text": title,
+                "xref": f"x{n} domain",
+                "yref": f"y{n} domain",
+                "x": 0.5,
+                "y": 1,
+                "yanchor": "bottom",
+                "showarrow": False,
+            }
+        )
+    return {"data": data, "layout": layout}
+
+
+def score_titles(model: Model) -> list[str]:
+    return [
+        f"pc{i + 1} ({share:.1%})" for i, share in enumerate(model.explained_variance_ratio[:3])
+    ]
+
+
+def biplot(model: Model, rows: Sequence[Mapping[str, Any]]) -> Figure | None:
+    """Scores in standard deviations, under the features' correlations drawn three times as long."""
+    if model.n_components < 2 or not rows or not model.explained_variance[1]:
+        return None
+    points = (
+        np.array([row["scores"][:2] for row in rows])
+        * model.score_scale[:2]
+        / np.sqrt(model.explained_variance[:2])
+    )
+    arrows = 3 * model.correlations[:2]
+    longest = np.argsort(-np.hypot(*arrows), kind="stable")[:_ARROWS].tolist()
+    data: list[dict[str, Any]] = [
+        {
+            "type": "scatter",
+            "mode": "markers",
+            "x": _short(points[:, 0]),
+            "y": _short(points[:, 1]),
+            "marker": {"color": GREY, "size": 4},
+            "hoverinfo": "skip",
+        }
+    ]
+    for j in longest:
+        x, y = arrows[:, j].tolist()
+        data.append(
+            {
+                "type": "scatter",
+                "mode": "lines+markers+text",
+                "x": [0, x],
+                "y": [0, y],
+                "text": ["", label(model.features.name(j), 24)],
+                "textposition": f"{'top' if y > 0 else 'bottom'} {'right' if x > 0 else 'left'}",
+                "line": {"color": ORANGE, "width": 1.5},
+                "marker": {"symbol": "arrow", "angleref": "previous", "size": [0, 10]},
+                "hoverinfo": "text",
+                "cliponaxis": False,
+            }
+        )
+    across, up = score_titles(model)[:2]
+    return {
+        "data": data,
+        "layout": {
+            "height": 500,
+            "showlegend": False,
+            "xaxis": _axis(across, range=[-4, 4]),
+            "yaxis": _axis(up, range=[-4, 4]),
+        },
+    }
+
+
+def points(model: Model, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The sample's scores, and the ways to colour them, best first. The page draws them."""
+    colourings: list[tuple[float, dict[str, Any]]] = []
+    for name in rows[0]["carried"] if rows else ():
+        cells = [row["carried"][name] for row in rows]
+        kinds = set(cells)
+        if 1 < len(kinds) <= _MOST_CATEGORIES and len(kinds) < len(cells):
+            order = sorted(
+                kinds,
+                key=lambda cell: (
+                    isinstance(cell, str),
+                    cell is None,
+                    cell or 0 if not isinstance(cell, str) else cell,
+                ),
+            )
+            colourings.append(
+                (
+                    0,
+                    {
+                        "name": name,
+                        "categories": list(map(label, order)),
+                        "values": list(map(order.index, cells)),
+                    },
+                )
+            )
+        elif len(kinds) > 1 and all(isinstance(cell, int | float | None) for cell in cells):
+            values = [cell if cell is not None and math.isfinite(cell) else None for cell in cells]
+            colourings.append(
+                (2 if name.lower().endswith("id") else 1, {"name": name, "values": values})
+            )
+    colourings.append((1.5, {"name": "row number", "values": [row["row"] for row in rows]}))
+    scores = np.array([row["scores"] for row in rows]).reshape(
+        len(rows), min(model.n_components, 3)
+    )
+    return {
+        "titles": score_titles(model),
+        "scores": _short(scores.T),
+        "rows": [row["row"] for row in rows],
+        "hover": [
+            "<br>".join(
+                [
+                    f"row {row['row']}",
+                    *(f"{label(k, 20)}: {label(v)}" for k, v in list(row["carried"].items())[:4]),
+                ]
+            )
+            for row in rows
+        ],
+        "colourings": [colouring for _, colouring in sorted(colourings, key=lambda pair: pair[0])],
+    }

@@ -1,0 +1,63 @@
+"""The page around the figures. Jinja escapes every value, so names stay text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from dpca.errors import byte_size, counted, listed
+from dpca.model import Model
+from dpca.model.meaning import explain
+from dpca.report import figures
+from dpca.settings import DEFAULT_THRESHOLD
+
+_LIBRARY = b"/* plotly.js */"
+
+
+@cache
+def _template() -> jinja2.Template:
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    pages.filters |= {"bytes": byte_size, "counted": counted, "listed": listed, "as": format}
+    return pages.get_template("report.html")
+
+
+def _plotly() -> bytes:
+    spec = find_spec("plotly")  # found, not imported, which takes as long as the whole report
+    assert spec is not None
+    assert spec.origin is not None
+    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes()
+
+
+def render(model: Model, run: Mapping[str, Any], sample: Sequence[Mapping[str, Any]]) -> bytes:
+    """`run` is the version's record, and `sample` some of its rows."""
+    chosen = run["fit"]["settings"] if run["fit"] else {"components": model.n_components}
+    threshold = None if chosen["components"] else chosen["threshold"] or DEFAULT_THRESHOLD
+    drawn = {
+        "scree": figures.scree(model, threshold),
+        "pictures": figures.pictures(model),
+        "heat": figures.heat_map(model),
+        "biplot": figures.biplot(model, sample),
+    }
+    rows, source, scores = run["source"]["rows"], run["source"], run["scores"]
+    page = _template().render(
+        run=run,
+        facts=explain(model),
+        drift=run["drift"] or run.get("drift_before_refit"),
+        size_before=rows * model.n_features * np.dtype(source["dtype"]).itemsize,
+        size_after=rows * model.n_components * np.dtype(scores["dtype"]).itemsize,
+        figures={name: figure for name, figure in drawn.items() if figure},
+        points=figures.points(model, sample),
+    )
+    before, _, after = page.encode(errors="replace").partition(_LIBRARY)
+    return b"".join([before, _plotly(), after])

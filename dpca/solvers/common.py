@@ -1,0 +1,161 @@
+"""What the solvers share: the first pass, the refusals, and the selection."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpca.errors import InputError, byte_size, counted, listed
+from dpca.linalg import Array, Columns, Sample, Spectrum, Summary, tolerance
+from dpca.passes.context import Context
+from dpca.passes.multiplying import Centring
+from dpca.passes.summarizing import Counting, Statistics, Summarizing
+from dpca.planner import Plan
+from dpca.planner.plan import sample_rows
+from dpca.settings import DEFAULT_THRESHOLD, FitSettings
+from dpca.sources import Source, digest
+
+_SMALLEST = 1e-130
+
+
+class Shortfall(Exception):
+    """This solver cannot keep the promise on these rows. Another may."""
+
+    def __init__(self, reason: str, advice: str) -> None:
+        self.reason, self.advice = reason, advice
+
+
+@dataclass(frozen=True)
+class Solution:
+    statistics: Statistics
+    spectrum: Spectrum
+    count: int
+
+
+def describe_columns(source: Source, mask: Array) -> str:
+    names = [source.features.name(column) for column in np.flatnonzero(mask).tolist()]
+    return f"column{'s' * (len(names) > 1)} {listed(names)}"
+
+
+def check_shape(source: Source, settings: FitSettings, rows: int, features: int) -> None:
+    """Refuse what cannot be fitted on `rows` rows of `features` features."""
+    has = f"{source.label} has {counted(rows, 'complete row' if rows < source.rows else 'row')}"
+    if rows < max(2, settings.ddof + 1):
+        advice = "Give it more."
+        if rows < source.rows:
+            advice = "Fill the gaps with --missing mean, or leave out the sparse columns."
+        elif features > 1 and not source.is_table:
+            advice = "Give it more, or --features-in-rows if the samples are its columns."
+        raise InputError(f"{has}, and PCA needs at least {max(2, settings.ddof + 1)}. {advice}")
+    if settings.components is not None and settings.components > (most := min(rows - 1, features)):
+        raise InputError(
+            f"--components is {settings.components}, but {has} of {counted(features, 'feature')}, "
+            f"which give at most {most}. Ask for {most} or fewer."
+        )
+
+
+def column_means(context: Context, plan: Plan) -> Array | None:
+    """What to fill missing values with, if they are filled."""
+    if context.settings.missing != "mean":
+        return None
+    work, width = Counting(context.source.features), len(context.source.features)
+    census = context.summarize("Averaging", work, plan, "census", 16 * width)
+    # Zero where nothing is missing: saved summaries then outlive a change of those means.
+    return np.where(census.counts < context.source.rows, census.means, 0)
+
+
+def summarize(
+    context: Context,
+    plan: Plan,
+    kind: type[Summary],
+    fill: Array | None,
+    size: int,
+    before: Statistics | None = None,
+) -> Statistics:
+    """The pass that makes a summary of `kind`, which takes `size` bytes, merged into `before`."""
+    source, missing = context.source, context.settings.missing
+    width = len(source.features)
+    no_sample = Sample.empty(sample_rows(width), source.rows + (before.rows if before else 0))
+    audit_every = max(1, 64 * plan.tile_rows // plan.batch_rows)
+    work = Summarizing(
+        kind.empty(width),
+        no_sample,
+        plan.tile_rows,
+        audit_every,
+        source.features,
+        missing,
+        fill,
+        before.rows if before else 0,
+    )
+    key = [kind.__name__, missing, digest(fill).hex()]
+    statistics = context.summarize("Summarizing", work, plan, key, size + 4096)
+    return statistics if before is None else work.merge(before, statistics)
+
+
+def columns_of(statistics: Statistics, source: Source, settings: FitSettings) -> Columns:
+    """The columns, unless they can have no components."""
+    summary, empty = statistics.summary, statistics.empty
+    if empty.all():
+        raise InputError(
+            f"{source.label} has no values: all are missing. Check the job that writes it."
+        )
+    check_shape(source, settings, summary.count, int(np.sum(~empty)))
+    mean = np.abs(summary.mean.origin) + np.abs(summary.mean.offset)
+    vanishing = (summary.squares() < _SMALLEST**2) & (mean > 0) & (mean < _SMALLEST)
+    if vanishing.any() and (settings.standardize or summary.squares().max() < _SMALLEST):
+        raise InputError(
+            f"In {source.label}, the values of {describe_columns(source, vanishing)} are below "
+            f"{_SMALLEST:.0e}, too small to square. Rescale them."
+        )
+    columns = Columns.of(
+        summary, source.dtype, standardize=settings.standardize, ddof=settings.ddof
+    )
+    if columns.constant.all():
+        raise InputError(
+            f"Every feature of {source.label} is constant, so it has no components. Check the "
+            "job that writes it."
+        )
+    return columns
+
+
+def centring_of(
+    context: Context, statistics: Statistics, columns: Columns, fill: Array | None, plan: Plan
+) -> Centring:
+    leaves_rows_out = statistics.summary.count < context.source.rows
+    if fill is None and statistics.gaps.any():
+        fill = np.zeros(len(columns.mean))
+    return Centring(
+        statistics.summary.mean.moved(np.zeros(len(columns.mean))),
+        np.where(columns.constant, 0, 1 / columns.scale),
+        fill if statistics.gaps.any() else None,
+        ~statistics.empty if leaves_rows_out else None,
+        plan.tile_rows,
+    )
+
+
+def select(spectrum: Spectrum, settings: FitSettings) -> int:
+    return settings.components or spectrum.reaching(settings.threshold or DEFAULT_THRESHOLD)
+
+
+def require_resolved(spectrum: Spectrum, count: int, settings: FitSettings, solver: str) -> None:
+    """For a solver that squares the rows, and so resolves less than an SVD does."""
+    if settings.threshold == 1 and settings.solver == "auto":
+        count = len(spectrum.variances)  # it cannot tell its own noise from a small component
+    kept, accuracy = spectrum.variances[:count], tolerance(spectrum.columns.dtype, solver)
+    if spectrum.noise > accuracy * kept[-1]:
+        share = f"{kept[-1] / spectrum.columns.total:.0e}" if kept[-1] else "none"
+        raise Shortfall(
+            f"component {len(kept)} holds {share} of the variance, too little for the {solver} "
+            f"solver to give it within {accuracy:.0e}",
+            "Use --solver tsqr, or keep fewer components.",
+        )
+
+
+def too_many(count: int, plan: Plan, settings: FitSettings) -> Shortfall:
+    need = byte_size(1.05 * (count * 5 // 4 + 16) * plan.budget / plan.capacity)
+    return Shortfall(
+        f"a threshold of {settings.threshold or DEFAULT_THRESHOLD:g} takes at least {count:,} "
+        f"components, more than the memory budget of {byte_size(plan.budget)} holds",
+        f"Lower --threshold, give --components, or raise --memory to at least {need}.",
+    )
