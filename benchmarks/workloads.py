@@ -35,7 +35,7 @@ class Workload:
 
     def blocks(self, rows):
         random, d = np.random.default_rng(0), self.columns
-        rank = min(d, 2048)
+        rank = d if d <= 2048 else 1000
         axes = np.linalg.qr(random.standard_normal((d, rank), np.float32))[0].T
         mixing = (np.arange(1, rank + 1)[:, None] ** -0.7 * axes).astype(self.dtype)
         mean = random.standard_normal(d).astype(self.dtype)
@@ -86,12 +86,9 @@ class Workload:
     def _variances(self, blocks):
         """By plain float64 arithmetic that shares nothing with dpca."""
         if self.columns > 4096:
-            from scipy.sparse.linalg import svds
-
-            x = np.vstack([block for block, _ in blocks]).astype(np.float64)
-            x -= x.mean(axis=0)
-            singular = svds(x, self.components, solver="propack", return_singular_vectors=False)
-            return np.sort(singular)[::-1] ** 2 / (self.rows - 1)
+            return _by_subspace_iteration(
+                np.vstack([block for block, _ in blocks]), self.components
+            )
         origin, total, scatter = None, 0, 0
         for block, copies in blocks:
             origin = block.mean(axis=0, dtype=np.float64) if origin is None else origin
@@ -102,6 +99,20 @@ class Workload:
             )
         covariance = (scatter - np.outer(total, total) / self.rows) / (self.rows - 1)
         return np.linalg.eigvalsh(covariance)[::-1]
+
+
+def _by_subspace_iteration(x, count):
+    """Run until the variances stand still at 1e-9."""
+    mean, before = x.mean(axis=0, dtype=np.float64), np.inf
+    image = np.random.default_rng(1).standard_normal((x.shape[1], 3 * count))
+    while True:
+        basis = np.linalg.qr(image)[0]
+        centred = (x[start : start + 250] - mean for start in range(0, len(x), 250))
+        image = sum(rows.T @ (rows @ basis) for rows in centred) / (len(x) - 1)
+        variances = np.linalg.eigvalsh(basis.T @ image)[::-1][:count]
+        if np.max(np.abs(before / variances - 1)) < 1e-9:
+            return variances
+        before = variances
 
 
 def linked(chunks, **options):

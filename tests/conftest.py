@@ -13,6 +13,7 @@ os.environ.update(
     AWS_ENDPOINT_URL="http://127.0.0.1:9",
 )
 
+import gc  # noqa: E402
 import shutil  # noqa: E402
 import signal  # noqa: E402
 from types import SimpleNamespace  # noqa: E402
@@ -21,8 +22,8 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 from servers import S3Server  # noqa: E402
 
-from dpca.planner import choice  # noqa: E402
 from dpca.cli import main  # noqa: E402
+from dpca.planner import choice  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -54,6 +55,7 @@ def cli(capsys):
         capsys.readouterr()
         with pytest.raises(SystemExit) as stopped:
             main([str(argument) for argument in arguments])
+        gc.unfreeze()
         for number, handler in handlers.items():
             signal.signal(number, handler)
         return SimpleNamespace(status=stopped.value.code, **capsys.readouterr()._asdict())

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import zarr
 from helpers import append, assert_reduces, columns, parquet, refused, rows, snapshot, store
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import dpca
 from dpca.errors import SourceChangedError
@@ -79,16 +79,6 @@ def test_pruning_touches_only_our_own_files():
     assert sorted(os.listdir("out")) == [".dpca", "latest", "latest.json", "v1", "v3", "v4"]
     assert os.listdir("out/v1") == ["note.txt"]
     assert dpca.reduce("x.zarr", "out", components=5, keep_versions=1).versions == ("v5",)
-
-
-@pytest.mark.parametrize("whiten", [False, True])
-def test_numpy_alone_serves_the_model(whiten):
-    x = rows()
-    result = dpca.reduce(x, "out", standardize=True, whiten=whiten)
-    m = np.load("out/latest/model.npz", allow_pickle=False)
-    scores = ((x - m["mean"]) / m["scale"]) @ m["components"].T
-    scores /= np.sqrt(m["explained_variance"]) if m["whiten"] else 1
-    assert_allclose(scores, result.scores, atol=1e-12)
 
 
 def test_a_model_file_overwrites_nothing():

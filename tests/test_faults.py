@@ -33,8 +33,8 @@ import dpca
 from dpca.errors import BusyError
 from dpca.passes.scoring import Scoring
 from dpca.passes.summarizing import Summarizing
-from dpca.store.destination import Destination
 from dpca.storage import locate
+from dpca.store.destination import Destination
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 

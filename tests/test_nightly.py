@@ -1,8 +1,6 @@
 """Tonight's run costs tonight's rows, and equals a fresh one."""
 
-import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd

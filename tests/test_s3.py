@@ -1,7 +1,5 @@
 """The whole job against a real S3 server."""
 
-import io
-import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -21,6 +22,7 @@ _STOPPED = "Stopped. Run the same command again to resume."
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    gc.set_threshold(100_000)  # or importing spends a tenth of its time on collections
     received = [signal.SIGINT]
 
     def stop(number: int, _: object) -> None:
@@ -47,6 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(128 + received[-1], _STOPPED)
     except BrokenPipeError:  # whoever read the output, such as head, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()  # nor need the interpreter search for garbage as it exits
     sys.exit(0)
 
 

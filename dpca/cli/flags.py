@@ -52,7 +52,12 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
         if name in ReadSettings.model_fields
         else "Results"
     )
-    flag = Parameter(help=text, group=group, show_default=False, allow_leading_hyphen=False)
+    flag = Parameter(
+        help=text,
+        group=group,
+        show_default=False,
+        metavar=None if is_switch else name.rpartition("_")[2].upper(),
+    )
     annotation: Any = Annotated[bool | None, flag] if is_switch else Annotated[str | None, flag]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

@@ -63,6 +63,8 @@ class Saving:
     key: object
     """Everything but the blocks that decides the results."""
     result_bytes: int
+    lasting: bool = False
+    """Whether later runs will build on the results, and not only a rerun of this one."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,9 @@ class _Saved:
         step = max(self._segment, 32 * size)
         inner = max(map(tree.rows, tree.children(node)), default=0) * self._row_bytes
         is_whole = covered >= 64 * size and tree.is_whole_files(node) and not tree.is_chain
-        return node.is_last or is_whole or covered // step > inner // step
+        return (
+            self._saving.lasting and (node.is_last or is_whole)
+        ) or covered // step > inner // step
 
     def keep_sound(self, check: Callable[[list[str]], list[bool]]) -> None:
         """Forget the damaged ones among the results that the pass would use."""

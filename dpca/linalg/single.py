@@ -38,7 +38,7 @@ class SingleMoments(Moments):
         product, ones = np.empty(scatter.shape, np.float32), np.ones(tile_rows, np.float32)
         for tile in rows.tiles(origin, tile_rows):
             scatter += np.matmul(tile.T, tile, out=product)
-            total += ones[: len(tile)] @ tile
+            total += np.dot(ones[: len(tile)], tile)
             sway += product.diagonal().astype(float) ** 2
         squares, origin = scatter.diagonal(), origin.astype(float)
         is_flat = (squares == 0) & (total == 0) & ((origin == 0) | (origin**2 > _SMALLEST_SQUARE))
@@ -54,7 +54,8 @@ class SingleMoments(Moments):
         if not len(rows):
             return self
         origin = self.mean.origin
-        error = self._around(rows, origin, len(rows)).matrix
+        with np.errstate(all="ignore"):
+            error = self._around(rows, origin, len(rows)).matrix
         error -= Moments._around(rows, origin, len(rows)).matrix
         return replace(self, audit=error.astype(np.float32), audited=len(rows))
 

@@ -91,7 +91,7 @@ class Moments(Summary):
         ones = np.ones(min(tile_rows, len(rows)))
         for tile in rows.tiles(origin, tile_rows):
             scatter += np.matmul(tile.T, tile, out=product)  # NumPy sees the symmetry: syrk
-            total += ones[: len(tile)] @ tile
+            total += np.dot(ones[: len(tile)], tile)  # unlike @, it lets other threads run
         root = total / len(rows) ** 0.5
         scatter -= np.outer(root, root, out=product)
         return cls(len(rows), Mean(origin, total / len(rows)), scatter)

@@ -38,7 +38,7 @@ def explain(model: Model) -> dict[str, Any]:
                 "contribution": share,
                 "cumulative": so_far,
                 "leading": {
-                    model.features.name(j): float(correlations[index, j])
+                    model.features.title(j): float(correlations[index, j])
                     for j in _largest(np.abs(model.components[index]), _LEADING)
                 },
             }
@@ -72,7 +72,7 @@ def _factors(model: Model, correlations: Array) -> list[dict[str, Any]]:
     rotated = varimax(correlations[:MOST_FACTORS, list(dict.fromkeys([*shown, *spaced]))].T)
     rows = [
         {
-            "feature": model.features.name(j),
+            "feature": model.features.title(j),
             "loadings": loadings.tolist(),
             "communality": float(np.sum(correlations[:, j] ** 2)),
         }

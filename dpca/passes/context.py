@@ -58,7 +58,9 @@ class Context:
     ) -> T:
         """A pass of the fit. `key` is whatever decides its results, apart from the rows."""
         key = [key, self.source.meaning, plan.batch_rows, plan.tile_rows, plan.is_chain]
-        reduced = self.over_rows(label, work, plan, plan.edges, self.saving(self.shelf, key, size))
+        reduced = self.over_rows(
+            label, work, plan, plan.edges, self.saving(self.shelf, key, size, lasting=keep)
+        )
         self.rows_read["fit"] += reduced.read
         self.worth_keeping |= reduced.keys if keep else set()
         return reduced.value
@@ -95,11 +97,13 @@ class Context:
         self.passes += reduced.read > 0
         return reduced
 
-    def saving(self, shelf: Shelf | None, key: object, result_bytes: int) -> Saving | None:
+    def saving(
+        self, shelf: Shelf | None, key: object, result_bytes: int, *, lasting: bool = False
+    ) -> Saving | None:
         return (
             None
             if shelf is None or self.source.location is None
-            else Saving(shelf, key, result_bytes)
+            else Saving(shelf, key, result_bytes, lasting)
         )
 
     def _restage(self, plan: Plan, blocks: Sequence[Block]) -> None:

@@ -68,7 +68,7 @@ class Scoring(Writing):
         count, centred, offset = len(tile.rows), tile.centred, tile.offset
         if not self.watch_drift:
             return Sums(count, tile.squares, np.zeros(0), np.zeros(0))
-        total = np.ones(count, centred.dtype) @ centred
+        total = np.dot(np.ones(count, centred.dtype), centred)
         squares = np.einsum("ij,ij->j", centred, centred) - offset * (2 * total - count * offset)
         return Sums(count, tile.squares, total - count * offset, squares)
 

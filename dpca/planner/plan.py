@@ -12,6 +12,7 @@ Solver = Literal["covariance", "tsqr", "gram", "randomized"]
 PIECE_BYTES = 8 * 2**20
 PROCESS_BYTES = 150 * 10**6
 """The interpreter and its libraries, on top of the workers' budgets."""
+_ARROW_BYTES = 120 * 10**6
 _TILE_BYTES = 2**20
 _PANEL_BYTES = 256 * 2**20
 _SUBSPACE_COPIES = 12
@@ -173,47 +174,72 @@ class Plan:
     def _vectors(self) -> int:
         return min(self.components + max(16, self.components // 4), self.capacity)
 
-    def _waiting(self, batches: int) -> int:
-        """How many summaries can be waiting for their turn to merge."""
-        if self.is_chain:
+    @property
+    def _rows(self) -> int:
+        return min(self.batch_rows, self.layout.rows)
+
+    @property
+    def _reading_bytes(self) -> int:
+        layout = self.layout
+        return layout.decode_bytes + self._rows * (layout.row_bytes + layout.features)
+
+    @property
+    def _writing_bytes(self) -> int:
+        piece = 8 * self.piece_rows(self.components) * self.components
+        width = self.layout.features
+        return 3 * piece + 16 * width * min(projection_tile_rows(width), self._rows)
+
+    @property
+    def _waiting_bytes(self) -> int:
+        """Summaries that wait their turn to merge: one at each level of the tree."""
+        layout = self.layout
+        if self.is_chain or self.solver in (None, "gram"):
             return 0
-        return batches.bit_length() * (1 if self.layout.groups is None else 2)
+        levels = math.ceil(layout.rows / self.batch_rows).bit_length()
+        levels *= 1 if layout.groups is None else 2
+        return self.summary_bytes * (
+            1 if self.solver == "tsqr" and layout.rows < layout.features else levels
+        )
+
+    @property
+    def _summarizing_bytes(self) -> int:
+        layout, size = self.layout, self.summary_bytes
+        tile = 8 * min(self.tile_rows, self._rows) * layout.features
+        if self.solver == "gram":
+            loadings = 8 * layout.features * min(self.vectors_per_pass, self._vectors)
+            levels = math.ceil(layout.rows / self.batch_rows).bit_length()
+            return tile + max(
+                8 * layout.rows * self.panel_columns + 4 * size, (levels + 3) * loadings
+            )
+        tiles, summaries = {
+            None: (0, 0),
+            "randomized": (1, 3),
+            "tsqr": (4, 8),
+            "covariance": (1.5, 4),
+        }[self.solver]
+        return int(tiles * tile + summaries * size)
+
+    @property
+    def _decomposing_bytes(self) -> int:
+        return 0 if self.solver in (None, "randomized") else 6 * self.summary_bytes
 
     @property
     def worker_bytes(self) -> int:
-        """The predicted peak of one worker, over every pass."""
-        layout, width = self.layout, self.layout.features
-        rows = min(self.batch_rows, layout.rows)
-        reading = layout.decode_bytes + rows * (layout.row_bytes + width)
-        piece = 8 * self.piece_rows(self.components) * self.components
-        working = 3 * piece + 16 * width * min(projection_tile_rows(width), rows)
-        if self.solver is not None:
-            working = max(working, self._fitting_bytes(rows))
-        return self.lanes * (reading + working)
-
-    def _fitting_bytes(self, rows: int) -> int:
-        layout, size = self.layout, self.summary_bytes
-        tile = 8 * min(self.tile_rows, rows) * layout.features
-        waiting = self._waiting(math.ceil(layout.rows / self.batch_rows))
-        sample = 12 * min(sample_rows(layout.features), layout.rows) * layout.features
-        if self.solver == "gram":
-            panel = 8 * layout.rows * self.panel_columns
-            backward = (
-                (waiting + 3) * 8 * layout.features * min(self.vectors_per_pass, self._vectors)
-            )
-            return tile + max(panel + 4 * size, 6 * size, backward, sample)
-        if self.solver == "randomized":
-            return tile + max((waiting + 3) * size, sample)
-        if self.solver == "tsqr":
-            waiting = min(waiting + 2, 2 + layout.rows // layout.features)
-            return 4 * tile + (waiting + 6) * size + sample
-        # A task works on up to five summaries, and the final decomposition on six.
-        return max(2 * tile + (waiting + 5) * size + sample, 6 * size)
+        """The predicted peak of one worker, over every stage."""
+        fitting = max(self._summarizing_bytes + self._waiting_bytes, self._decomposing_bytes)
+        return self.lanes * (self._reading_bytes + max(fitting, self._writing_bytes))
 
     @property
     def peak_bytes(self) -> int:
         """The predicted peak of the whole run."""
-        model = 6 * 8 * self.layout.features * self.components
-        if self.solver == "randomized":
-            model = _SUBSPACE_COPIES * 8 * self.layout.features * self._vectors
-        return PROCESS_BYTES + model + self.workers * (self.worker_bytes + self.process_bytes)
+        layout, tasks = self.layout, self.workers * self.lanes
+        # Workers share the upper levels of the tree, and only one decomposes.
+        summarizing = tasks * self._summarizing_bytes + (tasks + 1) * self._waiting_bytes // 2
+        working = max(summarizing, self._decomposing_bytes, tasks * self._writing_bytes)
+        vectors = (
+            _SUBSPACE_COPIES * self._vectors if self.solver == "randomized" else 6 * self.components
+        )
+        sampled = 3 * min(sample_rows(layout.features), layout.rows) // 2
+        libraries = PROCESS_BYTES + _ARROW_BYTES * (layout.groups is not None)
+        held = tasks * self._reading_bytes + 8 * layout.features * max(vectors, sampled)
+        return libraries + self.workers * self.process_bytes + held + working

@@ -94,7 +94,7 @@ def scree(model: Model, threshold: float | None) -> Figure:
 def heat_map(model: Model) -> Figure:
     features = sorted(telling_features(model))
     correlations = model.correlations[:_MOST_SHOWN, features].T
-    names = [label(model.features.name(j)) for j in features]
+    names = [label(model.features.title(j)) for j in features]
     trace = {
         "type": "heatmap",
         "z": _short(correlations),
@@ -230,7 +230,7 @@ def biplot(model: Model, rows: Sequence[Mapping[str, Any]]) -> Figure | None:
                 "mode": "lines+markers+text",
                 "x": [0, x],
                 "y": [0, y],
-                "text": ["", label(model.features.name(j), 24)],
+                "text": ["", label(model.features.title(j), 24)],
                 "textposition": f"{'top' if y > 0 else 'bottom'} {'right' if x > 0 else 'left'}",
                 "line": {"color": ORANGE, "width": 1.5},
                 "marker": {"symbol": "arrow", "angleref": "previous", "size": [0, 10]},
@@ -244,8 +244,8 @@ def biplot(model: Model, rows: Sequence[Mapping[str, Any]]) -> Figure | None:
         "layout": {
             "height": 500,
             "showlegend": False,
-            "xaxis": _axis(across, range=[-4, 4]),
-            "yaxis": _axis(up, range=[-4, 4]),
+            "xaxis": _axis(across, range=[-3.4, 3.4]),
+            "yaxis": _axis(up, range=[-3.4, 3.4]),
         },
     }
 

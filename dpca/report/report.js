@@ -38,7 +38,7 @@ function drawPoints() {
   const drawn = [draw("flat", traces(colouring, 2), { height: 460, xaxis, yaxis, legend })];
   if (zaxis) {
     const axes = structuredClone({ xaxis: { title: xaxis.title }, yaxis: { title: yaxis.title }, zaxis });
-    const scene = { ...axes, aspectmode: "cube", camera: { eye: { x: 1.5, y: -1.5, z: 0.9 } } };
+    const scene = { ...axes, aspectmode: "cube", camera: { eye: { x: 1.5, y: -1.5, z: 0.9 }, center: { x: 0, y: 0, z: -0.22 } } };
     drawn.push(draw("deep", traces(colouring, 3), { height: 460, scene, showlegend: false, margin: { l: 0, r: 0, t: 0, b: 0 } }));
   }
   return drawn;

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpca.errors import InputError, byte_size, counted, listed
-from dpca.linalg import Array, Columns, Sample, Spectrum, Summary, tolerance
+from dpca.linalg import Array, Columns, Diagonal, Sample, Spectrum, Summary, tolerance
 from dpca.passes.context import Context
 from dpca.passes.multiplying import Centring
 from dpca.passes.summarizing import Counting, Statistics, Summarizing
@@ -119,18 +119,26 @@ def columns_of(statistics: Statistics, source: Source, settings: FitSettings) ->
     return columns
 
 
-def centring_of(
-    context: Context, statistics: Statistics, columns: Columns, fill: Array | None, plan: Plan
-) -> Centring:
+def survey(
+    context: Context, settings: FitSettings, plan: Plan, fill: Array | None
+) -> tuple[Statistics, Columns, Centring]:
+    """The first pass of the wide solvers, which finds how to centre and scale each column."""
+    width = len(context.source.features)
+    statistics = summarize(context, plan, Diagonal, fill, 4 * width * sample_rows(width))
+    columns = columns_of(statistics, context.source, settings)
     leaves_rows_out = statistics.summary.count < context.source.rows
     if fill is None and statistics.gaps.any():
         fill = np.zeros(len(columns.mean))
-    return Centring(
-        statistics.summary.mean.moved(np.zeros(len(columns.mean))),
-        np.where(columns.constant, 0, 1 / columns.scale),
-        fill if statistics.gaps.any() else None,
-        ~statistics.empty if leaves_rows_out else None,
-        plan.tile_rows,
+    return (
+        statistics,
+        columns,
+        Centring(
+            statistics.summary.mean.moved(np.zeros(len(columns.mean))),
+            np.where(columns.constant, 0, 1 / columns.scale),
+            fill if statistics.gaps.any() else None,
+            ~statistics.empty if leaves_rows_out else None,
+            plan.tile_rows,
+        ),
     )
 
 

@@ -6,18 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from dpca.linalg import ROUNDING, Array, Diagonal, Spectrum
+from dpca.linalg import ROUNDING, Array, Spectrum
 from dpca.passes.context import Context
 from dpca.passes.multiplying import Multiplying, Pairing
 from dpca.planner import Plan
 from dpca.settings import FitSettings
 from dpca.solvers.common import (
     Solution,
-    centring_of,
-    columns_of,
     require_resolved,
     select,
-    summarize,
+    survey,
     too_many,
 )
 from dpca.sources import digest
@@ -25,9 +23,7 @@ from dpca.sources import digest
 
 def solve(context: Context, settings: FitSettings, plan: Plan, fill: Array | None) -> Solution:
     source = context.source
-    statistics = summarize(context, plan, Diagonal, fill, 32 * len(source.features))
-    columns = columns_of(statistics, source, settings)
-    centring = centring_of(context, statistics, columns, fill, plan)
+    statistics, columns, centring = survey(context, settings, plan, fill)
     key = digest(
         centring.mean.origin, centring.mean.offset, centring.weights, fill, settings.missing
     ).hex()

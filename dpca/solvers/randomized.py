@@ -11,7 +11,6 @@ from dpca.linalg import (
     THRESHOLD_SLACK,
     Array,
     Columns,
-    Diagonal,
     Estimate,
     Spectrum,
     Subspace,
@@ -22,7 +21,7 @@ from dpca.passes.context import Context
 from dpca.passes.multiplying import Centring, Multiplying
 from dpca.planner import Plan
 from dpca.settings import DEFAULT_THRESHOLD, FitSettings
-from dpca.solvers.common import Shortfall, Solution, centring_of, columns_of, summarize, too_many
+from dpca.solvers.common import Shortfall, Solution, survey, too_many
 from dpca.sources import digest
 
 _FIRST_GUESS = 24
@@ -73,9 +72,7 @@ class _Covariance:
 
 
 def solve(context: Context, settings: FitSettings, plan: Plan, fill: Array | None) -> Solution:
-    statistics = summarize(context, plan, Diagonal, fill, 32 * len(context.source.features))
-    columns = columns_of(statistics, context.source, settings)
-    centring = centring_of(context, statistics, columns, fill, plan)
+    statistics, columns, centring = survey(context, settings, plan, fill)
     covariance = _Covariance(context, plan, centring, columns, settings.max_passes)
     estimate, count = _iterate(covariance, columns, settings, plan)
 

@@ -56,6 +56,12 @@ class Features:
     def name(self, column: int) -> str:
         return self.names[column] if self.names else str(column)
 
+    def title(self, column: int) -> str:
+        """As `name`, but the place in a grid says more than a number."""
+        if self.names or len(self.shape) == 1:
+            return self.name(column)
+        return str([int(index) for index in np.unravel_index(column, self.shape)])
+
     def describe(self, column: int) -> str:
         return f"column {self.names[column]!r}" if self.names else f"column {column}"
 

@@ -69,6 +69,17 @@ class Session:
                     for p in plans
                     if not (p.single and p.solver == "covariance")
                 ]
+            if earlier and (
+                plans[0].solver in ("gram", "randomized") or settings.missing == "mean"
+            ):
+                cause = (
+                    "filling gaps with new means"
+                    if settings.missing == "mean"
+                    else f"the {plans[0].solver} solver"
+                )
+                monitor().note(
+                    f"A refit by {cause} reads all the rows again: it has no summary that new rows can join."
+                )
             self.begin(plans[0])
             return fit_model(self.context, settings, plans, earlier)
 

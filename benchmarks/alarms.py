@@ -1,0 +1,65 @@
+"""How often the drift verdict is raised, on rows that have not changed and on rows that have."""
+
+import numpy as np
+from measure import heading, row
+
+import dpca
+from dpca import drift
+from dpca.planner.plan import sample_rows
+
+D, MODELS, BATCHES = 40, 20, 25
+SIZES = (50, 500, 2048)
+random = np.random.default_rng(0)
+
+
+def rotation():
+    return np.linalg.qr(random.normal(size=(D, D)))[0]
+
+
+MIXING = rotation() * np.arange(1, D + 1)[:, None] ** -0.7
+KINDS = {
+    "normal": lambda n: random.normal(size=(n, D)) @ MIXING,
+    "Student's t, 2 degrees": lambda n: random.standard_t(2, (n, D)) @ MIXING,
+    "lognormal": lambda n: np.exp(6 * random.normal(size=(n, D)) @ MIXING),
+    "sparse counts": lambda n: random.poisson(np.geomspace(0.002, 0.5, D), (n, D)),
+}
+ONE = np.arange(D) == 7
+CHANGES = {
+    "rotated subspace": lambda x: x @ rotation(),
+    "a feature shifted by 1 sd": lambda x: x + ONE * np.linalg.norm(MIXING[:, 7]),
+    "a feature's unit times 10": lambda x: x * np.where(ONE, 10, 1),
+    "a feature stuck at zero": lambda x: x * ~ONE,
+}
+
+
+def is_flagged(model, batch):
+    counts = drift.count(model, batch)
+    sums = drift.Sums(len(batch), np.ones(model.n_components), np.zeros(D), np.ones(D))
+    return drift.judge(model, sums, counts, counts)["drifted"]
+
+
+def rates(draw, fitted=20_000, change=lambda x: x, batches=BATCHES):
+    models = [dpca.fit(draw(fitted)) for _ in range(MODELS)]
+    flags = [
+        [is_flagged(m, change(draw(n))) for m in models for _ in range(batches)] for n in SIZES
+    ]
+    return [f"{np.mean(flagged):.1%}" for flagged in flags]
+
+
+# A batch is judged by a uniform sample of it, so all larger ones behave as the last size does.
+assert SIZES[-1] == sample_rows(D)
+heading("Flagged", "50 rows", "500 rows", "2,048 rows or more")
+for kind, draw in KINDS.items():
+    row(f"unchanged, {kind}", *rates(draw))
+row("unchanged, normal, fitted on 400 rows", *rates(KINDS["normal"], 400))
+for name, change in CHANGES.items():
+    row(name, *rates(KINDS["normal"], change=change, batches=5))
+
+flags = []
+for index, draw in enumerate(2 * list(KINDS.values())):
+    result = dpca.transform(draw(1_000_000), f"memory://alarms/{index}", dpca.fit(draw(20_000)))
+    flags.append(result.drift["drifted"])
+    result.location.remove()
+print(
+    f"\nThrough dpca.transform, on 1,000,000 unchanged rows: {sum(flags)} of {len(flags)} flagged"
+)

@@ -1,0 +1,122 @@
+"""Whole processes: their time, their peak memory, and the error of their variances."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from workloads import DATA
+
+HERE = Path(__file__).parent
+OUT = DATA / "out"
+os.environ.update(DO_NOT_TRACK="1", AWS_EC2_METADATA_DISABLED="true")
+# A child inherits its parent's peak memory, so a small process stands between.
+_LAUNCHER = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)
+"""
+
+
+@dataclass
+class Measured:
+    seconds: float
+    peak: float = np.nan
+    """Bytes, of the largest process."""
+    output: str = ""
+    error: float = np.nan
+    failure: str = ""
+
+    def cells(self):
+        if self.failure:
+            return [self.failure, "", ""]
+        return [f"{self.seconds:.2f}", f"{self.peak / 1e9:.2f}", f"{self.error:.0e}"]
+
+
+def process(arguments, limit=None, environment=None):
+    command = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as said:
+        began = time.perf_counter()
+        run = subprocess.Popen(
+            command,
+            stdout=subprocess.PIPE,
+            stderr=said,
+            text=True,
+            env=environment,
+            start_new_session=True,
+        )
+        timer = threading.Timer(limit or 10**6, os.killpg, [run.pid, 9])
+        timer.start()
+        output = run.communicate()[0]
+        seconds = time.perf_counter() - began
+        timer.cancel()
+        if limit and seconds >= limit:
+            return Measured(seconds, failure=f"over {limit}")
+        if run.returncode:
+            said.seek(0)
+            return Measured(seconds, failure=f"failed: {said.read().strip().splitlines()[-1:]}")
+    output, _, peak = output.strip().rpartition("\n")
+    return Measured(seconds, int(peak) * (1 if sys.platform == "darwin" else 1024), output)
+
+
+def clear():
+    shutil.rmtree(OUT, ignore_errors=True)
+    os.sync()
+
+
+def warm(path):
+    """Put a store in the page cache."""
+    for file in {file.stat().st_ino: file for file in path.rglob("*") if file.is_file()}.values():
+        file.read_bytes()
+
+
+def worst_error(variances, truth):
+    return float(np.max(np.abs(np.asarray(variances) / truth[: len(variances)] - 1)))
+
+
+def dpca(source, truth, *flags, fresh=True, **options):
+    if fresh:
+        clear()
+    measured = process(
+        [Path(sys.executable).with_name("dpca"), "reduce", source, OUT, *flags], **options
+    )
+    if not measured.failure:
+        measured.error = worst_error(np.load(OUT / "latest/model.npz")["explained_variance"], truth)
+    return measured
+
+
+def last_run():
+    return json.loads((OUT / "latest/run.json").read_text())
+
+
+def floor(source, components, workers=None):
+    output = process(
+        [sys.executable, HERE / "floor.py", source, components, workers or os.cpu_count()]
+    ).output
+    return Measured(sum(json.loads(output).values()), output=output)
+
+
+def best(repeats, measure):
+    """The fastest of several runs. One that takes over half a minute is not repeated."""
+    runs = [measure()]
+    while len(runs) < repeats and runs[0].seconds < 30 and not runs[0].failure:
+        runs.append(measure())
+    return min(runs, key=lambda run: run.seconds)
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def heading(*cells):
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))

@@ -1,0 +1,115 @@
+"""Float32 products are taken only where they keep the promise."""
+
+import numpy as np
+import pytest
+from helpers import (
+    append,
+    assert_fits,
+    assert_reduces,
+    bits,
+    oracle,
+    rows,
+    store,
+    with_singular_values,
+)
+
+import dpca
+from dpca.linalg import SingleMoments
+
+N = 100_000
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr("dpca.planner.choice.SINGLE_FROM_VALUES", 0)
+    monkeypatch.setattr("dpca.planner.choice.BLOCK_BYTES", 2**18)
+
+
+def ordinary(n=N):
+    return rows(n, 16, "f4", decay=0.93)
+
+
+def changed(where, change):
+    x = ordinary()
+    x[where] = change(x[where])
+    return x
+
+
+HARD = {
+    "offset": lambda: ordinary() + np.float32(1e6),
+    "float16": lambda: ordinary().astype("f2"),
+    "far first rows": lambda: changed(slice(256), lambda x: x + 1e4),
+    "one outlier": lambda: changed(70_001, lambda x: x * 1e4),
+    "sorted": lambda: np.sort(ordinary(), axis=0),
+    "few values": lambda: (ordinary() > 1.5) * np.float32(0.1),
+    "few rows repeated": lambda: np.tile(ordinary(20), (N // 20, 1)),
+    "runs of one row": lambda: np.repeat(ordinary(40), N // 40, axis=0),
+    "huge": lambda: ordinary() * np.float32(1e25),
+    "tiny": lambda: ordinary() * np.float32(1e-25),
+    "one tiny column": lambda: changed(np.s_[:, 3], lambda x: x * 1e-24),
+    "a constant column": lambda: changed(np.s_[:, 3], lambda x: 14.62),
+    **{
+        f"ratio 1e-{e}": lambda e=e: with_singular_values(np.logspace(0, -e / 2, 16), N).astype(
+            "f4"
+        )
+        for e in (1, 2, 3, 5, 9)
+    },
+}
+
+
+@pytest.mark.parametrize("case", HARD)
+@pytest.mark.parametrize("standardize", [False, True])
+def test_the_promise_holds(case, standardize):
+    x = HARD[case]()
+    assert_fits(dpca.fit(x, components=14, standardize=standardize), x, standardize=standardize)
+
+
+@pytest.mark.parametrize("case", ["offset", "huge", "tiny", "sorted", "few values"])
+def test_the_scores_are_right(case):
+    x = HARD[case]()
+    assert_reduces(dpca.reduce(x, "out", components=3), x)
+
+
+def test_ordinary_rows_take_it_with_the_same_bits_in_every_way():
+    x = ordinary()
+    store(x[:90_000], chunks=(4096, 16))
+    first = dpca.reduce("x.zarr", "out", components=4, workers=1)
+    assert (first.run["precision"], first.run["passes"]) == ("float32", 2)
+    assert bits(dpca.reduce("x.zarr", "more", components=4, workers=5)) == bits(first)
+    assert bits(dpca.transform("x.zarr", "steps", dpca.fit("x.zarr", components=4))) == bits(first)
+    append("x.zarr", x[90_000:])
+    result = dpca.reduce("x.zarr", "out", components=4)
+    assert result.run["rows_read"]["fit"] < 10_000 + 4096
+    assert_reduces(result, x)
+
+
+def test_a_shortfall_is_remembered():
+    x = HARD["ratio 1e-5"]()
+    assert (
+        dpca.reduce(store(x[:90_000], chunks=(4096, 16)), "out", components=16).run["passes"] == 3
+    )
+    append("x.zarr", x[90_000:])
+    assert dpca.reduce("x.zarr", "out", components=16).run["passes"] == 2
+
+
+def test_the_scores_catch_what_the_bound_missed(monkeypatch):
+    monkeypatch.setattr(SingleMoments, "doubt", lambda self, directions: np.zeros(len(directions)))
+    x = HARD["ratio 1e-9"]()
+    assert_fits(dpca.reduce(x, "out", components=12).model, x)
+
+
+def test_a_threshold_equal_to_a_cumulative_contribution():
+    x = ordinary()
+    variances = oracle(x).variances
+    for count in (2, 3, 4, 5):
+        assert (
+            dpca.fit(x, threshold=variances[:count].sum() / variances.sum()).n_components == count
+        )
+
+
+def test_missing_values():
+    x = ordinary()
+    x[::1000, 2] = x[:, 5] = np.nan
+    result = dpca.reduce(x, "out", components=3, missing="drop")
+    assert result.run["precision"] == "float32"
+    assert_fits(result.model, np.delete(x[np.arange(N) % 1000 > 0], 5, axis=1))
