@@ -35,12 +35,12 @@ pages += [
 ]
 texts = sorted({part for page in pages for part in page.split("\n\n") if len(part) > 60})
 tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-tokenizer.no_padding()
 network = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
 
 
 def embedded(text):
-    ids = np.array([tokenizer.encode(text).ids])
+    encoded = tokenizer.encode(text)
+    ids = np.array([encoded.ids[: sum(encoded.attention_mask)]])
     inputs = {
         "input_ids": ids,
         "attention_mask": np.ones_like(ids),
