@@ -40,7 +40,7 @@ def peer(name, source, truth, limit, *numbers):
 
 
 def enough_iterations(name, source, truth, limit):
-    """The randomized solver with the fewest iterations, of those tried, that match dpca's promise."""
+    """The randomized solver with the fewest iterations tried that match dpca's promise."""
     for iterations in (6, 9, 12, 18, 27):
         measured = peer(name, source, truth, limit, iterations)
         if measured.failure or measured.error <= WIDE_ACCURACY:
@@ -63,7 +63,8 @@ def compare(name, repeats, limit):
         measured = best(repeats, partial(run, *flags)) if flags else ours
         done = measure.last_run()
         show(
-            f"dpca {' '.join(flags)} ({done['solver']}, {done['precision']}, {done['passes']} passes)",
+            f"dpca {' '.join(flags)} ({done['solver']}, {done['precision']}, {done['passes']} "
+            "passes)",
             measured,
         )
 

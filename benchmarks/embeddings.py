@@ -24,7 +24,8 @@ from workloads import DATA
 import dpca
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
-MODULES = "argparse asyncio collections datetime decimal email functools io itertools logging os pathlib re socket statistics typing unittest"
+MODULES = """argparse asyncio collections datetime decimal email functools io itertools logging os
+pathlib re socket statistics typing unittest"""
 
 onnxruntime.disable_telemetry_events()
 pages = [*topics.values()]

@@ -19,7 +19,7 @@ _MOST_RESPONSIBLE = 5
 
 
 def profiled(model: Model, sample: Array) -> Model:
-    """`model`, with the profile of `sample`, which was drawn from the rows that it was fitted on."""
+    """`model`, with the profile of `sample`, drawn from the rows that it was fitted on."""
     measures = _measures(model, sample)
     cuts = quantile_cuts(measures)
     counts = Counts.of(measures, cuts)
@@ -31,7 +31,7 @@ def count(model: Model, sample: Array) -> Counts:
 
 
 def _measures(model: Model, sample: Array) -> Array:
-    """Per row: each feature and each score in standard deviations, and the share left unexplained."""
+    """Per row: the features and scores in standard deviations, and the share left unexplained."""
     deviation = _deviation(model)
     spread = np.sqrt(model.explained_variance + 1e-12 * model.total_variance)
     measures = []

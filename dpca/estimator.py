@@ -108,7 +108,8 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 self.n_features_in_ = len(source.features)
             elif len(source.features) != self.n_features_in_:
                 raise InputError(
-                    f"X has {len(source.features)} features, but PCA is expecting {self.n_features_in_}."
+                    f"X has {len(source.features)} features, but PCA is expecting "
+                    f"{self.n_features_in_}."
                 )
             return source
 

@@ -70,7 +70,7 @@ class ReadSettings(BaseModel):
     workers: Annotated[int | None, Number] = Field(default=None, ge=1, le=4096)
     """How many blocks are worked on at once. By default one per core."""
     scheduler: str | None = None
-    """threads, processes, or the address of a Dask scheduler. By default an active Client, else threads."""
+    """threads, processes, or a Dask scheduler's address. By default an active Client or threads."""
     cluster_timeout: Annotated[float, Number] = Field(default=60, gt=0)
     """Seconds to wait for a cluster that has no workers."""
     storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
@@ -176,7 +176,7 @@ class WriteSettings(ReadSettings):
     """Settings for storing results."""
 
     format: Annotated[Literal["zarr", "parquet"] | None, AnyCase] = None
-    """How to store the results: zarr or parquet. By default zarr for arrays and parquet for tables."""
+    """How to store the results. By default zarr for arrays and parquet for tables."""
     vector_column: str | None = Field(default=None, min_length=1)
     """In Parquet, store the scores as one list column of this name instead of pc1..pcK."""
     keep_versions: Annotated[int | None, Number] = Field(default=None, ge=1)

@@ -176,7 +176,8 @@ def test_workers_that_see_other_files():
 @pytest.mark.skipif(shutil.which("openssl") is None, reason="needs openssl")
 def test_tls(threads):
     key, certificate = os.path.abspath("key.pem"), os.path.abspath("cert.pem")
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=dpca-test -addext keyUsage=digitalSignature,keyCertSign"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=dpca-test"
+    make += " -addext keyUsage=digitalSignature,keyCertSign"
     subprocess.run(
         [*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
     )

@@ -52,19 +52,24 @@ def servers_of(home):
     return found
 
 
-def test_the_demo_on_the_embedded_server(home):
-    quiet = {
-        name: value
-        for name, value in os.environ.items()
-        if name not in ("DO_NOT_TRACK", "PREFECT_SERVER_ANALYTICS_ENABLED")
-    }
-    check = "import os, dpca.flows; print(os.environ['DO_NOT_TRACK'], os.environ['PREFECT_SERVER_ANALYTICS_ENABLED'])"
-    without_prefect = f"import sys; sys.modules['prefect'] = None\ntry: {check.split(';')[0]}\nexcept ImportError: {check.split(';')[1]}"
-    assert (
-        subprocess.check_output([sys.executable, "-c", without_prefect], env=quiet, text=True)
-        == "1 false\n"
-    )
+TELEMETRY = ("DO_NOT_TRACK", "PREFECT_SERVER_ANALYTICS_ENABLED")
+UP_TO_PREFECT = f"""
+import os, sys
+sys.modules["prefect"] = None  # stops the import where Prefect's would begin
+try:
+    import dpca.flows
+except ImportError:
+    print(*map(os.environ.get, {TELEMETRY}))
+"""
 
+
+def test_telemetry_is_off_before_prefect_is_imported():
+    unset = {name: value for name, value in os.environ.items() if name not in TELEMETRY}
+    said = subprocess.check_output([sys.executable, "-c", UP_TO_PREFECT], env=unset, text=True)
+    assert said == "1 false\n"
+
+
+def test_the_demo_on_the_embedded_server(home):
     run = command("demo")
     assert run.returncode == 0, run.stderr
     assert "Kept 21 components of 64 features" in run.stdout

@@ -123,7 +123,8 @@ def _model(facts: Mapping[str, Any], *, full: bool = False) -> None:
     )
     _say(
         f"Kept {counted(len(components), 'component')} of {counted(facts['features'], 'feature')}: "
-        f"{components[-1]['cumulative']:.2%} of the variance of {facts['rows_fitted']:,} rows{options}.",
+        f"{components[-1]['cumulative']:.2%} of the variance of {facts['rows_fitted']:,} "
+        f"rows{options}.",
         f"Solver: {facts['solver']}, because {facts['solver_reason']}.",
     )
 
@@ -137,12 +138,14 @@ def _run(run: Mapping[str, Any]) -> None:
         if run["settings"]["missing"] == "mean":
             fate = "filled with the column means"
         _say(
-            f"Missing: {counted(missing['values'], 'value')}, {counted(missing['absent_chunks'], 'absent chunk')}; {fate}."
+            f"Missing: {counted(missing['values'], 'value')}, "
+            f"{counted(missing['absent_chunks'], 'absent chunk')}; {fate}."
         )
     if change := run["change"]:
         turned = max(change["degrees_turned"])
         _say(
-            f"The previous model had {counted(change['components_before'], 'component')}; none has turned by more than {turned:.1f} degrees."
+            f"The previous model had {counted(change['components_before'], 'component')}; none "
+            f"has turned by more than {turned:.1f} degrees."
         )
     if run["drift"]:
         _say(run["drift"]["verdict"])
@@ -157,7 +160,8 @@ def result(published: Result) -> None:
     opener = "xarray.open_zarr" if published.format == "zarr" else "pandas.read_parquet"
     _say(
         f"Results: {published.location} ({counted(published.rows, 'row')})",
-        f"Open them: dpca.open({str(published.location.parent)!r}).{published.stem}  or  {opener}({values!r})",
+        f"Open them: dpca.open({str(published.location.parent)!r}).{published.stem}  or  "
+        f"{opener}({values!r})",
     )
 
 
@@ -192,7 +196,8 @@ def inspection(facts: Mapping[str, Any]) -> None:
         if "missing" in run:
             _run(run)
         _say(
-            f"Version {facts['version']}: {counted(run['scores']['rows'], 'row')} of {run['source']['location']}, written {run['finished']}.",
+            f"Version {facts['version']}: {counted(run['scores']['rows'], 'row')} of "
+            f"{run['source']['location']}, written {run['finished']}.",
             f"Versions, newest first: {listed(facts['versions'][::-1], 20)}",
         )
 
@@ -203,9 +208,13 @@ def plan(facts: Mapping[str, Any]) -> None:
         if facts["decodes_per_pass"] == 1
         else f"up to {facts['decodes_per_pass']} times, to fit the budget"
     )
+    if facts["restaged"]:
+        decodes += ", from a temporary uncompressed copy in shorter chunks"
     _say(
         f"Solver: {facts['solver']}, because {facts['solver_reason']}.",
-        f"Passes: {facts['passes']}, the last to project. One more if the fit must step up for accuracy.",
-        f"Blocks: {facts['blocks']:,}, read {facts['batch_rows']:,} rows at a time. A pass decodes each chunk {decodes}.",
-        f"Memory: at most {byte_size(facts['worker_bytes'])} per worker, {byte_size(facts['peak_bytes'])} in all with {counted(facts['workers'], 'worker')}.",
+        f"Passes: {facts['passes']} expected, the last to project. More if accuracy demands them.",
+        f"Blocks: {facts['blocks']:,}, read {facts['batch_rows']:,} rows at a time. A pass "
+        f"decodes each chunk {decodes}.",
+        f"Memory: at most {byte_size(facts['worker_bytes'])} per worker, "
+        f"{byte_size(facts['peak_bytes'])} in all with {counted(facts['workers'], 'worker')}.",
     )

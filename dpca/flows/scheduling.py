@@ -67,7 +67,8 @@ def _ticks(cron: str | None, interval: str | float | timedelta | None, timezone:
     zones = {zone.casefold(): zone for zone in available_timezones() | {"UTC"}}
     if timezone.casefold() not in zones:
         raise InputError(
-            f"There is no time zone {timezone!r}.{suggestion(timezone, zones.values())} Give one such as Europe/Paris."
+            f"There is no time zone {timezone!r}.{suggestion(timezone, zones.values())} Give one "
+            "such as Europe/Paris."
         )
     timezone = zones[timezone.casefold()]
     if (cron is None) == (interval is None):

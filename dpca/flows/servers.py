@@ -48,7 +48,8 @@ def a_server(*, full: bool = False, port: int = 0) -> Iterator[str]:
     port = _free_port(port)
     url = f"http://127.0.0.1:{port}/api"
     monitor().note(
-        f"Starting {'a' if full else 'an embedded'} Prefect server, with its records in {settings.home}"
+        f"Starting {'a' if full else 'an embedded'} Prefect server, with its records in "
+        f"{settings.home}"
     )
     environment = {**os.environ, **settings.to_environment_variables(exclude_unset=True)}
     environment |= {"PREFECT__SERVER_FINAL": "1", "PREFECT_API_URL": url}

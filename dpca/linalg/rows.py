@@ -57,7 +57,7 @@ class Rows:
         return replace(self, keep=self.keep[:count])
 
     def typical(self) -> Array:
-        """A value from the middle of each column. A constant column centres on it to exact zeros."""
+        """A value from the middle of each column. A constant one centres on it to exact zeros."""
         picks = np.linspace(0, len(self) - 1, min(len(self), _ORIGIN_SAMPLE)).astype(np.intp)
         sample = replace(self, keep=picks if self.keep is None else self.keep[picks])
         tile = next(sample.tiles(np.zeros(self.width), len(picks)))
@@ -65,7 +65,7 @@ class Rows:
         return middle
 
     def tiles(self, origin: Array, size: int) -> Iterator[Array]:
-        """The rows minus `origin`, in its dtype, `size` at a time. Each tile overwrites the one before."""
+        """The rows minus `origin`, in its dtype, `size` at a time. Each overwrites the last."""
         buffer = np.empty((min(size, len(self)), self.width), origin.dtype)
         for start in range(0, len(self), size):
             span = slice(start, start + size)

@@ -157,7 +157,7 @@ class Model:
         )
 
     def project(self, batch: Batch, out: Array, missing: str, place: Place) -> Iterator[Tile]:
-        """Write the scores of `batch` (n, d) to `out` (n, k), yielding each tile when it is done."""
+        """Write the scores of `batch` (n, d) to `out` (n, k), yielding each finished tile."""
         values = batch.values
         kind = np.float32 if self.precision == "float32" and is_single(values.dtype) else np.float64
         origin, weights, start = self.mean.astype(kind), self._weights[kind], 0
@@ -241,7 +241,7 @@ class Model:
         return rows.astype(score_dtype(scores.dtype), copy=False)
 
     def contribution_table(self) -> Any:
-        """A data frame of each kept component's variance, contribution and cumulative contribution."""
+        """A data frame of each component's variance, contribution and cumulative contribution."""
         columns = {
             "variance": self.explained_variance,
             "contribution": self.explained_variance_ratio,
@@ -254,7 +254,7 @@ class Model:
         return _frame(self.correlations.T, index=self.feature_names, columns=self.component_names)
 
     def factors(self, count: int | None = None) -> Any:
-        """A data frame of the first `count` loadings after varimax rotation, and the communalities."""
+        """A data frame of the first `count` loadings after varimax, and the communalities."""
         loadings = self.correlations[:count].T
         names = [f"factor{number}" for number in range(1, loadings.shape[1] + 1)]
         table = _frame(varimax(loadings), index=self.feature_names, columns=names)
@@ -269,7 +269,7 @@ class Model:
     def save(
         self, path: Address | Location, storage_options: Mapping[str, Any] | None = None
     ) -> str | None:
-        """Write the model as an .npz file. A model already there is kept, under the name returned."""
+        """Write an .npz file. A model already there is kept, under the name returned."""
         from dpca.model.files import save
 
         return save(self, locate(path, storage_options))

@@ -115,7 +115,8 @@ class Context:
         witness, copies = self.source.restage(blocks, plan.batch_rows, self.scratch)
         if copies:
             monitor().note(
-                f"The chunks are too tall for the budget, so the rows are copied once to {self.scratch}."
+                "The chunks are too tall for the budget, so the rows are copied once to "
+                f"{self.scratch}."
             )
             self.executor.check_sees(plan, "temporary folder", witness)
             self.executor.call_each(plan, copies)

@@ -1,4 +1,4 @@
-"""The passes of the wide solvers: products with the centred, scaled rows, which are never formed."""
+"""The passes of the wide solvers: products with the centred and scaled rows."""
 
 from __future__ import annotations
 

@@ -73,7 +73,7 @@ class Scoring(Writing):
         return Sums(count, tile.squares, total - count * offset, squares)
 
     def _misfits(self, tile: Tile) -> Array:
-        """Per row, the squared error of its reconstruction and Hotelling's T squared. Spoils `tile`."""
+        """Per row, the squared reconstruction error and Hotelling's T squared. Spoils `tile`."""
         model, scaled = self.model, tile.centred
         if np.sum((tile.offset / model.scale) ** 2) > 1e-10 * model.total_variance:
             scaled -= tile.offset

@@ -181,5 +181,6 @@ def _too_large(
         cause = f"the {solver} solver on {layout.features:,} features"
     return (
         f"This job needs {byte_size(need)} per worker, mostly for {cause}, and the budget is "
-        f"{byte_size(budget)}. Run it with --memory {byte_size(need * 1.06 + 1000)} where that much is free."
+        f"{byte_size(budget)}. Run it with --memory {byte_size(need * 1.06 + 1000)} where that "
+        "much is free."
     )

@@ -113,7 +113,7 @@ class Plan:
 
     @property
     def restages(self) -> bool:
-        """Whether to copy the rows once into chunks of a block each, rather than decode them often."""
+        """Whether to copy the rows once into shorter chunks, rather than decode them often."""
         return self.layout.restageable and self.decodes > 2
 
     @property

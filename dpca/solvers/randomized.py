@@ -53,7 +53,8 @@ class _Covariance:
     def _pass(self, block: Array) -> Array:
         if (number := next(self._passes)) > self._most_passes:
             raise Shortfall(
-                f"after {self._most_passes} passes the kept variances may still be off by {min(self.doubt, 1):.0e}, "
+                f"after {self._most_passes} passes the kept variances may still be off by "
+                f"{min(self.doubt, 1):.0e}, "
                 "because they lie so close together",
                 "Raise --max-passes, or keep fewer components.",
             )
@@ -79,7 +80,8 @@ def solve(context: Context, settings: FitSettings, plan: Plan, fill: Array | Non
     values = np.where(estimate.values[:count] > _ZERO * columns.total, estimate.values[:count], 0)
     if (smallest := values[values > 0][-1] / columns.total) < _RESOLVED:
         raise Shortfall(
-            f"a kept component holds only {smallest:.0e} of the variance, too little for the randomized solver",
+            f"a kept component holds only {smallest:.0e} of the variance, too little for the "
+            "randomized solver",
             "Use --solver tsqr, or keep fewer components.",
         )
     spectrum = Spectrum(columns, values, estimate.vectors[:count], _ZERO * columns.total)

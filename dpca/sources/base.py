@@ -263,7 +263,7 @@ class Source(ABC):
     def restage(
         self, blocks: Sequence[Block], batch_rows: int, folder: Location
     ) -> tuple[Location | None, list[Callable[[], None]]]:
-        """A file in `folder`, and the tasks that copy `blocks` there in a form that is cheap to read."""
+        """A file in `folder`, and the tasks that copy `blocks` there in shorter chunks."""
         return None, []
 
     def restaged(self, blocks: Sequence[Block]) -> None:

@@ -50,7 +50,8 @@ class Listing:
         if not kinds:
             holds = f"It holds: {listed(sorted(f.name for f in found))}. " if is_folder else ""
             raise InputError(
-                f"{location} is not Zarr, Parquet, CSV or .npy. {holds if found else 'It is empty. '}"
+                f"{location} is not Zarr, Parquet, CSV or .npy. "
+                f"{holds if found else 'It is empty. '}"
                 "Give a source in one of these formats."
             )
         if len(kinds) > 1:

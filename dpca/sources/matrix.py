@@ -71,7 +71,8 @@ def _panel(
         lengths = list_lengths(column)
         if len(odd := np.flatnonzero((lengths != width) & (lengths >= 0))):
             raise InputError(
-                f"Column {name!r} holds a list of {lengths[odd[0]]} values at {place(int(odd[0]))}, "
+                f"Column {name!r} holds a list of {lengths[odd[0]]} values at "
+                f"{place(int(odd[0]))}, "
                 f"where other rows have {width}. Give every row the same length, or null."
             )
         items = _unwrapped(column).flatten()

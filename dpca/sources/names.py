@@ -7,7 +7,7 @@ from dpca.errors import InputError, listed, suggestion
 
 
 def find_names(wanted: Iterable[str], names: Sequence[str], flag: str, label: str) -> list[str]:
-    """The `names` that `wanted` means: exactly, else in any letter case and with * as a wildcard."""
+    """The `names` that `wanted` means: exactly, else in any case and with * as a wildcard."""
     known = set(names)
     found: list[str] = []
     for word in wanted:
@@ -18,7 +18,8 @@ def find_names(wanted: Iterable[str], names: Sequence[str], flag: str, label: st
         if not matches:
             has = f"It has: {listed(names, 20)}." if names else "It has none to choose from."
             raise InputError(
-                f"{flag} names {word!r}, which {label} does not have.{suggestion(word, names)} {has}"
+                f"{flag} names {word!r}, which {label} does not have.{suggestion(word, names)} "
+                f"{has}"
             )
         found += matches
     return list(dict.fromkeys(found))

@@ -27,7 +27,8 @@ def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) 
 
         if result.model.id != model.id:
             raise InputError(
-                f"The scores in {result.location} were made by another model. Pass --model {result.location}."
+                f"The scores in {result.location} were made by another model. Pass --model "
+                f"{result.location}."
             )
         source = values_source(result)
         source.features = scores

@@ -43,7 +43,8 @@ def writing(
         job = Job(session, dest, settings)
         if job.previous and job.previous.stem != stem:
             raise InputError(
-                f"{location} holds {job.previous.values_location.name}, which its readers expect. Use another DEST."
+                f"{location} holds {job.previous.values_location.name}, which its readers "
+                "expect. Use another DEST."
             )
         try:
             yield job

@@ -70,7 +70,7 @@ def model_stands(source: Source, settings: Settings, previous: Result) -> bool:
 
 
 def scores_stand(source: Source, settings: WriteSettings, model: Model, previous: Result) -> bool:
-    """Whether the previous scores are what this run would write for the same rows, and all there."""
+    """Whether the previous scores are all there, as this run would write them for those rows."""
     run = previous.run
     if source.location is None or (run["model"], run["source"]["meaning"]) != (
         model.id,

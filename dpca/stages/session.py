@@ -78,7 +78,8 @@ class Session:
                     else f"the {plans[0].solver} solver"
                 )
                 monitor().note(
-                    f"A refit by {cause} reads all the rows again: it has no summary that new rows can join."
+                    f"A refit by {cause} reads all the rows again: it has no summary that new "
+                    "rows can join."
                 )
             self.begin(plans[0])
             return fit_model(self.context, settings, plans, earlier)

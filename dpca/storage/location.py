@@ -102,7 +102,7 @@ class Location(ABC):
         return f"{other.canonical}/".startswith(f"{self.canonical.rstrip('/')}/")
 
     def could_match(self, folder: Location) -> bool:
-        """Whether this place, read as a pattern, would take in files that dpca writes to `folder`."""
+        """Whether this place, read as a pattern, would take in what dpca writes to `folder`."""
         words, others = self.canonical.split("/"), folder.canonical.split("/")
         if "**" in words:
             words, last = words[: words.index("**")], words[-1]

@@ -144,7 +144,7 @@ class Destination:
     def commit(self, draft: Draft, names: Sequence[str], rows: int, keep: int | None) -> None:
         """Record the steps that publish `draft`. An append shows its files, `names`, in that order.
 
-        From then on the commit is certain: `finish_commit` takes the steps, in this run or the next.
+        From then on the commit is certain: `finish_commit` takes them, in this run or the next.
         """
         draft.folder.flush()
         self._confirm()

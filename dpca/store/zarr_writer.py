@@ -40,7 +40,8 @@ class ZarrWriter(Writer):
             if column.name in _TAKEN or "/" in column.name:
                 raise InputError(
                     f"Column {column.name!r} of {source.label} cannot have that name in a Zarr "
-                    "group of scores. Rename it, choose others with --keep, or use --format parquet."
+                    "group of scores. Rename it, choose others with --keep, or use --format "
+                    "parquet."
                 )
             to_zarr(column, None)
 
