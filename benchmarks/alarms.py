@@ -34,7 +34,8 @@ CHANGES = {
 
 def is_flagged(model, batch):
     counts = drift.count(model, batch)
-    sums = drift.Sums(len(batch), np.ones(model.n_components), np.zeros(D), np.ones(D))
+    zeros = np.zeros(model.n_features)  # the verdict rests on the counts alone
+    sums = drift.Sums(len(batch), zeros, len(batch), np.zeros(model.n_components), zeros, zeros)
     return drift.judge(model, sums, counts, counts)["drifted"]
 
 

@@ -56,7 +56,7 @@ def reconstruct(source: Any, dest: Address, model: Model | Address, **options: A
 
 
 def _gated(result: Result, settings: TransformSettings) -> Result:
-    # Also when nothing is new: a retry must not turn a failed gate green.
+    # Also when nothing is new: a retry must not pass the gate while the model is still stale.
     drift = result.drift or (result.run.get("drift_before_refit") if result.is_new else None)
     if settings.fail_on_drift and drift and drift["drifted"]:
         raise DriftError(

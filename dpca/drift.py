@@ -16,33 +16,37 @@ FALSE_ALARMS = 0.004
 SMALLEST_DRIFT = 0.15
 """The least distance that counts, however many rows show it."""
 _MOST_RESPONSIBLE = 5
+_NEGLIGIBLE = 1e-12
 
 
 def profiled(model: Model, sample: Array) -> Model:
     """`model`, with the profile of `sample`, drawn from the rows that it was fitted on."""
-    measures = _measures(model, sample)
+    measures = _measures(model, sample, optimism=0)
     cuts = quantile_cuts(measures)
     counts = Counts.of(measures, cuts)
     return replace(model, profile_cuts=cuts, profile_below=counts.below, profile_rows=counts.rows)
 
 
-def count(model: Model, sample: Array) -> Counts:
-    return Counts.of(_measures(model, sample), model.profile_cuts)
+def count(model: Model, sample: Array) -> Counts | None:
+    """Where the rows of `sample` fall in the model's profile, if there are any."""
+    if not len(sample):
+        return None
+    return Counts.of(_measures(model, sample, _optimism(model)), model.profile_cuts)
 
 
-def _measures(model: Model, sample: Array) -> Array:
-    """Per row: the features and scores in standard deviations, and the share left unexplained."""
-    deviation = _deviation(model)
-    spread = np.sqrt(model.explained_variance + 1e-12 * model.total_variance)
+def _measures(model: Model, sample: Array, optimism: float) -> Array:
+    """Per row: the features and scores in standard deviations, then the share left unexplained,
+    then that share less `optimism`."""
+    deviation, floor = _deviation(model), _NEGLIGIBLE * model.total_variance
+    spread = np.sqrt(model.explained_variance + floor)
     measures = []
     for tile in model.centred(sample, model.mean, fill=True):
         tile[:, model.empty] = 0
         scaled = tile / model.scale
         scores = scaled @ model.components.T
-        length = np.einsum("ij,ij->i", scaled, scaled) + 1e-12 * model.total_variance
-        unexplained = 1 - np.einsum("ij,ij->i", scores, scores) / length
-        columns = np.column_stack([tile / deviation, scores / spread, unexplained])
-        measures.append(np.clip(columns, -1e30, 1e30).astype(np.float32))
+        unexplained = 1 - np.vecdot(scores, scores) / (np.vecdot(scaled, scaled) + floor)
+        columns = [tile / deviation, scores / spread, unexplained, unexplained - optimism]
+        measures.append(np.clip(np.column_stack(columns), -1e30, 1e30).astype(np.float32))
     return np.vstack(measures)
 
 
@@ -52,45 +56,63 @@ def _deviation(model: Model) -> Array:
     return np.where(model.constant | model.empty, stand_in, np.sqrt(model.feature_variance))
 
 
+def _optimism(model: Model) -> float:
+    """The most by which components explain the very rows that they came from better than others.
+
+    A sample's variance overstates a component's by up to twice the root of the later variance
+    over n times its own (Marchenko and Pastur).
+    """
+    shares = model.explained_variance_ratio
+    later = np.maximum(1 - model.cumulative_ratio, 0) + shares
+    return float(np.sum(np.minimum(shares, 2 * np.sqrt(shares * later / model.n_samples))))
+
+
 @dataclass(frozen=True)
 class Sums:
-    """Over complete rows, about the model's mean: sums and sums of squares."""
+    """Of some new rows. The sums are over the complete ones, about the model's mean."""
 
     rows: int
-    score_squares: Array
-    feature_sums: Array
-    feature_squares: Array
+    gaps: Array
+    """(d,) missing values."""
+    complete: int
+    retained: Array
+    """(k,) squared scores."""
+    features: Array
+    squares: Array
 
     def merge(self, other: Sums) -> Sums:
         return Sums(
-            self.rows + other.rows,
-            self.score_squares + other.score_squares,
-            self.feature_sums + other.feature_sums,
-            self.feature_squares + other.feature_squares,
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
         )
 
 
-def judge(model: Model, sums: Sums, batch: Counts, since_fit: Counts) -> dict[str, Any]:
+def judge(
+    model: Model, sums: Sums, batch: Counts | None, since_fit: Counts | None
+) -> dict[str, Any]:
     """The verdict on a batch of new rows, and the figures behind it, as run.json holds them."""
-    excess = _excess(model, batch)
+    width, deviation, complete = model.n_features, _deviation(model), max(sums.complete, 1)
+    excess, missing = _excess(model, batch), sums.gaps / sums.rows
+    sampled = min(sums.rows, model.profile_rows)
+    excess[:width] = np.maximum(
+        excess[:width], np.abs(missing - model.feature_missing) / _limit(model, sampled)
+    )
     is_sudden = bool(excess.max() > 1)
-    if not is_sudden and since_fit.rows > batch.rows:
-        excess = np.maximum(excess, _excess(model, since_fit))
-    width, deviation = model.n_features, _deviation(model)
-    shift = np.where(model.empty, 0, sums.feature_sums / sums.rows)
-    spread = np.sqrt(np.maximum(sums.feature_squares / sums.rows - shift**2, 0)) / deviation
-    total = np.sum((sums.feature_squares / model.scale**2)[~model.empty])
-    worst = np.argsort(-excess[:width], kind="stable")[:_MOST_RESPONSIBLE]
-    floor = 1e-12 * model.total_variance
+    excess = excess if is_sudden else np.maximum(excess, _excess(model, since_fit))
+
+    shift = np.where(model.empty, 0, sums.features / complete)
+    spread = np.sqrt(np.maximum(sums.squares / complete - shift**2, 0)) / deviation
+    total = np.sum((sums.squares / model.scale**2)[~model.empty])
+    floor = _NEGLIGIBLE * model.total_variance
+    worst = np.argsort(-excess[:width], kind="stable")[:_MOST_RESPONSIBLE].tolist()
     verdict = {
         "drifted": bool(excess.max() > 1),
         "rows": sums.rows,
         "score": float(excess.max()),
-        "retained": float(sums.score_squares.sum() / total) if total else 1.0,
+        "retained": float(sums.retained.sum() / total) if total else 0.0,
         "retained_at_fit": float(model.cumulative_ratio[-1]),
         "mean_shift": float(np.linalg.norm(shift / model.scale) / np.sqrt(model.total_variance)),
         "variance_ratios": (
-            (sums.score_squares / sums.rows + floor) / (model.explained_variance + floor)
+            (sums.retained / complete + floor) / (model.explained_variance + floor)
         ).tolist(),
         "features": [
             {
@@ -98,52 +120,66 @@ def judge(model: Model, sums: Sums, batch: Counts, since_fit: Counts) -> dict[st
                 "score": float(excess[column]),
                 "mean_shift": float(shift[column] / deviation[column]),
                 "spread_ratio": float(spread[column]),
+                "missing": float(missing[column]),
+                "missing_at_fit": float(model.feature_missing[column]),
             }
-            for column in worst.tolist()
+            for column in worst
         ],
     }
-    return {"verdict": _in_words(model, verdict, excess, is_sudden), **verdict}
+    return {
+        "verdict": _in_words(verdict, list(map(model.features.describe, worst)), is_sudden),
+        **verdict,
+    }
 
 
-def _excess(model: Model, counts: Counts) -> Array:
+def _limit(model: Model, rows: int) -> float:
+    chance = FALSE_ALARMS / len(model.profile_cuts)
+    return max(chance_distance(rows, model.profile_rows, chance), SMALLEST_DRIFT)
+
+
+def _excess(model: Model, counts: Counts | None) -> Array:
     """Each measure's distance from the fit, as a multiple of what chance could explain."""
+    if counts is None:
+        return np.zeros(len(model.profile_cuts))
     distance = counts.distance(model.profile)
-    chance = chance_distance(counts.rows, model.profile_rows, FALSE_ALARMS / len(distance))
-    limit = np.full(len(distance), max(chance, SMALLEST_DRIFT))
-    # Components fit the very rows that they came from better than any others.
-    limit[model.n_features :] += _overfit(model)
+    limit = np.full(len(distance), _limit(model, counts.rows))
+    # Scores are distributed differently in the rows that were fitted, the more so the fewer.
+    varying = np.sum(~(model.constant | model.empty))
+    limit[model.n_features : -1] += np.sqrt(varying / model.n_samples * min(model.n_components, 16))
+    # The last measure has allowed for that already, so it counts only if it has risen.
+    distance[-1] = np.max(
+        model.profile_below[-1] / model.profile_rows - counts.below[-1] / counts.rows
+    )
     excess: Array = distance / limit
     return excess
 
 
-def _overfit(model: Model) -> float:
-    varying = np.sum(~(model.constant | model.empty))
-    return float(np.sqrt(varying / model.n_samples * min(model.n_components, 16)))
-
-
-def _in_words(model: Model, verdict: dict[str, Any], excess: Array, is_sudden: bool) -> str:
+def _in_words(verdict: dict[str, Any], columns: list[str], is_sudden: bool) -> str:
     retains = (
         f"The model retains {verdict['retained']:.1%} of the variance of the {verdict['rows']:,} "
         f"new rows, against {verdict['retained_at_fit']:.1%} at its fit."
     )
     if not verdict["drifted"]:
         return f"No drift. {retains}"
-    features = [
-        f"{model.features.describe(column)} (mean {found['mean_shift']:+.2g} sd, "
-        f"spread x{found['spread_ratio']:.3g})"
-        for column, found in zip(
-            np.argsort(-excess[: model.n_features], kind="stable").tolist(),
-            verdict["features"],
-            strict=False,
-        )
+    changed = [
+        f"{column} ({_change(found)})"
+        for column, found in zip(columns, verdict["features"], strict=True)
         if found["score"] > 1
     ]
     cause = (
-        f"Most changed: {listed(features)}."
-        if features
+        f"Most changed: {listed(changed)}."
+        if changed
         else "The features now vary together in another way."
     )
     return f"Drift{'' if is_sudden else ', over the batches since the fit'}. {cause} {retains}"
+
+
+def _change(feature: dict[str, float]) -> str:
+    if abs(feature["missing"] - feature["missing_at_fit"]) > SMALLEST_DRIFT:
+        return (
+            f"missing in {feature['missing']:.0%} of rows, against {feature['missing_at_fit']:.0%}"
+        )
+    return f"mean {feature['mean_shift']:+.2g} sd, spread x{feature['spread_ratio']:.3g}"
 
 
 def turning(previous: Model, model: Model) -> dict[str, Any]:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
-from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -12,12 +10,11 @@ import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, validate_data
 
-from dpca.errors import InputError
 from dpca.linalg import Array
 from dpca.model import Model
 from dpca.model.sklearn import fitted_attributes
 from dpca.settings import FitSettings
-from dpca.sources import open_source
+from dpca.sources import Features, Source, open_source
 from dpca.stages.fitting import fit_further
 from dpca.stages.session import reading
 from dpca.store.reading import lazy_rows
@@ -95,37 +92,47 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _reading(self, X: Any, *, reset: bool, least: int) -> Any:
         settings = FitSettings.parse(self._options())
-        if not _is_out_of_core(X):
-            return reading(
-                partial(open_source, self._validated(X, reset=reset, least=least), settings),
-                settings,
-            )
 
-        def opening() -> Any:
-            source = open_source(X, settings)
+        def opening() -> Source:
+            if not _is_out_of_core(X):
+                source = open_source(self._validated(X, reset=reset, least=least), settings)
+                source.features = Features(source.features.shape, self._names())
+                return source
+            expected = None if reset else Features((self.n_features_in_,), self._names())
+            source = open_source(X, settings, expected)
             if reset:
+                self.n_features_in_: int = len(source.features)
                 self.__dict__.pop("feature_names_in_", None)
-                self.n_features_in_ = len(source.features)
-            elif len(source.features) != self.n_features_in_:
-                raise InputError(
-                    f"X has {len(source.features)} features, but PCA is expecting "
-                    f"{self.n_features_in_}."
-                )
+                if source.features.names:
+                    self.feature_names_in_ = np.array(source.features.names, object)
             return source
 
         return reading(opening, settings)
 
+    def _names(self) -> tuple[str, ...] | None:
+        return tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
+
     def _validated(self, X: Any, *, reset: bool, least: int) -> Any:
+        """As scikit-learn checks it, but with its masks and its 64-bit integers whole."""
         finite = self.missing == "error" or "allow-nan"
-        return validate_data(
+        values = validate_data(
             self, X, reset=reset, ensure_all_finite=finite, ensure_min_samples=least
         )
+        if (
+            hasattr(X, "iloc")
+            and values.dtype.kind == "f"
+            and np.nanmax(np.abs(values), initial=0) > 2**53
+        ):
+            return np.column_stack([column.to_numpy(np.longdouble) for _, column in X.items()])
+        return X if np.ma.is_masked(X) else values
 
     def _options(self) -> dict[str, Any]:
         return {name: value for name, value in self.get_params().items() if name != "n_components"}
 
     def _settings(self, rows: int) -> FitSettings:
         wanted = self.n_components
+        if wanted is None and self.missing != "error":
+            wanted = 1.0  # how many rows and columns count is not known yet
         if wanted is None:
             wanted = max(1, min(rows - 1, self.n_features_in_))
         return FitSettings.parse(
@@ -133,8 +140,6 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         )
 
     def _adopt(self, model: Model) -> Self:
-        if hasattr(self, "feature_names_in_") and not model.feature_names:
-            model = replace(model, feature_names=tuple(self.feature_names_in_))
         self.model_ = model
         self.__dict__.update(
             fitted_attributes(model), scale_=model.scale, n_samples_seen_=model.n_samples

@@ -27,6 +27,7 @@ def reduce(data: Any, dest: Location, settings: Settings) -> Result:
         writing(session, dest, settings) as job,
     ):
         previous, facts = job.previous, {}
+        settings = reuse.inherited(settings, previous)
         earlier = reuse.align(session.source, settings, previous)
         if previous and earlier and reuse.model_stands(session.source, settings, previous):
             outcome = job.project_with(earlier)

@@ -59,6 +59,8 @@ class ReadSettings(BaseModel):
     """The columns to carry beside the scores. By default all that are not features."""
     header: bool | None = None
     """Whether the first row of a CSV file names its columns. By default judged from the row."""
+    delimiter: str | None = Field(default=None, min_length=1, max_length=1)
+    """The character between a CSV file's cells. By default judged from its first lines."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of a CSV file. By default judged from its numbers."""
     missing: Annotated[Literal["error", "drop", "mean"], AnyCase] = "error"
@@ -96,7 +98,10 @@ class ReadSettings(BaseModel):
 
     def public(self) -> dict[str, Any]:
         """The options as JSON, without those that may hold credentials."""
-        return self.model_dump(mode="json", exclude={"storage_options", "scheduler"})
+        options = self.model_dump(mode="json", exclude={"storage_options", "scheduler"})
+        if isinstance(self, _Fitting) and self.components is None:
+            options["threshold"] = self.share
+        return options
 
     @classmethod
     def _explain(cls, fault: Mapping[str, Any]) -> str:
@@ -160,6 +165,11 @@ class _Fitting(BaseModel):
             return value
         hint = f". For {value:g}%, write {value / 100:g}" if 1 < value <= 100 else ""
         raise ValueError(f"should be a fraction above 0 and at most 1, such as 0.9{hint}")
+
+    @property
+    def share(self) -> float:
+        """The threshold in force, unless `components` is given."""
+        return self.threshold or DEFAULT_THRESHOLD
 
     @model_validator(mode="after")
     def _one_selection(self) -> Self:

@@ -1,11 +1,14 @@
 import bz2
 import gzip
+import threading
+import zipfile
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_fits, assert_reduces, refused, rows
+from helpers import assert_fits, assert_reduces, refused, rows, snapshot
 
 import dpca
 
@@ -64,6 +67,7 @@ VARIANTS = {
     "blank rows": "\n" + text().replace("\n", "\n\n", 3) + ",,,,\n   \n\n",
     "trailing separators": text().replace("\n", ",\n"),
     "leading empty column": "".join(f",{line}\n" for line in text().splitlines()),
+    "letters in cells": text().replace("x y", '"Dear sir,\n\nthis is my view of it.\nRegards"'),
     "line breaks in cells": text().replace("x y", '"x\ny, ""z"""'),
 }
 
@@ -131,7 +135,11 @@ def test_an_odd_cell_far_down():
         ("a;b\n1.234;2\n5.678;3\n9;9\n", "'1.234'.*--decimal"),
         ("400,402,404\n1,5,2\n3,1,2\n9,1,1\n", "--header or --no-header"),
         ("x\n1,5\n2,5\n3,1\n", "does not name"),
-        ("a,b\nr1,1,2\nr2,3,4\nr3,1,1\n", "does not name"),
+        ("a,b\n7,1,2\n4,3,4\n5,1,1\n", "does not name"),
+        ("country,2019,2020\nx,0.5,1.5\ny,0.1,0.2\n", "--header or --no-header"),
+        ("name,3,1\nx,0.5,1.5\ny,0.1,0.2\n", "--header or --no-header"),
+        ("a,b,note\n" + "1,2,x\n" * 300 + '3,4,"oops\n' + "5,7,x\n" * 9, "quote in line 302"),
+        ("a,b\n1,2\n3,5\n".encode("utf-16-le"), "not UTF-8"),
         ("a,b,\n1,2,\n3,4,5\n6,7,\n", "Line 3 .* column 3"),
         ("a,b,c\n1,2,3\n4,5\n7,8,9\n1,1,2\n", "Line 3 of t.csv has 2 cells"),
         ("a,b,c\n1,2,3\n4,5,6,7\n7,8,9\n1,1,2\n", "Line 3 of t.csv has 4 cells"),
@@ -165,3 +173,49 @@ def test_staged_files_do_not_outlive_a_run(monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(Path("tmp").resolve()))
     dpca.reduce(write(text()), "out")
     assert not list(Path("tmp").iterdir())
+
+
+def test_what_r_writes_and_an_empty_column():
+    lines = [f'"r{i}",{a},{b},{c},NA' for i, (a, b, c) in enumerate(X.tolist())]
+    result = dpca.reduce(write("\n".join(['"a","b","c","note"', *lines])), "out")
+    assert_reduces(result, X)
+    assert result.run["source"]["carried"] == ["Unnamed: 0", "note"]
+
+
+def test_a_file_without_evidence_takes_the_decimal_mark_of_the_others():
+    write("a\tb\n1.234,5\t1\n2.100,5\t4\n", "t/1.tsv")
+    write("a\tb\n1.500\t2\n2.300\t9\n", "t/2.tsv")
+    assert dpca.fit("t").mean[0] == pytest.approx(1783.75)
+
+
+def test_a_corrected_decimal_mark_replaces_the_scores():
+    model = dpca.fit(write("a,b\n1.234,2\n2.100,5\n3.900,1\n"))
+    dpca.transform("t.csv", "out", model)
+    assert dpca.transform("t.csv", "out", model, decimal=",").version == "v2"
+
+
+def test_a_zip_holds_one_file():
+    with zipfile.ZipFile("t.csv.zip", "w") as archive:
+        archive.writestr("a.csv", text())
+    assert_fits(dpca.fit("t.csv.zip"), X)
+    with zipfile.ZipFile("t.csv.zip", "a") as archive:
+        archive.writestr("b.csv", text())
+    refused("holds 2 files", "t.csv.zip")
+
+
+def test_a_signed_url():
+    class Signed(SimpleHTTPRequestHandler):
+        def send_head(self):
+            return (
+                super().send_head()
+                if self.path.endswith("?sig=hush/hush")
+                else self.send_error(403)
+            )
+
+    write(text())
+    with ThreadingHTTPServer(("127.0.0.1", 0), Signed) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        result = dpca.reduce(f"http://127.0.0.1:{server.server_port}/t.csv?sig=hush/hush", "out")
+        server.shutdown()
+    assert_reduces(result, X)
+    assert not any(b"hush/hush" in data for data in snapshot("out").values())

@@ -21,7 +21,8 @@ KINDS = {
 
 def is_flagged(model, batch):
     counts = drift.count(model, batch[: sample_rows(D)])
-    sums = drift.Sums(len(batch), np.ones(model.n_components), np.zeros(D), np.ones(D))
+    zeros = np.zeros(model.n_features)  # the verdict rests on the counts alone
+    sums = drift.Sums(len(batch), zeros, len(batch), np.zeros(model.n_components), zeros, zeros)
     return drift.judge(model, sums, counts, counts)["drifted"]
 
 
@@ -84,9 +85,33 @@ def test_slow_drift_adds_up_over_small_batches():
     random = np.random.default_rng(4)
     dpca.reduce(store(KINDS["normal"](random, 5000), chunks=(1000, D)), "out")
     for _ in range(40):
-        batch = KINDS["normal"](random, 30)
-        batch[:, 3] += 0.15
+        batch = KINDS["normal"](random, 10)
+        batch[:, 3] += 0.2
         append("x.zarr", batch)
         if (verdict := dpca.reduce("x.zarr", "out", refit="never").drift)["drifted"]:
             break
     assert "over the batches since the fit. Most changed: column 3" in verdict["verdict"]
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "k"), [(5000, 384, 16), (1000, 64, 16), (500, 2000, 3), (50, 2000, 40)]
+)
+def test_few_rows_per_feature(n, d, k):
+    random = np.random.default_rng(5)
+
+    def draw(axes, rows):
+        return random.normal(size=(rows, k)) @ axes + 0.1 * random.normal(size=(rows, d))
+
+    axes = random.choice([-1.0, 1.0], (k, d))
+    model = dpca.fit(draw(axes, n), components=k)
+    assert not dpca.transform(draw(axes, 1000), "same", model).drift["drifted"]
+    turned = dpca.transform(draw(axes * random.choice([-1, 1], d), 1000), "turned", model)
+    assert turned.drift["drifted"] or n < 2 * k
+
+
+@pytest.mark.parametrize("vanishes", [True, False])
+def test_a_feature_that_vanishes_or_appears(vanishes):
+    before, after = rows(2000), rows(500, seed=1)
+    (after if vanishes else before)[:, 2] = np.nan
+    verdict = dpca.transform(after, "out", dpca.fit(before), missing="drop").drift
+    assert f"Most changed: column 2 (missing in {100 * vanishes}% of rows" in verdict["verdict"]

@@ -2,6 +2,7 @@ import pickle
 from itertools import pairwise
 
 import dask.array as da
+import numpy as np
 import pandas as pd
 import pytest
 import zarr
@@ -79,3 +80,26 @@ def test_a_model_becomes_a_plain_transformer():
     scores = pickle.loads(saved).transform(frame)
     assert_allclose(scores, model.transform(frame), atol=1e-11)
     assert_allclose(pickle.loads(saved).inverse_transform(scores), model.inverse_transform(scores))
+
+
+def test_names_masks_and_long_integers_are_honoured():
+    x = rows(200, 3)
+    frame = pd.DataFrame(columns(x))
+    frame[:100].to_parquet("a.parquet")
+    frame[100:].iloc[:, ::-1].to_parquet("b.parquet")
+    pca = dpca.PCA(2).partial_fit("a.parquet").partial_fit("b.parquet")
+    assert_fits(pca.model_, x)
+    with pytest.raises(ValueError, match="same order"):
+        pca.transform(frame.iloc[:, ::-1])
+
+    x[:, 0] = np.arange(200)
+    assert_fits(dpca.PCA(3).fit(frame.assign(f0=np.int64(1.7e18) + np.arange(200))).model_, x)
+    x[7, 1] = 1e9
+    assert_fits(
+        dpca.PCA(None, missing="drop").fit(np.ma.masked_equal(x, 1e9)).model_, np.delete(x, 7, 0)
+    )
+
+
+def test_whitening_waits_for_enough_rank():
+    x = np.vstack([rows(2)] * 5 + [rows(90, seed=1)])
+    assert_fits(dpca.PCA(3, whiten=True).partial_fit(x[:10]).partial_fit(x[10:]).model_, x)

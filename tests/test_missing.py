@@ -60,3 +60,12 @@ def test_no_complete_rows():
     x = rows()
     x[::2, 0] = x[1::2, 1] = np.nan
     refused("0 complete rows.*--missing mean", x, missing="drop")
+
+
+def test_few_complete_rows_among_many(monkeypatch):
+    monkeypatch.setattr("dpca.planner.choice.BLOCK_BYTES", 2**20)
+    x = rows(10**6, 3)
+    x[30:, 0] = np.nan
+    model = dpca.reduce(x, "out", missing="drop").model
+    assert_fits(model, x[:30])
+    assert model.profile_rows == 30

@@ -1,5 +1,6 @@
 """Tonight's run costs tonight's rows, and equals a fresh one."""
 
+import os
 import shutil
 
 import numpy as np
@@ -233,3 +234,42 @@ def test_any_history_ends_equal_to_a_fresh_run(kind, seed):
         if options["refit"] == "always":
             assert_reduces(result, x)
         assert dpca.verify("out")
+
+
+def test_a_rolling_window_judges_only_its_new_rows():
+    for day in range(20):
+        night(day, 200)
+    dpca.reduce("src", "out")
+    shutil.rmtree("src/day=0")
+    parquet("src/day=20/p.parquet", columns(rows(200, 4) * [1, 0, 1, 1], id=np.arange(200)))
+    verdict = dpca.reduce("src", "out", refit="never").drift
+    assert (verdict["drifted"], verdict["rows"]) == (True, 200)
+
+
+def test_a_kept_model_keeps_its_options():
+    night(0, 2000)
+    dpca.reduce("src", "default")
+    assert not dpca.reduce("src", "default", refit="never", threshold=0.9).is_new
+    with pytest.raises(dpca.InputError, match="another columns"):
+        dpca.reduce("src", "default", refit="never", columns="f0,f1")
+    dpca.reduce("src", "out", components=2, whiten=True)
+    parquet("src/day=1/p.parquet", columns(rows(500, 4) + 5, id=np.arange(500)))
+    result = dpca.reduce("src", "out", refit="on-drift")
+    assert (result.version, result.model.n_components, result.model.whiten) == ("v2", 2, True)
+
+
+def test_small_files_are_not_read_again(monkeypatch):
+    monkeypatch.setattr("dpca.planner.choice.BLOCK_BYTES", 2**24)
+    for day in range(28):
+        parquet(f"src/part.{day}.parquet", columns(rows(300, 64, "f4", seed=day, decay=0.95)))
+        if day >= 23:
+            assert dpca.reduce("src", "out").run["rows_read"]["fit"] == 300 or day == 23
+
+
+def test_slices_of_a_data_frame_append():
+    frame = pd.DataFrame(columns(rows()))
+    os.mkdir("src")
+    for start in (0, 100, 200):
+        frame[start : start + 100].to_parquet(f"src/{start}.parquet")
+        result = dpca.reduce("src", "out", refit="never")
+    assert (result.version, result.rows) == ("v1", 300)

@@ -74,7 +74,7 @@ def test_tiny_components_take_tsqr(selection):
         dpca.reduce(x, "out", solver="covariance", **selection)
     result = dpca.reduce(x, "out", **selection)
     assert result.run["solver"] == "tsqr"
-    assert "component 11" in result.run["solver_reason"]
+    assert "too little" in result.run["solver_reason"]
     assert_allclose(result.model.explained_variance, singular**2 / 499, rtol=1e-5)
     assert_allclose(result.model.explained_variance[:6], singular[:6] ** 2 / 499, rtol=1e-9)
 
@@ -239,3 +239,26 @@ def test_the_first_of_equal_loadings_is_positive():
     for solver in ("covariance", "tsqr"):
         model = dpca.fit(x, standardize=True, components=2, solver=solver)
         assert_array_equal(np.sign(model.components[:, 0]), [1, 1])
+
+
+@pytest.mark.parametrize("solver", ["covariance", "gram", "randomized"])
+def test_a_named_solver_never_takes_a_small_component_for_none(solver):
+    x = with_singular_values([1, 0.5, 1e-9], n=100, d=40)
+    seconds = np.random.default_rng(0).normal(size=(600, 300))
+    seconds[:, 0] = seconds[:, 0] * 3e7 + 1.7e9
+    for data, options in (
+        (x, {"threshold": 1}),
+        (x, {"components": 3}),
+        (seconds, {"components": 4}),
+    ):
+        with pytest.raises(dpca.AccuracyError, match="too little"):
+            dpca.fit(data, solver=solver, **options)
+    assert dpca.fit(x, threshold=1).n_components == 3
+
+
+def test_the_rank_of_many_repeated_rows(monkeypatch):
+    monkeypatch.setattr("dpca.planner.choice.BLOCK_BYTES", 2**24)
+    step = np.arange(7300) % 10
+    x = np.column_stack([step, step, step * 10, step * 10.0, np.arange(7300) // 610, step % 2])
+    assert dpca.fit(x, threshold=1, solver="tsqr").n_components == 3
+    assert dpca.reduce(x, "out", components=6).run["solver"] == "tsqr"

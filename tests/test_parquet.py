@@ -195,3 +195,15 @@ def test_a_dominant_column_is_pointed_out(cli):
     parquet("t.parquet", columns(rows(), salary=np.arange(300) * 1e3))
     assert "Column 'salary' alone holds 100.0%" in cli("reduce", "t.parquet", "a").err
     assert "alone holds" not in cli("reduce", "t.parquet", "b", "--standardize").err
+
+
+def test_carried_types_that_differ_only_in_how_they_are_stored():
+    x, names = rows(30, 2), pa.array(list("abc") * 10)
+    for part, kind in enumerate([names, names.dictionary_encode(), names.cast(pa.string_view())]):
+        parquet(f"t/{part}.parquet", columns(x, name=kind))
+    assert dpca.reduce("t", "mixed").to_pandas().name.tolist() == list("abc") * 30
+    assert dpca.reduce("t/2.parquet", "views").rows == 30
+    parquet("u/name=a/p.parquet", columns(x, name=names))
+    refused("'name' of u/name=a/p.parquet varies", "u")
+    months = pd.DataFrame(x, index=pd.period_range("2020-01", periods=30, freq="M"))
+    refused("pandas.period", months, format="zarr")

@@ -203,6 +203,8 @@ def test_a_run_that_lost_its_hold_publishes_nothing(s3):
         ("ftp://me:hunter2@host/x", "ftp://host/x"),
         ("ftp://me:hun/ter@2@host:21/x", "ftp://host:21/x"),
         ("https://host/x.parquet?sig=abc&se=1", "https://host/x.parquet"),
+        ("https://host/x.csv?TOKEN", "https://host/x.csv"),
+        ("abfs://lake@account.example/x", "abfs://lake@account.example/x"),
         ("https://host:8080/a@b/x", "https://host:8080/a@b/x"),
         ("s3://bucket/part-?.parquet", "s3://bucket/part-?.parquet"),
         ("zip://a::sftp://me:pw@host/x.zip", "zip://a::sftp://host/x.zip"),

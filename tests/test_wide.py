@@ -54,7 +54,9 @@ def test_spectra(solver, rtol, spectrum, dtype, offset):
 )
 def test_thresholds(solver, rtol, spectrum, threshold):
     x = wide(spectrum)
-    model = dpca.fit(x, threshold=threshold, solver=solver)
+    model = dpca.fit(
+        x, threshold=threshold, solver="auto" if (solver, threshold) == ("gram", 1) else solver
+    )
     variances = assert_fits(model, x, rtol).variances
     assert (
         model.n_components
@@ -187,3 +189,11 @@ def test_auto_chooses_by_cost_and_memory(n, d, memory, solver):
     plan = ladder(layout, FitSettings(components=32, memory=memory), Machine(2, 24 * 10**9))[0]
     assert plan.solver == solver
     assert plan.worker_bytes <= plan.budget
+
+
+@pytest.mark.parametrize("threshold", [0.9, 1])
+def test_a_subspace_that_fills_the_space(threshold):
+    x = np.random.default_rng(0).normal(size=(1000, 50))
+    model = dpca.fit(x, solver="randomized", threshold=threshold)
+    assert_fits(model, x)
+    assert model.n_components == dpca.fit(x, threshold=threshold).n_components

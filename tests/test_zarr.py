@@ -245,3 +245,23 @@ def test_unusable_metadata():
     refused("x.zarr.*unheard-of", "x.zarr")
     file.write_text("{")
     refused(".zarray is damaged", "x.zarr")
+
+
+def test_awkward_coordinates():
+    data = ocean(40).expand_dims(level=[0], axis=1)
+    data.to_zarr("g.zarr")
+    assert dpca.fit("g.zarr").feature_shape == (1, 3, 4)
+    data = data.assign_coords(ship=("time", np.array([None, "a"] * 20, object)))
+    stacked = data.sst.stack(sample=("time", "level")).transpose("sample", ...)
+    assert dpca.reduce(stacked, "out", format="parquet").to_pandas().ship.isna().tolist()[:2] == [
+        True,
+        False,
+    ]
+
+
+def test_another_calendar():
+    attributes = {"units": "days since 2000-01-01", "calendar": "360_day"}
+    ocean(40).assign_coords(time=("time", np.arange(31, 71), attributes)).to_zarr("g.zarr")
+    dpca.reduce("g.zarr", "out")
+    assert zarr.open_group("out/v1/scores.zarr")["time"].attrs.asdict() == attributes
+    assert dpca.open("out").to_pandas().time[28].startswith("2000-02-30")

@@ -129,15 +129,19 @@ class _Saved:
         covered = tree.rows(node) * self._row_bytes
         if node == tree.root:
             return size <= max(covered // 4, _SMALL_BYTES)
-        if covered < 8 * size:
-            return False
-        # A chain has a node for every prefix, and one per segment is enough.
+        if self._saving.lasting and node.is_last:
+            return 16 * size <= tree.rows(tree.root) * self._row_bytes
+        if (
+            self._saving.lasting
+            and not tree.is_chain
+            and tree.is_whole_files(node)
+            and covered >= 64 * size
+        ):
+            return True
+        # Of a line of nodes that each add little, one per segment is enough.
         step = max(self._segment, 32 * size)
         inner = max(map(tree.rows, tree.children(node)), default=0) * self._row_bytes
-        is_whole = covered >= 64 * size and tree.is_whole_files(node) and not tree.is_chain
-        return (
-            self._saving.lasting and (node.is_last or is_whole)
-        ) or covered // step > inner // step
+        return covered // step > inner // step
 
     def keep_sound(self, check: Callable[[list[str]], list[bool]]) -> None:
         """Forget the damaged ones among the results that the pass would use."""

@@ -13,6 +13,7 @@ from dpca.linalg.spectrum import (
     Spectrum,
     is_single,
     orient,
+    svd_rounding,
     tolerance,
 )
 from dpca.linalg.summaries import Diagonal, Moments, Summary, Triangle
@@ -38,6 +39,7 @@ __all__ = [
     "is_single",
     "orient",
     "quantile_cuts",
+    "svd_rounding",
     "tolerance",
     "varimax",
 ]

@@ -17,6 +17,11 @@ _EQUAL_LOADINGS = 1e-8
 _RELATED = 0.1
 
 
+def svd_rounding(rows: int) -> float:
+    """The singular value, relative to the whole, that an SVD's rounding can leave."""
+    return float(ROUNDING * np.clip(np.sqrt(rows) / 2, 4, 5000))
+
+
 def is_single(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" and dtype.itemsize <= 4
 
@@ -78,7 +83,8 @@ class Spectrum:
     def of(cls, summary: Moments | Triangle, columns: Columns) -> Spectrum:
         squares, axes = summary.decompose(columns.varying, columns.scale[columns.varying])
         most = summary.count - 1
-        noise = ROUNDING ** (1 if isinstance(summary, Moments) else 2) * columns.total
+        share = ROUNDING if isinstance(summary, Moments) else svd_rounding(summary.count) ** 2
+        noise = share * columns.total
         return cls(columns, squares[:most] / columns.divisor, axes[:most], noise)
 
     @property

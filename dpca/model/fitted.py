@@ -63,6 +63,8 @@ class Model:
     total_variance: float
     feature_variance: Array
     """(d,) before scaling."""
+    feature_missing: Array
+    """(d,) the share of each feature's values that were missing."""
     constant: Array
     """(d,) mask of the features that do not vary."""
     empty: Array

@@ -9,6 +9,7 @@ from sklearn import decomposition
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from dpca.errors import InputError
 from dpca.model.fitted import Model
 
 
@@ -30,6 +31,11 @@ def fitted_attributes(model: Model) -> dict[str, Any]:
 
 def to_sklearn(model: Model) -> Any:
     """A fitted pipeline of scikit-learn's own StandardScaler and PCA, which needs no dpca."""
+    if model.empty.any():
+        raise InputError(
+            "Some features had no values, and scikit-learn cannot leave them out. Fit again "
+            "without those columns."
+        )
     # The scaler centres, since PCA would subtract the mean only after multiplying.
     scaler = StandardScaler()
     scaler.__dict__.update(mean_=model.mean.copy(), scale_=model.scale.copy(), var_=model.scale**2)

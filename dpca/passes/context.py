@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 from dask.task_spec import DataNode
 
 from dpca.engine import Executor, Input, Reduced, Saving, Work, reduce_blocks
+from dpca.linalg import Sample
 from dpca.monitor import monitor
 from dpca.passes.multiplying import WholeSource
 from dpca.planner import Plan, make_plan
+from dpca.planner.plan import sample_rows
 from dpca.settings import ReadSettings
 from dpca.sources import Batch, Block, Source, digest
 from dpca.storage import Location
@@ -39,6 +41,11 @@ class Context:
 
     def plan_writing(self, columns: int) -> Plan:
         return make_plan(self.source.layout, None, columns, self.settings, self.executor.machine())
+
+    def no_sample(self, rows: int) -> Sample:
+        """Ready to sample among `rows` rows, of which few may be complete if any are dropped."""
+        drops = "drop" in (self.settings.missing, self.settings.absent_chunks)
+        return Sample.empty(sample_rows(len(self.source.features)), 1 if drops else max(rows, 1))
 
     def over_rows(
         self, label: str, work: Work[T], plan: Plan, edges: Sequence[int], saving: Saving | None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +13,7 @@ from dpca.linalg import Array, Sample
 from dpca.model import Model, Tile
 from dpca.passes.context import seed_of
 from dpca.passes.highlights import Highlights
-from dpca.passes.writing import Writing
+from dpca.passes.writing import Writing, merged
 from dpca.sources import Batch, Block, Reader
 from dpca.store.packing import packable
 
@@ -21,21 +23,26 @@ packable(Sums)
 @packable
 @dataclass(frozen=True)
 class Tally:
+    complete: int
+    squares: Array
+    """(k,) the sums of the squared scores, which check the fit."""
     gaps: int
     """Missing values, in the columns that the model uses."""
     absent_chunks: int
-    sums: Sums
-    sample: Sample
-    """Of the rows themselves, if drift is watched for."""
     highlights: Highlights
+    sums: Sums | None
+    sample: Sample
+    """These two are of the rows that are watched for drift."""
 
     def merge(self, other: Tally) -> Tally:
         return Tally(
+            self.complete + other.complete,
+            self.squares + other.squares,
             self.gaps + other.gaps,
             self.absent_chunks + other.absent_chunks,
-            self.sums.merge(other.sums),
-            self.sample.merge(other.sample),
             self.highlights.merge(other.highlights),
+            merged(self.sums, other.sums),
+            self.sample.merge(other.sample),
         )
 
 
@@ -43,34 +50,43 @@ class Tally:
 class Scoring(Writing):
     model: Model
     missing: str
-    watch_drift: bool
+    watched: Sequence[int]
+    """The starts and stops, in turn, of the runs of rows that are watched for drift."""
     no_sample: Sample
     no_highlights: Highlights
 
+    def cuts(self) -> Sequence[int]:
+        return [self.first_new, *self.watched]
+
     def convert(self, reader: Reader, block: Block, batch: Batch, out: Array) -> Tally:
-        values, width = batch.values, self.model.n_features * self.watch_drift
-        sums = Sums(0, np.zeros(out.shape[1]), np.zeros(width), np.zeros(width))
+        model, values = self.model, batch.values
+        is_watched = bisect_right(self.watched, batch.start) % 2 == 1
+        squares, moments = np.zeros(model.n_components), np.zeros((2, model.n_features))
         misfits = np.full((2, len(values)), np.nan)
-        for tile in self.model.project(batch, out, self.missing, reader.place):
-            sums = sums.merge(self._sums(tile))
+        for tile in model.project(batch, out, self.missing, reader.place):
+            squares += tile.squares
+            if is_watched:
+                moments += _moments(tile)
             misfits[:, tile.rows] = self._misfits(tile)
 
-        seed, sample = seed_of(block, batch, self.first_new + 1), self.no_sample
-        if self.watch_drift:
-            complete = np.flatnonzero(~np.isnan(misfits[0]))
+        complete = np.flatnonzero(~np.isnan(misfits[0]))
+        has_gaps = self.missing != "error" or (is_watched and model.empty.any())
+        gaps = np.isnan(values).sum(axis=0) if has_gaps else np.zeros(model.n_features, np.int64)
+        seed, sums, sample = seed_of(block, batch, self.first_new + 1), None, self.no_sample
+        if is_watched:
+            sums = Sums(len(values), gaps, len(complete), squares, moments[0], moments[1])
             tickets, picks = sample.draw(len(complete), seed)
             sample = sample.holding(tickets, values[complete[picks]])
-        gaps = 0 if self.missing == "error" else np.isnan(values).sum(axis=0) @ ~self.model.empty
         highlights = self.no_highlights.of(batch, out, misfits, seed)
-        return Tally(int(gaps), batch.absent_chunks, sums, sample, highlights)
-
-    def _sums(self, tile: Tile) -> Sums:
-        count, centred, offset = len(tile.rows), tile.centred, tile.offset
-        if not self.watch_drift:
-            return Sums(count, tile.squares, np.zeros(0), np.zeros(0))
-        total = np.dot(np.ones(count, centred.dtype), centred)
-        squares = np.einsum("ij,ij->j", centred, centred) - offset * (2 * total - count * offset)
-        return Sums(count, tile.squares, total - count * offset, squares)
+        return Tally(
+            len(complete),
+            squares,
+            int(gaps @ ~model.empty),
+            batch.absent_chunks,
+            highlights,
+            sums,
+            sample,
+        )
 
     def _misfits(self, tile: Tile) -> Array:
         """Per row, the squared reconstruction error and Hotelling's T squared. Spoils `tile`."""
@@ -90,6 +106,14 @@ class Scoring(Writing):
             )
             misfits[0] = np.maximum(misfits[0] + np.vecdot(scaled, scaled), 0)
         return misfits
+
+
+def _moments(tile: Tile) -> list[Array]:
+    """Each feature's sum and sum of squares about the model's mean."""
+    count, centred, offset = len(tile.rows), tile.centred, tile.offset
+    total = np.dot(np.ones(count, centred.dtype), centred)
+    squares = np.einsum("ij,ij->j", centred, centred) - offset * (2 * total - count * offset)
+    return [total - count * offset, squares]
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,8 @@ class Summarizing:
         return replace(part, summary=self.nothing, sample=self.no_sample)
 
     def still_stands(self, saved: Statistics) -> bool:
-        return True
+        # Its sample is too thin for a source that has since shrunk a great deal.
+        return saved.sample.cutoff >= self.no_sample.cutoff / 4
 
 
 @packable

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import groupby
@@ -16,6 +17,11 @@ from dpca.store.packing import packable
 from dpca.store.writer import Piece, Writer
 
 
+def merged(first: Any, second: Any) -> Any:
+    """Either may be None."""
+    return second if first is None else first if second is None else first.merge(second)
+
+
 @packable
 @dataclass(frozen=True)
 class Written:
@@ -26,9 +32,9 @@ class Written:
     """Whatever the pass learned of the new rows, with a `merge` method; or None."""
 
     def merge(self, other: Written) -> Written:
-        tallies = [tally for tally in (self.tally, other.tally) if tally is not None]
-        tally = tallies[0].merge(tallies[1]) if len(tallies) == 2 else next(iter(tallies), None)
-        return Written(self.rows + other.rows, self.files | other.files, tally)
+        return Written(
+            self.rows + other.rows, self.files | other.files, merged(self.tally, other.tally)
+        )
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,10 @@ class Writing(ABC):
     def convert(self, reader: Reader, block: Block, batch: Batch, out: Array) -> Any:
         """Fill `out` from `batch`, and return its tally."""
 
+    def cuts(self) -> Sequence[int]:
+        """Rows at which a batch must end."""
+        return [self.first_new]
+
     def on_block(self, reader: Reader, block: Block) -> Written:
         size = self.writer.piece_rows
         pieces = groupby(
@@ -49,13 +59,13 @@ class Writing(ABC):
         return reduce(self.merge, (self._on_piece(reader, block, *piece) for piece in pieces))
 
     def _cut(self, reader: Reader, block: Block) -> Iterator[Batch]:
-        """The batches, cut so that each lies in one piece and is all old or all new."""
-        size = self.writer.piece_rows
+        """The batches, cut so that each lies in one piece and between two `cuts`."""
+        size, cuts = self.writer.piece_rows, sorted([*self.cuts(), block.stop])
         for batch in reader.batches(carry=True):
             start, stop = batch.start, batch.start + len(batch.values)
             while start < stop:
                 end = min(stop, start + size - (start - block.start) % size)
-                end = self.first_new if start < self.first_new < end else end
+                end = min(end, cuts[bisect_right(cuts, start)])
                 yield batch.between(start, end)
                 start = end
 

@@ -46,12 +46,13 @@ def ladder(layout: Layout, settings: FitSettings, machine: Machine) -> list[Plan
     )
     plans = [plan for plan in plans if plan is plans[0] or plan.solver != "randomized"]
     first = replace(plans[0], reason=_reason(plans, settings))
+    may_be_single = layout.is_single and settings.threshold != 1
     is_large = layout.rows * layout.features >= SINGLE_FROM_VALUES
-    if layout.is_single and is_large and first.solver == "covariance" and settings.threshold != 1:
+    if may_be_single and is_large and first.solver == "covariance":
         single = replace(first, single=True)
         if single.worker_bytes <= first.budget:
             return [single, first, *plans[1:]]
-    return [replace(first, single=layout.is_single and first.solver == "randomized"), *plans[1:]]
+    return [replace(first, single=may_be_single and first.solver == "randomized"), *plans[1:]]
 
 
 def _reason(plans: list[Plan], settings: FitSettings) -> str:
@@ -149,9 +150,8 @@ def _batch_sizes(layout: Layout, solver: Solver | None, settings: ReadSettings) 
     """Batch lengths from the best to the smallest: whole chunks first, then parts of one."""
     chunk_rows = layout.chunk_rows
     # Enough rows that summarizing them outweighs merging their summary.
-    enough = min(4 * layout.features, 8192 if solver in ("covariance", "tsqr") else 512)
-    if layout.features <= _VERY_WIDE:
-        enough = min(4 * layout.features, 8192)  # the same blocks whatever the job
+    is_thin = layout.features > _VERY_WIDE and solver not in ("covariance", "tsqr")
+    enough = 512 if is_thin else min(4 * layout.features, 8192)
     size = max(1, max(BLOCK_BYTES // layout.row_bytes, enough) // chunk_rows) * chunk_rows
     smallest = max(1, _SMALLEST_BATCH_BYTES // layout.row_bytes)
     if not layout.restageable:

@@ -15,7 +15,6 @@ from dpca.errors import byte_size, counted, listed
 from dpca.model import Model
 from dpca.model.meaning import explain
 from dpca.report import figures
-from dpca.settings import DEFAULT_THRESHOLD
 
 _LIBRARY = b"/* plotly.js */"
 
@@ -41,8 +40,7 @@ def _plotly() -> bytes:
 
 def render(model: Model, run: Mapping[str, Any], sample: Sequence[Mapping[str, Any]]) -> bytes:
     """`run` is the version's record, and `sample` some of its rows."""
-    chosen = run["fit"]["settings"] if run["fit"] else {"components": model.n_components}
-    threshold = None if chosen["components"] else chosen["threshold"] or DEFAULT_THRESHOLD
+    threshold = run["fit"] and run["fit"]["settings"]["threshold"]
     drawn = {
         "scree": figures.scree(model, threshold),
         "pictures": figures.pictures(model),

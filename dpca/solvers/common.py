@@ -7,16 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpca.errors import InputError, byte_size, counted, listed
-from dpca.linalg import Array, Columns, Diagonal, Sample, Spectrum, Summary, tolerance
+from dpca.linalg import Array, Columns, Diagonal, Spectrum, Summary, tolerance
 from dpca.passes.context import Context
-from dpca.passes.multiplying import Centring
+from dpca.passes.multiplying import Centring, Multiplying
 from dpca.passes.summarizing import Counting, Statistics, Summarizing
 from dpca.planner import Plan
 from dpca.planner.plan import sample_rows
-from dpca.settings import DEFAULT_THRESHOLD, FitSettings
+from dpca.settings import FitSettings
 from dpca.sources import Source, digest
 
 _SMALLEST = 1e-130
+_NULL = 1e-24
+"""The share of the variance that leaks into a computed null vector."""
 
 
 class Shortfall(Exception):
@@ -76,7 +78,9 @@ def summarize(
     """The pass that makes a summary of `kind`, which takes `size` bytes, merged into `before`."""
     source, missing = context.source, context.settings.missing
     width = len(source.features)
-    no_sample = Sample.empty(sample_rows(width), source.rows + (before.rows if before else 0))
+    no_sample = context.no_sample(source.rows + (before.rows if before else 0))
+    if missing == "drop":  # then every summary holds a full sample
+        size += 4 * width * no_sample.size
     audit_every = max(1, 64 * plan.tile_rows // plan.batch_rows)
     work = Summarizing(
         kind.empty(width),
@@ -126,44 +130,85 @@ def survey(
     width = len(context.source.features)
     statistics = summarize(context, plan, Diagonal, fill, 4 * width * sample_rows(width))
     columns = columns_of(statistics, context.source, settings)
-    leaves_rows_out = statistics.summary.count < context.source.rows
-    if fill is None and statistics.gaps.any():
-        fill = np.zeros(len(columns.mean))
-    return (
-        statistics,
-        columns,
-        Centring(
-            statistics.summary.mean.moved(np.zeros(len(columns.mean))),
-            np.where(columns.constant, 0, 1 / columns.scale),
-            fill if statistics.gaps.any() else None,
-            ~statistics.empty if leaves_rows_out else None,
-            plan.tile_rows,
-        ),
+    return statistics, columns, centring_of(context, plan, statistics, columns, fill)
+
+
+def centring_of(
+    context: Context, plan: Plan, statistics: Statistics, columns: Columns, fill: Array | None
+) -> Centring:
+    zeros = np.zeros(len(columns.mean))
+    return Centring(
+        statistics.summary.mean.moved(zeros),
+        np.where(columns.constant, 0, 1 / columns.scale),
+        (zeros if fill is None else fill) if statistics.gaps.any() else None,
+        ~statistics.empty if statistics.summary.count < context.source.rows else None,
+        plan.tile_rows,
     )
 
 
+def apply_covariance(
+    context: Context,
+    plan: Plan,
+    centring: Centring,
+    columns: Columns,
+    vectors: Array,
+    label: str,
+    dtype: type = np.float64,
+) -> Array:
+    """A pass that multiplies `vectors`, over the columns that vary, by the covariance."""
+    wide: Array = (columns.widened(vectors) * centring.weights).astype(dtype)
+    key = [
+        digest(wide, centring.mean.origin, centring.mean.offset, centring.fill).hex(),
+        context.settings.missing,
+    ]
+    product = context.summarize(
+        label, Multiplying(centring, dtype, wide), plan, key, vectors.nbytes, keep=False
+    )
+    image: Array = product[:, columns.varying] / columns.divisor
+    return image
+
+
+def past_the_rank(
+    context: Context, plan: Plan, centring: Centring, spectrum: Spectrum, first: int
+) -> Spectrum:
+    """`spectrum`, with its variances from `first` on measured and shown to be rounding noise.
+
+    Squaring cannot tell a very small component from none, but projecting onto it can.
+    """
+    columns, axes = spectrum.columns, spectrum.axes[first:]
+    measured = np.vecdot(
+        axes, apply_covariance(context, plan, centring, columns, axes, "Checking the rank")
+    )
+    variances = np.concatenate([spectrum.variances[:first], np.maximum(measured, 0)])
+    checked = Spectrum(columns, variances, spectrum.axes, _NULL * columns.total)
+    if checked.rank > first:
+        raise too_small(first + 1, measured.max() / columns.total, str(plan.solver))
+    return checked
+
+
 def select(spectrum: Spectrum, settings: FitSettings) -> int:
-    return settings.components or spectrum.reaching(settings.threshold or DEFAULT_THRESHOLD)
+    return settings.components or spectrum.reaching(settings.share)
 
 
-def require_resolved(spectrum: Spectrum, count: int, settings: FitSettings, solver: str) -> None:
+def require_resolved(spectrum: Spectrum, count: int, solver: str) -> None:
     """For a solver that squares the rows, and so resolves less than an SVD does."""
-    if settings.threshold == 1 and settings.solver == "auto":
-        count = len(spectrum.variances)  # it cannot tell its own noise from a small component
-    kept, accuracy = spectrum.variances[:count], tolerance(spectrum.columns.dtype, solver)
-    if spectrum.noise > accuracy * kept[-1]:
-        share = f"{kept[-1] / spectrum.columns.total:.0e}" if kept[-1] else "none"
-        raise Shortfall(
-            f"component {len(kept)} holds {share} of the variance, too little for the {solver} "
-            f"solver to give it within {accuracy:.0e}",
-            "Use --solver tsqr, or keep fewer components.",
-        )
+    kept = spectrum.variances[:count]
+    if spectrum.noise > tolerance(spectrum.columns.dtype, solver) * kept[-1]:
+        raise too_small(len(kept), kept[-1] / spectrum.columns.total, solver)
+
+
+def too_small(number: int, share: float, solver: str) -> Shortfall:
+    return Shortfall(
+        f"component {number} holds {f'{share:.0e}' if share else 'none'} of the variance, too "
+        f"little for the {solver} solver to resolve",
+        "Keep fewer components, or use --solver tsqr with the memory that it needs.",
+    )
 
 
 def too_many(count: int, plan: Plan, settings: FitSettings) -> Shortfall:
     need = byte_size(1.05 * (count * 5 // 4 + 16) * plan.budget / plan.capacity)
     return Shortfall(
-        f"a threshold of {settings.threshold or DEFAULT_THRESHOLD:g} takes at least {count:,} "
+        f"a threshold of {settings.share:g} takes at least {count:,} "
         f"components, more than the memory budget of {byte_size(plan.budget)} holds",
         f"Lower --threshold, give --components, or raise --memory to at least {need}.",
     )

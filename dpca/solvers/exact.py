@@ -2,22 +2,43 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from dpca.linalg import Array, Moments, SingleMoments, Spectrum, Triangle, tolerance
 from dpca.passes.context import Context
 from dpca.passes.summarizing import Statistics
 from dpca.planner import Plan
-from dpca.settings import DEFAULT_THRESHOLD, FitSettings
-from dpca.solvers.common import Shortfall, Solution, columns_of, require_resolved, select, summarize
+from dpca.settings import FitSettings
+from dpca.solvers.common import (
+    Shortfall,
+    Solution,
+    centring_of,
+    columns_of,
+    past_the_rank,
+    require_resolved,
+    select,
+    summarize,
+)
 from dpca.sources import Source
 
 
 def solve(context: Context, settings: FitSettings, plan: Plan, fill: Array | None) -> Solution:
     kind = Triangle if plan.solver == "tsqr" else SingleMoments if plan.single else Moments
-    return decompose(
-        summarize(context, plan, kind, fill, plan.summary_bytes), context.source, settings
-    )
+    statistics = summarize(context, plan, kind, fill, plan.summary_bytes)
+    solution = decompose(statistics, context.source, settings)
+    spectrum = solution.spectrum
+    if (
+        kind is not Triangle
+        and settings.threshold == 1
+        and solution.count < len(spectrum.variances)
+    ):
+        centring = centring_of(context, plan, statistics, spectrum.columns, fill)
+        return replace(
+            solution, spectrum=past_the_rank(context, plan, centring, spectrum, solution.count)
+        )
+    return solution
 
 
 def decompose(statistics: Statistics, source: Source, settings: FitSettings) -> Solution:
@@ -28,7 +49,7 @@ def decompose(statistics: Statistics, source: Source, settings: FitSettings) -> 
     if isinstance(summary, SingleMoments):
         _require_single_is_enough(summary, spectrum, count, settings)
     if isinstance(summary, Moments):
-        require_resolved(spectrum, count, settings, "covariance")
+        require_resolved(spectrum, count, "covariance")
     return Solution(statistics, spectrum, count)
 
 
@@ -38,7 +59,7 @@ def _require_single_is_enough(
     columns, kept = spectrum.columns, spectrum.variances[:count]
     accuracy = tolerance(columns.dtype, "covariance")
     doubt = summary.doubt(columns.widened(spectrum.axes[:count]) / columns.scale) / columns.divisor
-    margins = np.cumsum(kept) / columns.total - (settings.threshold or DEFAULT_THRESHOLD)
+    margins = np.cumsum(kept) / columns.total - settings.share
     is_close_call = settings.components is None and np.abs(margins).min() < 2 * accuracy
     # Half, since standardizing divides by variances that carry the same error.
     if is_close_call or not np.all(doubt <= accuracy / (1 + settings.standardize) * kept):

@@ -36,7 +36,8 @@ def solve(context: Context, settings: FitSettings, plan: Plan, fill: Array | Non
     no_axes = np.zeros((0, len(columns.varying)))
     spectrum = Spectrum(columns, squares / columns.divisor, no_axes, ROUNDING * columns.total)
     count = min(select(spectrum, settings), most)
-    require_resolved(spectrum, count, settings, "gram")
+    # Its vectors past the rank give no components to measure, so everything must be resolved.
+    require_resolved(spectrum, most if settings.threshold == 1 else count, "gram")
     if count > plan.capacity:
         raise too_many(count, plan, settings)
 

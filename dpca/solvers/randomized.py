@@ -18,16 +18,22 @@ from dpca.linalg import (
 )
 from dpca.monitor import monitor
 from dpca.passes.context import Context
-from dpca.passes.multiplying import Centring, Multiplying
+from dpca.passes.multiplying import Centring
 from dpca.planner import Plan
-from dpca.settings import DEFAULT_THRESHOLD, FitSettings
-from dpca.solvers.common import Shortfall, Solution, survey, too_many
-from dpca.sources import digest
+from dpca.settings import FitSettings
+from dpca.solvers.common import (
+    Shortfall,
+    Solution,
+    apply_covariance,
+    past_the_rank,
+    require_resolved,
+    survey,
+    too_many,
+)
 
 _FIRST_GUESS = 24
-_ZERO = 1e-13
-"""Below this share of the total, a variance is rounding noise: the rank has been passed."""
-_RESOLVED = 1e-10
+_PROBES = 4
+_NOISE = 1e-14
 _SINGLE_RESOLVES = 1e-3
 _SINGLE_RANGE = 1e10
 
@@ -58,58 +64,52 @@ class _Covariance:
                 "because they lie so close together",
                 "Raise --max-passes, or keep fewer components.",
             )
-        dtype, centring = np.float32 if self.single else np.float64, self._centring
-        vectors = (self._columns.widened(block) * centring.weights).astype(dtype)
-        key = [
-            digest(vectors, centring.mean.origin, centring.mean.offset, centring.fill).hex(),
-            self._context.settings.missing,
-        ]
-        work = Multiplying(centring, dtype, vectors)
-        product = self._context.summarize(
-            f"Pass {number}", work, self._plan, key, block.nbytes, keep=False
+        arguments = (self._context, self._plan, self._centring, self._columns, block)
+        return apply_covariance(
+            *arguments, f"Pass {number}", np.float32 if self.single else np.float64
         )
-        image: Array = product[:, self._columns.varying] / self._columns.divisor
-        return image
 
 
 def solve(context: Context, settings: FitSettings, plan: Plan, fill: Array | None) -> Solution:
     statistics, columns, centring = survey(context, settings, plan, fill)
     covariance = _Covariance(context, plan, centring, columns, settings.max_passes)
-    estimate, count = _iterate(covariance, columns, settings, plan)
+    start = np.zeros((0, len(columns.varying)))
+    estimate, count = _iterate(covariance, columns, settings, plan, start)
+    if covariance.single and estimate.values[count - 1] < _SINGLE_RESOLVES * estimate.values[0]:
+        monitor().note("Going on in float64: the kept variances span too much for float32.")
+        covariance.single = False
+        estimate, count = _iterate(covariance, columns, settings, plan, estimate.vectors[:-1])
 
-    values = np.where(estimate.values[:count] > _ZERO * columns.total, estimate.values[:count], 0)
-    if (smallest := values[values > 0][-1] / columns.total) < _RESOLVED:
-        raise Shortfall(
-            f"a kept component holds only {smallest:.0e} of the variance, too little for the "
-            "randomized solver",
-            "Use --solver tsqr, or keep fewer components.",
-        )
-    spectrum = Spectrum(columns, values, estimate.vectors[:count], _ZERO * columns.total)
-    return Solution(
-        statistics,
-        spectrum,
-        spectrum.rank if settings.threshold == 1 else settings.components or count,
+    # Asked for everything, it must also show that what comes next is nothing.
+    shown = count + _PROBES * (settings.threshold == 1)
+    spectrum = Spectrum(
+        columns, estimate.values[:shown], estimate.vectors[:shown], _NOISE * columns.total
     )
+    real = min(spectrum.rank, count)
+    require_resolved(spectrum, real, "randomized")
+    if real < len(spectrum.variances):
+        spectrum = past_the_rank(context, plan, centring, spectrum, real)
+    return Solution(statistics, spectrum, settings.components or real)
 
 
 def _iterate(
-    covariance: _Covariance, columns: Columns, settings: FitSettings, plan: Plan
+    covariance: _Covariance, columns: Columns, settings: FitSettings, plan: Plan, wishes: Array
 ) -> tuple[Estimate, int]:
+    """Grow a subspace from `wishes` until it gives the kept variances, and count those."""
     width, total = len(columns.varying), columns.total
     accuracy = tolerance(columns.dtype, "randomized") / 2  # `Estimate.rest` is itself an estimate
-    threshold = settings.threshold or DEFAULT_THRESHOLD
-    goal = (threshold - THRESHOLD_SLACK) * total
-    covariance.single &= threshold < 1
-    subspace, wishes, rounds = Subspace(width, total), np.zeros((0, width)), 0
-    size = _block_size(settings.components or _FIRST_GUESS, plan)
-    while True:
+    goal = (settings.share - THRESHOLD_SLACK) * total
+    subspace = Subspace(width, total)
+    size = max(len(wishes), _block_size(settings.components or _FIRST_GUESS, plan))
+    for round_number in itertools.count():
         block = subspace.next_block(wishes, size)
         subspace.add(block, covariance(block))
-        rounds += 1
         count = min(settings.components or _reaching(subspace.values, goal), width)
+        if subspace.is_whole_space:
+            return subspace.estimate(count + _PROBES), count
         estimate = subspace.estimate(size)
         wishes = estimate.residuals[:size]
-        if rounds == 1 and not subspace.is_whole_space:
+        if not round_number:
             continue  # a random block says too little of what lies outside it
 
         if count > len(estimate.ceilings):
@@ -120,24 +120,12 @@ def _iterate(
             size = max(size, _block_size(count if found else max(fewest, size * 3 // 2), plan))
             continue
         kept, ceilings = estimate.values[:count], estimate.ceilings[:count]
-        if (
-            covariance.single
-            and kept[-1] < _SINGLE_RESOLVES * kept[0]
-            and ceilings[-1] < 2 * _SINGLE_RESOLVES * kept[0]
-        ):
-            monitor().note("Going on in float64: the kept variances span too much for float32.")
-            covariance.single, subspace, wishes, rounds = (
-                False,
-                Subspace(width, total),
-                estimate.vectors[:size],
-                0,
-            )
-            continue
-        covariance.doubt = float(
-            np.max((ceilings - kept - _ZERO * total) / np.maximum(kept, _ZERO * total))
-        )
-        if covariance.doubt <= accuracy:
-            return estimate, count
+        noise = _NOISE * total
+        covariance.doubt = float(np.max((ceilings - kept - noise) / np.maximum(kept, noise)))
+        is_beyond_single = covariance.single and ceilings[-1] < _SINGLE_RESOLVES * kept[0]
+        if covariance.doubt <= accuracy or is_beyond_single:
+            break
+    return estimate, count
 
 
 def _block_size(count: int, plan: Plan) -> int:

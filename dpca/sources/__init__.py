@@ -8,7 +8,8 @@ from typing import Any
 from dpca.errors import InputError, listed
 from dpca.settings import ReadSettings
 from dpca.sources.arrays import array_source
-from dpca.sources.base import Batch, Block, Features, Mark, Reader, Source, digest
+from dpca.sources.base import Batch, Block, Mark, Reader, Source, digest
+from dpca.sources.features import Features
 from dpca.sources.files import Listing
 from dpca.sources.memory import in_memory, open_xarray
 from dpca.sources.npy import NpyArray
@@ -30,9 +31,10 @@ def open_source(data: Any, settings: ReadSettings, expected: Features | None = N
 
 
 def _open_stored(location: Location, settings: ReadSettings, expected: Features | None) -> Source:
-    if location.name.lower().endswith(".npy") and location.entry() is not None:
+    is_file = (entry := location.entry()) is not None and not entry.is_folder
+    if is_file and location.name.lower().endswith(".npy"):
         return array_source(NpyArray(location), settings)
-    if (source := open_zarr(location, settings)) is not None:
+    if not is_file and (source := open_zarr(location, settings)) is not None:
         return source
 
     # Arrow and DuckDB are slow to import, so only a table loads them.

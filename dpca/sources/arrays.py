@@ -1,11 +1,7 @@
-"""What all arrays share: the sample axis, flattening, unpacking and coordinates."""
+"""Any stored array as a source: rows along one axis, flattened and unpacked."""
 
 from __future__ import annotations
 
-import itertools
-import json
-import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,111 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dpca.errors import InputError, listed
+from dpca.errors import InputError
 from dpca.linalg import Array, is_single
 from dpca.planner import Layout
 from dpca.settings import ReadSettings
-from dpca.sources.base import (
-    Batch,
-    Block,
-    Features,
-    Mark,
-    Reader,
-    Runner,
-    Source,
-    digest,
-    wide_float,
-)
+from dpca.sources.base import Batch, Block, Mark, Reader, Runner, Source, digest
+from dpca.sources.coordinates import arrays_beside, carried_schema, features_of, to_arrow
 from dpca.sources.names import find_names
+from dpca.sources.stored import Packing, Stored
 from dpca.storage import Location, crc32c
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-ATTRIBUTES_KEY = b"dpca:attributes"
-"""Where an Arrow field keeps the attributes of the variable that it came from."""
-_PACKING_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
-
-
-class Stored(ABC):
-    """An array of any shape, read in slabs along one axis."""
-
-    label: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    chunks: tuple[int, ...]
-    """The smallest piece that can be decoded."""
-    dims: tuple[str, ...] | None = None
-    attributes: Mapping[str, Any] = {}
-    location: Location | None = None
-    witness: Location | None = None
-    identity: object = None
-    restageable = False
-    may_gain_nan = False
-    """Whether a slab can hold NaN where `dtype` cannot."""
-
-    @abstractmethod
-    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
-        """A picklable function that reads start:stop of `axis`, with that axis first."""
-
-    def graph(
-        self, axis: int, blocks: Sequence[Block], batch_rows: int
-    ) -> tuple[dict[Any, Any], list[Any]] | None:
-        """For an array that is itself a Dask graph: that graph, and the key of each block."""
-        return None
-
-    def decode_bytes(self, axis: int) -> int:
-        return 0
-
-    def rows_per_file(self, axis: int) -> int:
-        return 1
-
-    def stamps(self, axis: int) -> Array:
-        """For each row of files along `axis`, a number that changes when it is written."""
-        return np.zeros(0, np.uint64)
-
-    def reopened(self) -> Stored:
-        return self
-
-    def restaged(self, axis: int, batch_rows: int, folder: Location) -> Any:
-        """If it is `restageable`: a copy in `folder`, to be filled as its rows are needed."""
-        return None
-
-    def whole(self) -> Array:
-        return self.slab(0, 0, self.shape[0])().copy()
-
-
-@dataclass(frozen=True)
-class Packing:
-    """The CF conventions by which xarray packs and masks a variable."""
-
-    scale: float | None
-    offset: float | None
-    missing: tuple[Any, ...]
-    unsigned: bool
-
-    @classmethod
-    def of(cls, attributes: Mapping[str, Any]) -> Packing | None:
-        scale, offset, fill, missing, unsigned = map(attributes.get, _PACKING_KEYS)
-        marks = [mark for given in (fill, missing) if given is not None for mark in np.ravel(given)]
-        packing = cls(scale, offset, tuple(m for m in marks if m == m), unsigned in ("true", True))
-        return None if packing == cls(None, None, (), False) else packing
-
-    def dtype(self, stored: np.dtype[Any]) -> np.dtype[Any]:
-        return stored if self.scale is None and self.offset is None else np.dtype(np.float64)
-
-    def decode(self, values: Array, stored: np.dtype[Any]) -> Array:
-        absent = np.isin(values, np.array(self.missing).astype(stored))
-        dtype = self.dtype(values.dtype)
-        decoded = values.astype(dtype if dtype.kind == "f" else wide_float(values))
-        if self.unsigned and stored.kind == "i":
-            decoded[decoded < 0] += 2.0 ** (8 * stored.itemsize)
-        if self.scale is not None:
-            decoded *= self.scale
-        if self.offset is not None:
-            decoded += self.offset
-        decoded[absent] = np.nan
-        return decoded
 
 
 @dataclass(frozen=True)
@@ -150,8 +53,7 @@ class ArrayReader(Reader):
     def _carried(self) -> pa.Table:
         import pyarrow as pa
 
-        columns = [_for_arrow(read().copy()) for read in self.carried]
-        return pa.table(columns, schema=self.schema)
+        return pa.table([to_arrow(read()) for read in self.carried], schema=self.schema)
 
     def place(self, row: int) -> str:
         return f"row {row} of {self.label}"
@@ -239,6 +141,9 @@ class ArraySource(Source):
                 return False
         return True
 
+    def unseen(self, mark: Mark) -> list[int]:
+        return [rows, self.rows] if (rows := mark[0][0]) < self.rows else []
+
     @property
     def witness(self) -> Location | None:
         return self.array.witness
@@ -269,13 +174,13 @@ def array_source(
             f"{array.label} holds {array.dtype} values, and PCA needs real numbers. Convert them."
         )
     axis = _sample_axis(array, settings)
-    rows, features = array.shape[axis], _features(array, axis, others)
+    rows, features = array.shape[axis], features_of(array, axis, others)
     if not (rows and len(features)):
         raise InputError(
             f"{array.label} has no {'features' if rows else 'rows'}: its shape is {array.shape}. "
             "Check the job that writes it."
         )
-    beside = _beside(array, axis, others, settings)
+    beside = arrays_beside(array, axis, others, settings)
     packing = Packing.of(array.attributes)
     chosen = None
     if settings.columns:
@@ -308,7 +213,7 @@ def array_source(
             features.names,
             {n: a.identity for n, a in beside.items()},
         ],
-        carried=_schema(beside),
+        carried=carried_schema(beside),
         sample_dim=array.dims[axis] if array.dims else "row",
         array=array,
         axis=axis,
@@ -328,82 +233,3 @@ def _sample_axis(array: Stored, settings: ReadSettings) -> int:
     names = [*(array.dims or ()), *numbers]
     name = find_names([settings.sample_dim], names, "--sample-dim", array.label)[0]
     return names.index(name) % len(numbers)
-
-
-def _features(array: Stored, axis: int, others: Mapping[str, Stored]) -> Features:
-    shape = array.shape[:axis] + array.shape[axis + 1 :]
-    if not (array.dims and shape):
-        return Features(shape or (1,))
-    dims = array.dims[:axis] + array.dims[axis + 1 :]
-    coords = {
-        dim: others[dim].whole()
-        for dim, size in zip(dims, shape, strict=True)
-        if dim in others and others[dim].shape == (size,)
-    }
-    if not coords:
-        return Features(shape, dims=dims)
-    labels = {dim: [_text(value) for value in values] for dim, values in coords.items()}
-    stored = json.dumps(
-        {d: v.tolist() if v.dtype.kind in "iuf" else labels[d] for d, v in coords.items()}
-    )
-    if len(dims) == 1:
-        return Features(shape, tuple(labels[dims[0]]), dims, stored)
-    # Sorted by dimension, so that a transposed grid has the same names.
-    axes = [[f"{d}={v}" for v in labels.get(d, range(n))] for d, n in zip(dims, shape, strict=True)]
-    names = tuple(",".join(sorted(at)) for at in itertools.product(*axes))
-    return Features(shape, names, dims, stored)
-
-
-def _text(value: object) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-
-
-def _beside(
-    array: Stored, axis: int, others: Mapping[str, Stored], settings: ReadSettings
-) -> dict[str, Stored]:
-    """The arrays with one value per row."""
-    dim, rows = array.dims[axis] if array.dims else None, array.shape[axis]
-    found = {}
-    for name, other in others.items():
-        named = dim is not None and other.dims is not None
-        if other.dims == (dim,) if named else other.shape == (rows,):
-            found[name] = other
-    if settings.keep is not None:
-        kept = find_names(settings.keep, list(found), "--keep", array.label)
-        found = {name: other for name, other in found.items() if name in kept or name == dim}
-    if uneven := [name for name, other in found.items() if other.shape != (rows,)]:
-        raise InputError(
-            f"{array.label} has {rows:,} rows, but {listed(uneven)} beside it has "
-            f"{math.prod(found[uneven[0]].shape):,}. Let the job that appends to it finish."
-        )
-    return found
-
-
-def _schema(beside: Mapping[str, Stored]) -> pa.Schema | None:
-    if not beside:
-        return None
-    import pyarrow as pa
-
-    fields = []
-    for name, array in beside.items():
-        try:
-            kind = pa.array(_for_arrow(array.slab(0, 0, 1)().copy())).type
-        except pa.ArrowException:
-            raise InputError(
-                f"{array.label} holds {array.dtype} values, which cannot be carried beside the "
-                "scores. Name the arrays to carry with --keep."
-            ) from None
-        attributes = json.dumps(dict(array.attributes), default=_plain)
-        kind = pa.string() if pa.types.is_null(kind) else kind
-        fields.append(pa.field(name, kind, metadata={ATTRIBUTES_KEY: attributes}))
-    return pa.schema(fields)
-
-
-def _plain(value: Any) -> object:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _for_arrow(values: Array) -> Array:
-    if values.dtype.kind in "UT":
-        return values.astype(object)
-    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))

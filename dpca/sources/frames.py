@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from dpca.errors import InputError
 from dpca.settings import ReadSettings
-from dpca.sources.base import Features
+from dpca.sources.features import Features
 from dpca.sources.tables import Part, TableSource, assigner, table_source
 
 _GROUP_ROWS = 4096

@@ -12,8 +12,9 @@ import numpy as np
 from dpca.errors import InputError
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
-from dpca.sources.arrays import ArraySource, Stored, array_source
+from dpca.sources.arrays import ArraySource, array_source
 from dpca.sources.base import Block
+from dpca.sources.stored import Stored
 from dpca.sources.variables import choose_variable
 
 
@@ -94,7 +95,11 @@ def open_xarray(data: Any, settings: ReadSettings) -> ArraySource:
 def _variable(name: object, variable: Any) -> Stored:
     from xarray.conventions import encode_cf_variable
 
-    if variable.dtype == object and variable.ndim == 1:  # dates of another calendar, or text
+    if (
+        variable.ndim == 1
+        and variable.size
+        and hasattr(variable.values[0] if variable.dtype == object else 0, "calendar")
+    ):
         variable = encode_cf_variable(variable.to_base_variable())
     values = variable.data if variable.chunks else variable.to_base_variable()
     array = in_memory(values if variable.ndim > 1 else variable.values, f"variable {str(name)!r}")

@@ -12,7 +12,7 @@ from numpy.lib import format as npy
 
 from dpca.errors import InputError
 from dpca.linalg import Array
-from dpca.sources.arrays import Stored
+from dpca.sources.stored import Stored
 from dpca.storage import Location, Request, Scratch
 
 _slab = Scratch()

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from dpca.errors import DpcaError, InputError
 from dpca.settings import ReadSettings
-from dpca.sources.base import Features
+from dpca.sources.features import Features
 from dpca.sources.files import Listing
 from dpca.sources.roles import stored_index
 from dpca.sources.tables import Part, TableSource, assigner, table_source
@@ -167,11 +167,14 @@ def _with_range_index(
     parts: Sequence[tuple[dict[str, Any] | None, ParquetPart]],
 ) -> list[ParquetPart]:
     """Give a pandas index that is stored as a formula a column, unless it only counts rows."""
-    ranges = [index for index, part in parts if part.edges[-1]]
-    stored = [name for _, part in parts for name in stored_index(part.schema)]
-    if not stored and not any(
-        i and (i["name"], i["start"], i["step"]) != (None, 0, 1) for i in ranges
-    ):
+    starts = itertools.accumulate((part.edges[-1] for _, part in parts), initial=0)
+    is_telling = any(
+        index
+        and part.edges[-1]
+        and (index["name"] or index["step"] != 1 or index["start"] not in (0, start))
+        for (index, part), start in zip(parts, starts, strict=False)
+    )
+    if not (is_telling or any(stored_index(part.schema) for _, part in parts)):
         return [part for _, part in parts]
     schemas: dict[int, pa.Schema] = {}
     found = []

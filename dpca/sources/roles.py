@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from dpca.errors import InputError, listed
 from dpca.settings import ReadSettings
-from dpca.sources.base import Features
+from dpca.sources.features import Features
 from dpca.sources.names import find_names
 
 _IDENTIFIER = re.compile(r"(.*[_ ])?id|__index_level_\d+__|Unnamed: 0|", re.IGNORECASE)
@@ -37,6 +37,10 @@ def item_type(kind: pa.DataType) -> pa.DataType:
 def is_numeric(kind: pa.DataType) -> bool:
     checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
     return any(check(item_type(kind)) for check in checks)
+
+
+def can_be_feature(kind: pa.DataType) -> bool:
+    return is_numeric(kind) or bool(pa.types.is_boolean(item_type(kind)))
 
 
 def stored_index(schema: pa.Schema) -> list[str]:
@@ -82,7 +86,7 @@ class Roles:
                 "Name the features with --columns."
             )
         for name in features:
-            if not (is_numeric(kinds[name]) or pa.types.is_boolean(item_type(kinds[name]))):
+            if not (can_be_feature(kinds[name]) or pa.types.is_null(kinds[name])):
                 raise InputError(
                     f"Column {name!r} of {label} holds {kinds[name]} values, not numbers. "
                     "Convert it, or leave it out of the features."

@@ -18,10 +18,19 @@ from dpca.errors import InputError, listed, suggestion
 from dpca.linalg import is_single
 from dpca.planner import Layout
 from dpca.settings import ReadSettings
-from dpca.sources.base import Batch, Features, Mark, Reader, Runner, Source, digest
+from dpca.sources.base import Batch, Mark, Reader, Runner, Source, digest
+from dpca.sources.features import Features
 from dpca.sources.files import Listing
 from dpca.sources.matrix import list_lengths, numpy_type, to_matrix
-from dpca.sources.roles import Roles, is_identifier, is_list, is_numeric, item_type, stored_index
+from dpca.sources.roles import (
+    Roles,
+    can_be_feature,
+    is_identifier,
+    is_list,
+    is_numeric,
+    item_type,
+    stored_index,
+)
 from dpca.storage import Location
 
 _PROBE_ROWS = 256
@@ -76,9 +85,9 @@ class TableReader(Reader):
         carried = self.carried if carry else None
         wanted = dict.fromkeys([*self.widths, *([] if carried is None else carried.names)])
         for first, part in self.parts:
-            row = max(self.start, first)
+            row, stored = max(self.start, first), set(part.schema.names)
             stop = min(self.stop - first, part.edges[-1])
-            columns = [name for name in wanted if name not in part.keys or name in self.widths]
+            columns = [name for name in wanted if name in stored]
             for batch in part.read(columns, row - first, stop, self.batch_rows):
                 values = to_matrix(batch, self.widths, self.dtype, partial(self._place_after, row))
                 if self.take is not None:
@@ -100,6 +109,11 @@ def _carry(batch: pa.RecordBatch, part: Part, schema: pa.Schema) -> pa.Table:
     for name, kind in zip(schema.names, schema.types, strict=True):
         if name in part.keys:
             column = pa.repeat(pa.scalar(part.keys[name], pa.string()), len(batch))
+            if name in batch.schema.names and len(batch.column(name).unique()) > 1:
+                raise InputError(
+                    f"Column {name!r} of {part.label} varies, although its folder gives it one "
+                    "value. Rename the column or the folders."
+                )
         else:
             column = batch.column(name)
         try:
@@ -140,12 +154,22 @@ class TableSource(Source):
         return digest(start - parts[0][0], stop - start, [(p.name, p.stamp) for _, p in parts])
 
     def mark(self, batch_rows: int, run: Runner) -> Mark:
+        return self._marks()
+
+    def _marks(self) -> Mark:
         stamps = {} if self.listing is None else {f.name: f.stamp for f in self.listing.files}
         return [[part.name, stamps[part.name]] for part in self.parts if stamps]
 
     def holds(self, mark: Mark, batch_rows: int, run: Runner) -> bool:
         now = {} if self.listing is None else self.listing.stamps_now()
         return all(now.get(name) == stamp for name, stamp in mark)
+
+    def unseen(self, mark: Mark) -> list[int]:
+        seen, edges = set(map(tuple, mark)), set[int]()
+        for start, part, now in zip(self.starts, self.parts, self._marks(), strict=True):
+            if tuple(now) not in seen:
+                edges ^= {start, start + part.edges[-1]}  # neighbours join into one run
+        return sorted(edges)
 
     def put_first(self, mark: Mark) -> bool:
         known = {name: place for place, (name, _) in enumerate(mark)}
@@ -274,10 +298,21 @@ class _Kinds:
             return pa.field(name, self._keys[name])
         kinds = self.of(name)
         try:
-            schemas = [pa.schema([(name, kind)]) for kind in kinds]
+            schemas = [
+                pa.schema([(name, _ordinary(kind, alone=len(kinds) == 1))]) for kind in kinds
+            ]
             return pa.unify_schemas(schemas, promote_options="permissive").field(0)
         except pa.ArrowException:
             raise _mixed_types(name, kinds) from None
+
+
+def _ordinary(kind: pa.DataType, *, alone: bool) -> pa.DataType:
+    """The same values in a type that Arrow can pick rows from, and widen to another part's."""
+    if pa.types.is_dictionary(kind) and not alone:
+        return kind.value_type
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
 
 
 def _mixed_types(name: str, kinds: Mapping[pa.DataType, Part]) -> InputError:
@@ -294,10 +329,9 @@ def _key_type(values: Sequence[str | None]) -> pa.DataType:
 
 def _are_lists(name: str, kinds: Mapping[pa.DataType, Part]) -> bool:
     typed = [kind for kind in kinds if not pa.types.is_null(item_type(kind))]
-    usable = all(is_numeric(kind) or pa.types.is_boolean(item_type(kind)) for kind in typed)
-    if not usable or len(set(map(is_list, typed))) > 1:
+    if not all(map(can_be_feature, typed)) or len(set(map(is_list, typed))) > 1:
         raise _mixed_types(name, kinds)
-    return is_list(typed[0])
+    return any(map(is_list, typed))
 
 
 def _width(name: str, parts: Sequence[Part]) -> int:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 from dpca.errors import InputError, listed
-from dpca.sources.arrays import Stored
 from dpca.sources.names import find_names
+from dpca.sources.stored import Stored
 
 
 def choose_variable(

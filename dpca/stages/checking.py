@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from dpca.drift import Sums
 from dpca.errors import AccuracyError
-from dpca.linalg import ROUNDING, Array, tolerance
+from dpca.linalg import Array, svd_rounding, tolerance
 from dpca.model import Model
+from dpca.passes.scoring import Tally
 from dpca.sources import Source
 from dpca.stages.projecting import Projection
 
@@ -20,15 +20,13 @@ def check_scores(projection: Projection, source: Source) -> dict[str, Any]:
         raise _failed(source, f"{rows:,} rows were projected instead of {expected:,}")
     if projection.action != "fit":
         return {"rows": rows}
-    return {"rows": rows} | _check_variances(
-        projection.model, projection.written.tally.sums, source
-    )
+    return {"rows": rows} | _check_variances(projection.model, projection.written.tally, source)
 
 
-def _check_variances(model: Model, sums: Sums, source: Source) -> dict[str, Any]:
-    if sums.rows != model.n_samples:
-        raise _failed(source, f"it had {model.n_samples:,} complete rows, then {sums.rows:,}")
-    claimed, measured = model.explained_variance, sums.score_squares / (sums.rows - model.ddof)
+def _check_variances(model: Model, tally: Tally, source: Source) -> dict[str, Any]:
+    if tally.complete != model.n_samples:
+        raise _failed(source, f"it had {model.n_samples:,} complete rows, then {tally.complete:,}")
+    claimed, measured = model.explained_variance, tally.squares / (tally.complete - model.ddof)
     accuracy, noise = tolerance(source.dtype, model.solver), _noise(model)
     allowed = accuracy * claimed + noise * (2 * np.sqrt(claimed) + noise)
     error = np.abs(measured - claimed)
@@ -46,14 +44,11 @@ def _check_variances(model: Model, sums: Sums, source: Source) -> dict[str, Any]
 
 def _noise(model: Model) -> Array:
     """Per component, the standard deviation below which an SVD of the rows is no more certain."""
-    share = np.full(model.n_components, 4 * ROUNDING)
-    if model.solver == "randomized":
-        share[model.explained_variance == 0] = 1e-6  # what it reports as zero
     # A feature that was judged constant may still differ in its last bit.
     wobble = np.abs(model.components[:, model.constant]) @ np.sqrt(
         model.feature_variance[model.constant]
     )
-    noise: Array = share * np.sqrt(model.total_variance) + 2 * wobble
+    noise: Array = svd_rounding(model.n_samples) * np.sqrt(model.total_variance) + 2 * wobble
     return noise
 
 

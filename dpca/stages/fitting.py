@@ -46,10 +46,9 @@ def fit_model(
             break
         except Shortfall as shortfall:
             if following is None:
-                advice = shortfall.advice
-                if settings.solver == "auto":
-                    advice = advice.replace("Use --solver tsqr", "Raise --memory so that tsqr fits")
-                raise AccuracyError(f"In {source.label}, {shortfall.reason}. {advice}") from None
+                raise AccuracyError(
+                    f"In {source.label}, {shortfall.reason}. {shortfall.advice}"
+                ) from None
             is_same = following.solver == plan.solver
             reason = reason if is_same else shortfall.reason
             monitor().note(
@@ -63,7 +62,7 @@ def fit_model(
 def fit_further(
     context: Context, settings: FitSettings, before: Statistics | None, previous: Model | None
 ) -> tuple[Statistics, Model | None]:
-    """Add the source's rows to `before`. The model is None while there are too few for one."""
+    """Add the source's rows to `before`. The model is None while they are too few for one."""
     source, kind = context.source, Triangle if before is None else type(before.summary)
     if kind not in (Moments, SingleMoments, Triangle) or settings.missing == "mean":
         raise InputError(
@@ -84,6 +83,8 @@ def fit_further(
         raise AccuracyError(
             f'{shortfall.reason.capitalize()}. Start again with solver="tsqr".'
         ) from None
+    if settings.whiten and solution.count > solution.spectrum.rank:
+        return statistics, None
     return statistics, finished_model(
         solution, seen, settings, replace(plan, reason="it adds rows exactly"), previous
     )
@@ -120,6 +121,7 @@ def finished_model(
         spectrum=spectrum.variances,
         total_variance=columns.total,
         feature_variance=columns.variance,
+        feature_missing=statistics.gaps / statistics.rows,
         constant=constant,
         empty=statistics.empty,
         n_samples=statistics.summary.count,

@@ -56,8 +56,9 @@ def writing(
 class Job:
     def __init__(self, session: Session, dest: Destination, settings: WriteSettings) -> None:
         self._session, self._dest, self._settings = session, dest, settings
-        self._projector = Projector(session.context, settings, dest)
         self.previous = Result.find(dest.location)
+        covered = self.previous and self.previous.run["source"]["fingerprint"]
+        self._projector = Projector(session.context, settings, dest, covered)
 
     def _standing(self, model: Model) -> Result | None:
         """The previous version, if it holds what this run would write for the same rows."""
@@ -73,7 +74,8 @@ class Job:
 
         With no new rows, the result is the previous version.
         """
-        session, source, base = self._session, self._session.source, self._standing(model)
+        session, source = self._session, self._session.source
+        base = standing = self._standing(model)
         if base and base.run["source"]["fingerprint"] == source.fingerprint:
             return _up_to_date(base)
         plan = session.context.plan_writing(model.n_components)
@@ -92,13 +94,13 @@ class Job:
             )
         plan = replace(plan, layout=source.layout)
         session.begin(plan)
-        return self.project(model, plan, "append" if base else "project", base)
+        return self.project(model, plan, "append" if base else "project", standing)
 
     def project(
-        self, model: Model, plan: Plan, action: str, base: Result | None = None
+        self, model: Model, plan: Plan, action: str, standing: Result | None = None
     ) -> Projection:
         return self._session.stage(
-            "Project", partial(self._projector.project, model, plan, action, base)
+            "Project", partial(self._projector.project, model, plan, action, standing)
         )
 
     def reconstruct(self, model: Model, from_scores: bool) -> Projection | Result:

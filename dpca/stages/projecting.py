@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dpca import drift
-from dpca.linalg import Counts, Sample
+from dpca.linalg import Counts
 from dpca.model import Model, score_dtype
 from dpca.passes.context import Context
 from dpca.passes.highlights import Highlights
 from dpca.passes.scoring import Reconstructing, Scoring, Tally
-from dpca.passes.writing import Writing, Written
+from dpca.passes.writing import Writing, Written, merged
 from dpca.planner import Plan
-from dpca.planner.plan import sample_rows
 from dpca.settings import SCORE_OPTIONS, WriteSettings
 from dpca.sources import Features, Source, digest
 from dpca.store.destination import Destination, Draft
@@ -61,42 +60,38 @@ class Projector:
     context: Context
     settings: WriteSettings
     dest: Destination
+    after: object
+    """What the newest version covers, on which the rows that count as new depend."""
 
-    def project(self, model: Model, plan: Plan, action: str, base: Result | None) -> Projection:
-        """Write the scores of the rows that `base` lacks: of all rows, if there is none."""
-        rows, first_new = self.context.source.rows, base.rows if base else 0
-        no_sample = Sample.empty(sample_rows(model.n_features), rows - first_new)
-        no_highlights = Highlights.empty(rows)
+    def project(self, model: Model, plan: Plan, action: str, standing: Result | None) -> Projection:
+        """Write the scores. `standing` is the last version with this model, if any."""
+        source, base = self.context.source, standing if action == "append" else None
+        first_new = base.rows if base else 0
+        # Rows that were judged on earlier nights would hide the drift of tonight's.
+        unseen = source.unseen(standing.manifest["source"]) if standing else []
+        watched = [] if action == "fit" else unseen or [0, source.rows]
+        no_sample = self.context.no_sample(sum(watched[1::2]) - sum(watched[::2]))
+        no_highlights = Highlights.empty(source.rows)
 
         def work(writer: Writer) -> Writing:
             return Scoring(
-                writer,
-                first_new,
-                model,
-                self.settings.missing,
-                action != "fit",
-                no_sample,
-                no_highlights,
+                writer, first_new, model, self.settings.missing, watched, no_sample, no_highlights
             )
 
         columns = Features((model.n_components,), tuple(model.component_names), ("component",))
         projection = self._write(action, model, plan, base, "scores", columns, work)
         tally: Tally = projection.written.tally
-        before = (base and unpack((base.location / HISTORY).read())) or History(
-            0, 0, 0, no_highlights, None
-        )
-        verdict, since_fit = None, before.since_fit
-        if len(tally.sample.tickets):
-            batch = drift.count(model, tally.sample.values)
-            since_fit = batch if since_fit is None else since_fit.merge(batch)
-            verdict = drift.judge(model, tally.sums, batch, since_fit)
+        earlier = standing and unpack((standing.location / HISTORY).read())
+        before = (base and earlier) or History(0, 0, 0, no_highlights, None)
+        batch = drift.count(model, tally.sample.values)
         history = History(
             before.gaps + tally.gaps,
             before.absent_chunks + tally.absent_chunks,
-            before.dropped + projection.written.rows - tally.sums.rows,
+            before.dropped + projection.written.rows - tally.complete,
             before.highlights.merge(tally.highlights),
-            since_fit,
+            merged(earlier.since_fit if earlier and unseen else None, batch),
         )
+        verdict = drift.judge(model, tally.sums, batch, history.since_fit) if tally.sums else None
         return replace(projection, history=history, drift=verdict)
 
     def reconstruct(self, model: Model, plan: Plan, from_scores: bool) -> Projection:
@@ -136,7 +131,7 @@ class Projector:
         )
         edges = plan.edges_from(first_new, writer.chunk_rows)
         saving = context.saving(
-            self.dest.progress, [job, draft.version], 8192 + 32 * model.n_features
+            self.dest.progress, [job, draft.version, self.after], 8192 + 32 * model.n_features
         )
         label = "Projecting" if stem == "scores" else "Reconstructing"
         reduced = context.over_rows(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from dpca.errors import InputError, listed
 from dpca.model import Model
@@ -24,24 +24,48 @@ def align(source: Source, settings: Settings, previous: Result | None) -> Model 
     if previous is None:
         return None
     model = previous.model
-    if (
-        _changed(FEATURE_OPTIONS, settings, previous.run["settings"])
-        and source.features != model.features
-    ):
+    changed = _changed(FEATURE_OPTIONS, settings, previous.run["settings"])
+    if changed and source.features != model.features:
+        _refuse_if_never(changed, settings, previous)
         return None
-    known = {name.casefold() for name in model.feature_names or ()}
-    added = [name for name in source.features.names or () if known and name.casefold() not in known]
-    try:
-        source.conform(model.features)
-        problem = f"It has features that the model lacks: {listed(added)}." if added else None
-    except InputError as error:
-        problem = error.args[0].partition(". ")[0] + "."
-    if problem is not None:
+    now, before = source.features.names, model.feature_names
+    if now and before:
+        differences = {"lacks": _absent(before, now), "has gained": _absent(now, before)}
+        problem = " and ".join(
+            f"{verb} {listed(names)}" for verb, names in differences.items() if names
+        )
+    else:
+        problem = f"has {source.features.grid()} features" * (
+            source.features.shape != model.feature_shape
+        )
+    if problem:
         raise InputError(
-            f"The columns of {source.label} are not those of {previous.location}. {problem} "
+            f"The columns of {source.label} are not those of {previous.location}: it {problem}. "
             "Restore them, choose the features with --columns, or use a new DEST."
         )
+    source.conform(model.features)
     return model
+
+
+def _absent(names: Sequence[str], among: Sequence[str]) -> list[str]:
+    known = {name.casefold() for name in among}
+    return [name for name in names if name.casefold() not in known]
+
+
+def _refuse_if_never(changed: list[str], settings: Settings, previous: Result) -> None:
+    if changed and settings.refit == "never":
+        raise InputError(
+            f"The model of {previous.location} was fitted with another {listed(changed)}, and "
+            "--refit never keeps it. Run once with --refit always, or restore the setting."
+        )
+
+
+def inherited(settings: Settings, previous: Result | None) -> Settings:
+    """Where a model is being kept, the options that were left out are that model's."""
+    if settings.refit == "always" or not (previous and previous.run["fit"]):
+        return settings
+    before = previous.run["fit"]["settings"]
+    return Settings.parse({name: before.get(name) for name in MODEL_OPTIONS}, settings.given())
 
 
 def model_stands(source: Source, settings: Settings, previous: Result) -> bool:
@@ -54,17 +78,8 @@ def model_stands(source: Source, settings: Settings, previous: Result) -> bool:
         return bool(same_rows) and not _changed(
             [*MODEL_OPTIONS, "missing"], settings, fit["settings"]
         )
-    # Options that were left out say nothing against a model that is being kept.
-    changed = (
-        _changed(settings.model_fields_set & set(MODEL_OPTIONS), settings, fit["settings"])
-        if fit
-        else []
-    )
-    if changed and settings.refit == "never":
-        raise InputError(
-            f"The model of {previous.location} was fitted with another {listed(changed)}, and "
-            "--refit never keeps it. Run once with --refit always, or restore the setting."
-        )
+    changed = _changed(MODEL_OPTIONS, settings, fit["settings"]) if fit else []
+    _refuse_if_never(changed, settings, previous)
     is_stale = settings.refit == "on-drift" and previous.drift and previous.drift["drifted"]
     return not changed and not is_stale
 

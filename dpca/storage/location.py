@@ -86,7 +86,7 @@ class Location(ABC):
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self.path.partition("?")[0] if self.is_remote else self.path)
+        return posixpath.basename(self.path)
 
     @property
     def parent(self) -> Self:

@@ -6,6 +6,7 @@ import io
 import itertools
 import posixpath
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,16 +23,33 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 30.0
 _REQUESTS_IN_FLIGHT = 16
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-_STAMP_KEYS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
+_STAMP_KEYS = (
+    "ETag",
+    "etag",
+    "generation",
+    "LastModified",
+    "Last-Modified",
+    "modify",
+    "last_modified",
+    "mtime",
+    "created",
+)
 
 
 class RemoteLocation(Location):
     is_remote = True
 
-    def __init__(self, fs: Any, path: str, label: str, secrets: tuple[str, ...]) -> None:
+    def __init__(
+        self, fs: Any, path: str, label: str, secrets: tuple[str, ...], query: str
+    ) -> None:
         super().__init__(path, label)
         self.fs = fs
-        self._secrets = secrets
+        self._secrets, self._query = secrets, query
+        self._opening = uuid.uuid4().hex
+
+    @property
+    def _signed(self) -> str:
+        return self.path + self._query
 
     @classmethod
     def of(cls, url: str, options: Mapping[str, Any]) -> Self:
@@ -50,7 +68,8 @@ class RemoteLocation(Location):
             raise InputError(
                 f"Cannot open {label}: {scrub(str(error), secrets).rstrip('.')}. {advice}"
             ) from None
-        return cls(fs, path.rstrip("/"), label, secrets)
+        query = "".join(path.partition("?")[1:]) if protocol.startswith("http") else ""
+        return cls(fs, path.removesuffix(query).rstrip("/"), label, secrets, query)
 
     def call(self, action: str, request: Callable[[], T]) -> T | None:
         """The answer to `request`, or None if there is no such file."""
@@ -81,31 +100,37 @@ class RemoteLocation(Location):
         return redact_url(self.fs.unstrip_protocol(self.path))
 
     def entry(self) -> Entry | None:
-        info = self._fresh(lambda: self.fs.info(self.path))
-        return None if info is None else _entry(self.name, info)
+        info = self._fresh(lambda: self.fs.info(self._signed))
+        return None if info is None else self._entry(self.name, info)
 
     def children(self) -> list[Entry]:
-        found = self._fresh(lambda: self.fs.ls(self.path, detail=True)) or []
+        found = self._fresh(lambda: self.fs.ls(self._signed, detail=True)) or []
         return list(self._below(found))
 
     def files(self) -> Iterator[Entry]:
-        found = self._fresh(lambda: self.fs.find(self.path, detail=True)) or {}
+        found = self._fresh(lambda: self.fs.find(self._signed, detail=True)) or {}
         return (entry for entry in self._below(found.values()) if not entry.is_folder)
 
     def _below(self, found: Iterable[Mapping[str, Any]]) -> Iterator[Entry]:
         for info in found:
             name = posixpath.relpath(f"/{info['name']}", f"/{self.path}")
             if name != ".":
-                yield _entry(name, info)
+                yield self._entry(name, info)
+
+    def _entry(self, name: str, info: Mapping[str, Any]) -> Entry:
+        size = info.get("size") or 0
+        # Where the server does not say when a file was written, no later run trusts it.
+        written = next((info[key] for key in _STAMP_KEYS if info.get(key)), self._opening)
+        return Entry(name, info["type"] == "directory", size, f"{size}:{written}")
 
     def glob(self) -> list[Self]:
-        matches = self._fresh(lambda: self.fs.glob(self.path)) or []
+        matches = self._fresh(lambda: self.fs.glob(self._signed)) or []
         return [self._at(path, redact_url(self.fs.unstrip_protocol(path))) for path in matches]
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes | None:
         def fetch() -> bytes:
             try:
-                return bytes(self.fs.cat_file(self.path, start=start or None, end=stop))
+                return bytes(self.fs.cat_file(self._signed, start=start or None, end=stop))
             except OSError as error:
                 if "range is not satisfiable" in str(error):  # it starts past the end
                     return b""
@@ -137,7 +162,7 @@ class RemoteLocation(Location):
                 if not (isinstance(error, FileExistsError) or "pre-condition" in str(error)):
                     raise
                 # It may be ours, from an attempt whose answer was lost.
-                return bool(self.fs.cat_file(self.path) == data)
+                return bool(self.fs.cat_file(self._signed) == data)
             return True
 
         return self._written(put)
@@ -145,7 +170,7 @@ class RemoteLocation(Location):
     def _put(self, data: Bytes, mode: str = "overwrite") -> bool:
         if not self.fs.async_impl:  # object stores have no folders to make
             self.fs.makedirs(self.parent.path, exist_ok=True)
-        self.fs.pipe_file(self.path, bytes(data), mode=mode)
+        self.fs.pipe_file(self._signed, bytes(data), mode=mode)
         return True
 
     def _written(self, put: Callable[[], bool]) -> bool:
@@ -163,7 +188,7 @@ class RemoteLocation(Location):
     def remove(self) -> None:
         # By name, since fsspec would take a bracket in a path for a pattern.
         with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
-            list(pool.map(self._delete, self._fresh(lambda: self.fs.find(self.path)) or []))
+            list(pool.map(self._delete, self._fresh(lambda: self.fs.find(self._signed)) or []))
 
     def _delete(self, path: str) -> None:
         self.call("delete", lambda: self.fs.rm_file(path))
@@ -191,12 +216,6 @@ class _RangeFile(io.RawIOBase):
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
-
-
-def _entry(name: str, info: Mapping[str, Any]) -> Entry:
-    size = info.get("size") or 0
-    written = next((info[key] for key in _STAMP_KEYS if info.get(key)), "")
-    return Entry(name, info["type"] == "directory", size, f"{size}:{written}")
 
 
 def _lasting_fault(error: Exception) -> str | None:

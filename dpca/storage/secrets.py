@@ -10,9 +10,12 @@ from urllib.parse import unquote
 
 HIDDEN = "***"
 
-_USER = re.compile(r"(?<=://)(?:[^/\s@]+|[^/\s:@]+:(?!\d+/)(?:(?!://)\S)*)@(?=[^@\s]*?(?:/|$|\s))")
+# Before the @ of an Azure URL stands the container.
+_USER = re.compile(
+    r"(?<=://)(?<!abfs://)(?<!abfss://)(?:[^/\s@]+|[^/\s:@]+:(?!\d+/)(?:(?!://)\S)*)@(?=[^@\s]*?(?:/|$|\s))"
+)
 # In an object store's path, ? is a wildcard; a query has an equals sign.
-_QUERY = re.compile(r"(://[^\s?]*)\?(?=[\w.-]+=)([^\s'\"]*)")
+_QUERY = re.compile(r"(https?://[^\s?]*|://[^\s?]*(?=\?[\w.-]+=))\?([^\s'\"]*)")
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|sig|cookie|connection", re.I)
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from dpca.errors import InputError
 from dpca.linalg import Array
-from dpca.sources.arrays import ATTRIBUTES_KEY, Packing
+from dpca.sources.coordinates import ATTRIBUTES_KEY
+from dpca.sources.stored import Packing
 
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _ABOUT_OTHER_ARRAYS = ("coordinates", "bounds", "grid_mapping")
@@ -49,6 +50,8 @@ def to_zarr(column: pa.Field, table: pa.Table | None) -> tuple[Array, dict[str, 
     problem = None
     if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
         problem = f"nulls among its {kind} values" if cells.null_count else None
+    elif isinstance(kind, pa.BaseExtensionType):
+        problem = f"{kind.extension_name} values"
     elif not pa.types.is_floating(kind):
         try:
             cells = cells.cast(pa.string()).fill_null("")

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dpca.errors import InputError
+from dpca.errors import InputError, counted, listed
 from dpca.settings import ReadSettings
-from dpca.sources.base import Features
 from dpca.sources.csv import numbers
 from dpca.sources.csv.text import LINE, ParsedFile, parse
+from dpca.sources.features import Features
 from dpca.sources.files import Listing
 from dpca.sources.parquet import ParquetFile, ParquetPart, parquet_part
 from dpca.sources.roles import Roles, is_identifier
 from dpca.sources.tables import TableSource, assigner, table_source
-from dpca.storage import LocalLocation
+from dpca.storage import Entry, LocalLocation
 from dpca.storage.temporary import TemporaryFolder
 
 
@@ -31,57 +32,62 @@ def open_csv(listing: Listing, settings: ReadSettings, expected: Features | None
     label, staging = str(listing.location), TemporaryFolder()
     assign = assigner(settings, expected, label)
     with staging.location.explaining("write"):
-        parsed = {
-            entry: file
-            for index, entry in enumerate(listing.files)
-            if (
-                file := parse(
-                    listing.root / entry.name, entry, settings.header, staging.path / str(index)
-                )
-            )
-        }
+        parsed = {}
+        for index, entry in enumerate(listing.files):
+            if file := parse(listing.root / entry.name, entry, settings, staging.path / str(index)):
+                parsed[entry] = file
         evidence: dict[str, list[numbers.Evidence]] = {}
         for file in parsed.values():
             for name, column in file.evidence.items():
                 evidence.setdefault(name, []).append(column)
-        if not any(column.filled for columns in evidence.values() for column in columns):
+        kinds = {name: numbers.apparent_type(columns) for name, columns in evidence.items()}
+        if all(map(pa.types.is_null, kinds.values())):
             raise InputError(f"{label} has no rows. Check the job that writes it.")
-
         keys = list(listing.partition(listing.files[0])[1])
-        kinds = {
-            name: pa.float64() if numbers.is_numeric_column(columns) else pa.string()
-            for name, columns in evidence.items()
-        }
         roles = assign(kinds | {key: pa.string() for key in keys if key not in kinds}, keys)
-        types = _types(roles, evidence)
-        parts = []
-        schemas: dict[tuple[str, ...], pa.Schema] = {}
-        for entry, file in parsed.items():
-            decimal = settings.decimal or numbers.decimal_mark(
-                {name: file.evidence[name] for name in roles.features if name in file.evidence},
-                file.dialect.delimiter,
-                file.label,
-            )
-            fields = parquet_part(_stage(file, types, set(roles.features), decimal))
-            schema = fields["schema"].remove(fields["schema"].get_field_index(LINE))
-            fields["schema"] = schemas.setdefault(tuple(schema.names), schema)
-            partition, values = listing.partition(entry)
-            stamp = f"{entry.stamp}:{decimal}:{file.dialect.has_header}"
-            parts.append(
-                StagedPart(
-                    label=file.label,
-                    name=entry.name,
-                    stamp=stamp,
-                    partition=partition,
-                    keys=values,
-                    **fields,
-                )
-            )
+        parts = list(_parts(listing, parsed, roles, _types(roles, evidence), settings))
+
     source = table_source(label, parts, lambda kinds, keys: roles, listing)
     source.keep_alive = staging
-    if not all(file.dialect.has_header for file in parsed.values()):
+    source.identity = [source.identity, settings.decimal, settings.header, settings.delimiter]
+    dialects = [file.dialect for file in parsed.values()]
+    if not all(dialect.has_header for dialect in dialects):
         source.notes.append("The first row holds numbers, so it is data. If not, pass --header.")
+    if titles := max(dialect.titles for dialect in dialects):
+        source.notes.append(f"Passed over {counted(titles, 'line')} above the table.")
+    if blank := [name for name in roles.carried if kinds.get(name) == pa.null()]:
+        source.notes.append(f"No values, so left out of the features: {listed(blank)}.")
     return source
+
+
+def _parts(
+    listing: Listing,
+    parsed: dict[Entry, ParsedFile],
+    roles: Roles,
+    types: dict[str, pa.DataType],
+    settings: ReadSettings,
+) -> Iterator[StagedPart]:
+    features = set(roles.features)
+    evidence = {
+        e: {n: c for n, c in file.evidence.items() if n in features} for e, file in parsed.items()
+    }
+    everywhere = numbers.evident_mark(
+        [c for columns in evidence.values() for c in columns.values()]
+    )
+    schemas: dict[tuple[str, ...], pa.Schema] = {}
+    for entry, file in parsed.items():
+        decimal = settings.decimal or numbers.evident_mark(evidence[entry].values()) or everywhere
+        decimal = decimal or numbers.assumed_mark(
+            evidence[entry], file.dialect.delimiter, file.label
+        )
+        fields = parquet_part(_stage(file, types, features, decimal))
+        schema = fields["schema"].remove(fields["schema"].get_field_index(LINE))
+        fields["schema"] = schemas.setdefault(tuple(schema.names), schema)
+        partition, keys = listing.partition(entry)
+        stamp = f"{entry.stamp}:{decimal}"
+        yield StagedPart(
+            label=file.label, name=entry.name, stamp=stamp, partition=partition, keys=keys, **fields
+        )
 
 
 def _types(roles: Roles, evidence: dict[str, list[numbers.Evidence]]) -> dict[str, pa.DataType]:

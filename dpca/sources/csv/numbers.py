@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -113,24 +113,29 @@ class Evidence:
             self.unclear = both[0].as_py()
 
 
-def is_numeric_column(evidence: list[Evidence]) -> bool:
+def apparent_type(evidence: list[Evidence]) -> pa.DataType:
     """A few odd cells do not make a column text: they are errors, or missing values."""
-    return 4 * sum(e.numeric for e in evidence) >= sum(e.filled for e in evidence)
+    if not (filled := sum(e.filled for e in evidence)):
+        return pa.null()
+    return pa.float64() if 4 * sum(e.numeric for e in evidence) >= filled else pa.string()
 
 
 def carried_type(evidence: list[Evidence], *, identifies: bool) -> pa.DataType:
     """A number only where nothing is lost by it."""
-    if all(e.whole and e.plain for e in evidence):
+    if any(e.filled for e in evidence) and all(e.whole and e.plain for e in evidence):
         return pa.int64()
     exact = not identifies and all(e.plain and not e.padded for e in evidence)
     return pa.float64() if exact and any(e.dots or e.unclear for e in evidence) else pa.string()
 
 
-def decimal_mark(evidence: dict[str, Evidence], delimiter: str, label: str) -> str:
-    """The decimal mark of a file, from the evidence of its features."""
-    dots, commas = (sum(getattr(e, mark) for e in evidence.values()) for mark in ("dots", "commas"))
-    if dots or commas:
-        return "." if dots >= commas else ","
+def evident_mark(evidence: Collection[Evidence]) -> str | None:
+    """The decimal mark that most cells show, if any does."""
+    dots, commas = sum(e.dots for e in evidence), sum(e.commas for e in evidence)
+    return None if not (dots or commas) else "." if dots >= commas else ","
+
+
+def assumed_mark(evidence: dict[str, Evidence], delimiter: str, label: str) -> str:
+    """The decimal mark of a file where no cell shows it, unless a guess could be wrong."""
     for name, column in evidence.items():
         if column.unclear and ("," in column.unclear or delimiter == ";"):
             raise InputError(

@@ -22,8 +22,9 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from dpca.errors import DpcaError, InputError, listed
+from dpca.settings import ReadSettings
 from dpca.sources.csv.dialect import LONGEST_LINE, Dialect, find_dialect
-from dpca.sources.csv.numbers import Evidence
+from dpca.sources.csv.numbers import Evidence, looks_numeric
 from dpca.storage import Entry, Location
 
 LINE = "\0line"
@@ -44,10 +45,10 @@ class ParsedFile:
             yield from pa.ipc.open_stream(file)
 
 
-def parse(file: Location, entry: Entry, header: bool | None, target: Path) -> ParsedFile | None:
+def parse(file: Location, entry: Entry, settings: ReadSettings, target: Path) -> ParsedFile | None:
     """Parse `file` into `target`. None if it is blank."""
     with _opened(file, entry) as stream:
-        if (dialect := find_dialect(stream, header, str(file))) is None:
+        if (dialect := find_dialect(stream, settings, str(file))) is None:
             return None
     names = [name for name in dialect.names if name is not None]
     if repeated := sorted(
@@ -75,7 +76,10 @@ def _opened(file: Location, entry: Entry) -> Iterator[IO[bytes]]:
         with ExitStack() as stack:
             stream = stack.enter_context(file.open(entry.size, 2**22))
             if (compression := infer_compression(file.name.lower())) is not None:
-                stream = stack.enter_context(compr[compression](stream, mode="rb"))
+                if compression == "zip":
+                    stream = stack.enter_context(_only_member(stream, file))
+                else:
+                    stream = stack.enter_context(compr[compression](stream, mode="rb"))
             yield stream
     except DpcaError:
         raise
@@ -83,6 +87,14 @@ def _opened(file: Location, entry: Entry) -> Iterator[IO[bytes]]:
         if isinstance(error, UnicodeDecodeError) or "UTF8" in str(error):
             raise InputError(f"{file} is not UTF-8 text. Save it as CSV UTF-8.") from None
         raise InputError(f"Cannot read {file}: {error}. Correct it or export it again.") from None
+
+
+def _only_member(stream: IO[bytes], file: Location) -> IO[bytes]:
+    archive = zipfile.ZipFile(stream)
+    names = [n for n in archive.namelist() if not (n.endswith("/") or n.startswith("__MACOSX/"))]
+    if len(names) != 1:
+        raise InputError(f"{file} holds {len(names)} files instead of one. Unpack it.")
+    return archive.open(names[0])
 
 
 def _batches(file: Location, entry: Entry, dialect: Dialect) -> Iterator[pa.RecordBatch]:
@@ -145,6 +157,7 @@ def _named(batch: pa.RecordBatch, lines: Any, dialect: Dialect, label: str) -> p
     for place, (name, cells) in enumerate(zip(dialect.names, batch.columns, strict=True)):
         if name is not None:
             columns[name] = cells
+            _reject_swallowed_rows(cells, lines, dialect, label)
         elif (row := pc.index(filled(cells), True).as_py()) >= 0:
             raise InputError(
                 f"Line {lines[row]} of {label} has a value in column {place + 1}, which the "
@@ -152,3 +165,17 @@ def _named(batch: pa.RecordBatch, lines: Any, dialect: Dialect, label: str) -> p
             )
     rows = reduce(pc.or_, map(filled, columns.values()))
     return pa.record_batch({**columns, LINE: lines}).filter(rows)
+
+
+def _reject_swallowed_rows(cells: pa.Array, lines: Any, dialect: Dialect, label: str) -> None:
+    """A stray quote turns the rows after it into the text of one cell."""
+    if not pc.any(spans_lines := pc.match_substring(cells, "\n")).as_py():
+        return
+    for row in pc.indices_nonzero(spans_lines).to_pylist():
+        for inner in cells[row].as_py().splitlines()[1:]:
+            parts = [part.strip() for part in inner.split(dialect.delimiter)]
+            if len(parts) == len(dialect.names) and any(map(looks_numeric, parts)):
+                raise InputError(
+                    f"A quote in line {lines[row]} of {label} takes in the rows after it, such as "
+                    f"{inner[:60]!r}. Close the quote or remove it."
+                )

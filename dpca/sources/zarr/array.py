@@ -15,8 +15,8 @@ import numpy as np
 
 from dpca.errors import InputError
 from dpca.linalg import Array
-from dpca.sources.arrays import Packing, Stored
 from dpca.sources.base import digest, wide_float
+from dpca.sources.stored import Packing, Stored
 from dpca.sources.zarr.chunks import ChunkFiles, Index, ShardFiles
 from dpca.sources.zarr.codecs import DirectDecoder, decoder, zarr_array
 from dpca.storage import Bytes, Location, Scratch
@@ -107,7 +107,9 @@ class ZarrArray(Stored):
     def as_coordinate(self) -> ZarrArray:
         """This array as labels, which keep their type and have no rows to drop."""
         labels = copy.copy(self)
-        labels._absent = "error" if self._absent == "error" else "fill"
+        # A lone level of 0 is an everyday case of a chunk that Zarr leaves out.
+        is_strict = self._absent == "error" and math.prod(self.shape) > 1
+        labels._absent = "error" if is_strict else "fill"
         return labels
 
     @property
@@ -137,10 +139,17 @@ class ZarrArray(Stored):
 
     def stamps(self, axis: int) -> Array:
         stamps = [0] * math.ceil(self.shape[axis] / self.rows_per_file(axis))
+        is_listed = False
         for file in self.location.files():
+            is_listed |= file.name in ("zarr.json", ".zarray")
             index = self._files.index_of(file.name)
             if index and len(index) == len(self.shape) and index[axis] < len(stamps):
                 stamps[index[axis]] ^= int.from_bytes(digest(file.name, file.stamp)[:8])
+        if not is_listed:
+            raise InputError(
+                f"The files of {self.label} cannot be listed, so changes to it would go unseen. "
+                "Allow listing, or copy it to a disk or an object store."
+            )
         return np.array(stamps, np.uint64)
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
