@@ -35,9 +35,8 @@ def reduce(data: Any, dest: Location, settings: Settings) -> Result:
                 return job.publish(outcome, fit=previous.run["fit"])
             monitor().note(f"{outcome.drift['verdict']} Refitting.")
             facts["drift_before_refit"] = outcome.drift
-        return _refit(
-            session, job, settings, earlier, facts, single=reuse.worth_trying_single(previous)
-        )
+        single = reuse.worth_trying_single(previous)
+        return _refit(session, job, settings, earlier, facts, single=single)
 
 
 def _refit(

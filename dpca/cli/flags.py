@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 from cyclopts import Parameter
 from pydantic.fields import FieldInfo
 
-from dpca.settings import MODEL_OPTIONS, ReadSettings
+from dpca.settings import FitSettings, ReadSettings
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -43,18 +43,9 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
         text += f" One of {', '.join(kinds)}."
     if field.default is not None and not is_switch:
         text += f" By default {field.default}."
-    group = (
-        "Model"
-        if name in (*MODEL_OPTIONS, "max_passes")
-        else "Resources"
-        if name in _RESOURCES
-        else "Source"
-        if name in ReadSettings.model_fields
-        else "Results"
-    )
     flag = Parameter(
         help=text,
-        group=group,
+        group=_group(name),
         show_default=False,
         metavar=None if is_switch else name.rpartition("_")[2].upper(),
     )
@@ -62,3 +53,11 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
+
+
+def _group(name: str) -> str:
+    if name in _RESOURCES:
+        return "Resources"
+    if name in ReadSettings.model_fields:
+        return "Source"
+    return "Model" if name in FitSettings.model_fields else "Results"

@@ -10,8 +10,10 @@ from prefect import Flow
 
 from dpca.errors import DpcaError
 from dpca.flows.servers import a_server
+from dpca.model import Model
 from dpca.storage import redact_url
 from dpca.storage.secrets import HIDDEN
+from dpca.store.result import Result
 
 
 class SafeFlow(Flow[..., Any]):
@@ -36,18 +38,17 @@ class SafeFlow(Flow[..., Any]):
 
 def _shown(value: Any) -> Any:
     """Rows are not parameters: Prefect would store them all."""
-    is_data = hasattr(value, "shape") or hasattr(value, "data_vars")
-    return f"<{type(value).__name__}>" if is_data or type(value).__name__ == "Model" else value
+    is_data = (
+        isinstance(value, Model | Result) or hasattr(value, "shape") or hasattr(value, "data_vars")
+    )
+    return f"<{type(value).__name__}>" if is_data else value
 
 
-def _public(value: Any) -> Any:
+def _public(value: Any, name: str = "") -> Any:
+    if isinstance(value, dict) and name == "storage_options":
+        return dict.fromkeys(map(redact_url, value), HIDDEN)
     if isinstance(value, dict):
-        return {
-            redact_url(key): dict.fromkeys(map(redact_url, inner), HIDDEN)
-            if key == "storage_options" and isinstance(inner, dict)
-            else _public(inner)
-            for key, inner in value.items()
-        }
+        return {redact_url(key): _public(inner, key) for key, inner in value.items()}
     if isinstance(value, list):
         return list(map(_public, value))
     return redact_url(value) if isinstance(value, str) else value

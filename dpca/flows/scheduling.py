@@ -43,7 +43,8 @@ def schedule(
     ticks = _ticks(cron, interval, timezone)
     with a_server(full=True, port=_USUAL_PORT) as url:
         name = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', path.stem)}-{digest(str(path)).hex()[:6]}"
-        runner = Runner(name=name, limit=1, pause_on_shutdown=True)
+        # Two, so that a tick reaches the deployment's limit instead of waiting in the runner.
+        runner = Runner(name=name, limit=2, pause_on_shutdown=True)
         deployment: Any = config_flow.to_deployment(
             name,
             schedules=[ticks],

@@ -43,7 +43,7 @@ class Layout:
     """For a source that streams: the edges of each file's row groups, as rows of the source."""
     remote: bool = False
     is_single: bool = False
-    """Whether the values are float32 or narrower floats."""
+    """Whether float32 products may be tried."""
     restageable: bool = False
     """Whether it can be copied into shorter chunks."""
 

@@ -39,6 +39,12 @@ def fit_model(
 ) -> Fit:
     """Fit with the first plan that keeps the promise. Signs follow `previous`."""
     source, fill, reason = context.source, column_means(context, ladder[0]), ladder[0].reason
+    if previous and fill is not None and fill.any():
+        monitor().note(
+            "This refit reads all the rows again, to fill their gaps with the new means."
+        )
+    elif previous and ladder[0].solver in ("gram", "randomized"):
+        monitor().note(f"This refit reads all the rows again: {ladder[0].solver} keeps no summary.")
     for plan, following in zip(ladder, [*ladder[1:], None], strict=True):
         assert plan.solver is not None
         try:

@@ -33,11 +33,8 @@ def writing(
     check_apart(source.location, location)
     dest.check()
     writer_type(output_format(source, settings)).check(source, settings.vector_column)
-    context.shelf, context.scratch, session.witnesses["DEST"] = (
-        dest.summaries,
-        dest.scratch,
-        dest.witness,
-    )
+    context.shelf, context.scratch = dest.summaries, dest.scratch
+    session.witnesses["DEST"] = dest.witness
     # The workers stop before the destination is let go.
     with dest.held(), closing(context.executor):
         job = Job(session, dest, settings)
@@ -63,11 +60,8 @@ class Job:
     def _standing(self, model: Model) -> Result | None:
         """The previous version, if it holds what this run would write for the same rows."""
         previous, source = self.previous, self._session.source
-        return (
-            previous
-            if previous and reuse.scores_stand(source, self._settings, model, previous)
-            else None
-        )
+        stands = previous and reuse.scores_stand(source, self._settings, model, previous)
+        return previous if stands else None
 
     def project_with(self, model: Model) -> Projection | Result:
         """Project with a kept model: only the new rows if that is enough.
@@ -79,12 +73,9 @@ class Job:
         if base and base.run["source"]["fingerprint"] == source.fingerprint:
             return _up_to_date(base)
         plan = session.context.plan_writing(model.n_components)
-        if base and not (
-            session.holds(old := base.manifest["source"], plan) and source.put_first(old)
-        ):
-            monitor().note(
-                f"Rows of {base.version} have changed or moved, so all are projected anew."
-            )
+        old = base.manifest["source"] if base else []
+        if base and not (session.holds(old, plan) and source.put_first(old)):
+            monitor().note(f"Rows of {base.version} have changed, so all are projected anew.")
             base = None
         if base and base.rows == source.rows:
             return _up_to_date(base)

@@ -52,35 +52,22 @@ class Session:
         self.seconds[name.lower()] = round(spent, 3)
         return value
 
-    def ladder(self, settings: FitSettings) -> list[Plan]:
+    def ladder(self, settings: FitSettings, *, single: bool = True) -> list[Plan]:
         """What a fit would try, in turn."""
         check_shape(self.source, settings, self.source.rows, len(self.source.features))
-        return ladder(self.source.layout, settings, self.context.executor.machine())
+        layout = self.source.layout
+        return ladder(
+            replace(layout, is_single=layout.is_single and single),
+            settings,
+            self.context.executor.machine(),
+        )
 
     def fit(self, settings: FitSettings, earlier: Model | None, *, single: bool = True) -> Fit:
         """Signs follow `earlier`. Unless `single`, float32 products are not even tried."""
 
         def work() -> Fit:
             self.source.put_first([])
-            plans = self.ladder(settings)
-            if not single:
-                plans = [
-                    replace(p, single=False)
-                    for p in plans
-                    if not (p.single and p.solver == "covariance")
-                ]
-            if earlier and (
-                plans[0].solver in ("gram", "randomized") or settings.missing == "mean"
-            ):
-                cause = (
-                    "filling gaps with new means"
-                    if settings.missing == "mean"
-                    else f"the {plans[0].solver} solver"
-                )
-                monitor().note(
-                    f"A refit by {cause} reads all the rows again: it has no summary that new "
-                    "rows can join."
-                )
+            plans = self.ladder(settings, single=single)
             self.begin(plans[0])
             return fit_model(self.context, settings, plans, earlier)
 
