@@ -16,16 +16,18 @@ def python_blocks(page):
 
 @pytest.mark.parametrize(
     ("number", "outcome"),
-    enumerate(
-        [
-            "accuracy > 0.95",
-            "agreement > 0.6",
-            "r2_components > 0.6 > r2_sensors",
-            "error_after < 0.55 * error_before",
-            "recall > 0.7",
-        ],
-        start=1,
-    ),
+    [
+        *enumerate(
+            [
+                "accuracy > 0.95",
+                "agreement > 0.6",
+                "r2_components > 0.6 > r2_sensors",
+                "error_after < 0.55 * error_before",
+                "recall > 0.7",
+            ],
+            start=1,
+        )
+    ],
 )
 def test_recipes(number, outcome):
     blocks, names = python_blocks("docs/recipes.md"), {}

@@ -94,42 +94,46 @@ def test_the_embedded_server_goes_with_its_run(home, number):
     wait_for(lambda: not servers_of(home), 20)
 
 
+@pytest.fixture(scope="class")
+def served(home, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    store(rows(1000), folder / "x.zarr")
+    (folder / "job.toml").write_text('source = "x.zarr"\ndest = "out"\nrefit = "never"\n')
+    with open(folder / "log", "w") as log:
+        arguments = [
+            *DPCA,
+            "schedule",
+            folder / "job.toml",
+            "--interval",
+            "10s",
+            "--timezone",
+            "Europe/Paris",
+        ]
+        process = subprocess.Popen(arguments, stdout=log, stderr=log, cwd=folder)
+    try:
+        address = wait_for(
+            lambda: re.search(r"UI: (http://127.0.0.1:\d+)", (folder / "log").read_text())
+        )[1]
+        with httpx.Client(base_url=f"{address}/api", trust_env=False, timeout=60) as api:
+            api.folder, api.process = folder, process
+            api.find = lambda what, **filters: api.post(f"/{what}/filter", json=filters).json()
+            yield api
+    finally:
+        process.terminate()
+        status = process.wait(60)
+    assert status == 0
+    assert "Traceback" not in (folder / "log").read_text()
+    wait_for(lambda: not servers_of(home), 20)
+
+
+@pytest.fixture
+def api(served, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", str(served.base_url).rstrip("/"))
+    return served
+
+
 class TestOnAServer:
     """One `dpca schedule` serves a store, and its server takes the other flows as well."""
-
-    @pytest.fixture(scope="class")
-    def served(self, home, tmp_path_factory):
-        folder = tmp_path_factory.mktemp("served")
-        store(rows(1000), folder / "x.zarr")
-        (folder / "job.toml").write_text('source = "x.zarr"\ndest = "out"\nrefit = "never"\n')
-        with open(folder / "log", "w") as log:
-            arguments = [
-                *DPCA,
-                "schedule",
-                folder / "job.toml",
-                "--interval",
-                "10s",
-                "--timezone",
-                "Europe/Paris",
-            ]
-            process = subprocess.Popen(arguments, stdout=log, stderr=log, cwd=folder)
-        try:
-            address = wait_for(
-                lambda: re.search(r"UI: (http://127.0.0.1:\d+)", (folder / "log").read_text())
-            )[1]
-            with httpx.Client(base_url=f"{address}/api", trust_env=False, timeout=60) as api:
-                api.folder, api.process = folder, process
-                api.find = lambda what, **filters: api.post(f"/{what}/filter", json=filters).json()
-                yield api
-        finally:
-            process.terminate()
-            process.wait(60)
-        wait_for(lambda: not servers_of(home), 20)
-
-    @pytest.fixture
-    def api(self, served, monkeypatch):
-        monkeypatch.setenv("PREFECT_API_URL", str(served.base_url).rstrip("/"))
-        return served
 
     def test_a_schedule_fires_and_takes_only_the_new_rows(self, served):
         out = served.folder / "out"
@@ -197,12 +201,12 @@ TRIAL = """
 import contextlib, dpca
 from dpca.errors import StorageError
 from dpca.flows import reduce_flow, watching
-from dpca.stages import session
+from dpca import pipeline
 from dpca.storage import remote
 
 watching.RETRY_SECONDS[:] = [0.0]
 remote.PATIENCE_SECONDS = 0
-attempts, open_source = [], session.open_source
+attempts, open_source = [], pipeline.open_source
 
 def flaky(source, *rest):
     attempts.append(source)
@@ -210,7 +214,7 @@ def flaky(source, *rest):
         raise StorageError("a blip")
     return open_source(source, *rest)
 
-session.open_source = flaky
+pipeline.open_source = flaky
 result = reduce_flow("x.zarr", "out", components=2)
 with contextlib.suppress(dpca.InputError):
     reduce_flow("typo.zarr", "out")

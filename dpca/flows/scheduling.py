@@ -5,11 +5,16 @@ from __future__ import annotations
 import asyncio
 import os
 import re
+import signal
+import threading
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from zoneinfo import available_timezones
 
+from prefect import get_client
+from prefect.client.schemas.actions import GlobalConcurrencyLimitUpdate
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
 from prefect.runner import Runner
 from prefect.schedules import Cron, Interval, Schedule
@@ -55,13 +60,39 @@ def schedule(
             ),
             entrypoint_type=EntrypointType.MODULE_PATH,
         )
-        runner.add_deployment(deployment)
+        _free_slot(runner.add_deployment(deployment))
         ui = get_current_settings().ui_url or url.removesuffix("/api")
         monitor().note(
             f"Serving {config} as {config_flow.name}/{name}. Prefect's UI: {redact_url(ui)}"
         )
         monitor().note("Press Ctrl-C to stop.")
-        asyncio.run(runner.start())
+        asyncio.run(_serve(runner))
+
+
+def _free_slot(deployment: Any) -> None:
+    """A run that died with the last server of this job would keep ticks out for minutes."""
+    with get_client(sync_client=True) as client:
+        if limit := client.read_deployment(deployment).global_concurrency_limit:
+            client.update_global_concurrency_limit(
+                limit.name, GlobalConcurrencyLimitUpdate(active_slots=0)
+            )
+
+
+async def _serve(runner: Runner) -> None:
+    loop, serving = asyncio.get_running_loop(), asyncio.create_task(runner.start())
+    loop.set_exception_handler(_unless_cancelled)
+    await asyncio.sleep(0)  # after the runner has set its own handlers
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, serving.cancel)
+    with suppress(asyncio.CancelledError):
+        await serving
+
+
+def _unless_cancelled(loop: asyncio.AbstractEventLoop, event: dict[str, Any]) -> None:
+    """A run in progress is cancelled on the way out, which asyncio would report as a fault."""
+    if not isinstance(event.get("exception"), asyncio.CancelledError):
+        loop.default_exception_handler(event)
 
 
 def _ticks(cron: str | None, interval: str | float | timedelta | None, timezone: str) -> Schedule:

@@ -53,6 +53,7 @@ def a_server(*, full: bool = False, port: int = 0) -> Iterator[str]:
     )
     environment = {**os.environ, **settings.to_environment_variables(exclude_unset=True)}
     environment |= {"PREFECT__SERVER_FINAL": "1", "PREFECT_API_URL": url}
+    environment.setdefault("PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT", "false")
     if not full:
         environment |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_UI_ENABLED": "0"}
     command = [sys.executable, "-P", "-c", _LEASH, sys.executable, "-P", "-m", "uvicorn"]
