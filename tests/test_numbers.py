@@ -262,3 +262,21 @@ def test_the_rank_of_many_repeated_rows(monkeypatch):
     x = np.column_stack([step, step, step * 10, step * 10.0, np.arange(7300) // 610, step % 2])
     assert dpca.fit(x, threshold=1, solver="tsqr").n_components == 3
     assert dpca.reduce(x, "out", components=6).run["solver"] == "tsqr"
+
+
+@pytest.mark.parametrize("case", ["graded", "tiny", "duplicate", "rare", "heavy tails"])
+def test_tsqr_on_long_blocks(case):
+    random = np.random.default_rng(0)
+    x = with_singular_values(np.logspace(0, -9 if case == "tiny" else -1, 12), n=20_000)
+    if case == "graded":
+        x = x * np.logspace(-12, 12, 12) + np.logspace(-10, 14, 12)
+    elif case == "duplicate":
+        x[:, 11] = x[:, 0]
+    elif case == "rare":
+        x[:, 3] = np.arange(len(x)) == 7777
+    elif case == "heavy tails":
+        x = x * random.standard_cauchy(x.shape)
+    options = {"solver": "tsqr", "threshold": 1, "standardize": case == "graded"}
+    model = dpca.reduce(store(x, chunks=(7000, 12)), "out", **options).model
+    assert model.n_components == 12 - (case == "duplicate")
+    assert_fits(model, x, 1e-6 if case == "tiny" else 1e-11, standardize=case == "graded")

@@ -56,12 +56,16 @@ class Rows:
             return replace(self, values=self.values[:count])
         return replace(self, keep=self.keep[:count])
 
+    def spread(self, count: int) -> Rows:
+        """At most `count` of the rows, evenly spaced."""
+        picks = np.linspace(0, len(self) - 1, min(len(self), count)).astype(np.intp)
+        return replace(self, keep=picks if self.keep is None else self.keep[picks])
+
     def typical(self) -> Array:
         """A value from the middle of each column. A constant one centres on it to exact zeros."""
-        picks = np.linspace(0, len(self) - 1, min(len(self), _ORIGIN_SAMPLE)).astype(np.intp)
-        sample = replace(self, keep=picks if self.keep is None else self.keep[picks])
-        tile = next(sample.tiles(np.zeros(self.width), len(picks)))
-        middle: Array = np.sort(tile, axis=0)[len(picks) // 2].copy()
+        sample = self.spread(_ORIGIN_SAMPLE)
+        tile = next(sample.tiles(np.zeros(self.width), len(sample)))
+        middle: Array = np.sort(tile, axis=0)[len(sample) // 2].copy()
         return middle
 
     def tiles(self, origin: Array, size: int) -> Iterator[Array]:

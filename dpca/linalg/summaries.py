@@ -11,6 +11,8 @@ import numpy as np
 from dpca.linalg.rows import Array, Mean, Rows
 
 EPS = float(np.finfo(np.float64).eps)
+_SAMPLED_PER_COLUMN = 4
+_WELL_CONDITIONED = 200
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class Moments(Summary):
 
 
 class Triangle(Summary):
-    """`matrix` is the R of a QR of the centred rows, (at most d, d). Nothing is ever squared."""
+    """`matrix` is the R of a QR of the centred rows, (at most d, d). It resolves what an SVD does."""
 
     def squares(self) -> Array:
         squares: Array = np.einsum("ij,ij->j", self.matrix, self.matrix)
@@ -118,17 +120,52 @@ class Triangle(Summary):
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
         # Eliminating a leading column of ones is centring: it leaves the mean in R's first row.
-        factor = np.zeros((0, rows.width + 1))
-        for tile in rows.tiles(origin, tile_rows):
-            stack = np.empty((len(factor) + len(tile), rows.width + 1), order="F")
-            stack[: len(factor)] = factor
-            stack[len(factor) :, 0] = 1
-            stack[len(factor) :, 1:] = tile
-            factor = _triangular(stack)
+        factor = _preconditioned(rows, origin, tile_rows)
+        if factor is None:
+            factor = _householder(rows, origin, tile_rows)
         return cls(len(rows), Mean(origin, factor[0, 1:] / factor[0, 0]), factor[1:, 1:])
 
     def _joined(self, matrix: Array, between: Array) -> Array:
         return _triangular(np.vstack([self.matrix, matrix, between]))
+
+
+def _householder(rows: Rows, origin: Array, tile_rows: int) -> Array:
+    """The R of [1, rows - origin]."""
+    factor = np.zeros((0, rows.width + 1))
+    for tile in rows.tiles(origin, tile_rows):
+        stack = np.empty((len(factor) + len(tile), rows.width + 1), order="F")
+        stack[: len(factor)] = factor
+        stack[len(factor) :, 0] = 1
+        stack[len(factor) :, 1:] = tile
+        factor = _triangular(stack)
+    return factor
+
+
+def _preconditioned(rows: Rows, origin: Array, tile_rows: int) -> Array | None:
+    """The same R from matrix products, twice as fast. None if they would lose digits.
+
+    In the principal axes of a sample, scaled to unit length, the rows are so well conditioned that
+    squaring them is harmless.
+    """
+    sampled = _SAMPLED_PER_COLUMN * (rows.width + 1)
+    if len(rows) < 4 * sampled:
+        return None
+    sample = _householder(rows.spread(sampled), origin, sampled)
+    lengths = np.linalg.norm(sample, axis=0)
+    if not np.all(np.isfinite(lengths) & (lengths > 0)):
+        return None
+    _, singular, axes = np.linalg.svd(sample / lengths)
+    forward, gram = axes.T / singular / lengths[:, None], np.zeros_like(axes)
+    for tile in rows.tiles(origin, tile_rows):
+        turned = tile @ forward[1:]
+        turned += forward[0]
+        gram += turned.T @ turned
+    if not np.isfinite(gram).all():
+        return None
+    squares, directions = np.linalg.eigh(gram)
+    if not squares[-1] < _WELL_CONDITIONED * squares[0]:
+        return None
+    return _triangular((directions * np.sqrt(squares)).T @ (singular[:, None] * axes * lengths))
 
 
 def _triangular(stack: Array) -> Array:
