@@ -39,13 +39,15 @@ def peer(name, source, truth, limit, *numbers):
     return measured
 
 
-def enough_iterations(name, source, truth, limit):
-    """The randomized solver with the fewest iterations tried that match dpca's promise."""
-    for iterations in (6, 9, 12, 18, 27):
+def more_iterations(name, source, truth, limit):
+    """The randomized solver with ever more iterations, while they help and until they suffice."""
+    error = float("inf")
+    for iterations in (6, 9, 12, 18):
         measured = peer(name, source, truth, limit, iterations)
-        if measured.failure or measured.error <= WIDE_ACCURACY:
-            break
-    return f"{PEERS[name]}, randomized, {iterations} iterations", measured
+        yield f"{PEERS[name]}, randomized, {iterations} iterations", measured
+        if measured.failure or not WIDE_ACCURACY < measured.error < error:
+            return
+        error = measured.error
 
 
 def compare(name, repeats, limit):
@@ -72,7 +74,8 @@ def compare(name, repeats, limit):
     if WORKLOADS[name].columns > 4096:
         ours_with("--memory", "600MB", "--workers", "2")
         for peer_name in ("dask_ml", "in_memory"):
-            show(*enough_iterations(peer_name, source, truth, limit))
+            for attempt in more_iterations(peer_name, source, truth, limit):
+                show(*attempt)
         return
     least = best(repeats, partial(measure.floor, source, len(truth)))
     row("The floor", f"{least.seconds:.2f}", "", "", f"{least.seconds / ours.seconds:.2f}")

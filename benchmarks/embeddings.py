@@ -1,6 +1,6 @@
 """Accuracy on a spectrum that nobody designed: all-MiniLM-L6-v2 over Python's own manual.
 
-Needs onnxruntime, tokenizers and huggingface_hub, and downloads the model.
+Needs onnxruntime, tokenizers<1 and huggingface_hub, and downloads the model.
 """
 
 import inspect

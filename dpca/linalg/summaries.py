@@ -106,7 +106,7 @@ class Moments(Summary):
 
 
 class Triangle(Summary):
-    """`matrix` is the R of a QR of the centred rows, (at most d, d). It resolves what an SVD does."""
+    """`matrix` is the R of a QR of the centred rows, (at most d, d). It is as exact as an SVD."""
 
     def squares(self) -> Array:
         squares: Array = np.einsum("ij,ij->j", self.matrix, self.matrix)

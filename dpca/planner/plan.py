@@ -10,7 +10,7 @@ from typing import Literal
 Solver = Literal["covariance", "tsqr", "gram", "randomized"]
 
 PIECE_BYTES = 8 * 2**20
-PROCESS_BYTES = 150 * 10**6
+PROCESS_BYTES = 180 * 10**6
 """The interpreter and its libraries, on top of the workers' budgets."""
 _ARROW_BYTES = 120 * 10**6
 _TILE_BYTES = 2**20
