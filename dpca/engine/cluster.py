@@ -24,6 +24,15 @@ from dpca.version import __version__
 
 _CONNECT_SECONDS = 10
 _WORKER_PROCESS_BYTES = 130 * 10**6
+_LOCAL_CONFIG = {
+    "distributed.worker.profile.enabled": False,
+    # Dask has glibc return every freed buffer at once, and faulting it in again is slow.
+    "distributed.nanny.pre-spawn-environ": {
+        "MALLOC_TRIM_THRESHOLD_": 128 * 2**20,
+        "MALLOC_MMAP_THRESHOLD_": 32 * 2**20,
+        "OPENBLAS_NUM_THREADS": 1,
+    },
+}
 _RESUME = "Run the same command again: it resumes."
 
 
@@ -181,8 +190,7 @@ class Processes(Cluster):
     def _connect(self, plan: Plan | None) -> Client:
         assert plan is not None
         self._owned.enter_context(_quiet())
-        # The planner bounds memory, and a profiler's samples only cost time.
-        self._owned.enter_context(dask.config.set({"distributed.worker.profile.enabled": False}))
+        self._owned.enter_context(dask.config.set(_LOCAL_CONFIG))
         cluster = LocalCluster(
             n_workers=plan.workers,
             threads_per_worker=plan.lanes,

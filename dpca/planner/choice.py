@@ -150,9 +150,10 @@ def _batch_sizes(layout: Layout, solver: Solver | None, settings: ReadSettings) 
     """Batch lengths from the best to the smallest: whole chunks first, then parts of one."""
     chunk_rows = layout.chunk_rows
     # Enough rows that summarizing them outweighs merging their summary.
+    wanted = BLOCK_BYTES * (1 if layout.groups is None else 3)  # a table row is held three times
     is_thin = layout.features > _VERY_WIDE and solver not in ("covariance", "tsqr")
     enough = 512 if is_thin else min(4 * layout.features, 8192)
-    size = max(1, max(BLOCK_BYTES // layout.row_bytes, enough) // chunk_rows) * chunk_rows
+    size = max(1, max(wanted // layout.row_bytes, enough) // chunk_rows) * chunk_rows
     smallest = max(1, _SMALLEST_BATCH_BYTES // layout.row_bytes)
     if not layout.restageable:
         smallest = max(smallest, min(chunk_rows, layout.rows) // _MOST_REREADS)

@@ -215,7 +215,7 @@ class Plan:
             None: (0, 0),
             "randomized": (1, 3),
             "tsqr": (4, 8),
-            "covariance": (1.5, 4),
+            "covariance": (1.5 if self.single else 1, 4),
         }[self.solver]
         return int(tiles * tile + summaries * size)
 
