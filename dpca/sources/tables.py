@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,26 +13,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dpca.errors import InputError, listed, suggestion
+from dpca.errors import InputError
 from dpca.linalg import is_single
 from dpca.planner import Layout
 from dpca.settings import ReadSettings
 from dpca.sources.base import Batch, Mark, Reader, Runner, Source, digest
 from dpca.sources.features import Features
 from dpca.sources.files import Listing
-from dpca.sources.matrix import list_lengths, numpy_type, to_matrix
+from dpca.sources.kinds import Kinds, are_lists, carried_schema, list_width
+from dpca.sources.matrix import numpy_type, to_matrix
 from dpca.sources.roles import (
     Roles,
-    can_be_feature,
     is_identifier,
-    is_list,
-    is_numeric,
-    item_type,
     stored_index,
 )
 from dpca.storage import Location
-
-_PROBE_ROWS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +129,7 @@ class TableSource(Source):
     widths: Mapping[str, int]
     listing: Listing | None
     keep_alive: object = None
+    """Whatever must last as long as the source, such as the folder of its staged files."""
 
     def _covering(self, start: int, stop: int) -> list[tuple[int, Part]]:
         span = range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop))
@@ -209,19 +204,19 @@ def table_source(
     parts = [part for part in parts if part.edges[-1]]
     if not parts:
         raise InputError(f"{label} has no rows. Check the job that writes it.")
-    kinds = _Kinds(parts)
+    kinds = Kinds(parts)
     roles = assign(kinds.telling(), [*stored_index(parts[0].schema), *parts[0].keys])
     features = {name: kinds.of(name) for name in roles.features}
     dtype = np.result_type(*{numpy_type(kind) for name in features for kind in features[name]})
     widths = {
-        name: _width(name, parts) if _are_lists(name, features[name]) else 0 for name in features
+        name: list_width(name, parts) if are_lists(name, features[name]) else 0 for name in features
     }
     names = [
         feature
         for name, width in widths.items()
         for feature in ([f"{name}[{item}]" for item in range(width)] if width else [name])
     ]
-    carried = _carried_schema(roles.carried, kinds, parts[0])
+    carried = carried_schema(roles.carried, kinds, parts[0])
     longest = max(parts, key=lambda part: part.edges[-1])
     # A value is decoded by Arrow, with its levels, and may then be copied into the matrix.
     value_bytes = 3 * max(dtype.itemsize, 4)
@@ -258,110 +253,3 @@ def assigner(settings: ReadSettings, expected: Features | None, label: str) -> A
                 "Choose its features with --columns."
             )
     return partial(Roles.assign, settings=settings, expected=expected, label=label)
-
-
-class _Kinds:
-    """The types that each column has across the parts, each with a part that has it."""
-
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self._samples = list({id(part.schema): part for part in reversed(parts)}.values())[::-1]
-        self._kinds: dict[str, dict[pa.DataType, Part]] = {}
-        for part in self._samples:
-            if repeated := sorted(
-                {n for n in part.schema.names if part.schema.get_field_index(n) < 0}
-            ):
-                raise InputError(f"{part.label} repeats column {listed(repeated)}. Rename it.")
-            for column in part.schema:
-                self._kinds.setdefault(column.name, {}).setdefault(column.type, part)
-        self._keys = {key: _key_type([part.keys[key] for part in parts]) for key in parts[0].keys}
-
-    def telling(self) -> dict[str, pa.DataType]:
-        """One type per column: a numeric one if any part has it, so that none hides as text."""
-        return {
-            name: max(kinds, key=lambda kind: (is_numeric(kind), not pa.types.is_null(kind)))
-            for name, kinds in self._kinds.items()
-        } | {key: pa.string() for key in self._keys if key not in self._kinds}
-
-    def of(self, name: str) -> dict[pa.DataType, Part]:
-        kinds = self._kinds[name]
-        for part in self._samples:
-            if part.schema.get_field_index(name) < 0:
-                raise InputError(
-                    f"{part.label} lacks column {name!r}, which {next(iter(kinds.values())).label} "
-                    f"has.{suggestion(name, set(part.schema.names) - {name})} Give every part the "
-                    "same columns, or choose the shared ones with --columns and --keep."
-                )
-        return kinds
-
-    def widest(self, name: str) -> pa.Field:
-        if name in self._keys:
-            return pa.field(name, self._keys[name])
-        kinds = self.of(name)
-        try:
-            schemas = [
-                pa.schema([(name, _ordinary(kind, alone=len(kinds) == 1))]) for kind in kinds
-            ]
-            return pa.unify_schemas(schemas, promote_options="permissive").field(0)
-        except pa.ArrowException:
-            raise _mixed_types(name, kinds) from None
-
-
-def _ordinary(kind: pa.DataType, *, alone: bool) -> pa.DataType:
-    """The same values in a type that Arrow can pick rows from, and widen to another part's."""
-    if pa.types.is_dictionary(kind) and not alone:
-        return kind.value_type
-    if pa.types.is_string_view(kind):
-        return pa.large_string()
-    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
-
-
-def _mixed_types(name: str, kinds: Mapping[pa.DataType, Part]) -> InputError:
-    found = listed([f"{kind} in {part.label}" for kind, part in kinds.items()])
-    return InputError(f"Column {name!r} holds {found}. Write every part with one type.")
-
-
-def _key_type(values: Sequence[str | None]) -> pa.DataType:
-    whole = all(
-        v and v.isascii() and v.isdecimal() and len(v) < 19 and str(int(v)) == v for v in values
-    )
-    return pa.int64() if whole else pa.string()
-
-
-def _are_lists(name: str, kinds: Mapping[pa.DataType, Part]) -> bool:
-    typed = [kind for kind in kinds if not pa.types.is_null(item_type(kind))]
-    if not all(map(can_be_feature, typed)) or len(set(map(is_list, typed))) > 1:
-        raise _mixed_types(name, kinds)
-    return any(map(is_list, typed))
-
-
-def _width(name: str, parts: Sequence[Part]) -> int:
-    """The usual length among the first lists of a column."""
-    for part in parts:
-        if is_list(part.schema.field(name).type):
-            for batch in part.read([name], 0, part.edges[-1], _PROBE_ROWS):
-                lengths = list_lengths(batch.column(name))
-                if len(filled := lengths[lengths > 0]):
-                    counts = np.bincount(filled)
-                    return int(filled[np.argmax(counts[filled])])
-    raise InputError(f"Column {name!r} holds no values in any row. Leave it out with --columns.")
-
-
-def _carried_schema(names: Sequence[str], kinds: _Kinds, first: Part) -> pa.Schema | None:
-    if not names:
-        return None
-    schema = pa.schema([kinds.widest(name) for name in names])
-    if (described := first.schema.pandas_metadata) is None:
-        return schema
-    # What pandas needs to restore its index and its nullable types.
-    same = {
-        n
-        for n in names
-        if n not in first.keys and first.schema.field(n).type == schema.field(n).type
-    }
-    described = {
-        **described,
-        "index_columns": [name for name in stored_index(first.schema) if name in same],
-        "columns": [column for column in described["columns"] if column["field_name"] in same],
-        "column_indexes": [],
-    }
-    return schema.with_metadata({"pandas": json.dumps(described)})
