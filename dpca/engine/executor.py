@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,6 @@ import dask.threaded
 import psutil
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task
-from threadpoolctl import ThreadpoolController
 
 from dpca.planner import Machine, Plan
 from dpca.storage import Location
@@ -37,33 +34,6 @@ def this_machine() -> Machine:
                 folder = Path("/sys/fs/cgroup", name.parent, *group.parts[1:])
                 limits.append(int((folder / name.name).read_text()))
     return Machine(CPU_COUNT, min(limits))
-
-
-class _OneBlasThread:
-    """While any task runs, BLAS uses one thread: faster, and the same bits everywhere."""
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._limit = _blas().limit(limits=1)
-            self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._limit.restore_original_limits()
-
-
-@cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
-
-
-one_blas_thread = _OneBlasThread()
 
 
 class Executor:

@@ -11,7 +11,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dpca.engine.executor import Executor, one_blas_thread
+from dpca.engine.blas import one_blas_thread
+from dpca.engine.executor import Executor
 from dpca.engine.tree import Node, Tree
 from dpca.monitor import monitor
 from dpca.planner import Plan
@@ -204,7 +205,7 @@ def _merge(shared: Shared[T], name: str | None, first: T, second: T) -> T:
 
 
 def _saving(shared: Shared[T], name: str | None, compute: Callable[[], T]) -> T:
-    with one_blas_thread:
+    with one_blas_thread():
         value = compute()
     if name is not None:
         shared[1].save(name, value)

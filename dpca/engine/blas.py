@@ -1,0 +1,55 @@
+"""One BLAS thread per task: faster than threads within threads, and the same bits everywhere."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from threadpoolctl import OpenBLASController, ThreadpoolController
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Any threads may be inside at once, and leave in any order."""
+    with _process_limit, _libraries().limit(limits=1):  # MKL and OpenMP have a limit per thread
+        yield
+
+
+class _ProcessLimit:
+    """For a BLAS with one pool for the whole process: the first in sets it, the last restores."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                with _in_control():
+                    self._limit = _libraries().select(threading_layer="pthreads").limit(limits=1)
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                with _in_control():
+                    self._limit.restore_original_limits()
+
+
+@contextmanager
+def _in_control() -> Iterator[None]:
+    """threadpoolctl silently ignores every thread but the first that has set a limit."""
+    OpenBLASController.clear_controlling_thread(force=True)
+    yield
+    OpenBLASController.clear_controlling_thread()
+
+
+@cache
+def _libraries() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+_process_limit = _ProcessLimit()
