@@ -167,6 +167,15 @@ def test_verify_names_any_damage(output, cli):
         file.write_bytes(whole)
 
 
+def test_verify_sees_whole_chunks_in_the_wrong_place(small_blocks):
+    dpca.reduce(store(rows(120)), "out", components=1)
+    first, second = (Path(f"out/v1/scores.zarr/scores/c/{index}/0") for index in (0, 1))
+    assert first.stat().st_size == second.stat().st_size
+    first.write_bytes(second.read_bytes())
+    with pytest.raises(dpca.DpcaError, match="c/0/0 does not match"):
+        dpca.verify("out")
+
+
 def test_lost_scores_are_never_read_as_values_and_are_made_again():
     x = rows()
     dpca.reduce(store(x), "out")

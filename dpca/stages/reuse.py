@@ -95,7 +95,7 @@ def scores_stand(source: Source, settings: WriteSettings, model: Model, previous
     if _changed(SCORE_OPTIONS, settings, run["settings"]):
         return False
     sizes = {entry.name: entry.size for entry in previous.location.files()}
-    return all(sizes.get(name) == size for name, (size, _) in previous.manifest["files"].items())
+    return all(sizes.get(name) == size for name, (size, *_) in previous.manifest["files"].items())
 
 
 def worth_trying_single(previous: Result | None) -> bool:

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 from dpca.storage import Bytes, Location, crc32c
 
 Files = dict[str, Sequence[int]]
-"""By name within the version: the size and the CRC-32C."""
+"""By name within the version: the size, the CRC-32C and the last four bytes."""
 
 
 def put(folder: Location, name: str, data: Bytes) -> Files:
     (folder / name).write(data)
-    return {name: (len(data), crc32c(data))}
+    return {name: _signature(data)}
+
+
+def _signature(data: Bytes) -> list[int]:
+    # All files that end in their own CRC, as Zarr chunks do, have the same CRC.
+    return [len(data), crc32c(data), int.from_bytes(data[-4:], "little")]
 
 
 def damaged(folder: Location, name: str, expected: Sequence[int]) -> str | None:
     """What is wrong with a file, if anything."""
-    size, checksum = expected
+    size = expected[0]
     if (data := (folder / name).read()) is None:
         return "is missing"
     if len(data) != size:
         return f"has {len(data):,} bytes instead of {size:,}"
-    return None if crc32c(data) == checksum else "does not match its checksum"
+    is_same = all(map(operator.eq, _signature(data), expected))
+    return None if is_same else "does not match its checksum"
