@@ -6,7 +6,8 @@ import sys
 from contextlib import suppress
 
 from dpca.engine.executor import Executor, this_machine
-from dpca.engine.reduction import Input, Reduced, Saving, Work, reduce_blocks
+from dpca.engine.reduction import Input, Reduced, Work, reduce_blocks
+from dpca.engine.saved import Saving
 from dpca.settings import ReadSettings
 
 __all__ = [

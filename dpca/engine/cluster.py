@@ -39,6 +39,8 @@ _RESUME = "Run the same command again: it resumes."
 class Cluster(Executor):
     """A cluster that someone else runs: `given` is its address, or a client of it."""
 
+    blocks_per_task = 8  # a task costs the scheduler and a worker several milliseconds
+
     def __init__(self, given: str | Client | None, patience: float) -> None:
         super().__init__()
         self._given, self._patience = given, patience
@@ -119,7 +121,7 @@ class Cluster(Executor):
         advance: Callable[[int], None],
     ) -> list[Any]:
         # Progress comes from tiny followers, as a future of a block would pin its summary.
-        stride = max(1, len(weights) // 200)
+        stride = max(1, len(weights) // 50)
         ticks = {(f"tick-{key[0]}", key[1]): key for key in list(weights)[::stride]}
         amounts = list(weights.values())
         shares = [sum(amounts[i : i + stride]) for i in range(0, len(amounts), stride)]

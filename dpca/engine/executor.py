@@ -39,6 +39,8 @@ def this_machine() -> Machine:
 class Executor:
     """Threads that last the whole run, and with them their buffers."""
 
+    blocks_per_task = 1
+
     def __init__(self) -> None:
         self._pool: ThreadPoolExecutor | None = None
         self._size = 0

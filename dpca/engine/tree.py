@@ -23,6 +23,10 @@ class Node(NamedTuple):
     is_last: bool
     """Whether it, or its parent, ends the source: these are what an append builds on."""
 
+    @property
+    def size(self) -> int:
+        return self.high - self.low
+
 
 class Tree:
     def __init__(self, blocks: Sequence[Block], *, is_chain: bool = False) -> None:
@@ -34,15 +38,17 @@ class Tree:
         self._stamps = b"".join(block.stamp for block in blocks)
 
     def children(self, node: Node) -> tuple[Node, ...]:
-        if node.high - node.low == 1:
+        if node.size == 1:
             return ()
         cut = node.low + 1 + int(self._strength[node.low + 1 : node.high].argmax())
         is_last = node.high == len(self.blocks)
         return Node(node.low, cut, is_last), Node(cut, node.high, is_last)
 
-    def walk(self, is_known: Callable[[Node], bool]) -> Iterator[Node]:
+    def walk(
+        self, is_known: Callable[[Node], bool] = lambda _: False, top: Node | None = None
+    ) -> Iterator[Node]:
         """Children before their parent, and nothing below a node that is known."""
-        stack = [(self.root, False)]
+        stack = [(top or self.root, False)]
         while stack:
             node, is_ready = stack.pop()
             if is_ready or is_known(node):

@@ -57,6 +57,7 @@ class Context:
             partial(self._restage, plan),
             "rows",
             4 * plan.layout.features,
+            self.source.location is not None,
         )
         return self._reduce(label, work, rows, plan, saving)
 
@@ -91,9 +92,8 @@ class Context:
             self._restage(plan, source.blocks(plan.edges) if wanted else [])
 
         saving = self.saving(self.shelf, [key, source.fingerprint], plan.summary_bytes)
-        reduced = self._reduce(
-            label, work, Input(blocks, graph, prepare, "columns", 4 * source.rows), plan, saving
-        )
+        panels = Input(blocks, graph, prepare, "columns", 4 * source.rows, is_stored=True)
+        reduced = self._reduce(label, work, panels, plan, saving)
         self.worth_keeping |= reduced.keys
         return reduced.value
 
