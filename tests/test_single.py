@@ -14,7 +14,8 @@ from helpers import (
 )
 
 import dpca
-from dpca.linalg import SingleMoments
+from dpca.linalg import Rows, SingleMoments
+from dpca.linalg.products import byte_products
 
 N = 100_000
 
@@ -47,6 +48,8 @@ HARD = {
     "huge": lambda: ordinary() * np.float32(1e25),
     "tiny": lambda: ordinary() * np.float32(1e-25),
     "one tiny column": lambda: changed(np.s_[:, 3], lambda x: x * 1e-24),
+    "a dead column": lambda: changed(np.s_[:, 3], lambda x: x * 1e-33),
+    "a column that comes alive": lambda: changed(np.s_[3:, 3], lambda x: x * 1e-33),
     "a constant column": lambda: changed(np.s_[:, 3], lambda x: 14.62),
     **{
         f"ratio 1e-{e}": lambda e=e: with_singular_values(np.logspace(0, -e / 2, 16), N).astype(
@@ -68,6 +71,28 @@ def test_the_promise_holds(case, standardize):
 def test_the_scores_are_right(case):
     x = HARD[case]()
     assert_reduces(dpca.reduce(x, "out", components=3), x)
+
+
+@pytest.mark.parametrize("case", ["a dead column", "huge", "tiny"])
+def test_columns_far_from_one_need_no_float64(case):
+    x = HARD[case]()[:5000]
+    summary = SingleMoments.of(Rows(x), 2048)
+    assert np.all(summary.sway > 0)
+    np.testing.assert_allclose(summary.squares(), len(x) * x.var(axis=0, dtype="f8"), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "?"])
+def test_products_of_bytes_are_exact(dtype):
+    low, high = (0, 1) if dtype == "?" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    x = np.random.default_rng(0).integers(low, high + 1, (20_001, 6))
+    x[:, 1], x[:, 2], x[:, 3], x[:, 4] = low, high, low, np.where(x[:, 0] % 2, low, high)
+    x[777, 3] += 1
+    origin, products = byte_products(Rows(x.astype(dtype)))
+    around = x - origin.astype(int)
+    assert np.abs(around.mean(axis=0)).max() <= 0.5
+    np.testing.assert_array_equal(products.scatter, around.T @ around)
+    np.testing.assert_array_equal(products.total, around.sum(axis=0))
+    assert_fits(dpca.fit(x.astype(dtype), components=3, standardize=True), x, standardize=True)
 
 
 def test_ordinary_rows_take_it_with_the_same_bits_in_every_way():

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_ORIGIN_SAMPLE = 31
+_GLIMPSED = 31
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,14 @@ class Rows:
         picks = np.linspace(0, len(self) - 1, min(len(self), count)).astype(np.intp)
         return replace(self, keep=picks if self.keep is None else self.keep[picks])
 
+    def glimpse(self) -> Array:
+        """A few of the rows, evenly spaced, in float64."""
+        return next(self.spread(_GLIMPSED).tiles(np.zeros(self.width), _GLIMPSED))
+
     def typical(self) -> Array:
         """A value from the middle of each column. A constant one centres on it to exact zeros."""
-        sample = self.spread(_ORIGIN_SAMPLE)
-        tile = next(sample.tiles(np.zeros(self.width), len(sample)))
-        middle: Array = np.sort(tile, axis=0)[len(sample) // 2].copy()
+        ordered = np.sort(self.glimpse(), axis=0)
+        middle: Array = ordered[len(ordered) // 2].copy()
         return middle
 
     def tiles(self, origin: Array, size: int) -> Iterator[Array]:

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from dpca.linalg.products import Products
 from dpca.linalg.rows import Array, Mean, Rows
 from dpca.linalg.summaries import Moments
 
@@ -15,6 +16,7 @@ _ROUNDOFF = 2.0**-24
 _SIX_SIGMA = 6 * 4 * 2**0.5
 _AUDIT_MARGIN = 4
 _SMALLEST_SQUARE = 1e-24
+_SAFE_EXPONENT = 30
 
 
 @dataclass(frozen=True)
@@ -26,28 +28,29 @@ class SingleMoments(Moments):
     """
 
     sway: Array | float = 0.0
-    """(d,) the sum over tiles of the square of each column's sum of squares."""
+    """As in `Products`."""
     audit: Array | float = 0.0
     """(d, d) by how much the scatter of the audited rows was off."""
     audited: int = 0
 
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
-        origin = origin.astype(np.float32)
-        scatter, total, sway = np.zeros((rows.width, rows.width)), np.zeros(rows.width), 0.0
-        product, ones = np.empty(scatter.shape, np.float32), np.ones(tile_rows, np.float32)
-        for tile in rows.tiles(origin, tile_rows):
-            scatter += np.matmul(tile.T, tile, out=product)
-            total += np.dot(ones[: len(tile)], tile)
-            sway += product.diagonal().astype(float) ** 2
-        squares, origin = scatter.diagonal(), origin.astype(float)
-        is_flat = (squares == 0) & (total == 0) & ((origin == 0) | (origin**2 > _SMALLEST_SQUARE))
-        if not np.all(is_flat | (np.isfinite(squares) & (squares > _SMALLEST_SQUARE * len(rows)))):
+        origin, count = origin.astype(np.float32).astype(float), len(rows)
+        tiles, units = rows.tiles(origin.astype(np.float32), tile_rows), _units(rows, origin)
+        if is_rescaled := np.any(units != 1):
+            inverse = (1 / units).astype(np.float32)
+            tiles = (np.multiply(tile, inverse, out=tile) for tile in tiles)
+        scatter, total, sway = products = Products.of(tiles)
+        squares, level = scatter.diagonal(), (origin / units) ** 2
+        is_flat = (squares == 0) & (total == 0) & ((level == 0) | (level > _SMALLEST_SQUARE))
+        if not np.all(is_flat | (np.isfinite(squares) & (squares > _SMALLEST_SQUARE * count))):
             exact = Moments._around(rows, origin, tile_rows)  # out of float32's range
             return cls(exact.count, exact.mean, exact.matrix)
-        root = total / len(rows) ** 0.5
-        scatter -= np.outer(root, root)
-        return cls(len(rows), Mean(origin, total / len(rows)), scatter, sway)
+        scatter = products.centred(count)
+        if is_rescaled:
+            scatter *= units
+            scatter *= units[:, None]
+        return cls(count, Mean(origin, total * units / count), scatter, sway * units**4)
 
     def audited_on(self, rows: Rows) -> Self:
         """With the error that float32 makes on `rows`, which are one tile of those summarized."""
@@ -55,9 +58,11 @@ class SingleMoments(Moments):
             return self
         origin = self.mean.origin
         with np.errstate(all="ignore"):
-            error = self._around(rows, origin, len(rows)).matrix
-        error -= Moments._around(rows, origin, len(rows)).matrix
-        return replace(self, audit=error.astype(np.float32), audited=len(rows))
+            single = self if len(rows) == self.count else self._around(rows, origin, len(rows))
+        error = Moments._around(rows, origin, len(rows)).matrix
+        error = np.subtract(single.matrix, error, out=error)
+        is_in_range = np.all(_units(rows, origin) == 1)
+        return replace(self, audit=error.astype("f4") if is_in_range else error, audited=len(rows))
 
     def merge(self, other: Self) -> Self:
         evidence = (self.sway + other.sway, self.audit + other.audit, self.audited + other.audited)
@@ -72,3 +77,15 @@ class SingleMoments(Moments):
         seen = np.abs(np.sum(directions @ np.asarray(self.audit) * directions, axis=1))
         doubt: Array = chance + _AUDIT_MARGIN * seen * self.count / self.audited
         return doubt
+
+
+def _units(rows: Rows, origin: Array) -> Array:
+    """Powers of two, which cost no digits, that bring the columns within float32's range.
+
+    Embeddings often have a few dead features, of about 1e-33.
+    """
+    _, exponents = np.frexp(np.abs(rows.glimpse() - origin).max(axis=0))
+    units: Array = np.exp2(
+        np.where(np.abs(exponents) > _SAFE_EXPONENT, exponents, 0).clip(-126, 126)
+    )
+    return units

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from dpca.linalg.products import Products, add_outer, byte_products
 from dpca.linalg.rows import Array, Mean, Rows
 
 EPS = float(np.finfo(np.float64).eps)
@@ -87,22 +88,14 @@ class Moments(Summary):
 
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
-        scatter = np.zeros((rows.width, rows.width))
-        product = np.empty_like(scatter)
-        total = np.zeros(rows.width)
-        ones = np.ones(min(tile_rows, len(rows)))
-        for tile in rows.tiles(origin, tile_rows):
-            scatter += np.matmul(tile.T, tile, out=product)  # NumPy sees the symmetry: syrk
-            total += np.dot(ones[: len(tile)], tile)  # unlike @, it lets other threads run
-        root = total / len(rows) ** 0.5
-        scatter -= np.outer(root, root, out=product)
-        return cls(len(rows), Mean(origin, total / len(rows)), scatter)
+        if rows.values.itemsize == 1:
+            origin, products = byte_products(rows)
+        else:
+            products = Products.of(rows.tiles(origin, tile_rows))
+        return cls(len(rows), Mean(origin, products.total / len(rows)), products.centred(len(rows)))
 
     def _joined(self, matrix: Array, between: Array) -> Array:
-        joined = np.outer(between, between)
-        joined += self.matrix
-        joined += matrix
-        return joined
+        return add_outer(self.matrix + matrix, between, between)
 
 
 class Triangle(Summary):

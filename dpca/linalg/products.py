@@ -1,0 +1,64 @@
+"""Sums of products of rows, a tile at a time: where a fit spends its time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dpca.linalg.rows import Array, Rows
+
+_STRIPE_VALUES = 2**16
+_EXACT_BYTE_ROWS = 2**24 // 128**2
+
+
+class Products(NamedTuple):
+    """Of rows X, in float64 whatever the dtype that they were multiplied in."""
+
+    scatter: Array
+    """(d, d) X' X."""
+    total: Array
+    """(d,) the sum of each column."""
+    sway: Array
+    """(d,) the sum over tiles of the square of each column's sum of squares."""
+
+    @classmethod
+    def of(cls, tiles: Iterable[Array]) -> Products:
+        scatter: Any = None
+        product, total, sway = None, np.zeros(1), np.zeros(1)
+        for tile in tiles:
+            product = np.matmul(tile.T, tile, out=product)  # NumPy sees the symmetry: syrk
+            if scatter is None:
+                scatter = product.astype(float)  # adding to fresh zeros faults each page in twice
+            else:
+                scatter += product
+            total = total + np.dot(np.ones(len(tile), tile.dtype), tile)  # @ would keep the GIL
+            sway = sway + np.square(product.diagonal(), dtype=float)
+        return cls(scatter, total, sway)
+
+    def centred(self, count: int) -> Array:
+        """The scatter of the `count` rows about their mean. It overwrites `scatter`."""
+        root = self.total / count**0.5
+        return add_outer(self.scatter, -root, root)
+
+
+def byte_products(rows: Rows) -> tuple[Array, Products]:
+    """A whole-number origin near the mean of 8-bit `rows`, and their exact products around it.
+
+    Around the middle of their range, every sum within a tile is an integer that float32 holds.
+    """
+    middle = np.full(rows.width, 128 * (rows.values.dtype == np.uint8), np.float32)
+    scatter, total, sway = Products.of(rows.tiles(middle, _EXACT_BYTE_ROWS))
+    step = np.rint(total / len(rows))
+    rest = total - len(rows) * step
+    add_outer(add_outer(scatter, -step, total), -rest, step)
+    return middle + step, Products(scatter, rest, sway)
+
+
+def add_outer(matrix: Array, left: Array, right: Array) -> Array:
+    """Add the outer product in place, in stripes: a second matrix costs more to fault in."""
+    rows = max(1, _STRIPE_VALUES // len(right))
+    for start in range(0, len(left), rows):
+        matrix[start : start + rows] += left[start : start + rows, None] * right
+    return matrix
