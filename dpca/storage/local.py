@@ -8,6 +8,7 @@ import os
 import shutil
 import stat
 import uuid
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Self
@@ -19,8 +20,11 @@ _NOT_THERE = (FileNotFoundError, NotADirectoryError)
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.EHOSTDOWN}
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 PARTIAL_SUFFIX = ".dpca-partial"
+_LARGE_BYTES = 2**20
+_FILES_IN_FLIGHT = 3
 
 _stored = Scratch()
+_in_flight: deque[str] = deque()
 
 
 class LocalLocation(Location):
@@ -102,15 +106,16 @@ class LocalLocation(Location):
                     file.flush()
                     if durable:
                         os.fsync(file.fileno())
-                    elif hasattr(os, "posix_fadvise"):
-                        # Starts the write-back now, so that `flush` finds little left to wait for.
-                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                    else:
+                        _uncache(file)  # so that `flush` finds little left to wait for
                 os.replace(partial, self.path)
             finally:
                 with suppress(FileNotFoundError):
                     os.unlink(partial)
             if durable:
                 _sync(folder)
+        if len(data) >= _LARGE_BYTES:
+            _retire(self.path)
 
     def flush(self) -> None:
         with self.explaining("write"):
@@ -148,6 +153,20 @@ def _seek(file: IO[bytes], start: int, stop: int | None) -> int:
     first, last, _ = slice(start, stop).indices(os.fstat(file.fileno()).st_size)
     file.seek(first)
     return max(last - first, 0)
+
+
+def _uncache(file: IO[bytes]) -> None:
+    """Free those of the file's cached pages that are on the disk, and start writing the rest."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _retire(path: str) -> None:
+    """Free `path`'s pages a few files later: reusing them beats pushing the source out."""
+    _in_flight.append(path)
+    if len(_in_flight) > _FILES_IN_FLIGHT:
+        with suppress(IndexError, OSError), open(_in_flight.popleft(), "rb") as file:
+            _uncache(file)
 
 
 def _sync(path: str) -> None:
