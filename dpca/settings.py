@@ -45,7 +45,9 @@ Names = Annotated[tuple[str, ...] | None, BeforeValidator(_comma_separated)]
 class ReadSettings(BaseModel):
     """How to read a source, and with what resources."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
+    )
 
     features_in_rows: bool = False
     """The array is stored as features x samples."""

@@ -22,7 +22,9 @@ _STOPPED = "Stopped. Run the same command again to resume."
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    gc.set_threshold(100_000)  # or importing spends a tenth of its time on collections
+    gc.set_threshold(400_000)  # or importing spends a tenth of its time on collections
+    # Idle OpenBLAS threads spin for 2^28 cycles, on cores that the workers need.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     received = [signal.SIGINT]
 
     def stop(number: int, _: object) -> None:

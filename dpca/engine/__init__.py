@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import suppress
 
+from dpca.engine.blas import one_blas_thread
 from dpca.engine.executor import Executor, this_machine
 from dpca.engine.reduction import Input, Reduced, Work, reduce_blocks
 from dpca.engine.saved import Saving
@@ -17,6 +18,7 @@ __all__ = [
     "Saving",
     "Work",
     "executor_for",
+    "one_blas_thread",
     "reduce_blocks",
     "this_machine",
 ]

@@ -32,10 +32,10 @@ class Tile(NamedTuple):
     centred: Array
     offset: Array
     """(d,) what `centred` still lacks of being centred on the mean."""
-    scores: Array
-    """In float64, and not whitened."""
+    squared: Array
+    """The squares of the scores before any whitening, in float64."""
     squares: Array
-    """(k,) the sums of the squared scores."""
+    """(k,) their sums."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -164,17 +164,17 @@ class Model:
         kind = np.float32 if self.precision == "float32" and is_single(values.dtype) else np.float64
         origin, weights, start = self.mean.astype(kind), self._weights[kind], 0
         offset = (self.mean - origin) + self.mean_residual
-        shift, largest = (
-            offset @ self._weights[np.float64],
-            min(LARGEST, float(np.finfo(out.dtype).max)),
-        )
+        shift = (offset @ self._weights[np.float64]).astype(kind)
+        largest = min(LARGEST, float(np.finfo(out.dtype).max))
         for centred in self.centred(values, origin, fill=missing == "mean"):
             span, start = slice(start, start + len(centred)), start + len(centred)
             rows = np.arange(span.start, span.stop)
             with np.errstate(all="ignore"):
-                scores = centred @ weights - shift
+                scores = centred @ weights
+                scores -= shift
                 out[span] = scores / self.score_scale if self.whiten else scores
-                squares = np.einsum("ij,ij->j", scores, scores)
+                squared = scores.astype(np.float64, copy=False)
+                squares = np.dot(np.ones(len(rows)), np.square(squared, out=squared))
             # A bad value spoils its row's scores, so the rows need no scan of their own.
             if not np.all(squares < largest**2):
                 where = partial(_offset, place, batch.start + span.start)
@@ -186,9 +186,9 @@ class Model:
                 if missing == "error" and gaps.any():
                     row, column = first_true(gaps)
                     raise missing_value(where(row), self.features, column)
-                rows, centred, scores = rows[complete], centred[complete], scores[complete]
-                squares = np.einsum("ij,ij->j", scores, scores)
-            yield Tile(rows, centred, offset, scores, squares)
+                rows, centred, squared = rows[complete], centred[complete], squared[complete]
+                squares = squared.sum(axis=0)
+            yield Tile(rows, centred, offset, squared, squares)
 
     def scores_of(self, batch: Batch, missing: str, place: Place, dtype: np.dtype[Any]) -> Array:
         scores = np.empty((len(batch.values), self.n_components), dtype)

@@ -62,12 +62,15 @@ class Scoring(Writing):
         model, values = self.model, batch.values
         is_watched = bisect_right(self.watched, batch.start) % 2 == 1
         squares, moments = np.zeros(model.n_components), np.zeros((2, model.n_features))
-        misfits = np.full((2, len(values)), np.nan)
+        misfits, variances = np.full((2, len(values)), np.nan), model.explained_variance
+        precisions = 1 / np.where(variances > 1e-24 * variances[0], variances, np.inf)
         for tile in model.project(batch, out, self.missing, reader.place):
             squares += tile.squares
             if is_watched:
                 moments += _moments(tile)
-            misfits[:, tile.rows] = self._misfits(tile)
+            misfits[0][tile.rows] = self._squared_errors(tile)
+            with np.errstate(over="ignore"):
+                misfits[1][tile.rows] = np.dot(tile.squared, precisions)  # Hotelling's T squared
 
         complete = np.flatnonzero(~np.isnan(misfits[0]))
         has_gaps = self.missing != "error" or (is_watched and model.empty.any())
@@ -88,24 +91,17 @@ class Scoring(Writing):
             sample,
         )
 
-    def _misfits(self, tile: Tile) -> Array:
-        """Per row, the squared reconstruction error and Hotelling's T squared. Spoils `tile`."""
+    def _squared_errors(self, tile: Tile) -> Array:
+        """Of each row's reconstruction. Spoils `tile`."""
         model, scaled = self.model, tile.centred
         if np.sum((tile.offset / model.scale) ** 2) > 1e-10 * model.total_variance:
             scaled -= tile.offset
         if model.standardize or model.empty.any():
             scaled *= (~model.empty / model.scale).astype(scaled.dtype)
-        variances = model.explained_variance
-        inverse = np.divide(
-            1, variances, np.zeros_like(variances), where=variances > 1e-24 * variances[0]
-        )
         with np.errstate(over="ignore"):
-            misfits: Array = (
-                np.stack([-np.ones_like(inverse), inverse])
-                @ np.square(tile.scores, out=tile.scores).T
-            )
-            misfits[0] = np.maximum(misfits[0] + np.vecdot(scaled, scaled), 0)
-        return misfits
+            lengths = np.vecdot(scaled, scaled)
+        errors: Array = np.maximum(lengths - np.dot(tile.squared, np.ones(model.n_components)), 0)
+        return errors
 
 
 def _moments(tile: Tile) -> list[Array]:

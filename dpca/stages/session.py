@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from dpca.engine import Executor, executor_for
+from dpca.engine import Executor, executor_for, one_blas_thread
 from dpca.errors import SourceChangedError
 from dpca.model import Model
 from dpca.monitor import monitor
@@ -22,6 +22,9 @@ from dpca.stages.fitting import Fit, fit_model
 from dpca.storage import Location
 
 T = TypeVar("T")
+
+_THREADS_PAY_FROM_FEATURES = 1000
+"""In the decomposition, which runs here and not on the workers."""
 
 
 @contextmanager
@@ -69,7 +72,9 @@ class Session:
             self.source.put_first([])
             plans = self.ladder(settings, single=single)
             self.begin(plans[0])
-            return fit_model(self.context, settings, plans, earlier)
+            is_small = len(self.source.features) < _THREADS_PAY_FROM_FEATURES
+            with one_blas_thread() if is_small else nullcontext():
+                return fit_model(self.context, settings, plans, earlier)
 
         return self.stage("Fit", work)
 
