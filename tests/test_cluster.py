@@ -13,11 +13,11 @@ import dask.array as da
 import psutil
 import pytest
 from distributed import Client
-from helpers import assert_reduces, bits, columns, parquet, rows, store
+from helpers import append, assert_reduces, bits, columns, parquet, rows, store
 from servers import free_port, wait_for
 
 import dpca
-from dpca.engine import reduction
+from dpca.engine import Executor, reduction
 from dpca.errors import ClusterError
 from dpca.monitor import Monitor, watched_by
 
@@ -81,7 +81,7 @@ def test_the_same_bits_on_an_address_or_an_active_client(threads, monkeypatch):
             count = lambda dask_scheduler: dask_scheduler.n_tasks  # noqa: E731
             before = client.run_on_scheduler(count)
             assert bits(dpca.reduce("x.zarr", "b")) == bits(threads)
-            assert client.run_on_scheduler(count) > before + 400
+            assert 100 < client.run_on_scheduler(count) - before < 2 * 239  # blocks share tasks
             assert_reduces(dpca.reduce(da.from_array(x, (70, 4)), "c"), x)
             assert_reduces(
                 dpca.reduce(
@@ -92,6 +92,17 @@ def test_the_same_bits_on_an_address_or_an_active_client(threads, monkeypatch):
             Path("x.zarr/c/7/0").unlink()
             with pytest.raises(dpca.InputError, match="c/7/0 of x.zarr is absent"):
                 dpca.reduce("x.zarr", "e")
+
+
+def test_tasks_of_several_blocks_build_on_saved_ones(monkeypatch):
+    x = rows(40_000, 8)
+    whole = dpca.reduce(store(x, "whole.zarr", chunks=(100, 8)), "whole")
+    monkeypatch.setattr(Executor, "blocks_per_task", 8)
+    dpca.reduce(store(x[:10_350], chunks=(100, 8)), "out", workers=1)
+    append("x.zarr", x[10_350:])
+    result = dpca.reduce("x.zarr", "out", workers=1)
+    assert result.run["rows_read"]["fit"] == 40_000 - 10_300
+    assert bits(result) == bits(whole)
 
 
 def test_processes_listen_on_loopback_only(threads):

@@ -8,6 +8,7 @@ deleting files leaves most subtrees as they were, and their saved results stay u
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ class Tree:
         self._strength = np.fromiter(
             range(len(blocks)) if is_chain else map(_strength, blocks), np.int64, len(blocks)
         )
+        self._ends = [0, *accumulate(block.stop - block.start for block in blocks)]
         self._stamps = b"".join(block.stamp for block in blocks)
 
     def children(self, node: Node) -> tuple[Node, ...]:
@@ -57,7 +59,7 @@ class Tree:
                 stack += [(node, True), *((child, False) for child in self.children(node)[::-1])]
 
     def rows(self, node: Node) -> int:
-        return self.blocks[node.high - 1].stop - self.blocks[node.low].start
+        return self._ends[node.high] - self._ends[node.low]
 
     def is_whole_files(self, node: Node) -> bool:
         edges = self.blocks[node.low : node.low + 1], self.blocks[node.high : node.high + 1]

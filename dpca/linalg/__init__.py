@@ -5,22 +5,22 @@ from dpca.linalg.krylov import Estimate, Subspace
 from dpca.linalg.profile import Counts, chance_distance, quantile_cuts
 from dpca.linalg.rows import Array, Mean, Rows
 from dpca.linalg.sample import Sample
-from dpca.linalg.single import SingleMoments
+from dpca.linalg.single import AUDIT_EVERY, SingleMoments
 from dpca.linalg.spectrum import (
     ROUNDING,
-    THRESHOLD_SLACK,
     Columns,
     Spectrum,
     is_single,
     orient,
+    reaching,
     svd_rounding,
     tolerance,
 )
 from dpca.linalg.summaries import Diagonal, Moments, Summary, Triangle
 
 __all__ = [
+    "AUDIT_EVERY",
     "ROUNDING",
-    "THRESHOLD_SLACK",
     "Array",
     "Columns",
     "Counts",
@@ -39,6 +39,7 @@ __all__ = [
     "is_single",
     "orient",
     "quantile_cuts",
+    "reaching",
     "svd_rounding",
     "tolerance",
     "varimax",

@@ -11,6 +11,8 @@ from dpca.linalg.products import Products
 from dpca.linalg.rows import Array, Mean, Rows
 from dpca.linalg.summaries import Moments
 
+AUDIT_EVERY = 64
+"""Of so many tiles, about one is audited."""
 _ROUNDOFF = 2.0**-24
 # A product over a tile is off by about four roundoffs, in either of two symmetric entries.
 _SIX_SIGMA = 6 * 4 * 2**0.5
@@ -68,6 +70,16 @@ class SingleMoments(Moments):
         evidence = (self.sway + other.sway, self.audit + other.audit, self.audited + other.audited)
         merged = super().merge(other)
         return type(self)(merged.count, merged.mean, merged.matrix, *evidence)
+
+    def extrapolated(self, times: float) -> Self:
+        """With one tile in `AUDIT_EVERY` audited, and roundings that average out."""
+        audits = self.count * times / AUDIT_EVERY / max(self.audited, 1)
+        return replace(
+            super().extrapolated(times),
+            sway=self.sway * times,
+            audit=self.audit * audits**0.5,
+            audited=round(self.audited * audits),
+        )
 
     def doubt(self, directions: Array) -> Array:
         """How far off the sum of squares along each of `directions` (k, d) can be."""

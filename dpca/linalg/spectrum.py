@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from dpca.linalg.summaries import EPS, Moments, Summary, Triangle
 
 # Measured errors of a variance stay well under this times the total variance.
 ROUNDING = 16 * EPS
-THRESHOLD_SLACK = 1e-12
+_THRESHOLD_SLACK = 1e-12
 _EQUAL_LOADINGS = 1e-8
 _RELATED = 0.1
 
@@ -29,6 +30,17 @@ def is_single(dtype: np.dtype[Any]) -> bool:
 def tolerance(dtype: np.dtype[Any], solver: str) -> float:
     """The promised relative accuracy of every kept variance."""
     return 1e-4 if solver == "randomized" else 1e-6 if is_single(dtype) else 1e-9
+
+
+def reaching(variances: Array, total: float, threshold: float, rest: float = 0.0) -> int:
+    """How many of `variances`, then of any number of size `rest`, make `threshold` of `total`.
+
+    With no `rest`, one more than there are means that they fall short.
+    """
+    cumulative, goal = np.cumsum(variances), (threshold - _THRESHOLD_SLACK) * total
+    if (count := int(np.searchsorted(cumulative, goal)) + 1) <= len(variances) or not rest:
+        return count
+    return len(variances) + math.ceil((goal - float(cumulative[-1])) / rest)
 
 
 @dataclass(frozen=True)
@@ -104,9 +116,7 @@ class Spectrum:
         """The fewest components whose cumulative contribution reaches `threshold`."""
         if threshold == 1:
             return self.rank
-        cumulative = np.cumsum(self.variances) / self.columns.total
-        count = int(np.searchsorted(cumulative, threshold - THRESHOLD_SLACK)) + 1
-        return min(count, len(self.variances))
+        return min(reaching(self.variances, self.columns.total, threshold), len(self.variances))
 
     def leading(self, count: int, spare: Array) -> tuple[Array, Array]:
         """The first `count` variances (k,) and components (k, d).

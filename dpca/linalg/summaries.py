@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -77,6 +77,10 @@ class Moments(Summary):
 
     def squares(self) -> Array:
         return self.matrix.diagonal() if self.count else np.zeros(self.matrix.shape[1])
+
+    def extrapolated(self, times: float) -> Self:
+        """What to expect of `times` as many rows of the same kind."""
+        return replace(self, count=round(self.count * times), matrix=self.matrix * times)
 
     def decompose(self, columns: Array, scale: Array) -> tuple[Array, Array]:
         """Sums of squares along the principal axes of `columns` / `scale`, and the axes as rows."""

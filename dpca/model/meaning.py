@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dpca.linalg import THRESHOLD_SLACK, Array, varimax
+from dpca.linalg import Array, reaching, varimax
 from dpca.model.fitted import Model
 
 LEVELS = (0.8, 0.9, 0.95, 0.99)
@@ -18,8 +18,7 @@ _MOST_ROTATED_FEATURES = 2000
 
 def explain(model: Model) -> dict[str, Any]:
     correlations = model.correlations
-    cumulative = np.cumsum(model.spectrum) / model.total_variance
-    needed = np.searchsorted(cumulative, np.array(LEVELS) - THRESHOLD_SLACK) + 1
+    needed = [reaching(model.spectrum, model.total_variance, level) for level in LEVELS]
     shares = zip(
         model.explained_variance_ratio.tolist(), model.cumulative_ratio.tolist(), strict=True
     )
@@ -46,7 +45,7 @@ def explain(model: Model) -> dict[str, Any]:
         ],
         # None where the solver stopped short of that share.
         "components_needed": {
-            f"{level:.0%}": int(count) if count <= len(cumulative) else None
+            f"{level:.0%}": count if count <= len(model.spectrum) else None
             for level, count in zip(LEVELS, needed, strict=True)
         },
         "factors": _factors(model, correlations),

@@ -50,16 +50,18 @@ class Context:
     def over_rows(
         self, label: str, work: Work[T], plan: Plan, edges: Sequence[int], saving: Saving | None
     ) -> Reduced[T]:
+        return self._reduce(label, work, self._rows(plan, self.source.blocks(edges)), plan, saving)
+
+    def over_sample(self, work: Work[T], plan: Plan) -> T:
+        """Over the plan's sampled blocks, which is too little to save or to count as a pass."""
+        blocks = self.source.blocks(plan.edges)
+        rows = self._rows(plan, [blocks[index] for index in plan.sampled_blocks])
+        return reduce_blocks("Sampling", work, rows, plan, self.executor).value
+
+    def _rows(self, plan: Plan, blocks: Sequence[Block]) -> Input:
         graph = partial(self.source.graph, batch_rows=plan.batch_rows)
-        rows = Input(
-            self.source.blocks(edges),
-            graph,
-            partial(self._restage, plan),
-            "rows",
-            4 * plan.layout.features,
-            self.source.location is not None,
-        )
-        return self._reduce(label, work, rows, plan, saving)
+        prepare, is_stored = partial(self._restage, plan), self.source.location is not None
+        return Input(blocks, graph, prepare, "rows", 4 * plan.layout.features, is_stored)
 
     def summarize(
         self, label: str, work: Work[T], plan: Plan, key: object, size: int, *, keep: bool = True

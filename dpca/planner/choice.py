@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dpca.errors import InputError, byte_size
-from dpca.planner.plan import PROCESS_BYTES, Layout, Machine, Plan, Solver
+from dpca.planner.plan import PROCESS_BYTES, VERY_WIDE, Layout, Machine, Plan, Solver
 from dpca.settings import FitSettings, ReadSettings
 
 BLOCK_BYTES = 16 * 2**20
@@ -17,7 +17,6 @@ _LARGEST_DEFAULT_BATCH_BYTES = 512 * 2**20
 _SMALLEST_BATCH_BYTES = 2**16
 _MOST_REREADS = 64
 _WIDE = 1000
-_VERY_WIDE = 4096
 _READ_COST = 60
 """Decoding and centring one value takes about as long as this many multiplications."""
 
@@ -40,7 +39,7 @@ def ladder(layout: Layout, settings: FitSettings, machine: Machine) -> list[Plan
         raise refusals[-1 if layout.features >= _WIDE else 0]
 
     # An iterative result is less accurate, so it has to be much cheaper, or the only one that fits.
-    handicap = 2 if layout.features > _VERY_WIDE else math.inf
+    handicap = 2 if layout.features > VERY_WIDE else math.inf
     plans.sort(
         key=lambda plan: _cost(plan, settings) * (handicap if plan.solver == "randomized" else 1)
     )
@@ -151,7 +150,7 @@ def _batch_sizes(layout: Layout, solver: Solver | None, settings: ReadSettings) 
     chunk_rows = layout.chunk_rows
     # Enough rows that summarizing them outweighs merging their summary.
     wanted = BLOCK_BYTES * (1 if layout.groups is None else 3)  # a table row is held three times
-    is_thin = layout.features > _VERY_WIDE and solver not in ("covariance", "tsqr")
+    is_thin = layout.features > VERY_WIDE and solver not in ("covariance", "tsqr")
     enough = 512 if is_thin else min(4 * layout.features, 8192)
     size = max(1, max(wanted // layout.row_bytes, enough) // chunk_rows) * chunk_rows
     smallest = max(1, _SMALLEST_BATCH_BYTES // layout.row_bytes)

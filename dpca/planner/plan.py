@@ -9,6 +9,7 @@ from typing import Literal
 
 Solver = Literal["covariance", "tsqr", "gram", "randomized"]
 
+VERY_WIDE = 4096
 PIECE_BYTES = 8 * 2**20
 PROCESS_BYTES = 180 * 10**6
 """The interpreter and its libraries, on top of the workers' budgets."""
@@ -16,6 +17,7 @@ _ARROW_BYTES = 120 * 10**6
 _TILE_BYTES = 2**20
 _PANEL_BYTES = 256 * 2**20
 _SUBSPACE_COPIES = 12
+_BLOCKS_PER_SAMPLED, _FEWEST_SAMPLED, _MOST_SAMPLED = 64, 4, 16
 
 
 def projection_tile_rows(features: int) -> int:
@@ -101,6 +103,19 @@ class Plan:
     @property
     def blocks(self) -> int:
         return len(self.edges) - 1
+
+    @property
+    def sampled_blocks(self) -> Sequence[int]:
+        """Blocks from across the source, on which to try this plan before a pass that may fail.
+
+        There are none unless that costs little beside the pass.
+        """
+        blocks = self.blocks
+        count = min(blocks // _BLOCKS_PER_SAMPLED, _MOST_SAMPLED)
+        is_cheap = self.layout.features <= VERY_WIDE and not self.restages
+        if self.solver != "covariance" or count < _FEWEST_SAMPLED or not is_cheap:
+            return []
+        return [(2 * place + 1) * blocks // (2 * count) for place in range(count)]
 
     @property
     def decodes(self) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpca.errors import InputError, byte_size, counted, listed
-from dpca.linalg import Array, Columns, Diagonal, Spectrum, Summary, tolerance
+from dpca.linalg import AUDIT_EVERY, Array, Columns, Diagonal, Spectrum, Summary, tolerance
 from dpca.passes.context import Context
 from dpca.passes.multiplying import Centring, Multiplying
 from dpca.passes.summarizing import Counting, Statistics, Summarizing
@@ -67,6 +67,22 @@ def column_means(context: Context, plan: Plan) -> Array | None:
     return np.where(census.counts < context.source.rows, census.means, 0)
 
 
+def summarizing(
+    context: Context, plan: Plan, kind: type[Summary], fill: Array | None, rows_before: int = 0
+) -> Summarizing:
+    source = context.source
+    return Summarizing(
+        kind.empty(len(source.features)),
+        context.no_sample(source.rows + rows_before),
+        plan.tile_rows,
+        max(1, AUDIT_EVERY * plan.tile_rows // plan.batch_rows),
+        source.features,
+        context.settings.missing,
+        fill,
+        rows_before,
+    )
+
+
 def summarize(
     context: Context,
     plan: Plan,
@@ -76,23 +92,10 @@ def summarize(
     before: Statistics | None = None,
 ) -> Statistics:
     """The pass that makes a summary of `kind`, which takes `size` bytes, merged into `before`."""
-    source, missing = context.source, context.settings.missing
-    width = len(source.features)
-    no_sample = context.no_sample(source.rows + (before.rows if before else 0))
-    if missing == "drop":  # then every summary holds a full sample
-        size += 4 * width * no_sample.size
-    audit_every = max(1, 64 * plan.tile_rows // plan.batch_rows)
-    work = Summarizing(
-        kind.empty(width),
-        no_sample,
-        plan.tile_rows,
-        audit_every,
-        source.features,
-        missing,
-        fill,
-        before.rows if before else 0,
-    )
-    key = [kind.__name__, missing, digest(fill).hex()]
+    work = summarizing(context, plan, kind, fill, before.rows if before else 0)
+    if work.missing == "drop":  # then every summary holds a full sample
+        size += 4 * len(work.features) * work.no_sample.size
+    key = [kind.__name__, work.missing, digest(fill).hex()]
     statistics = context.summarize("Summarizing", work, plan, key, size + 4096)
     return statistics if before is None else work.merge(before, statistics)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from dpca.errors import InputError
 from dpca.linalg import Array, Moments, SingleMoments, Spectrum, Triangle, tolerance
 from dpca.passes.context import Context
 from dpca.passes.summarizing import Statistics
@@ -20,6 +21,7 @@ from dpca.solvers.common import (
     require_resolved,
     select,
     summarize,
+    summarizing,
 )
 from dpca.sources import Source
 
@@ -39,6 +41,23 @@ def solve(context: Context, settings: FitSettings, plan: Plan, fill: Array | Non
             solution, spectrum=past_the_rank(context, plan, centring, spectrum, solution.count)
         )
     return solution
+
+
+def rehearse(context: Context, settings: FitSettings, plan: Plan, fill: Array | None) -> None:
+    """Raise the `Shortfall` that a sample shows `solve` would raise after a whole pass."""
+    source = context.source
+    if source.location is None or not plan.sampled_blocks:  # part of a Dask array may cost it all
+        return
+    work = summarizing(context, plan, SingleMoments if plan.single else Moments, fill)
+    try:
+        sample = context.over_sample(replace(work, audit_every=1), plan)
+        assert isinstance(sample.summary, Moments)
+        expected = sample.summary.extrapolated(source.rows / max(sample.rows, 1))
+        decompose(replace(sample, summary=expected), source, settings)
+    except Shortfall as shortfall:
+        raise Shortfall(f"judging by a sample, {shortfall.reason}", shortfall.advice) from None
+    except InputError:
+        pass  # a sample can be constant or empty where the source is not: the pass will tell
 
 
 def decompose(statistics: Statistics, source: Source, settings: FitSettings) -> Solution:

@@ -7,15 +7,7 @@ import math
 
 import numpy as np
 
-from dpca.linalg import (
-    THRESHOLD_SLACK,
-    Array,
-    Columns,
-    Estimate,
-    Spectrum,
-    Subspace,
-    tolerance,
-)
+from dpca.linalg import Array, Columns, Estimate, Spectrum, Subspace, reaching, tolerance
 from dpca.monitor import monitor
 from dpca.passes.context import Context
 from dpca.passes.multiplying import Centring
@@ -98,13 +90,12 @@ def _iterate(
     """Grow a subspace from `wishes` until it gives the kept variances, and count those."""
     width, total = len(columns.varying), columns.total
     accuracy = tolerance(columns.dtype, "randomized") / 2  # `Estimate.rest` is itself an estimate
-    goal = (settings.share - THRESHOLD_SLACK) * total
     subspace = Subspace(width, total)
     size = max(len(wishes), _block_size(settings.components or _FIRST_GUESS, plan))
     for round_number in itertools.count():
         block = subspace.next_block(wishes, size)
         subspace.add(block, covariance(block))
-        count = min(settings.components or _reaching(subspace.values, goal), width)
+        count = min(settings.components or reaching(subspace.values, total, settings.share), width)
         if subspace.is_whole_space:
             return subspace.estimate(count + _PROBES), count
         estimate = subspace.estimate(size)
@@ -113,7 +104,7 @@ def _iterate(
             continue  # a random block says too little of what lies outside it
 
         if count > len(estimate.ceilings):
-            fewest = _reaching(estimate.ceilings, goal, estimate.rest)
+            fewest = reaching(estimate.ceilings, total, settings.share, estimate.rest)
             if fewest >= plan.capacity < width:
                 raise too_many(fewest, plan, settings)
             found = count <= len(subspace.values)
@@ -130,11 +121,3 @@ def _iterate(
 
 def _block_size(count: int, plan: Plan) -> int:
     return min(count + max(16, count // 4), plan.capacity)
-
-
-def _reaching(values: Array, goal: float, rest: float = 0.0) -> int:
-    """How many of `values`, followed by any number of size `rest`, add up to `goal`."""
-    cumulative = np.cumsum(values)
-    if (count := int(np.searchsorted(cumulative, goal)) + 1) <= len(values) or not rest:
-        return count
-    return len(values) + math.ceil((goal - float(cumulative[-1])) / rest)

@@ -19,7 +19,7 @@ from dpca.planner import Plan, Solver, make_plan
 from dpca.settings import FitSettings
 from dpca.solvers import SOLVERS, Shortfall, Solution, column_means, describe_columns
 from dpca.solvers.common import summarize
-from dpca.solvers.exact import decompose
+from dpca.solvers.exact import decompose, rehearse
 from dpca.sources import Source
 
 _MOST_CANCELLATION = 256
@@ -45,9 +45,13 @@ def fit_model(
         )
     elif previous and ladder[0].solver in ("gram", "randomized"):
         monitor().note(f"This refit reads all the rows again: {ladder[0].solver} keeps no summary.")
+    # A refit with the same solver as before builds on its summaries, and needs no sample.
+    is_proven = previous is not None and previous.solver == ladder[0].solver
     for plan, following in zip(ladder, [*ladder[1:], None], strict=True):
         assert plan.solver is not None
         try:
+            if following and not is_proven:
+                rehearse(context, settings, plan, fill)
             solution = SOLVERS[plan.solver](context, settings, plan, fill)
             break
         except Shortfall as shortfall:
