@@ -51,50 +51,52 @@ def more_iterations(name, source, truth, limit):
 
 
 def compare(name, repeats, limit):
-    source, truth = WORKLOADS[name].make(name)
-    measure.warm(source)
+    workload = WORKLOADS[name]
+    source, truth = workload.make(name)
     run = partial(measure.dpca, source, truth, "--components", len(truth))
-    heading(name, "Seconds", "Peak GB", "Error", "Times dpca")
-    ours = best(repeats, run)
+    floor = partial(measure.floor, source, len(truth))
+
+    def timed(contender, *arguments):
+        measure.warm(source)
+        return best(repeats, partial(contender, *arguments))
+
+    heading(name, "Seconds", "Peak GB", "Error", "Times dpca", "Median seconds")
+    ours = timed(run)
 
     def show(label, measured):
-        ratio = measured.seconds / ours.seconds
-        row(label, *measured.cells(), f"{'over ' * bool(measured.failure)}{ratio:.2f}")
+        ratio = f"{'over ' * bool(measured.failure)}{measured.seconds / ours.seconds:.2f}"
+        row(label, *measured.cells(), ratio, measure.cell(measured.median, ".2f"))
 
     def ours_with(*flags):
-        measured = best(repeats, partial(run, *flags)) if flags else ours
-        done = measure.last_run()
-        show(
-            f"dpca {' '.join(flags)} ({done['solver']}, {done['precision']}, {done['passes']} "
-            "passes)",
-            measured,
-        )
+        measured = timed(run, *flags) if flags else ours
+        how = "({solver}, {precision}, {passes} passes)".format(**measure.last_run())
+        show(" ".join(["dpca", *flags, how]), measured)
 
     ours_with()
-    if WORKLOADS[name].columns > 4096:
+    if workload.columns > 4096:
         ours_with("--memory", "600MB", "--workers", "2")
         for peer_name in ("dask_ml", "in_memory"):
             for attempt in more_iterations(peer_name, source, truth, limit):
                 show(*attempt)
         return
-    least = best(repeats, partial(measure.floor, source, len(truth)))
-    row("The floor", f"{least.seconds:.2f}", "", "", f"{least.seconds / ours.seconds:.2f}")
+    if name == "20GB":
+        ours_with("--scheduler", "processes")
+    show("The floor", timed(floor))
     if name == "256":
         ours_with("--solver", "tsqr")
     if name == "20GB":
-        ours_with("--scheduler", "processes")
         ours_with("--workers", "1")
-        alone = measure.floor(source, len(truth), 1).seconds
-        row("The floor, one worker", f"{alone:.2f}", "", "", f"{alone / ours.seconds:.2f}")
+        show("The floor, one worker", timed(floor, 1))
+    if workload.distinct:  # too large for the peers
         return
     for peer_name, label in PEERS.items():
-        show(label, best(repeats, partial(peer, peer_name, source, truth, limit)))
+        show(label, timed(peer, peer_name, source, truth, limit))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument(
         "--limit", type=int, default=600, help="seconds after which a peer is stopped"
     )

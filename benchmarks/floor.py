@@ -48,22 +48,29 @@ def zarr_reader(path):
 def main(path, components, workers):
     files, decode = (zarr_reader if (path / "zarr.json").exists() else parquet_reader)(path)
     block = decode(files[0]).copy()
-    weights = np.ones((block.shape[1], components), block.dtype)
-    scores = np.ascontiguousarray(block[:, :components])
-    tiles = [block[start : start + TILE_ROWS] for start in range(0, len(block), TILE_ROWS)]
+    # Bytes are multiplied exactly in float32, and their scores are float64.
+    kinds = (block.dtype, block.dtype) if block.dtype.kind == "f" else ("f4", "f8")
+    tiles, projected = (
+        np.array_split(block.astype(kind), range(TILE_ROWS, len(block), TILE_ROWS))
+        for kind in kinds
+    )
+    weights = np.linalg.qr(np.cov(block[:TILE_ROWS].T)[:, :components])[0].astype(kinds[1])
+    scores = np.vstack([(tile - tile.mean(axis=0)) @ weights for tile in projected])
     blosc = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
 
-        def write(file):
-            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as stream:
-                stream.write(blosc.encode(scores))
+        def write(_):
+            # Over the thread's last file, so that neither fresh pages nor the disk count.
+            file = os.open(f"{folder}/{threading.get_ident()}", os.O_WRONLY | os.O_CREAT)
+            os.write(file, blosc.encode(scores))
+            os.close(file)
 
         steps = {
             "decode": decode,
             "product": lambda _: [tile.T @ tile for tile in tiles] and None,
             "decode again": decode,
-            "project": lambda _: [tile @ weights for tile in tiles] and None,
+            "project": lambda _: [tile @ weights for tile in projected] and None,
             "write": write,
         }
         seconds = {}

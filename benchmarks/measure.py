@@ -3,12 +3,13 @@
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -34,11 +35,16 @@ class Measured:
     output: str = ""
     error: float = np.nan
     failure: str = ""
+    median: float = np.nan
 
     def cells(self):
         if self.failure:
             return [self.failure, "", ""]
-        return [f"{self.seconds:.2f}", f"{self.peak / 1e9:.2f}", f"{self.error:.0e}"]
+        return [cell(self.seconds, ".2f"), cell(self.peak / 1e9, ".2f"), cell(self.error, ".0e")]
+
+
+def cell(number, style):
+    return "" if np.isnan(number) else format(number, style)
 
 
 def process(arguments, limit=None, environment=None):
@@ -105,11 +111,12 @@ def floor(source, components, workers=None):
 
 
 def best(repeats, measure):
-    """The fastest of several runs. One that takes over half a minute is not repeated."""
+    """The fastest of several runs in a row, of which none begins after 100 seconds."""
     runs = [measure()]
-    while len(runs) < repeats and runs[0].seconds < 30 and not runs[0].failure:
+    while len(runs) < repeats and sum(run.seconds for run in runs) < 100 and not runs[0].failure:
         runs.append(measure())
-    return min(runs, key=lambda run: run.seconds)
+    fastest = min(runs, key=lambda run: run.seconds)
+    return replace(fastest, median=statistics.median(run.seconds for run in runs))
 
 
 def row(*cells):

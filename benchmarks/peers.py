@@ -53,6 +53,11 @@ def output(out, rows, columns, chunk_rows, dtype):
     )
 
 
+def score_type(x):
+    """As in dpca and scikit-learn."""
+    return x.dtype if x.dtype.kind == "f" else np.dtype("f8")
+
+
 def store(scores, out, dtype):
     import dask.array as da
 
@@ -70,7 +75,8 @@ def by_hand(source, out, k):
     with threadpool_limits(1):
         mean, covariance = dask.compute(x.mean(axis=0, dtype="f8"), da.cov(x, rowvar=False))
         variances, axes = np.linalg.eigh(covariance)
-        store((x - mean.astype(x.dtype)) @ axes[:, ::-1][:, :k].astype(x.dtype), out, x.dtype)
+        dtype = score_type(x)
+        store((x - mean.astype(dtype)) @ axes[:, ::-1][:, :k].astype(dtype), out, dtype)
     return variances[::-1][:k]
 
 
@@ -87,7 +93,7 @@ def dask_ml(source, out, k, iterations=None):
     with threadpool_limits(1):
         pca = PCA(k, random_state=0, **options)
         pca.power_iteration_normalizer = "auto"  # its transform asks scikit-learn for this
-        store(pca.fit(x).transform(x), out, x.dtype)
+        store(pca.fit(x).transform(x), out, score_type(x))
     return pca.explained_variance_
 
 
@@ -98,7 +104,7 @@ def incremental(source, out, k):
     for block in blocks(source):
         pca.partial_fit(block)
         sizes.append(len(block))
-    scores = output(out, sum(sizes), k, sizes[0], block.dtype)
+    scores = output(out, sum(sizes), k, sizes[0], score_type(block))
     for index, block in enumerate(blocks(source)):
         scores[index * sizes[0] : index * sizes[0] + len(block)] = pca.transform(block)
     return pca.explained_variance_
@@ -119,7 +125,7 @@ def in_memory(source, out, k, iterations=None):
     )
     pca = PCA(k, copy=False, random_state=0, **options)
     scores = pca.fit_transform(x)
-    output(out, *scores.shape, 32768, x.dtype)[:] = scores
+    output(out, *scores.shape, 32768, scores.dtype)[:] = scores
     return pca.explained_variance_
 
 

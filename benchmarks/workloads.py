@@ -16,7 +16,7 @@ CHUNK_BYTES = 2**25
 
 @dataclass(frozen=True)
 class Workload:
-    """Normal rows whose variances fall as i^-1.4 along random axes, with means of order 1."""
+    """Normal rows whose variances fall as i^-decay along random axes, with means of order 1."""
 
     rows: int
     columns: int
@@ -26,6 +26,7 @@ class Workload:
     """If not zero, the store is this many chunks, hard-linked over and over."""
     chunks: tuple[int, int] | None = None
     components: int = COMPONENTS
+    decay: float = 1.4
 
     @property
     def chunk_rows(self):
@@ -37,11 +38,13 @@ class Workload:
         random, d = np.random.default_rng(0), self.columns
         rank = d if d <= 2048 else 1000
         axes = np.linalg.qr(random.standard_normal((d, rank), np.float32))[0].T
-        mixing = (np.arange(1, rank + 1)[:, None] ** -0.7 * axes).astype(self.dtype)
-        mean = random.standard_normal(d).astype(self.dtype)
+        floats = np.result_type(self.dtype, np.float32)
+        mixing = (np.arange(1, rank + 1)[:, None] ** (-self.decay / 2) * axes).astype(floats)
+        mean = random.standard_normal(d).astype(floats)
         for start in range(0, rows, self.chunk_rows):
-            scores = random.standard_normal((min(self.chunk_rows, rows - start), rank), self.dtype)
-            yield scores @ mixing + mean
+            scores = random.standard_normal((min(self.chunk_rows, rows - start), rank), floats)
+            block = scores @ mixing + mean
+            yield block if block.dtype == self.dtype else _quantized(block - mean)
 
     def make(self, name):
         """The path of the store, and its true variances. Both are made once."""
@@ -101,6 +104,10 @@ class Workload:
         return np.linalg.eigvalsh(covariance)[::-1]
 
 
+def _quantized(block):
+    return (300 * block + 128).clip(0, 255).astype(np.uint8)
+
+
 def _by_subspace_iteration(x, count):
     """Run until the variances stand still at 1e-9."""
     mean, before = x.mean(axis=0, dtype=np.float64), np.inf
@@ -125,9 +132,11 @@ WORKLOADS = {
     "768": Workload(666_667, 768),
     "2048": Workload(250_000, 2048),
     "float64": Workload(1_000_000, 256, "float64"),
+    "uint8": Workload(2_000_000, 256, "uint8", chunks=(65536, 256)),
     "raw": Workload(2_000_000, 256, storage="raw"),
     "parquet": Workload(2_000_000, 256, storage="parquet"),
     "20GB": linked(600),
+    "steep": linked(600, decay=3),
     "wide": Workload(2_500, 60_000, chunks=(125, 60_000)),
     "large": Workload(50_000, 20_000, chunks=(500, 20_000)),
 }
