@@ -177,7 +177,11 @@ class ZarrArray(Stored):
                 if self._absent == "drop" and not self._fill_is_missing:
                     dropped[in_out[axis]] = True
             elif target.shape == self.chunks and self._decodes_in_place(axis):
-                self._decode(index, data, target.reshape(-1).view(np.uint8))
+                decoded = self._decode(index, data, target.reshape(-1).view(np.uint8))
+                if out.shape == self.chunks:
+                    out = decoded
+                elif not np.may_share_memory(decoded, target):
+                    target[...] = decoded
             else:
                 target[...] = self._decode(index, data, _chunk.take(self._chunk_bytes))[in_chunk]
         rows = np.moveaxis(out, axis, 0)

@@ -42,7 +42,7 @@ def without_checksum(data: Bytes) -> Bytes:
 
 @dataclass(frozen=True)
 class DirectDecoder:
-    """The usual codecs, decoding straight into the caller's buffer."""
+    """The usual codecs, decoding straight into the caller's buffer. Plain bytes stay put."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -55,7 +55,7 @@ class DirectDecoder:
         if self.checksummed:
             data = without_checksum(data)
         if self.compressor is None:
-            buffer[:] = np.frombuffer(data, np.uint8).reshape(buffer.shape)
+            buffer = np.frombuffer(data, np.uint8).reshape(buffer.shape)
         else:
             self._decompress(data, buffer)
         stored = buffer.view(self.dtype).reshape([self.shape[axis] for axis in self.order])
