@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from cyclopts import CycloptsError
 
+from dpca.cli import startup
 from dpca.cli.commands import app
 from dpca.cli.display import Display, printable
 from dpca.errors import DpcaError
@@ -22,9 +23,7 @@ _STOPPED = "Stopped. Run the same command again to resume."
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    gc.set_threshold(400_000)  # or importing spends a tenth of its time on collections
-    # Idle OpenBLAS threads spin for 2^28 cycles, on cores that the workers need.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    startup.begin()
     received = [signal.SIGINT]
 
     def stop(number: int, _: object) -> None:

@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import dpca
+from dpca.cli import startup
 from dpca.errors import byte_size, counted, listed
 from dpca.monitor import Monitor
 
@@ -40,6 +41,7 @@ class Display(Monitor):
     def progress(
         self, label: str, total: int, unit: str = "rows"
     ) -> Iterator[Callable[[int], None]]:
+        startup.end()
         if not total:
             self.note(f"{label}: already done, so no {unit} are read.")
             yield lambda amount: None
