@@ -15,7 +15,7 @@ from dpca import cli, report
 from dpca.passes import highlights, scoring
 report.render = lambda *_: b""
 highlights.Highlights.of = lambda self, *_: self
-scoring.Scoring._misfits = lambda self, tile: 0
+scoring.Scoring._squared_errors = lambda self, tile: 0
 cli.main(sys.argv[1:])
 """
 WITH_REPORT = "import sys; from dpca import cli; cli.main(sys.argv[1:])"

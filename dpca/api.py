@@ -10,6 +10,7 @@ from dpca import pipeline
 from dpca.errors import DriftError, InputError
 from dpca.model import Model, read_model
 from dpca.model.meaning import explain
+from dpca.planner import Needs
 from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformSettings
 from dpca.sources import open_source
 from dpca.stages.session import reading
@@ -69,7 +70,7 @@ def plan(source: Any, **options: Any) -> dict[str, Any]:
     """What `reduce` would do and need. Nothing is written."""
     settings = Settings.parse(options)
     with reading(partial(open_source, source, settings), settings) as session:
-        chosen = session.ladder(settings)[0]
+        chosen = session.ladder(settings, Needs())[0]
     return {
         "rows": chosen.layout.rows,
         "features": chosen.layout.features,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from dpca import drift
 from dpca.errors import AccuracyError
 from dpca.model import Model, replaceable_model
 from dpca.monitor import monitor
+from dpca.planner import Needs
 from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformSettings
 from dpca.sources import open_source
 from dpca.stages import reuse
@@ -35,8 +37,7 @@ def reduce(data: Any, dest: Location, settings: Settings) -> Result:
                 return job.publish(outcome, fit=previous.run["fit"])
             monitor().note(f"{outcome.drift['verdict']} Refitting.")
             facts["drift_before_refit"] = outcome.drift
-        single = reuse.worth_trying_single(previous)
-        return _refit(session, job, settings, earlier, facts, single=single)
+        return _refit(session, job, settings, earlier, reuse.needs(settings, previous), facts)
 
 
 def _refit(
@@ -44,16 +45,17 @@ def _refit(
     job: Job,
     settings: Settings,
     earlier: Model | None,
+    needs: Needs,
     facts: dict[str, Any],
-    *,
-    single: bool,
 ) -> Result:
-    fitted = session.fit(settings, earlier, single=single)
+    fitted = session.fit(settings, earlier, needs)
+    needs = needs.after(fitted.first_tried, fitted.plan)
     projection = job.project(fitted.model, fitted.plan, "fit")
     fit = {
         "fingerprint": session.source.fingerprint,
         "settings": settings.public(),
-        "needed_float64": fitted.needed_float64 or not single,
+        "needed_float64": needs.float64,
+        "needed_solver": needs.solver,
     }
     try:
         return job.publish(
@@ -63,7 +65,7 @@ def _refit(
         if not fitted.plan.single:
             raise
     monitor().note("Changing to float64: the scores did not bear out the float32 products.")
-    return _refit(session, job, settings, earlier, facts, single=False)
+    return _refit(session, job, settings, earlier, replace(needs, float64=True), facts)
 
 
 def fit(data: Any, file: Location | None, settings: FitSettings) -> Model:
@@ -72,7 +74,7 @@ def fit(data: Any, file: Location | None, settings: FitSettings) -> Model:
         if file is not None:
             check_apart(session.source.location, file)
             replaceable_model(file)
-        model = session.fit(settings, None).model
+        model = session.fit(settings, None, Needs()).model
         session.stage("Check", session.check_source)
         if file is not None and (backup := session.stage("Save", partial(model.save, file))):
             monitor().note(f"The model that was at {file} is now {backup}.")

@@ -176,6 +176,17 @@ def test_verify_sees_whole_chunks_in_the_wrong_place(small_blocks):
         dpca.verify("out")
 
 
+def test_a_manifest_of_format_1_is_verified_and_appended_to():
+    x, file = rows(), Path("out/v1/manifest.json")
+    manifest = dpca.reduce(store(x[:200]), "out").manifest
+    files = {name: entry[:2] for name, entry in manifest["files"].items()}
+    file.write_text(json.dumps({**manifest, "format": 1, "files": files}))
+    assert dpca.verify("out")
+    append("x.zarr", x[200:])
+    assert dpca.reduce("x.zarr", "out", refit="never").run["scores"]["rows_added"] == 100
+    assert dpca.verify("out")
+
+
 def test_lost_scores_are_never_read_as_values_and_are_made_again():
     x = rows()
     dpca.reduce(store(x), "out")

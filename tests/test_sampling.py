@@ -46,6 +46,19 @@ def test_the_cheapest_sound_step_is_taken_at_once(ratio, dtype, solver, precisio
     assert_fits(result.model, x)
 
 
+def test_a_refit_keeps_to_the_solver_that_was_needed():
+    x = rows(N, 8)
+    x[4000:4003] *= 1e7  # in the first sample, and not in that of the longer source
+    first = dpca.reduce(store(x[:-10_000], chunks=CHUNKS), "out", components=8)
+    assert (first.run["solver"], first.run["passes"]) == ("tsqr", 2)
+    for stop in (N - 5000, N):
+        append("x.zarr", x[stop - 5000 : stop])
+        result = dpca.reduce("x.zarr", "out", components=8)
+        assert result.run["rows_read"]["fit"] == 5000
+    assert_fits(result.model, x)
+    assert dpca.reduce("x.zarr", "out", components=1).run["solver"] == "covariance"
+
+
 def test_what_the_sample_misses_the_pass_still_catches():
     x = rows(N, 8)
     x[:3] *= 1e7

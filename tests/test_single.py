@@ -132,6 +132,14 @@ def test_a_threshold_equal_to_a_cumulative_contribution():
         )
 
 
+@pytest.mark.parametrize("size", [1e-33, 1e-37, 1e-44])
+def test_gaps_filled_in_columns_near_the_end_of_float32(size):
+    x = (ordinary()[:, :2] * np.float64(size)).astype("f4")
+    x[50_000:90_000, 1] = np.nan
+    filled = np.where(np.isnan(x), np.nanmean(x, axis=0, dtype="f8"), x)
+    assert_fits(dpca.fit(x, components=2, missing="mean"), filled, rtol=1e-6)
+
+
 def test_missing_values():
     x = ordinary()
     x[::1000, 2] = x[:, 5] = np.nan

@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 
 import dpca
 from dpca.passes.multiplying import Multiplying
-from dpca.planner import Layout, Machine, ladder
+from dpca.planner import Layout, Machine, Needs, ladder
 from dpca.settings import FitSettings
 from dpca.sources.zarr.array import ZarrArray
 
@@ -167,9 +167,8 @@ def test_a_store_chunked_by_column_is_decoded_once(monkeypatch, turned, band):
 def test_large_summaries_merge_in_a_chain():
     x = with_singular_values(0.9 ** np.arange(100), n=5000, d=1500)
     options = {"components": 5, "memory": "130MB", "solver": "covariance"}
-    assert ladder(Layout(5000, 1500, 12_000), FitSettings(**options), Machine(2, 10**10))[
-        0
-    ].is_chain
+    plans = ladder(Layout(5000, 1500, 12_000), FitSettings(**options), Machine(2, 10**10), Needs())
+    assert plans[0].is_chain
     assert_reduces(dpca.reduce(store(x, chunks=(50, 1500)), "out", **options), x)
 
 
@@ -186,7 +185,9 @@ def test_large_summaries_merge_in_a_chain():
 )
 def test_auto_chooses_by_cost_and_memory(n, d, memory, solver):
     layout = Layout(n, d, 4 * d, chunk_rows=100, decode_bytes=400 * d, is_single=True)
-    plan = ladder(layout, FitSettings(components=32, memory=memory), Machine(2, 24 * 10**9))[0]
+    plan = ladder(
+        layout, FitSettings(components=32, memory=memory), Machine(2, 24 * 10**9), Needs()
+    )[0]
     assert plan.solver == solver
     assert plan.worker_bytes <= plan.budget
 

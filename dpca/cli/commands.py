@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import App, Parameter
 
 import dpca
-from dpca.cli import display
+from dpca.cli import display, startup
 from dpca.cli.flags import with_flags
 from dpca.errors import DriftError, counted
 from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformSettings
@@ -81,6 +81,7 @@ def schedule(
     **options: Any,
 ) -> None:
     """Serve the job in a TOML file on a schedule, until stopped."""
+    startup.end()
     dpca.schedule(config, cron, interval, timezone, **options)
 
 

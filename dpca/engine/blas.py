@@ -43,8 +43,10 @@ class _ProcessLimit:
 def _in_control() -> Iterator[None]:
     """threadpoolctl silently ignores every thread but the first that has set a limit."""
     OpenBLASController.clear_controlling_thread(force=True)
-    yield
-    OpenBLASController.clear_controlling_thread()
+    try:
+        yield
+    finally:
+        OpenBLASController.clear_controlling_thread()
 
 
 @cache

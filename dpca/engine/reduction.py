@@ -77,7 +77,8 @@ def reduce_blocks(
 
     slots = plan.workers * plan.lanes
     most = executor.blocks_per_task if source.is_stored else 1
-    graphs = _Graphs(tree, saved, source, shared, min(most, len(to_read) // (_TURNS * slots)))
+    blocks_per_task = max(1, min(most, len(to_read) // (_TURNS * slots)))
+    graphs = _Graphs(tree, saved, source, shared, blocks_per_task)
     nodes = tree.walk(lambda node: saved.has(node) or graphs.is_one_task(node))
     stack: list[Any] = []
     with monitor().progress(label, rows, source.unit) as advance:
@@ -97,7 +98,7 @@ class _Graphs:
 
     def is_one_task(self, node: Node) -> bool:
         """Whether one task reads and merges all the blocks of `node`."""
-        is_small = node.size <= max(self.blocks_per_task, 1)
+        is_small = node.size <= self.blocks_per_task
         return is_small and not any(map(self.saved.has, self.tree.walk(top=node)))
 
     def of(
@@ -107,10 +108,10 @@ class _Graphs:
         tree, saved, shared, token = self.tree, self.saved, self.shared, uuid.uuid4().hex
         reading = dict.fromkeys(filter(self.is_one_task, wave))
         blocks = [block for node in reading for block in tree.blocks[node.low : node.high]]
-        graph, nodes = self.source.graph(blocks) if blocks else ({}, [])
+        graph, every_reader = self.source.graph(blocks) if blocks else ({}, [])
         waiting: list[Any] = [(f"carried-{token}", place) for place in range(len(stack))]
         graph |= {key: DataNode(key, value) for key, value in zip(waiting, stack, strict=True)}
-        readers, weights = iter(nodes), {}
+        readers, weights = iter(every_reader), {}
         for place, node in enumerate(wave):
             if node in reading:
                 key = (f"read-{token}", place)

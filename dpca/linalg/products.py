@@ -21,7 +21,7 @@ class Products(NamedTuple):
     total: Array
     """(d,) the sum of each column."""
     sway: Array
-    """(d,) the sum over tiles of the square of each column's sum of squares."""
+    """(d,) the sum over tiles of each column's sum of squares, squared: it bounds rounding."""
 
     @classmethod
     def of(cls, tiles: Iterable[Array]) -> Products:
@@ -37,6 +37,12 @@ class Products(NamedTuple):
             sway = sway + np.square(product.diagonal(), dtype=float)
         return cls(scatter, total, sway)
 
+    def times(self, units: Array) -> Products:
+        """Of the rows with each column multiplied by its unit."""
+        scatter = self.scatter * units
+        scatter *= units[:, None]
+        return Products(scatter, self.total * units, self.sway * units**4)
+
     def centred(self, count: int) -> Array:
         """The scatter of the `count` rows about their mean. It overwrites `scatter`."""
         root = self.total / count**0.5
@@ -49,11 +55,13 @@ def byte_products(rows: Rows) -> tuple[Array, Products]:
     Around the middle of their range, every sum within a tile is an integer that float32 holds.
     """
     middle = np.full(rows.width, 128 * (rows.values.dtype == np.uint8), np.float32)
-    scatter, total, sway = Products.of(rows.tiles(middle, _EXACT_BYTE_ROWS))
+    scatter, total, _ = Products.of(rows.tiles(middle, _EXACT_BYTE_ROWS))
     step = np.rint(total / len(rows))
     rest = total - len(rows) * step
-    add_outer(add_outer(scatter, -step, total), -rest, step)
-    return middle + step, Products(scatter, rest, sway)
+    # (X - step)' (X - step) = X' X - step total' - rest step', still in whole numbers.
+    add_outer(scatter, -step, total)
+    add_outer(scatter, -rest, step)
+    return middle + step, Products(scatter, rest, np.zeros(rows.width))
 
 
 def add_outer(matrix: Array, left: Array, right: Array) -> Array:

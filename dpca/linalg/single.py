@@ -19,6 +19,8 @@ _SIX_SIGMA = 6 * 4 * 2**0.5
 _AUDIT_MARGIN = 4
 _SMALLEST_SQUARE = 1e-24
 _SAFE_EXPONENT = 30
+_LAST_EXPONENT = 116
+"""Further down, centring itself loses digits to underflow."""
 
 
 @dataclass(frozen=True)
@@ -37,22 +39,20 @@ class SingleMoments(Moments):
 
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
-        origin, count = origin.astype(np.float32).astype(float), len(rows)
-        tiles, units = rows.tiles(origin.astype(np.float32), tile_rows), _units(rows, origin)
-        if is_rescaled := np.any(units != 1):
-            inverse = (1 / units).astype(np.float32)
-            tiles = (np.multiply(tile, inverse, out=tile) for tile in tiles)
-        scatter, total, sway = products = Products.of(tiles)
-        squares, level = scatter.diagonal(), (origin / units) ** 2
-        is_flat = (squares == 0) & (total == 0) & ((level == 0) | (level > _SMALLEST_SQUARE))
-        if not np.all(is_flat | (np.isfinite(squares) & (squares > _SMALLEST_SQUARE * count))):
-            exact = Moments._around(rows, origin, tile_rows)  # out of float32's range
+        origin = origin.astype(np.float32)
+        units, tiles = _units(rows, origin), rows.tiles(origin, tile_rows)
+        if units is None:
+            products = Products.of(tiles)
+        else:
+            products = Products.of(np.divide(tile, units, out=tile) for tile in tiles)
+        origin, count = origin.astype(float), len(rows)
+        if not _is_in_range(products, origin if units is None else origin / units, count):
+            exact = Moments._around(rows, origin, tile_rows)
             return cls(exact.count, exact.mean, exact.matrix)
-        scatter = products.centred(count)
-        if is_rescaled:
-            scatter *= units
-            scatter *= units[:, None]
-        return cls(count, Mean(origin, total * units / count), scatter, sway * units**4)
+        if units is not None:
+            products = products.times(units.astype(float))
+        mean = Mean(origin, products.total / count)
+        return cls(count, mean, products.centred(count), products.sway)
 
     def audited_on(self, rows: Rows) -> Self:
         """With the error that float32 makes on `rows`, which are one tile of those summarized."""
@@ -62,9 +62,9 @@ class SingleMoments(Moments):
         with np.errstate(all="ignore"):
             single = self if len(rows) == self.count else self._around(rows, origin, len(rows))
         error = Moments._around(rows, origin, len(rows)).matrix
-        error = np.subtract(single.matrix, error, out=error)
-        is_in_range = np.all(_units(rows, origin) == 1)
-        return replace(self, audit=error.astype("f4") if is_in_range else error, audited=len(rows))
+        np.subtract(single.matrix, error, out=error)
+        fits_float32 = _units(rows, origin) is None
+        return replace(self, audit=error.astype("f4") if fits_float32 else error, audited=len(rows))
 
     def merge(self, other: Self) -> Self:
         evidence = (self.sway + other.sway, self.audit + other.audit, self.audited + other.audited)
@@ -73,12 +73,12 @@ class SingleMoments(Moments):
 
     def extrapolated(self, times: float) -> Self:
         """With one tile in `AUDIT_EVERY` audited, and roundings that average out."""
-        audits = self.count * times / AUDIT_EVERY / max(self.audited, 1)
+        more_audits = self.count * times / AUDIT_EVERY / max(self.audited, 1)
         return replace(
             super().extrapolated(times),
             sway=self.sway * times,
-            audit=self.audit * audits**0.5,
-            audited=round(self.audited * audits),
+            audit=self.audit * more_audits**0.5,
+            audited=round(self.audited * more_audits),
         )
 
     def doubt(self, directions: Array) -> Array:
@@ -91,13 +91,19 @@ class SingleMoments(Moments):
         return doubt
 
 
-def _units(rows: Rows, origin: Array) -> Array:
+def _units(rows: Rows, origin: Array) -> Array | None:
     """Powers of two, which cost no digits, that bring the columns within float32's range.
 
-    Embeddings often have a few dead features, of about 1e-33.
+    Embeddings often have a few dead features, of about 1e-33. None if no column needs it.
     """
     _, exponents = np.frexp(np.abs(rows.glimpse() - origin).max(axis=0))
-    units: Array = np.exp2(
-        np.where(np.abs(exponents) > _SAFE_EXPONENT, exponents, 0).clip(-126, 126)
-    )
-    return units
+    is_far = (np.abs(exponents) > _SAFE_EXPONENT) & (np.abs(exponents) <= _LAST_EXPONENT)
+    return np.ldexp(np.float32(1), exponents * is_far) if is_far.any() else None
+
+
+def _is_in_range(products: Products, origin: Array, count: int) -> bool:
+    """Whether no product can have overflowed, or lost its digits by underflow."""
+    squares = products.scatter.diagonal()
+    shows_any_change = (origin == 0) | (origin**2 > _SMALLEST_SQUARE)
+    is_flat = (squares == 0) & (products.total == 0) & shows_any_change
+    return bool(np.all(is_flat | (np.isfinite(squares) & (squares > _SMALLEST_SQUARE * count))))

@@ -32,8 +32,8 @@ class Tile(NamedTuple):
     centred: Array
     offset: Array
     """(d,) what `centred` still lacks of being centred on the mean."""
-    squared: Array
-    """The squares of the scores before any whitening, in float64."""
+    squared_scores: Array
+    """In float64, and not whitened."""
     squares: Array
     """(k,) their sums."""
 

@@ -68,9 +68,9 @@ class Scoring(Writing):
             squares += tile.squares
             if is_watched:
                 moments += _moments(tile)
-            misfits[0][tile.rows] = self._squared_errors(tile)
             with np.errstate(over="ignore"):
-                misfits[1][tile.rows] = np.dot(tile.squared, precisions)  # Hotelling's T squared
+                misfits[0][tile.rows] = self._squared_errors(tile)
+                misfits[1][tile.rows] = np.dot(tile.squared_scores, precisions)  # Hotelling's T²
 
         complete = np.flatnonzero(~np.isnan(misfits[0]))
         has_gaps = self.missing != "error" or (is_watched and model.empty.any())
@@ -98,9 +98,8 @@ class Scoring(Writing):
             scaled -= tile.offset
         if model.standardize or model.empty.any():
             scaled *= (~model.empty / model.scale).astype(scaled.dtype)
-        with np.errstate(over="ignore"):
-            lengths = np.vecdot(scaled, scaled)
-        errors: Array = np.maximum(lengths - np.dot(tile.squared, np.ones(model.n_components)), 0)
+        explained = np.dot(tile.squared_scores, np.ones(model.n_components))
+        errors: Array = np.maximum(np.vecdot(scaled, scaled) - explained, 0)
         return errors
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from dpca.errors import InputError, byte_size
 from dpca.planner.plan import PROCESS_BYTES, VERY_WIDE, Layout, Machine, Plan, Solver
@@ -21,8 +21,23 @@ _READ_COST = 60
 """Decoding and centring one value takes about as long as this many multiplications."""
 
 
-def ladder(layout: Layout, settings: FitSettings, machine: Machine) -> list[Plan]:
+@dataclass(frozen=True)
+class Needs:
+    """The steps up that a source has needed. Trying less again would likely waste a pass."""
+
+    float64: bool = False
+    solver: Solver | None = None
+
+    def after(self, tried: Plan, sufficient: Plan) -> Needs:
+        return Needs(
+            self.float64 or (tried.single and not sufficient.single),
+            self.solver if sufficient.solver == tried.solver else sufficient.solver,
+        )
+
+
+def ladder(layout: Layout, settings: FitSettings, machine: Machine, needs: Needs) -> list[Plan]:
     """The plans to try in turn until one keeps the accuracy promise, cheapest first."""
+    layout = replace(layout, is_single=layout.is_single and not needs.float64)
     exact: list[Solver] = ["covariance", "tsqr"]
     if 2 * layout.rows < layout.features:
         exact = ["tsqr"]
@@ -44,6 +59,9 @@ def ladder(layout: Layout, settings: FitSettings, machine: Machine) -> list[Plan
         key=lambda plan: _cost(plan, settings) * (handicap if plan.solver == "randomized" else 1)
     )
     plans = [plan for plan in plans if plan is plans[0] or plan.solver != "randomized"]
+    for place, plan in enumerate(plans[1:], 1):
+        if plan.solver == needs.solver:
+            return [replace(plan, reason="the last fit needed it"), *plans[place + 1 :]]
     first = replace(plans[0], reason=_reason(plans, settings))
     may_be_single = layout.is_single and settings.threshold != 1
     is_large = layout.rows * layout.features >= SINGLE_FROM_VALUES

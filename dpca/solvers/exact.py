@@ -52,7 +52,9 @@ def rehearse(context: Context, settings: FitSettings, plan: Plan, fill: Array | 
     try:
         sample = context.over_sample(replace(work, audit_every=1), plan)
         assert isinstance(sample.summary, Moments)
-        expected = sample.summary.extrapolated(source.rows / max(sample.rows, 1))
+        if sample.summary.count < 4 * len(source.features):
+            return  # so few rows are ill conditioned by chance
+        expected = sample.summary.extrapolated(source.rows / sample.rows)
         decompose(replace(sample, summary=expected), source, settings)
     except Shortfall as shortfall:
         raise Shortfall(f"judging by a sample, {shortfall.reason}", shortfall.advice) from None

@@ -30,8 +30,7 @@ class Fit:
     model: Model
     plan: Plan
     statistics: Statistics
-    needed_float64: bool
-    """Whether float32 products were tried and fell short."""
+    first_tried: Plan
 
 
 def fit_model(
@@ -45,12 +44,10 @@ def fit_model(
         )
     elif previous and ladder[0].solver in ("gram", "randomized"):
         monitor().note(f"This refit reads all the rows again: {ladder[0].solver} keeps no summary.")
-    # A refit with the same solver as before builds on its summaries, and needs no sample.
-    is_proven = previous is not None and previous.solver == ladder[0].solver
     for plan, following in zip(ladder, [*ladder[1:], None], strict=True):
         assert plan.solver is not None
         try:
-            if following and not is_proven:
+            if following and previous is None:  # a refit builds on saved summaries instead
                 rehearse(context, settings, plan, fill)
             solution = SOLVERS[plan.solver](context, settings, plan, fill)
             break
@@ -66,7 +63,7 @@ def fit_model(
             )
     model = finished_model(solution, source, settings, replace(plan, reason=reason), previous)
     _point_out(model, source)
-    return Fit(model, plan, solution.statistics, ladder[0].single and not plan.single)
+    return Fit(model, plan, solution.statistics, ladder[0])
 
 
 def fit_further(

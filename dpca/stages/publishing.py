@@ -19,7 +19,7 @@ from dpca.settings import WriteSettings
 from dpca.sources import Mark
 from dpca.stages.projecting import HISTORY, History, Projection
 from dpca.store.destination import Destination
-from dpca.store.manifest import put
+from dpca.store.manifest import MANIFEST_FORMAT, put
 from dpca.store.packing import pack
 from dpca.store.result import FORMAT, Result
 from dpca.version import __version__
@@ -49,7 +49,7 @@ def publish(
             )
         files |= put(draft.folder, "run.json", json.dumps(record, indent=2).encode() + b"\n")
         every = {**(base.manifest["files"] if base else {}), **files}
-        manifest = {"format": FORMAT, "files": every, "source": mark}
+        manifest = {"format": MANIFEST_FORMAT, "files": every, "source": mark}
         put(draft.folder, "manifest.json", json.dumps(manifest).encode())
         dest.commit(draft, [*files, "manifest.json"], rows, settings.keep_versions)
     dest.finish_commit()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from dpca.errors import InputError, listed
 from dpca.model import Model
+from dpca.planner import Needs
 from dpca.settings import FEATURE_OPTIONS, MODEL_OPTIONS, SCORE_OPTIONS, Settings, WriteSettings
 from dpca.sources import Source
 from dpca.store.result import Result
@@ -98,6 +99,9 @@ def scores_stand(source: Source, settings: WriteSettings, model: Model, previous
     return all(sizes.get(name) == size for name, (size, *_) in previous.manifest["files"].items())
 
 
-def worth_trying_single(previous: Result | None) -> bool:
-    """Where float32 products fell short once, trying them again would likely waste a pass."""
-    return not (previous and previous.run["fit"] and previous.run["fit"]["needed_float64"])
+def needs(settings: Settings, previous: Result | None) -> Needs:
+    """Where a refit begins: at the step on which the last fit ended, and left its summaries."""
+    if not (fit := previous and previous.run["fit"]):
+        return Needs()
+    is_same_job = not _changed(MODEL_OPTIONS, settings, fit["settings"])
+    return Needs(fit["needed_float64"], fit.get("needed_solver") if is_same_job else None)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -14,7 +13,7 @@ from dpca.errors import SourceChangedError
 from dpca.model import Model
 from dpca.monitor import monitor
 from dpca.passes.context import Context
-from dpca.planner import Plan, ladder
+from dpca.planner import Needs, Plan, ladder
 from dpca.settings import FitSettings, ReadSettings
 from dpca.solvers import check_shape
 from dpca.sources import Mark, Source
@@ -55,22 +54,17 @@ class Session:
         self.seconds[name.lower()] = round(spent, 3)
         return value
 
-    def ladder(self, settings: FitSettings, *, single: bool = True) -> list[Plan]:
+    def ladder(self, settings: FitSettings, needs: Needs) -> list[Plan]:
         """What a fit would try, in turn."""
         check_shape(self.source, settings, self.source.rows, len(self.source.features))
-        layout = self.source.layout
-        return ladder(
-            replace(layout, is_single=layout.is_single and single),
-            settings,
-            self.context.executor.machine(),
-        )
+        return ladder(self.source.layout, settings, self.context.executor.machine(), needs)
 
-    def fit(self, settings: FitSettings, earlier: Model | None, *, single: bool = True) -> Fit:
-        """Signs follow `earlier`. Unless `single`, float32 products are not even tried."""
+    def fit(self, settings: FitSettings, earlier: Model | None, needs: Needs) -> Fit:
+        """Signs follow `earlier`."""
 
         def work() -> Fit:
             self.source.put_first([])
-            plans = self.ladder(settings, single=single)
+            plans = self.ladder(settings, needs)
             self.begin(plans[0])
             is_small = len(self.source.features) < _THREADS_PAY_FROM_FEATURES
             with one_blas_thread() if is_small else nullcontext():

@@ -114,8 +114,14 @@ class LocalLocation(Location):
                     os.unlink(partial)
             if durable:
                 _sync(folder)
-        if len(data) >= _LARGE_BYTES:
-            _retire(self.path)
+
+    def release(self, size: int) -> None:
+        # A few files later its pages are clean, and reusing them beats pushing the source out.
+        if size >= _LARGE_BYTES:
+            _in_flight.append(self.path)
+        if len(_in_flight) > _FILES_IN_FLIGHT:
+            with suppress(IndexError, OSError), open(_in_flight.popleft(), "rb") as file:
+                _uncache(file)
 
     def flush(self) -> None:
         with self.explaining("write"):
@@ -159,14 +165,6 @@ def _uncache(file: IO[bytes]) -> None:
     """Free those of the file's cached pages that are on the disk, and start writing the rest."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def _retire(path: str) -> None:
-    """Free `path`'s pages a few files later: reusing them beats pushing the source out."""
-    _in_flight.append(path)
-    if len(_in_flight) > _FILES_IN_FLIGHT:
-        with suppress(IndexError, OSError), open(_in_flight.popleft(), "rb") as file:
-            _uncache(file)
 
 
 def _sync(path: str) -> None:

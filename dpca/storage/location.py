@@ -159,6 +159,10 @@ class Location(ABC):
     def write(self, data: Bytes, *, durable: bool = False) -> None:
         """Replace this file atomically. Unless `durable`, only `flush` makes it outlast a crash."""
 
+    def release(self, size: int) -> None:
+        """This file of `size` bytes, just written, will not be read again soon."""
+        return
+
     @abstractmethod
     def move_to(self, target: Location) -> None:
         """Move this file, or on a disk this folder, atomically and durably."""

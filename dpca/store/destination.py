@@ -16,6 +16,7 @@ from dpca.errors import AccuracyError, DpcaError, InputError, SourceChangedError
 from dpca.storage import Location
 from dpca.storage.local import PARTIAL_SUFFIX
 from dpca.store.locks import file_lock, lease
+from dpca.store.manifest import MANIFEST_FORMAT
 from dpca.store.result import COMMIT, FORMAT, Result, read_document
 from dpca.store.shelf import Shelf
 
@@ -189,7 +190,7 @@ class Destination:
 
     def _prune(self, folder: Location) -> None:
         """Delete the files that dpca wrote, and the folders that this leaves empty."""
-        manifest = read_document(folder / "manifest.json") or {"files": {}}
+        manifest = read_document(folder / "manifest.json", MANIFEST_FORMAT) or {"files": {}}
         present = {entry.name for entry in folder.files()}
         for name in [*manifest["files"], "manifest.json"]:
             if name in present:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 
 from dpca.storage import Bytes, Location, crc32c
+
+MANIFEST_FORMAT = 2
 
 Files = dict[str, Sequence[int]]
 """By name within the version: the size, the CRC-32C and the last four bytes."""
@@ -13,6 +14,7 @@ Files = dict[str, Sequence[int]]
 
 def put(folder: Location, name: str, data: Bytes) -> Files:
     (folder / name).write(data)
+    (folder / name).release(len(data))
     return {name: _signature(data)}
 
 
@@ -28,5 +30,5 @@ def damaged(folder: Location, name: str, expected: Sequence[int]) -> str | None:
         return "is missing"
     if len(data) != size:
         return f"has {len(data):,} bytes instead of {size:,}"
-    is_same = all(map(operator.eq, _signature(data), expected))
+    is_same = _signature(data)[: len(expected)] == list(expected)  # format 1 has no last bytes
     return None if is_same else "does not match its checksum"

@@ -11,17 +11,18 @@ from typing import Any
 from dpca.errors import InputError, listed
 from dpca.model import Model, read_model
 from dpca.storage import Location
+from dpca.store.manifest import MANIFEST_FORMAT
 
 FORMAT = 1
 COMMIT = "latest.json"
 
 
-def read_document(file: Location) -> dict[str, Any] | None:
+def read_document(file: Location, newest: int = FORMAT) -> dict[str, Any] | None:
     """One of dpca's JSON files, unless it is of a format that this release does not know."""
     document = file.read_json()
     if document is not None and not isinstance(document.get("format"), int):
         raise InputError(f"{file} was not written by dpca. Check the path.")
-    if document is not None and document["format"] > FORMAT:
+    if document is not None and document["format"] > newest:
         raise InputError(
             f"{file} has format {document['format']}, from a newer dpca. Upgrade dpca."
         )
@@ -107,7 +108,7 @@ class Result:
     @cached_property
     def manifest(self) -> Mapping[str, Any]:
         file = self.location / "manifest.json"
-        if (manifest := read_document(file)) is None or "files" not in manifest:
+        if (manifest := read_document(file, MANIFEST_FORMAT)) is None or "files" not in manifest:
             raise InputError(f"{file} is missing or damaged. Restore it, or use a new DEST.")
         return manifest
 

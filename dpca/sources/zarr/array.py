@@ -179,7 +179,7 @@ class ZarrArray(Stored):
             elif target.shape == self.chunks and self._decodes_in_place(axis):
                 decoded = self._decode(index, data, target.reshape(-1).view(np.uint8))
                 if out.shape == self.chunks:
-                    out = decoded
+                    out = decoded  # the only chunk, so plain bytes can stay in the read buffer
                 elif not np.may_share_memory(decoded, target):
                     target[...] = decoded
             else:
