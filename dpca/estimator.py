@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import AbstractContextManager
 from numbers import Integral
 from typing import Any, Self
 
@@ -13,10 +14,11 @@ from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, v
 from dpca.linalg import Array
 from dpca.model import Model
 from dpca.model.sklearn import fitted_attributes
+from dpca.planner import Needs
 from dpca.settings import FitSettings
 from dpca.sources import Features, Source, open_source
 from dpca.stages.fitting import fit_further
-from dpca.stages.session import reading
+from dpca.stages.session import Session, reading
 from dpca.store.reading import lazy_rows
 
 
@@ -53,7 +55,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: object = None) -> Self:
         with self._reading(X, reset=True, least=2) as session:
-            fitted = session.fit(self._settings(session.source.rows), None)
+            fitted = session.fit(self._settings(session.source.rows), None, Needs())
             session.check_source()
         self._statistics = fitted.statistics
         return self._adopt(fitted.model)
@@ -90,7 +92,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         _check_feature_names_in(self, input_features, generate_names=False)
         return np.array(self.model_.component_names, object)
 
-    def _reading(self, X: Any, *, reset: bool, least: int) -> Any:
+    def _reading(self, X: Any, *, reset: bool, least: int) -> AbstractContextManager[Session]:
         settings = FitSettings.parse(self._options())
 
         def opening() -> Source:
