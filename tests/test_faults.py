@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import subprocess
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -185,6 +186,16 @@ def test_of_two_runs_one_says_so():
     assert dpca.reduce("x.zarr", "out").version == "v1"
 
 
+def waits_on_a_fifo(family):
+    with suppress(OSError, psutil.NoSuchProcess):  # helpers and threads come and go
+        return any(
+            "wait_for_partner" in Path(f"/proc/{process.pid}/task/{thread.id}/wchan").read_text()
+            for process in [family, *family.children(recursive=True)]
+            for thread in process.threads()
+        )
+    return False
+
+
 @pytest.mark.parametrize(
     ("number", "scheduler"),
     [
@@ -203,22 +214,16 @@ def test_a_signal_leaves_no_process(number, scheduler):
     chunk.unlink()
     os.mkfifo(chunk)  # the run waits here, until this end is opened
     arguments = [*DPCA, "reduce", "x.zarr", "out", "--scheduler", scheduler]
-    with subprocess.Popen(
-        arguments, stderr=subprocess.PIPE, text=True, start_new_session=True
-    ) as run:
+    with (
+        subprocess.Popen(
+            arguments, stderr=subprocess.PIPE, text=True, start_new_session=True
+        ) as run,
+        ExitStack() as cleanup,
+    ):
+        cleanup.callback(run.kill)  # or a failure would wait for it for ever
         wait_for(Path("out/.dpca/run").exists)
         family = psutil.Process(run.pid)
-        wait_for(
-            lambda: (
-                any(
-                    "wait_for_partner" in Path(f"/proc/{p.pid}/task/{t.id}/wchan").read_text()
-                    for p in [family, *family.children(recursive=True)]
-                    for t in p.threads()
-                )
-                if Path("/proc").exists()
-                else True
-            )
-        )
+        wait_for(lambda: waits_on_a_fifo(family) or not Path("/proc").exists())
         children = family.children(recursive=True)
         os.killpg(run.pid, number) if number == signal.SIGINT else run.send_signal(number)
         said = run.communicate(timeout=60)[1]
