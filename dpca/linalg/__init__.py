@@ -2,6 +2,7 @@
 
 from dpca.linalg.factors import varimax
 from dpca.linalg.krylov import Estimate, Subspace
+from dpca.linalg.products import add_outer
 from dpca.linalg.profile import Counts, chance_distance, quantile_cuts
 from dpca.linalg.rows import Array, Mean, Rows
 from dpca.linalg.sample import Sample
@@ -35,6 +36,7 @@ __all__ = [
     "Subspace",
     "Summary",
     "Triangle",
+    "add_outer",
     "chance_distance",
     "is_single",
     "orient",

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dpca.linalg import Array, Mean, Rows
+from dpca.linalg import Array, Mean, Rows, add_outer
 from dpca.sources import Batch, Block, Reader
 
 
@@ -80,8 +80,7 @@ class Multiplying(_Summing):
                     left = (tile @ self.vectors.T - shift).astype(self.dtype)
                 total += left.T @ tile
                 sums += left.sum(axis=0, dtype=float)
-        for row, amount in zip(total, sums, strict=True):
-            row -= amount * offset
+        add_outer(total, -sums, offset)
         total *= self.centring.weights
         return total
 
