@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -56,7 +57,10 @@ class ReadSettings(BaseModel):
     variable: str | None = None
     """Which array of a group holds the features."""
     columns: Names = None
-    """The features, comma-separated; * is a wildcard. By default every number that is not an id."""
+    """The features, comma-separated; * is a wildcard. By default the vector columns, or else every
+    number that is not an id, a label or a date."""
+    exclude: Names = None
+    """Columns that are not features. They are carried beside the scores."""
     keep: Names = None
     """The columns to carry beside the scores. By default all that are not features."""
     header: bool | None = None
@@ -65,6 +69,8 @@ class ReadSettings(BaseModel):
     """The character between a CSV file's cells. By default judged from its first lines."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of a CSV file. By default judged from its numbers."""
+    encoding: Annotated[str, AnyCase] = "utf-8"
+    """The text encoding of CSV files, such as cp1252, gbk or utf-16."""
     missing: Annotated[Literal["error", "drop", "mean"], AnyCase] = "error"
     """Missing values: stop, drop the row (its scores are NaN), or fill with the column mean."""
     absent_chunks: Annotated[Literal["error", "fill", "drop"], AnyCase] = "error"
@@ -127,6 +133,15 @@ class ReadSettings(BaseModel):
             return word
         raise ValueError("should be threads, processes, or an address such as tcp://host:8786")
 
+    @field_validator("encoding")
+    @classmethod
+    def _an_encoding(cls, value: str) -> str:
+        try:
+            io.TextIOWrapper(io.BytesIO(), value)
+        except LookupError:
+            raise ValueError("should be a text encoding, such as cp1252, gbk or utf-16") from None
+        return value
+
     @field_validator("sample_dim", mode="before")
     @classmethod
     def _axis_number(cls, value: object) -> object:
@@ -159,6 +174,8 @@ class _Fitting(BaseModel):
     """auto takes the cheapest solver that keeps the accuracy promise."""
     max_passes: Annotated[int, Number] = Field(default=60, ge=2)
     """The randomized solver fails if it needs more passes over the rows than this."""
+    max_loss: Annotated[float, Number] = Field(default=0.5, ge=0, le=1)
+    """Refuse a fit that leaves out more than this share of the rows as missing."""
 
     @field_validator("threshold")
     @classmethod
@@ -222,9 +239,11 @@ class Settings(TransformSettings, FitSettings):
         return self
 
 
-MODEL_OPTIONS = tuple(name for name in _Fitting.model_fields if name != "max_passes")
+MODEL_OPTIONS = tuple(name for name in _Fitting.model_fields if not name.startswith("max_"))
 """The options that decide a model, given the rows."""
 SCORE_OPTIONS = ("missing", "format", "vector_column")
 """The options that decide the stored scores, given the rows and a model."""
-FEATURE_OPTIONS = ("features_in_rows", "sample_dim", "variable", "columns", "keep", "header")
+ROLE_OPTIONS = ("exclude", "keep")
+"""The options that take single columns out of the features."""
+FEATURE_OPTIONS = ("features_in_rows", "sample_dim", "variable", "columns", "header", *ROLE_OPTIONS)
 """The options that decide which features a source has."""

@@ -3,62 +3,86 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
-from dpca.errors import InputError, listed
+from dpca.errors import listed
 from dpca.settings import ReadSettings
-from dpca.sources.arrays import array_source
 from dpca.sources.base import Batch, Block, Mark, Reader, Source, digest
-from dpca.sources.features import Features
-from dpca.sources.files import Listing
-from dpca.sources.memory import in_memory, open_xarray
-from dpca.sources.npy import NpyArray
+from dpca.sources.features import Expected, Features
+from dpca.sources.files import Listing, named_format
+from dpca.sources.memory import open_array, open_xarray
+from dpca.sources.npy import open_npy
 from dpca.sources.zarr import open_zarr, open_zarr_object
+from dpca.sources.zarr.archive import Archive
 from dpca.storage import Location, locate
 
-__all__ = ["Batch", "Block", "Features", "Mark", "Reader", "Source", "digest", "open_source"]
+__all__ = [
+    "Batch",
+    "Block",
+    "Expected",
+    "Features",
+    "Mark",
+    "Reader",
+    "Source",
+    "digest",
+    "is_table",
+    "open_source",
+]
 
 
-def open_source(data: Any, settings: ReadSettings, expected: Features | None = None) -> Source:
-    """Open a path, a URL or an object. With `expected`, its features are put in that order."""
+def open_source(data: Any, settings: ReadSettings, expected: Expected | None = None) -> Source:
+    """Open a path, a URL or an object. For a given model, its features are put in that order."""
     if isinstance(data, str | os.PathLike | Location):
         source = _open_stored(locate(data, settings.storage_options), settings, expected)
     else:
         source = _open_object(data, settings, expected)
-    if expected is not None:
-        source.conform(expected)
+    if expected is not None and expected.carried is None:
+        source.conform(expected.features)
     return source
 
 
-def _open_stored(location: Location, settings: ReadSettings, expected: Features | None) -> Source:
+def _open_stored(location: Location, settings: ReadSettings, expected: Expected | None) -> Source:
     is_file = (entry := location.entry()) is not None and not entry.is_folder
-    if is_file and location.name.lower().endswith(".npy"):
-        return array_source(NpyArray(location), settings)
-    if not is_file and (source := open_zarr(location, settings)) is not None:
-        return source
+    if not (is_file and named_format(location.name)):
+        is_zip = is_file and location.name.lower().endswith(".zip")
+        # A web server may answer for a folder with a page, which looks like a file.
+        if is_zip or not is_file or location.is_remote:
+            folder = Archive(location).root() if is_zip else location
+            if (source := open_zarr(folder, settings, expected)) is not None:
+                return source
 
-    # Arrow and DuckDB are slow to import, so only a table loads them.
-    listing = Listing.of(location)
-    if listing.format == "parquet":
-        from dpca.sources.parquet import open_parquet as open_table
-    else:
-        from dpca.sources.csv import open_csv as open_table
-    table = open_table(listing, settings, expected)
+    listing = Listing.of(location, tables_only=bool(expected and expected.features.names))
+    # Arrow is slow to import, so only a table loads it.
+    opener: Callable[[Listing, ReadSettings, Expected | None], Source] = open_npy
+    if listing.format == "Parquet":
+        from dpca.sources.parquet import open_parquet as opener
+    elif listing.format == "CSV":
+        from dpca.sources.csv import open_csv as opener
+    files = opener(listing, settings, expected)
     if listing.passed_over:
-        table.notes.append(f"Passed over, as not {listing.format}: {listed(listing.passed_over)}")
-    return table
+        files.notes.append(f"Passed over, as not {listing.format}: {listed(listing.passed_over)}")
+    return files
 
 
-def _open_object(data: Any, settings: ReadSettings, expected: Features | None) -> Source:
-    library = type(data).__module__.partition(".")[0]
-    if library == "xarray":
-        return open_xarray(data, settings)
-    if library == "zarr" and (source := open_zarr_object(data, settings)) is not None:
+def is_table(data: Any) -> bool:
+    """Whether an object has columns: pandas, Dask, polars, or anything that speaks Arrow."""
+    marks = ("iloc", "collect_schema", "scanner", "__arrow_c_stream__")
+    return any(hasattr(type(data), mark) for mark in marks) and not _is_xarray(data)
+
+
+def _is_xarray(data: Any) -> bool:
+    return hasattr(type(data), "coords") and hasattr(type(data), "dims")
+
+
+def _open_object(data: Any, settings: ReadSettings, expected: Expected | None) -> Source:
+    if _is_xarray(data):
+        return open_xarray(data, settings, expected)
+    is_zarr = hasattr(type(data), "store_path")
+    if is_zarr and (source := open_zarr_object(data, settings, expected)) is not None:
         return source
-    if hasattr(data, "npartitions") and hasattr(data, "iloc"):
-        raise InputError("A Dask DataFrame is not supported. Pass the path of its Parquet files.")
-    if hasattr(data, "iloc") or hasattr(data, "__arrow_c_stream__"):
+    if is_table(data):
         from dpca.sources.frames import open_frame
 
         return open_frame(data, settings, expected)
-    return array_source(in_memory(data), settings)
+    return open_array(data, settings, expected)

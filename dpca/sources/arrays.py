@@ -14,9 +14,17 @@ from dpca.linalg import Array, is_single
 from dpca.planner import Layout
 from dpca.settings import ReadSettings
 from dpca.sources.base import Batch, Block, Mark, Reader, Runner, Source, digest
-from dpca.sources.coordinates import arrays_beside, carried_schema, features_of, to_arrow
+from dpca.sources.cf import Packing
+from dpca.sources.coordinates import (
+    arrays_beside,
+    carried_arrays,
+    carried_schema,
+    features_of,
+    to_arrow,
+)
+from dpca.sources.features import Expected, Features
 from dpca.sources.names import find_names
-from dpca.sources.stored import Packing, Stored
+from dpca.sources.stored import Stored
 from dpca.storage import Location, crc32c
 
 if TYPE_CHECKING:
@@ -28,32 +36,36 @@ class ArrayReader(Reader):
     label: str
     start: int
     read: Callable[[], Array]
-    stored: np.dtype[Any]
     packing: Packing | None
     take: list[int] | None
     schema: pa.Schema | None
     carried: Sequence[Callable[[], Array]]
+    excluded: Sequence[int]
 
     def holding(self, values: Array) -> ArrayReader:
         return replace(self, read=lambda: values)
 
     def batches(self, *, carry: bool) -> Iterator[Batch]:
-        carried = self._carried() if carry and self.schema is not None else None
+        # Before the rows, which share a buffer with them.
+        beside = [to_arrow(read()) for read in self.carried] if carry else []
         values = self.read()
         if np.ma.is_masked(values):
             values = np.ma.filled(values.astype(np.result_type(values, np.float32)), np.nan)
         values = np.asarray(values).reshape(len(values), -1)
+        carried = self._carried(beside, values) if carry and self.schema is not None else None
         if self.take is not None:
             values = values.take(self.take, axis=1)
-        if self.packing is not None:
-            values = self.packing.decode(values, self.stored)
         absent, dropped = getattr(self.read, "absence", (0, None))
-        yield Batch(self.start, values, carried, "", absent, dropped)
+        yield Batch(self.start, self._decoded(values), carried, "", absent, dropped)
 
-    def _carried(self) -> pa.Table:
+    def _decoded(self, values: Array) -> Array:
+        return values if self.packing is None else self.packing.decode(values)
+
+    def _carried(self, beside: list[pa.Array], values: Array) -> pa.Table:
         import pyarrow as pa
 
-        return pa.table([to_arrow(read()) for read in self.carried], schema=self.schema)
+        excluded = map(to_arrow, self._decoded(values.take(self.excluded, axis=1)).T)
+        return pa.table([*beside, *excluded], schema=self.schema)
 
     def place(self, row: int) -> str:
         return f"row {row} of {self.label}"
@@ -63,7 +75,10 @@ class ArrayReader(Reader):
 class ArraySource(Source):
     array: Stored
     axis: int
+    packing: Packing | None
     beside: Sequence[Stored]
+    excluded: Sequence[int]
+    """Columns of the array that are carried."""
     _stamps: list[Array] = field(init=False)
     _copy: Any = None
 
@@ -79,11 +94,11 @@ class ArraySource(Source):
             self.label,
             start,
             (self._copy.array if is_copied else self.array).slab(self.axis, start, stop),
-            self.array.dtype,
-            Packing.of(self.array.attributes),
+            self.packing,
             self.take,
             self.carried,
             [array.slab(0, start, stop) for array in self.beside],
+            self.excluded,
         )
 
     def graph(self, blocks: Sequence[Block], batch_rows: int) -> tuple[dict[Any, Any], list[Any]]:
@@ -164,6 +179,7 @@ def _tail_digest(array: Stored, axis: int, rows: int, batch_rows: int) -> int:
 def array_source(
     array: Stored,
     settings: ReadSettings,
+    expected: Expected | None,
     others: Mapping[str, Stored] | None = None,
     location: Location | None = None,
 ) -> ArraySource:
@@ -173,22 +189,22 @@ def array_source(
         raise InputError(
             f"{array.label} holds {array.dtype} values, and PCA needs real numbers. Convert them."
         )
-    axis = _sample_axis(array, settings)
-    rows, features = array.shape[axis], features_of(array, axis, others)
+    axis = sample_axis(array, settings, expected)
+    features = features_of(array, axis, others, decode=not (expected and expected.has_raw_names))
+    rows = array.shape[axis]
     if not (rows and len(features)):
         raise InputError(
             f"{array.label} has no {'features' if rows else 'rows'}: its shape is {array.shape}. "
             "Check the job that writes it."
         )
-    beside = arrays_beside(array, axis, others, settings)
-    packing = Packing.of(array.attributes)
-    chosen = None
-    if settings.columns:
-        names = [features.name(column) for column in range(len(features))]
-        index = {name: column for column, name in enumerate(names)}
-        chosen = [index[n] for n in find_names(settings.columns, names, "--columns", array.label)]
+    beside = arrays_beside(array, axis, others)
+    chosen, excluded = _choose(features, list(beside), settings, array.label)
+    beside = carried_arrays(array, axis, beside, settings, excluded)
+    # The cells of a grid are left out, not carried: each would become an array of its own.
+    moved = {n: at for n, at in excluded.items() if at is not None and len(features.shape) == 1}
 
-    dtype = packing.dtype(array.dtype) if packing else array.dtype
+    packing = Packing.of(array.attributes, array.dtype)
+    dtype = packing.dtype if packing else array.dtype
     widened = packing is not None or array.may_gain_nan
     source = ArraySource(
         label=array.label,
@@ -211,25 +227,60 @@ def array_source(
             axis,
             features.shape,
             features.names,
-            {n: a.identity for n, a in beside.items()},
+            {n: a.identity for n, a in beside.items()} | moved,
         ],
-        carried=carried_schema(beside),
+        carried=carried_schema(beside, dict.fromkeys(moved, np.dtype(float) if widened else dtype)),
         sample_dim=array.dims[axis] if array.dims else "row",
         array=array,
         axis=axis,
+        packing=packing,
         beside=list(beside.values()),
+        excluded=list(moved.values()),
     )
+    if packing and packing.valid:
+        source.notes.append("Values outside its valid_range, valid_min or valid_max are missing.")
     if chosen is not None:
         source.narrow(chosen, features.subset(chosen))
     return source
 
 
-def _sample_axis(array: Stored, settings: ReadSettings) -> int:
+def _choose(
+    features: Features, beside: list[str], settings: ReadSettings, label: str
+) -> tuple[list[int] | None, dict[str, int | None]]:
+    """The columns that are features, unless all are; and what is excluded, with its column."""
+    if not (settings.columns or settings.exclude):
+        return None, {}
+    names = [features.name(column) for column in range(len(features))]
+    index = {name: column for column, name in enumerate(names)}
+    excluded = {
+        name: None if name in beside else index[name]
+        for name in find_names(settings.exclude or (), names + beside, "--exclude", label)
+    }
+    if settings.columns:
+        chosen = [index[name] for name in find_names(settings.columns, names, "--columns", label)]
+    else:
+        chosen = list(range(len(names)))
+    if not (chosen := [column for column in chosen if names[column] not in excluded]):
+        raise InputError(f"--exclude leaves {label} with no features. Name fewer columns.")
+    return chosen if settings.columns or len(chosen) < len(names) else None, excluded
+
+
+def sample_axis(array: Stored, settings: ReadSettings, expected: Expected | None) -> int:
     if not array.shape:
         raise InputError(f"{array.label} is a single number. PCA needs rows of features.")
-    numbers = [str(axis) for axis in range(len(array.shape))]
-    if settings.sample_dim is None:
-        return len(numbers) - 1 if settings.features_in_rows else 0
-    names = [*(array.dims or ()), *numbers]
-    name = find_names([settings.sample_dim], names, "--sample-dim", array.label)[0]
-    return names.index(name) % len(numbers)
+    dims, numbers = array.dims or (), [str(axis) for axis in range(len(array.shape))]
+    if settings.features_in_rows:
+        return len(numbers) - 1
+    if settings.sample_dim is not None:
+        name = find_names([settings.sample_dim], [*dims, *numbers], "--sample-dim", array.label)[0]
+        return [*dims, *numbers].index(name) % len(numbers)
+    of_features = expected and expected.features.dims
+    if of_features and len(spare := [dim for dim in dims if dim not in of_features]) == 1:
+        return dims.index(spare[0])
+    times = [dim for dim in dims if dim.lower().rpartition("_")[2] in ("time", "times", "date")]
+    if times and times[0] != dims[0] and not (expected and expected.carried is not None):
+        raise InputError(
+            f"{array.label} has the dimensions {', '.join(dims)}, and {times[0]} is not the first. "
+            f"Say which holds the samples: --sample-dim {times[0]}, or --sample-dim {dims[0]}."
+        )
+    return 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,9 @@ from dpca.storage import Location
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+AS_ID = "an id"
+"""The one reason for setting a column aside that surprises nobody."""
 
 Mark = list[list[Any]]
 Runner = Callable[[Callable[[], Any]], Any]
@@ -101,6 +104,10 @@ class Source(ABC):
     sample_dim: str = "row"
     take: list[int] | None = None
     """Which of the decoded columns are the features, if not all of them in order."""
+    set_aside: Mapping[str, str] = field(default_factory=dict)
+    """Columns of numbers that were judged not to be features, each with the reason."""
+    keep_alive: object = None
+    """Whatever must last as long as its rows may be read, such as a folder of staged files."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -132,16 +139,23 @@ class Source(ABC):
         grid = f" ({self.features.grid()})" if len(self.features.shape) > 1 else ""
         size = f"{counted(self.rows, 'row')} x {counted(len(self.features), 'feature')}"
         lines = [f"Source: {self.label}, {size}{grid}, {self.dtype.name}"]
-        if self.features.names and not grid:
-            columns = self.features.by_column().items()
+        if self.features.names and (self.is_table or not grid):
             shown = [
-                f"{n} (list of {at.stop - at.start})" if isinstance(at, slice) else n
-                for n, at in columns
+                f"{name} (list of {' x '.join(map(str, shape))})" if shape else name
+                for name, (_, shape) in self.features.by_column().items()
             ]
             lines.append(f"Features: {listed(shown, 12)}")
         if self.carried_names:
             lines.append(f"Carried: {listed(self.carried_names, 40)}")
         return [*lines, *self.notes]
+
+    def describe_set_aside(self) -> str:
+        """Every one by name, however many there are."""
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self.set_aside.items():
+            by_reason.setdefault(reason, []).append(name)
+        groups = [f"{', '.join(names)} ({reason})" for reason, names in by_reason.items()]
+        return f"Numbers set aside: {'; '.join(groups)}."
 
     @property
     def fingerprint(self) -> str | None:
@@ -221,7 +235,7 @@ def wide_float(*columns: Array) -> np.dtype[Any]:
             if np.finfo(np.longdouble).nmant < 63:
                 raise InputError(
                     "A feature holds integers beyond 2^53, which this platform's floats would "
-                    "round. Subtract a constant from it, or carry it with --keep."
+                    "round. Subtract a constant from it, or name it in --exclude."
                 )
             return np.dtype(np.longdouble)
     return np.dtype(np.float64)

@@ -2,16 +2,42 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
+import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpca.errors import InputError, counted, listed, suggestion
 from dpca.linalg import Array
+
+_ITEM = re.compile(r"(.+?)((?:\[[0-9]+\])*)", re.DOTALL)
+
+
+class Column(NamedTuple):
+    """Where the features of a table's column begin, and their shape: () unless it is a vector."""
+
+    start: int
+    shape: tuple[int, ...]
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + math.prod(self.shape))
+
+
+def item_names(column: str, shape: Sequence[int]) -> list[str]:
+    """The features of a column: `x` itself, or `x[0]`, `x[1]` and so on, or `x[0][0]`."""
+    indices = ([f"[{index}]" for index in range(size)] for size in shape)
+    return list(map("".join, itertools.product([column], *indices)))
+
+
+def column_of(feature: str) -> str:
+    return match[1] if feature.endswith("]") and (match := _ITEM.fullmatch(feature)) else feature
 
 
 @dataclass(frozen=True)
@@ -23,7 +49,9 @@ class Features:
     names: tuple[str, ...] | None = None
     dims: tuple[str, ...] | None = None
     coords: str | None = None
-    """JSON: by dimension, the labels along it."""
+    """JSON: by dimension, the labels along it, as they are stored."""
+    attributes: str | None = field(default=None, compare=False)
+    """JSON: by dimension, the attributes that decode those labels into the names."""
 
     def __len__(self) -> int:
         return math.prod(self.shape)
@@ -50,22 +78,27 @@ class Features:
         found = {dim: np.array(values) for dim, values in json.loads(self.coords or "{}").items()}
         return {dim: v.astype(object) if v.dtype.kind == "U" else v for dim, v in found.items()}
 
-    def by_column(self) -> dict[str, int | slice]:
-        """The names as columns of a table: a run of `x[0]`, `x[1]`, ... is the list column `x`."""
-        columns: dict[str, int | slice] = {}
-        for index in range(len(self)):
-            name = self.name(index)
-            stem, run = name.rpartition("[")[0], columns.get(name.rpartition("[")[0])
-            start = run.start if isinstance(run, slice) and run.stop == index else index
-            if stem and name == f"{stem}[{index - start}]":
-                columns[stem] = slice(start, index + 1)
+    def attributes_of(self, dim: str) -> dict[str, Any]:
+        return dict(json.loads(self.attributes or "{}").get(dim, {}))
+
+    def by_column(self) -> dict[str, Column]:
+        """The names as columns of a table: a run of `x[0]`, `x[1]`, ... is the vector `x`."""
+        columns, start = {}, 0
+        for column, run in itertools.groupby(map(self.name, range(len(self))), column_of):
+            names = list(run)
+            shape = tuple(int(last) + 1 for last in re.findall(r"\d+", names[-1][len(column) :]))
+            is_whole = math.prod(shape) == len(names) and names == item_names(column, shape)
+            if is_whole and column not in columns:
+                columns[column] = Column(start, shape)
             else:
-                columns[name] = index
+                columns |= {name: Column(start + place, ()) for place, name in enumerate(names)}
+            start += len(names)
         return columns
 
     def positions(self, wanted: Features, label: str) -> list[int] | None:
         """Where each of a model's features is among these: None if they are in place."""
         if self.names and wanted.names and self.names != wanted.names:
+            _require_same_vectors(self, wanted, label)
             return _by_name(self.names, wanted.names, label)
         if len(self) != len(wanted):
             raise InputError(
@@ -85,6 +118,32 @@ class Features:
     def grid(self) -> str:
         dims = self.dims or [""] * len(self.shape)
         return " x ".join(f"{n} {dim}".strip() for n, dim in zip(self.shape, dims, strict=True))
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a model that exists says of a source that is about to be opened."""
+
+    features: Features
+    carried: Collection[str] | None = None
+    """If the source is that of a DEST: the columns that it had beside the features."""
+
+    @property
+    def has_raw_names(self) -> bool:
+        """Models of format 1 are named by their coordinates as stored, not as decoded."""
+        return self.features.coords is not None and self.features.attributes is None
+
+
+def _require_same_vectors(found: Features, wanted: Features, label: str) -> None:
+    """The first items of a longer vector have the right names, and are other features."""
+    shapes = {name.casefold(): column.shape for name, column in found.by_column().items()}
+    for name, (_, shape) in wanted.by_column().items():
+        if shape and (given := shapes.get(name.casefold(), shape)) != shape:
+            sizes = [" x ".join(map(str, each)) or "1" for each in (given, shape)]
+            raise InputError(
+                f"Column {name!r} of {label} holds {sizes[0]} values in a row, and the model's "
+                f"holds {sizes[1]}. Use the model that was fitted on these vectors."
+            )
 
 
 def _by_name(names: Sequence[str], wanted: Sequence[str], label: str) -> list[int]:

@@ -1,17 +1,21 @@
-"""The files of a table: one, a folder with hive partitions, or those that match a pattern."""
+"""The files of a source: one, a folder with hive partitions, or those that match a pattern."""
 
 from __future__ import annotations
 
 import posixpath
 import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Literal
 from urllib.parse import unquote
 
 from dpca.errors import InputError, listed
+from dpca.sources.logs import refuse_logs
 from dpca.storage import Entry, Location
 
-Format = Literal["parquet", "csv"]
+Format = Literal["Parquet", "CSV", ".npy"]
 
 _PARQUET = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
 _CSV = re.compile(r"\.(csv|tsv|tab|psv)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
@@ -31,22 +35,19 @@ class Listing:
     passed_over: tuple[str, ...]
 
     @classmethod
-    def of(cls, location: Location) -> Listing:
-        root, found, is_folder = _find(location)
-        if any(
-            re.search(r"(^|/)(_delta_log/|\.hoodie/|metadata/.*\.metadata\.json$)", f.name)
-            for f in found
-        ):
-            raise InputError(
-                f"{location} is a Delta, Hudi or Iceberg table, whose folder also holds rows that "
-                "were deleted. Export the current rows as Parquet, and reduce those."
-            )
+    def of(cls, location: Location, *, tables_only: bool = False) -> Listing:
+        root, found, seen, is_folder = _find(location)
         alone = len(found) == 1 and not is_folder
         visible = [
             f for f in found if alone or (not _is_hidden(f.name) and (f.size or not f.stamp))
         ]
         formats = {file: _format(root / file.name, named=not is_folder) for file in visible}
+        if tables_only and {*formats.values()} - {".npy", None}:
+            formats = {file: None if kind == ".npy" else kind for file, kind in formats.items()}
         kinds = {kind for kind in formats.values() if kind}
+        if kinds != {".npy"}:
+            names = [file.name for file in found if formats.get(file) or not kinds]
+            refuse_logs(location, root, names, seen, parquet=kinds != {"CSV"})
         if not kinds:
             holds = f"It holds: {listed(sorted(f.name for f in found))}. " if is_folder else ""
             raise InputError(
@@ -55,13 +56,19 @@ class Listing:
                 "Give a source in one of these formats."
             )
         if len(kinds) > 1:
+            example = root / f"**/*.{max(kinds).lower().lstrip('.')}"
             raise InputError(
-                f"{location} holds both Parquet and CSV files. Choose with a pattern, "
-                f"such as '{root / '**/*.parquet'}'."
+                f"{location} holds both {' and '.join(sorted(kinds, reverse=True))} files. Choose "
+                f"with a pattern, such as '{example}'."
             )
         files = sorted((file for file in visible if formats[file]), key=_natural_order)
         others = sorted(file.name for file in visible if not formats[file])
         return cls(location, root, kinds.pop(), tuple(files), tuple(others))
+
+    @property
+    def is_one_file(self) -> bool:
+        """Whether the user named a file, and not a folder or a pattern."""
+        return (self.root / self.files[0].name).path == self.location.path
 
     def stamps_now(self) -> dict[str, str]:
         return {file.name: file.stamp for file in _find(self.location)[1]}
@@ -87,25 +94,56 @@ def is_pattern(location: Location) -> bool:
     return re.search(r"[*?[]", location.label) is not None
 
 
-def _find(location: Location) -> tuple[Location, list[Entry], bool]:
-    if (entry := location.entry()) is not None:
-        if entry.is_folder:
-            return location, list(location.files()), True
-        return location.parent, [entry._replace(name=posixpath.basename(location.path))], False
-    root = location
-    while is_pattern(root):
-        root = root.parent
-    found = []
-    for match in location.glob() if is_pattern(location) else []:
-        name = posixpath.relpath(f"/{match.path}", f"/{root.path}")
-        if (entry := match.entry()) is not None and entry.is_folder:
-            found += [file._replace(name=f"{name}/{file.name}") for file in match.files()]
-        elif entry is not None:
-            found.append(entry._replace(name=name))
-    if not found:
+def _find(location: Location) -> tuple[Location, list[Entry], set[str], bool]:
+    """The root, the files, the names of all that was met on the way, and whether it is a folder."""
+    if (entry := location.entry()) is not None and not entry.is_folder:
+        return location.parent, [entry._replace(name=location.name)], set(), False
+    root, words = location, list[str]()
+    while entry is None and is_pattern(root):
+        root, words = root.parent, [root.name, *words]
+    listed = _walk(root, words) if entry or words else []
+    found = [e for e in listed if not e.is_folder and _matches(e.name.split("/"), words)]
+    if not (found or entry):
         bucket = " and that its bucket exists" if location.is_remote else ""
         raise InputError(f"There is nothing at {location}. Check the path{bucket}.")
-    return root, list(dict.fromkeys(found)), False
+    seen = {name for e in listed for name in (e.name, posixpath.dirname(e.name))}
+    return root, found, seen, entry is not None
+
+
+def _walk(root: Location, words: Sequence[str]) -> list[Entry]:
+    """All that a pattern could match. Libraries' globs pass over a folder that they cannot list."""
+    found, folders = [], [""]
+    with ThreadPoolExecutor(16 if root.is_remote else 1) as pool:
+        for word in [*words, "**"]:
+            places = [root / folder if folder else root for folder in folders]
+            listings = pool.map(_files if word == "**" else type(root).children, places)
+            level = [
+                entry._replace(name=posixpath.join(folder, entry.name))
+                for folder, entries in zip(folders, listings, strict=True)
+                for entry in entries
+            ]
+            found += level
+            folders = [
+                entry.name
+                for entry in level
+                if entry.is_folder
+                and fnmatchcase(posixpath.basename(entry.name), word)
+                and not _is_hidden(entry.name)
+            ]
+    return found
+
+
+def _files(folder: Location) -> list[Entry]:
+    return list(folder.files())
+
+
+def _matches(path: Sequence[str], words: Sequence[str]) -> bool:
+    """Whether `words` match `path` or a folder that holds it."""
+    if not (words and path):
+        return not words
+    if words[0] == "**":
+        return _matches(path, words[1:]) or _matches(path[1:], words)
+    return fnmatchcase(path[0], words[0]) and _matches(path[1:], words[1:])
 
 
 def _is_hidden(name: str) -> bool:
@@ -113,13 +151,20 @@ def _is_hidden(name: str) -> bool:
     return any(word.startswith((".", "_", "~$")) and "=" not in word for word in name.split("/"))
 
 
+def named_format(name: str, *, is_chosen: bool = True) -> Format | None:
+    """A name such as notes.txt is a table only if the user chose it."""
+    if name.lower().endswith(".npy"):
+        return ".npy"
+    if _CSV.search(name) or (is_chosen and _TEXT.search(name)):
+        return "CSV"
+    return "Parquet" if _PARQUET.search(name) else None
+
+
 def _format(file: Location, *, named: bool) -> Format | None:
-    if _PARQUET.search(file.name):
-        return "parquet"
-    if _CSV.search(file.name) or (named and _TEXT.search(file.name)):
-        return "csv"
+    if kind := named_format(file.name, is_chosen=named):
+        return kind
     is_temporary = file.name.endswith((".tmp", ".bak", ".inprogress", "~"))
-    return "parquet" if not is_temporary and file.read(0, 4) == b"PAR1" else None
+    return "Parquet" if not is_temporary and file.read(0, 4) == b"PAR1" else None
 
 
 def _natural_order(file: Entry) -> tuple[list[str | int], str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ from dpca.linalg import Array
 from dpca.settings import ReadSettings
 from dpca.sources.arrays import ArraySource, array_source
 from dpca.sources.base import Block
+from dpca.sources.cf import unpacked_attributes
+from dpca.sources.features import Expected
 from dpca.sources.stored import Stored
 from dpca.sources.variables import choose_variable
 
@@ -65,7 +68,21 @@ class DaskArray(InMemory):
         return dict(wanted.__dask_graph__()), list(flatten(wanted.__dask_keys__()))
 
 
-def in_memory(values: Any, label: str = "the array") -> InMemory:
+def open_array(values: Any, settings: ReadSettings, expected: Expected | None) -> ArraySource:
+    if isinstance(values, list | tuple) and values:
+        shape = getattr(values[0], "shape", ())
+        if len(shape) > 1 and not (expected and shape == expected.features.shape):
+            raise InputError(
+                f"The source is a list of {len(values):,} arrays, each of which could be a row or "
+                "a block of rows. Pass numpy.stack of them for the one, or numpy.concatenate for "
+                "the other."
+            )
+        if isinstance(values[0], str | os.PathLike):
+            raise InputError("The source is a list of paths. Give their folder, or a pattern.")
+    return array_source(in_memory(values, "the array"), settings, expected)
+
+
+def in_memory(values: Any, label: str) -> InMemory:
     if hasattr(values, "numblocks"):
         return DaskArray(values, label)
     if hasattr(values, "toarray"):
@@ -82,14 +99,16 @@ def _has_dtype(values: Any) -> bool:
     return isinstance(getattr(values, "dtype", None), np.dtype)
 
 
-def open_xarray(data: Any, settings: ReadSettings) -> ArraySource:
+def open_xarray(data: Any, settings: ReadSettings, expected: Expected | None) -> ArraySource:
     """A DataArray or a Dataset. Whatever xarray has already decoded has left its attributes."""
     is_dataset = hasattr(data, "data_vars")
     if not is_dataset:
         data = data.to_dataset(name="features" if data.name is None else data.name)
     arrays = {str(name): _variable(name, variable) for name, variable in data.variables.items()}
-    name = choose_variable(arrays, map(str, data.coords), settings.variable, "the Dataset")
-    return array_source(arrays.pop(name), settings, arrays)
+    name = choose_variable(
+        arrays, map(str, data.coords), settings.variable, expected, "the Dataset"
+    )
+    return array_source(arrays.pop(name), settings, expected, arrays)
 
 
 def _variable(name: object, variable: Any) -> Stored:
@@ -103,5 +122,6 @@ def _variable(name: object, variable: Any) -> Stored:
         variable = encode_cf_variable(variable.to_base_variable())
     values = variable.data if variable.chunks else variable.to_base_variable()
     array = in_memory(values if variable.ndim > 1 else variable.values, f"variable {str(name)!r}")
-    array.dims, array.attributes = tuple(map(str, variable.dims)), variable.attrs
+    array.dims = tuple(map(str, variable.dims))
+    array.attributes = unpacked_attributes(variable.attrs, variable.encoding)
     return array

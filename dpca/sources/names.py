@@ -1,9 +1,33 @@
-"""Finding the columns that a user named."""
+"""Finding the columns that a user named, and what a name says of its column."""
 
+import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from dpca.errors import InputError, listed, suggestion
+
+# Both are matched against a name in snake case. The manual lists them.
+_IDENTIFIER = re.compile(
+    r"(.*_)?(ids?|uuid)|id_.*|(user|account|customer|item|row)id"
+    r"|index|idx|index_level_\d+|null_dask_index|unnamed(_\d+)+"
+)
+_LABEL = re.compile(
+    r"labels?|target|class|year|month|day|(.*_)?(date|timestamp|ts)|zip|(zip|post|postal)_?code"
+)
+_NEW_WORD = re.compile(r"[\W_]+|(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])(?!Ds\b)")
+
+
+def is_identifier(name: str) -> bool:
+    return not name or _IDENTIFIER.fullmatch(_snake_case(name)) is not None
+
+
+def is_label(name: str) -> bool:
+    """Whether it names a class, a date or a place: a number that measures nothing."""
+    return _LABEL.fullmatch(_snake_case(name)) is not None
+
+
+def _snake_case(name: str) -> str:
+    return "_".join(filter(None, _NEW_WORD.split(name))).lower()
 
 
 def find_names(wanted: Iterable[str], names: Sequence[str], flag: str, label: str) -> list[str]:

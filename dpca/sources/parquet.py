@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,11 @@ import pyarrow.parquet as pq
 
 from dpca.errors import DpcaError, InputError
 from dpca.settings import ReadSettings
-from dpca.sources.features import Features
+from dpca.sources.arrow import stored_index
+from dpca.sources.features import Expected
 from dpca.sources.files import Listing
-from dpca.sources.roles import stored_index
-from dpca.sources.tables import Part, TableSource, assigner, table_source
+from dpca.sources.roles import Roles
+from dpca.sources.tables import Part, TableSource, table_source
 from dpca.storage import Entry, Location
 
 _BUFFER_BYTES = 8 * 2**20
@@ -39,7 +40,9 @@ class ParquetFile:
         location = self.location
         try:
             handle = location.open(self.entry.size, 2**12) if location.is_remote else location.path
-            with pq.ParquetFile(handle, page_checksum_verification=True, **options) as file:
+            # In nanoseconds, the default, dates before 1677 or after 2262 wrap around.
+            options |= {"coerce_int96_timestamp_unit": "us", "page_checksum_verification": True}
+            with pq.ParquetFile(handle, **options) as file:
                 yield file
         except (DpcaError, MemoryError):
             raise
@@ -73,17 +76,12 @@ class ParquetPart(Part):
         size = sum(footer.row_group(group).total_byte_size for group in groups)
         # From a server, a few large requests beat one for each page of each column.
         whole = self.file.location.is_remote and size <= _FETCH_WHOLE_BYTES
-        buffer = 0 if whole else max(_BUFFER_BYTES // len(stored), 2**16)
-        row = self.edges[groups[0]]
+        buffer = 0 if whole else max(_BUFFER_BYTES // max(len(stored), 1), 2**16)
         with self.file.opened(metadata=footer, pre_buffer=whole, buffer_size=buffer) as file:
-            for batch in file.iter_batches(batch_rows, groups, stored, use_threads=False):
-                first, last = max(start - row, 0), min(stop - row, len(batch))
-                if first < last:
-                    wanted = batch.slice(first, last - first)
-                    yield self._counted(wanted, row + first) if counted else wanted
-                if (row := row + len(batch)) >= stop:
-                    return
-        raise InputError(f"{self.label} holds fewer rows than it says. Write it again.")
+            batches = file.iter_batches(batch_rows, groups, stored, use_threads=False)
+            for batch in rows_between(batches, self.edges[groups[0]], start, stop, self.label):
+                yield self._counted(batch, start) if counted else batch
+                start += len(batch)
 
     @property
     def witness(self) -> Location:
@@ -117,17 +115,50 @@ class ParquetPart(Part):
         )
 
 
+def rows_between(
+    batches: Iterable[pa.RecordBatch], row: int, start: int, stop: int, label: str
+) -> Iterator[pa.RecordBatch]:
+    """Rows start:stop of a file, from `batches` that begin at `row`."""
+    for batch in batches:
+        first, last = max(start - row, 0), min(stop - row, len(batch))
+        if first < last:
+            yield batch.slice(first, last - first)
+        if (row := row + len(batch)) >= stop:
+            return
+    raise InputError(f"{label} holds fewer rows than it says. Write it again.")
+
+
 def parquet_part(file: ParquetFile) -> dict[str, Any]:
     """The fields of a `ParquetPart` that its footer gives."""
     footer = _footer(file)
     with file.opened(metadata=footer) as opened:
-        schema = opened.schema_arrow
+        schema = with_instants(opened.schema_arrow, footer)
     sizes = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))
     return {"file": file, "schema": schema, "edges": list(itertools.accumulate(sizes, initial=0))}
 
 
+def staged_part(file: Location) -> dict[str, Any]:
+    """The same, of a file that this run has just written."""
+    entry = file.entry()
+    assert entry is not None
+    return parquet_part(ParquetFile(file, entry))
+
+
+def int96_columns(footer: pq.FileMetaData) -> list[str]:
+    leaves = map(footer.schema.column, range(footer.num_columns))
+    return [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
+
+
+def with_instants(schema: pa.Schema, footer: pq.FileMetaData) -> pa.Schema:
+    """Spark's INT96 time stamps are instants, which Parquet marks as UTC. Others' are local."""
+    if b"org.apache.spark.version" in (footer.metadata or {}):
+        for index in map(schema.get_field_index, set(int96_columns(footer)) & set(schema.names)):
+            schema = schema.set(index, schema.field(index).with_type(pa.timestamp("us", "UTC")))
+    return schema
+
+
 def open_parquet(
-    listing: Listing, settings: ReadSettings, expected: Features | None
+    listing: Listing, settings: ReadSettings, expected: Expected | None
 ) -> TableSource:
     schemas: dict[bytes, pa.Schema] = {}
 
@@ -151,9 +182,8 @@ def open_parquet(
     with ThreadPoolExecutor(16 if listing.root.is_remote else 1) as pool:
         parts = [(_range_index(p), sharing_schema(p)) for p in pool.map(part, listing.files)]
     label = str(listing.location)
-    return table_source(
-        label, _with_range_index(parts), assigner(settings, expected, label), listing
-    )
+    assign = partial(Roles.assign, settings=settings, expected=expected, label=label)
+    return table_source(label, _with_range_index(parts), assign, listing)
 
 
 def _range_index(part: ParquetPart) -> dict[str, Any] | None:

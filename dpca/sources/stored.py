@@ -1,22 +1,16 @@
-"""An array of any shape as a format stores it, and the conventions by which it is packed."""
+"""An array of any shape as a format stores it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from dpca.linalg import Array
-from dpca.sources.base import Block, wide_float
+from dpca.sources.base import Block
 from dpca.storage import Location
-
-if TYPE_CHECKING:
-    pass
-
-_PACKING_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 
 
 class Stored(ABC):
@@ -65,36 +59,3 @@ class Stored(ABC):
 
     def whole(self) -> Array:
         return self.slab(0, 0, self.shape[0])().copy()
-
-
-@dataclass(frozen=True)
-class Packing:
-    """The CF conventions by which xarray packs and masks a variable."""
-
-    scale: float | None
-    offset: float | None
-    missing: tuple[Any, ...]
-    unsigned: bool
-
-    @classmethod
-    def of(cls, attributes: Mapping[str, Any]) -> Packing | None:
-        scale, offset, fill, missing, unsigned = map(attributes.get, _PACKING_KEYS)
-        marks = [mark for given in (fill, missing) if given is not None for mark in np.ravel(given)]
-        packing = cls(scale, offset, tuple(m for m in marks if m == m), unsigned in ("true", True))
-        return None if packing == cls(None, None, (), False) else packing
-
-    def dtype(self, stored: np.dtype[Any]) -> np.dtype[Any]:
-        return stored if self.scale is None and self.offset is None else np.dtype(np.float64)
-
-    def decode(self, values: Array, stored: np.dtype[Any]) -> Array:
-        absent = np.isin(values, np.array(self.missing).astype(stored))
-        dtype = self.dtype(values.dtype)
-        decoded = values.astype(dtype if dtype.kind == "f" else wide_float(values))
-        if self.unsigned and stored.kind == "i":
-            decoded[decoded < 0] += 2.0 ** (8 * stored.itemsize)
-        if self.scale is not None:
-            decoded *= self.scale
-        if self.offset is not None:
-            decoded += self.offset
-        decoded[absent] = np.nan
-        return decoded

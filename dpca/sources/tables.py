@@ -16,18 +16,18 @@ import pyarrow as pa
 from dpca.errors import InputError
 from dpca.linalg import is_single
 from dpca.planner import Layout
-from dpca.settings import ReadSettings
+from dpca.sources.arrow import is_text, numpy_type
 from dpca.sources.base import Batch, Mark, Reader, Runner, Source, digest
-from dpca.sources.features import Features
+from dpca.sources.features import Features, item_names
 from dpca.sources.files import Listing
-from dpca.sources.kinds import Kinds, are_lists, carried_schema, list_width
-from dpca.sources.matrix import numpy_type, to_matrix
-from dpca.sources.roles import (
-    Roles,
-    is_identifier,
-    stored_index,
-)
+from dpca.sources.kinds import Kinds, carried_schema
+from dpca.sources.matrix import to_matrix
+from dpca.sources.names import is_identifier
+from dpca.sources.roles import Columns, Roles
+from dpca.sources.vectors import Shape
 from dpca.storage import Location
+
+PROBE_ROWS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +42,17 @@ class Part(ABC):
     stamp: str = ""
     partition: str = ""
     keys: Mapping[str, str | None] = field(default_factory=dict)
+    index: Sequence[str] = ()
+    """Columns that identify its rows, beside `keys` and a pandas index."""
 
     @abstractmethod
     def read(
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int
     ) -> Iterator[pa.RecordBatch]: ...
+
+    def probe(self, column: str, rows: int) -> Iterator[pa.RecordBatch]:
+        """The first `rows` rows, for a caller that will likely want only a few."""
+        return self.read([column], 0, rows, PROBE_ROWS)
 
     @property
     def witness(self) -> Location | None:
@@ -70,20 +76,20 @@ class TableReader(Reader):
     start: int
     stop: int
     batch_rows: int
-    widths: Mapping[str, int]
+    shapes: Mapping[str, Shape]
     dtype: np.dtype[Any]
     take: list[int] | None
     carried: pa.Schema | None
 
     def batches(self, *, carry: bool) -> Iterator[Batch]:
         carried = self.carried if carry else None
-        wanted = dict.fromkeys([*self.widths, *([] if carried is None else carried.names)])
+        wanted = dict.fromkeys([*self.shapes, *([] if carried is None else carried.names)])
         for first, part in self.parts:
             row, stored = max(self.start, first), set(part.schema.names)
             stop = min(self.stop - first, part.edges[-1])
             columns = [name for name in wanted if name in stored]
             for batch in part.read(columns, row - first, stop, self.batch_rows):
-                values = to_matrix(batch, self.widths, self.dtype, partial(self._place_after, row))
+                values = to_matrix(batch, self.shapes, self.dtype, partial(self._place_after, row))
                 if self.take is not None:
                     values = values.take(self.take, axis=1)
                 beside = None if carried is None else _carry(batch, part, carried)
@@ -108,8 +114,10 @@ def _carry(batch: pa.RecordBatch, part: Part, schema: pa.Schema) -> pa.Table:
                     f"Column {name!r} of {part.label} varies, although its folder gives it one "
                     "value. Rename the column or the folders."
                 )
-        else:
+        elif name in batch.schema.names:
             column = batch.column(name)
+        else:
+            column = pa.nulls(len(batch), kind)
         try:
             columns.append(column if column.type == kind else column.cast(kind))
         except pa.ArrowException as error:
@@ -126,10 +134,8 @@ class TableSource(Source):
     parts: Sequence[Part]
     """In the order of the rows, which only `put_first` makes differ from that of the names."""
     starts: Sequence[int]
-    widths: Mapping[str, int]
+    shapes: Mapping[str, Shape]
     listing: Listing | None
-    keep_alive: object = None
-    """Whatever must last as long as the source, such as the folder of its staged files."""
 
     def _covering(self, start: int, stop: int) -> list[tuple[int, Part]]:
         span = range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop))
@@ -141,7 +147,7 @@ class TableSource(Source):
     def reader(self, start: int, stop: int, batch_rows: int) -> TableReader:
         parts = self._covering(start, stop)
         return TableReader(
-            parts, start, stop, batch_rows, self.widths, self.dtype, self.take, self.carried
+            parts, start, stop, batch_rows, self.shapes, self.dtype, self.take, self.carried
         )
 
     def stamp(self, start: int, stop: int) -> bytes:
@@ -197,32 +203,28 @@ def _groups(parts: Sequence[Part]) -> list[list[int]]:
 def table_source(
     label: str,
     parts: Sequence[Part],
-    assign: Callable[[dict[str, pa.DataType], Sequence[str]], Roles],
+    assign: Callable[[Columns], Roles],
     listing: Listing | None = None,
+    kind: type[TableSource] = TableSource,
 ) -> TableSource:
     """`parts` as one source, with the roles that `assign` gives its columns."""
     parts = [part for part in parts if part.edges[-1]]
     if not parts:
         raise InputError(f"{label} has no rows. Check the job that writes it.")
     kinds = Kinds(parts)
-    roles = assign(kinds.telling(), [*stored_index(parts[0].schema), *parts[0].keys])
-    features = {name: kinds.of(name) for name in roles.features}
-    dtype = np.result_type(*{numpy_type(kind) for name in features for kind in features[name]})
-    widths = {
-        name: list_width(name, parts) if are_lists(name, features[name]) else 0 for name in features
-    }
-    names = [
-        feature
-        for name, width in widths.items()
-        for feature in ([f"{name}[{item}]" for item in range(width)] if width else [name])
-    ]
+    roles = assign(kinds)
+    types = {each for name in roles.features for each in kinds.of_feature(name)}
+    shapes = {name: kinds.shape(name) for name in roles.features}
+    dtype = np.result_type(*map(numpy_type, types))
+    names = [feature for column in shapes.items() for feature in item_names(*column)]
+    shape = shapes[roles.features[0]] if len(shapes) == 1 else ()
     carried = carried_schema(roles.carried, kinds, parts[0])
     longest = max(parts, key=lambda part: part.edges[-1])
     # A value is decoded by Arrow, with its levels, and may then be copied into the matrix.
-    value_bytes = 3 * max(dtype.itemsize, 4)
-    return TableSource(
+    value_bytes = 3 * max(dtype.itemsize, 4) + 100 * any(map(is_text, types))
+    return kind(
         label=label,
-        features=Features((len(names),), tuple(names)),
+        features=Features(shape or (len(names),), tuple(names)),
         dtype=dtype,
         layout=Layout(
             sum(part.edges[-1] for part in parts),
@@ -240,16 +242,7 @@ def table_source(
         listed_parts=parts,
         parts=parts,
         starts=_starts(parts),
-        widths={name: width or 1 for name, width in widths.items()},
+        shapes=shapes,
+        set_aside=roles.set_aside,
         listing=listing,
     )
-
-
-def assigner(settings: ReadSettings, expected: Features | None, label: str) -> Any:
-    for name in ("features_in_rows", "sample_dim", "variable"):
-        if getattr(settings, name):
-            raise InputError(
-                f"{label} is a table, and --{name.replace('_', '-')} is for arrays. "
-                "Choose its features with --columns."
-            )
-    return partial(Roles.assign, settings=settings, expected=expected, label=label)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,12 +12,14 @@ import pyarrow.parquet as pq
 from dpca.errors import InputError, counted, listed
 from dpca.settings import ReadSettings
 from dpca.sources.csv import numbers
-from dpca.sources.csv.text import LINE, ParsedFile, parse
-from dpca.sources.features import Features
+from dpca.sources.csv.cells import LINE, ParsedFile, parse
+from dpca.sources.features import Expected
 from dpca.sources.files import Listing
-from dpca.sources.parquet import ParquetFile, ParquetPart, parquet_part
-from dpca.sources.roles import Roles, is_identifier
-from dpca.sources.tables import TableSource, assigner, table_source
+from dpca.sources.names import is_identifier
+from dpca.sources.parquet import ParquetPart, staged_part
+from dpca.sources.roles import Roles
+from dpca.sources.tables import TableSource, table_source
+from dpca.sources.totals import Totals
 from dpca.storage import Entry, LocalLocation
 from dpca.storage.temporary import TemporaryFolder
 
@@ -28,34 +30,57 @@ class StagedPart(ParquetPart):
         return f"line {next(self.read([LINE], row, row + 1, 2**16))[LINE][0]} of {self.label}"
 
 
-def open_csv(listing: Listing, settings: ReadSettings, expected: Features | None) -> TableSource:
+class _Columns:
+    """Those of all the files, as their cells look."""
+
+    def __init__(self, files: Collection[ParsedFile], keys: Collection[str]) -> None:
+        self.keys, self.evidence = keys, dict[str, list[numbers.Evidence]]()
+        for name, column in (pair for file in files for pair in file.evidence.items()):
+            self.evidence.setdefault(name, []).append(column)
+        self.types = {name: numbers.apparent_type(found) for name, found in self.evidence.items()}
+        self.types |= {key: pa.string() for key in keys if key not in self.types}
+
+    def head(self, name: str) -> pa.Array:
+        heads = (column.head for column in self.evidence.get(name, ()) if column.filled)
+        return next(heads, pa.nulls(0, pa.string()))
+
+    def stored_types(self, roles: Roles) -> dict[str, pa.DataType]:
+        """Vectors stay text, which any table's reader parses."""
+        types = {
+            name: numbers.carried_type(self.evidence[name], identifies=is_identifier(name))
+            for name in roles.carried
+            if name in self.evidence
+        }
+        for name in roles.features:
+            number = pa.int64() if all(c.whole for c in self.evidence[name]) else pa.float64()
+            types[name] = pa.string() if self.types[name] == pa.string() else number
+        return types
+
+
+def open_csv(listing: Listing, settings: ReadSettings, expected: Expected | None) -> TableSource:
     label, staging = str(listing.location), TemporaryFolder()
-    assign = assigner(settings, expected, label)
+    known = (expected and expected.features.names) or ()
     with staging.location.explaining("write"):
         parsed = {}
         for index, entry in enumerate(listing.files):
-            if file := parse(listing.root / entry.name, entry, settings, staging.path / str(index)):
+            target = staging.path / str(index)
+            if file := parse(listing.root / entry.name, entry, settings, known, target):
                 parsed[entry] = file
-        evidence: dict[str, list[numbers.Evidence]] = {}
-        for file in parsed.values():
-            for name, column in file.evidence.items():
-                evidence.setdefault(name, []).append(column)
-        kinds = {name: numbers.apparent_type(columns) for name, columns in evidence.items()}
-        if all(map(pa.types.is_null, kinds.values())):
+        columns = _Columns(parsed.values(), list(listing.partition(listing.files[0])[1]))
+        if all(columns.types[name] == pa.null() for name in columns.evidence):
             raise InputError(f"{label} has no rows. Check the job that writes it.")
-        keys = list(listing.partition(listing.files[0])[1])
-        roles = assign(kinds | {key: pa.string() for key in keys if key not in kinds}, keys)
-        parts = list(_parts(listing, parsed, roles, _types(roles, evidence), settings))
+        roles = Roles.assign(columns, settings, expected, label)
+        parts = list(_parts(listing, parsed, columns, roles, settings.decimal))
 
-    source = table_source(label, parts, lambda kinds, keys: roles, listing)
+    source = table_source(label, parts, lambda _: roles, listing)
     source.keep_alive = staging
-    source.identity = [source.identity, settings.decimal, settings.header, settings.delimiter]
-    dialects = [file.dialect for file in parsed.values()]
-    if not all(dialect.has_header for dialect in dialects):
+    options = [settings.decimal, settings.header, settings.delimiter]
+    source.identity = [source.identity, *options, *{settings.encoding} - {"utf-8"}]
+    if not all(file.head.has_names for file in parsed.values()):
         source.notes.append("The first row holds numbers, so it is data. If not, pass --header.")
-    if titles := max(dialect.titles for dialect in dialects):
+    if titles := max(file.head.titles for file in parsed.values()):
         source.notes.append(f"Passed over {counted(titles, 'line')} above the table.")
-    if blank := [name for name in roles.carried if kinds.get(name) == pa.null()]:
+    if blank := [name for name in roles.carried if columns.types[name] == pa.null()]:
         source.notes.append(f"No values, so left out of the features: {listed(blank)}.")
     return source
 
@@ -63,26 +88,18 @@ def open_csv(listing: Listing, settings: ReadSettings, expected: Features | None
 def _parts(
     listing: Listing,
     parsed: dict[Entry, ParsedFile],
+    columns: _Columns,
     roles: Roles,
-    types: dict[str, pa.DataType],
-    settings: ReadSettings,
+    given: str | None,
 ) -> Iterator[StagedPart]:
-    features = set(roles.features)
-    evidence = {
-        e: {n: c for n, c in file.evidence.items() if n in features} for e, file in parsed.items()
-    }
-    everywhere = numbers.evident_mark(
-        [c for columns in evidence.values() for c in columns.values()]
-    )
-    schemas: dict[tuple[str, ...], pa.Schema] = {}
+    types, features = columns.stored_types(roles), set(roles.features)
+    everywhere = numbers.evident_mark([c for name in features for c in columns.evidence[name]])
     for entry, file in parsed.items():
-        decimal = settings.decimal or numbers.evident_mark(evidence[entry].values()) or everywhere
-        decimal = decimal or numbers.assumed_mark(
-            evidence[entry], file.dialect.delimiter, file.label
-        )
-        fields = parquet_part(_stage(file, types, features, decimal))
-        schema = fields["schema"].remove(fields["schema"].get_field_index(LINE))
-        fields["schema"] = schemas.setdefault(tuple(schema.names), schema)
+        evidence = {name: column for name, column in file.evidence.items() if name in features}
+        decimal = given or numbers.evident_mark(evidence.values()) or everywhere
+        decimal = decimal or numbers.assumed_mark(evidence, file.delimiter, file.label)
+        fields = staged_part(_stage(file, types, evidence, decimal))
+        fields["schema"] = fields["schema"].remove(fields["schema"].get_field_index(LINE))
         partition, keys = listing.partition(entry)
         stamp = f"{entry.stamp}:{decimal}"
         yield StagedPart(
@@ -90,23 +107,11 @@ def _parts(
         )
 
 
-def _types(roles: Roles, evidence: dict[str, list[numbers.Evidence]]) -> dict[str, pa.DataType]:
-    carried = {
-        name: numbers.carried_type(evidence[name], identifies=is_identifier(name))
-        for name in roles.carried
-        if name in evidence
-    }
-    return carried | {
-        name: pa.int64() if all(column.whole for column in evidence[name]) else pa.float64()
-        for name in roles.features
-    }
-
-
 def _stage(
-    file: ParsedFile, types: dict[str, pa.DataType], features: set[str], decimal: str
-) -> ParquetFile:
+    file: ParsedFile, types: dict[str, pa.DataType], features: Collection[str], decimal: str
+) -> LocalLocation:
     types = {name: types[name] for name in file.evidence if name in types} | {LINE: pa.int64()}
-    path = file.cells.with_suffix(".parquet")
+    path, schema, totals = file.cells.with_suffix(".parquet"), pa.schema(types.items()), Totals()
 
     def typed(batch: pa.RecordBatch, name: str) -> pa.Array:
         if name not in features:
@@ -116,13 +121,14 @@ def _stage(
     def place(batch: pa.RecordBatch, name: str, row: int) -> str:
         return f"Line {batch[LINE][row]} of {file.label}, column {name!r},"
 
-    schema = pa.schema(types.items())
-    with pq.ParquetWriter(path, schema, use_dictionary=False, write_statistics=False) as out:
-        for batch in file.batches():
-            if len(batch):
-                out.write_batch(pa.record_batch([typed(batch, name) for name in types], schema))
+    with (
+        pq.ParquetWriter(path, schema, use_dictionary=False, write_statistics=False) as out,
+        pa.OSFile(str(file.cells)) as stream,
+    ):
+        for cells in pa.ipc.open_stream(stream):
+            out.write_batch(batch := pa.record_batch([typed(cells, n) for n in types], schema))
+            totals.add([batch[name] for name in features], batch[LINE])
+    if (line := totals.find()) is not None:
+        raise InputError(f"Line {line} of {file.label} holds the totals of the others. Delete it.")
     file.cells.unlink()
-    staged = LocalLocation(str(path), f"{path} (staged from {file.label}; TMPDIR sets where)")
-    entry = staged.entry()
-    assert entry is not None
-    return ParquetFile(staged, entry)
+    return LocalLocation(str(path), f"{path} (staged from {file.label}; TMPDIR sets where)")

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpca.errors import InputError
+from dpca.sources.vectors import looks_like_vector
 
 _MISSING = (
     *("", "-", "--", "?", ".", "\N{EN DASH}", "\N{EM DASH}", "\\n", "na", "n/a", "n.a.", "<na>"),
@@ -18,6 +19,7 @@ _MISSING = (
 )
 _SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _MINUS = "\N{MINUS SIGN}"
+_OTHER = {".": ",", ",": "."}
 _SIGN = f"[-+{_MINUS}]?"
 _EXPONENT = "([eE][-+]?[0-9]+)?"
 _GROUPS = "[1-9][0-9]{0,2}([%s][0-9]{2,3})*[%s][0-9]{3}"
@@ -27,7 +29,7 @@ _PADDED = "^[-+]?0[0-9]"
 
 
 def _number(decimal: str) -> str:
-    marks = _SPACES + {".": ",", ",": "."}[decimal]
+    marks = _SPACES + _OTHER[decimal]
     whole = f"([0-9]+|{_GROUPS % (marks, marks)})"
     return f"{_SIGN}({whole}([{decimal}][0-9]*)?|[{decimal}][0-9]+){_EXPONENT}"
 
@@ -36,6 +38,7 @@ _NUMBER = {decimal: f"^({_number(decimal)}|{_SIGN}(?i:inf|infinity))$" for decim
 # Also what was plainly meant as a number: 12%, $5, (3.5), <0.1.
 _UNIT = "[-$€£¥%<>~() \N{NO-BREAK SPACE}]*"
 _NUMBER_LIKE = f"^{_UNIT}({_number('.')}|{_number(',')}){_UNIT}$"
+_BARE = f"{_NUMBER['.']}|{_NUMBER[',']}"
 
 
 def is_missing(cell: str) -> bool:
@@ -43,7 +46,7 @@ def is_missing(cell: str) -> bool:
 
 
 def looks_numeric(cell: str) -> bool:
-    return re.match(_NUMBER_LIKE, cell) is not None
+    return re.match(_NUMBER_LIKE, cell) is not None or looks_like_vector(cell)
 
 
 def _present(cells: pa.Array) -> pa.Array:
@@ -52,8 +55,8 @@ def _present(cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(pc.utf8_lower(trimmed), pa.array(_MISSING)), None, trimmed)
 
 
-def _count(mask: pa.Array) -> int:
-    return int(pc.sum(mask).as_py() or 0)
+def _matching(cells: pa.Array, pattern: str) -> int:
+    return int(pc.match_substring_regex(cells, pattern).true_count)
 
 
 def _cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
@@ -67,6 +70,8 @@ def _cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
 class Evidence:
     """What the cells of one column of one file have looked like."""
 
+    head: pa.Array = None
+    """Its first values."""
     filled: int = 0
     numeric: int = 0
     plain: bool = True
@@ -80,37 +85,29 @@ class Evidence:
     """A cell such as 1,234, which depends on the decimal mark."""
 
     def add(self, cells: pa.Array) -> None:
-        if _cast(cells, pa.float64()) is None:
-            self.plain, cells = False, _present(cells)
-            self.numeric += _count(pc.match_substring_regex(cells, _NUMBER_LIKE))
-            self._weigh_marks(cells)
-        else:
+        if is_plain := _cast(cells, pa.float64()) is not None:
             self.numeric += len(cells) - cells.null_count
-            if not self.dots:
-                self._weigh_marks(cells)
-            else:
-                self.dots += _count(pc.match_substring(cells, "."))
+        else:
+            self.plain, cells = False, _present(cells)
+            self.numeric += _matching(cells, _BARE)
+        if is_plain and self.dots:
+            self.dots += pc.match_substring(cells, ".").true_count
+        else:
+            self._weigh_marks(cells)
+        self.head = self.head if self.filled else pa.concat_arrays([cells.drop_null()[:256]])
         self.filled += len(cells) - cells.null_count
-        self.padded = (
-            self.padded
-            or bool(_count(pc.starts_with(cells, "00")))
-            or (not self.dots and bool(_count(pc.match_substring_regex(cells, _PADDED))))
-        )
-        self.whole = (
-            self.whole
-            and _cast(cells, pa.int64()) is not None
-            and not _count(pc.invert(pc.match_substring_regex(cells, _WHOLE)))
-        )
+        zeros = pc.starts_with(cells, "00").true_count if self.dots else _matching(cells, _PADDED)
+        self.padded |= zeros > 0
+        is_whole = self.whole and _cast(cells, pa.int64()) is not None
+        self.whole = is_whole and _matching(cells, _WHOLE) == len(cells) - cells.null_count
 
     def _weigh_marks(self, cells: pa.Array) -> None:
         cells = cells.filter(pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ",")))
         dot, comma = (pc.match_substring_regex(cells, _NUMBER[mark]) for mark in ".,")
-        self.dots += _count(pc.and_not(dot, comma))
-        self.commas += _count(pc.and_not(comma, dot))
-        if self.unclear is None and len(
-            both := cells.filter(pc.match_substring_regex(cells, _EITHER_WAY))
-        ):
-            self.unclear = both[0].as_py()
+        self.dots += pc.and_not(dot, comma).true_count
+        self.commas += pc.and_not(comma, dot).true_count
+        unclear = cells.filter(pc.match_substring_regex(cells, _EITHER_WAY))[:1].to_pylist()
+        self.unclear = self.unclear or next(iter(unclear), None)
 
 
 def apparent_type(evidence: list[Evidence]) -> pa.DataType:
@@ -148,17 +145,17 @@ def assumed_mark(evidence: dict[str, Evidence], delimiter: str, label: str) -> s
 def parse_numbers(
     cells: pa.Array, kind: pa.DataType, decimal: str, place: Callable[[int], str]
 ) -> pa.Array:
-    """`cells` as numbers of `kind`, or an error at the first that is neither that nor missing."""
+    """`cells` as `kind`, or an error at the first that is neither a number nor missing."""
+    if kind == pa.string():
+        return _present(cells)
     if decimal == "." and (numbers := _cast(cells, kind)) is not None:
         return numbers
     cells = _present(cells)
     if (odd := pc.index(pc.match_substring_regex(cells, _NUMBER[decimal]), False).as_py()) >= 0:
         raise InputError(
             f"{place(odd)} holds {cells[odd].as_py()[:80]!r}, which is not a number with "
-            f"{decimal!r} as its decimal mark. Correct or empty the cell, or carry the column "
-            "beside the scores with --keep."
+            f"{decimal!r} as its decimal mark. Correct or empty the cell, delete the line if it is "
+            "not data, or name the column in --exclude."
         )
-    cells = pc.replace_substring_regex(
-        cells, f"^[+]|[{_SPACES}{'.' if decimal == ',' else ','}]", ""
-    )
+    cells = pc.replace_substring_regex(cells, f"^[+]|[{_SPACES}{_OTHER[decimal]}]", "")
     return pc.replace_substring(pc.replace_substring(cells, ",", "."), _MINUS, "-").cast(kind)

@@ -6,12 +6,14 @@ for the fill value, does not name a damaged one, and allocates afresh for each.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from dpca.errors import InputError
 from dpca.settings import ReadSettings
 from dpca.sources.arrays import ArraySource, array_source
-from dpca.sources.memory import DaskArray
+from dpca.sources.features import Expected
+from dpca.sources.stored import Stored
 from dpca.sources.variables import choose_variable
 from dpca.sources.zarr.array import ZarrArray, read_metadata
 from dpca.storage import Location, locate
@@ -20,7 +22,7 @@ _DEEPEST_GROUP = 8
 
 
 def open_zarr(
-    location: Location, settings: ReadSettings, rows: int | None = None
+    location: Location, settings: ReadSettings, expected: Expected | None, rows: int | None = None
 ) -> ArraySource | None:
     """The array or group at `location`, or None if there is neither.
 
@@ -31,22 +33,33 @@ def open_zarr(
     if "shape" in metadata:
         if settings.variable is not None:
             raise InputError(f"{location} is an array, not a group. Leave out --variable.")
-        return array_source(ZarrArray(location, metadata, settings.absent_chunks), settings)
+        array = ZarrArray(location, metadata, settings.absent_chunks)
+        return array_source(array, settings, expected)
 
     arrays = _members(location, settings, depth=0)
-    coordinates = str(metadata["attributes"].get("coordinates", "")).split()
-    name = choose_variable(arrays, coordinates, settings.variable, str(location))
-    array, folder = arrays.pop(name), name.rpartition("/")[0]
+    name, beside = _choose(arrays, metadata["attributes"], settings, expected, str(location))
+    array = arrays.pop(name)
     if rows is not None:
         for member in (array, *arrays.values()):
             if member.dims and array.dims and member.dims[0] == array.dims[0]:
                 member.shape = (rows, *member.shape[1:])
-    neighbours = {
-        path.rpartition("/")[2]: other.as_coordinate()
-        for path, other in arrays.items()
-        if path.rpartition("/")[0] == folder
-    }
-    return array_source(array, settings, neighbours, location)
+    neighbours = {name: arrays[path].as_coordinate() for name, path in beside.items()}
+    return array_source(array, settings, expected, neighbours, location)
+
+
+def _choose(
+    arrays: Mapping[str, Stored],
+    attributes: Mapping[str, Any],
+    settings: ReadSettings,
+    expected: Expected | None,
+    label: str,
+) -> tuple[str, dict[str, str]]:
+    """The path of the features in a group, and by name the paths of their neighbours."""
+    coordinates = str(attributes.get("coordinates", "")).split()
+    chosen = choose_variable(arrays, coordinates, settings.variable, expected, label)
+    folder = chosen.rpartition("/")[0]
+    paths = (path for path in arrays if path != chosen and path.rpartition("/")[0] == folder)
+    return chosen, {path.rpartition("/")[2]: path for path in paths}
 
 
 def _members(group: Location, settings: ReadSettings, depth: int) -> dict[str, ZarrArray]:
@@ -67,25 +80,29 @@ def _members(group: Location, settings: ReadSettings, depth: int) -> dict[str, Z
     return arrays
 
 
-def open_zarr_object(node: Any, settings: ReadSettings) -> ArraySource | None:
+def open_zarr_object(
+    node: Any, settings: ReadSettings, expected: Expected | None
+) -> ArraySource | None:
     """An array or a group that the caller opened with Zarr."""
     from zarr.storage import FsspecStore, LocalStore
 
+    from dpca.sources.zarr.objects import ZarrObject
+
     store = node.store
     if isinstance(store, LocalStore):
-        return open_zarr(locate(store.root / node.path), settings)
+        return open_zarr(locate(store.root / node.path), settings, expected)
     if isinstance(store, FsspecStore):
         fs = getattr(store.fs, "sync_fs", store.fs)
         options = {key: value for key, value in fs.storage_options.items() if key != "asynchronous"}
         url = fs.unstrip_protocol(f"{store.path}/{node.path}")
-        return open_zarr(locate(url, options), settings)
-    if not hasattr(node, "shape"):
-        raise InputError(f"A group in a {type(store).__name__} is not supported. Pass its array.")
-    if node.nchunks_initialized < node.nchunks and settings.absent_chunks != "fill":
-        raise InputError(
-            f"The Zarr array holds {node.nchunks_initialized:,} of its {node.nchunks:,} chunks. "
-            'If the others hold only the fill value, pass absent_chunks="fill".'
-        )
-    import dask.array as da
-
-    return array_source(DaskArray(da.from_zarr(node), "the Zarr array"), settings)
+        return open_zarr(locate(url, options), settings, expected)
+    if hasattr(node, "shape"):
+        array = ZarrObject(node, "the Zarr array")
+        return array_source(array.complete(settings.absent_chunks), settings, expected)
+    members = sorted(node.members(max_depth=_DEEPEST_GROUP))
+    arrays = {p: ZarrObject(m, f"Zarr array {p!r}") for p, m in members if hasattr(m, "shape")}
+    name, beside = _choose(arrays, node.attrs, settings, expected, "the Zarr group")
+    neighbours = {n: arrays[path].complete(settings.absent_chunks) for n, path in beside.items()}
+    return array_source(
+        arrays[name].complete(settings.absent_chunks), settings, expected, neighbours
+    )

@@ -16,7 +16,8 @@ import numpy as np
 from dpca.errors import InputError
 from dpca.linalg import Array
 from dpca.sources.base import digest, wide_float
-from dpca.sources.stored import Packing, Stored
+from dpca.sources.cf import Packing
+from dpca.sources.stored import Stored
 from dpca.sources.zarr.chunks import ChunkFiles, Index, ShardFiles
 from dpca.sources.zarr.codecs import DirectDecoder, decoder, zarr_array
 from dpca.storage import Bytes, Location, Scratch
@@ -58,14 +59,9 @@ class ZarrArray(Stored):
         self.shape, self.dtype, self.chunks = parsed.shape, parsed.dtype, parsed.chunks
         self._stored_chunks = parsed.shards or parsed.chunks
         self._fill = np.zeros((), self.dtype) if parsed.fill_value is None else parsed.fill_value
-        dims = metadata.get("dimension_names") or metadata["attributes"].get("_ARRAY_DIMENSIONS")
-        self.dims = tuple(dims) if dims and all(dims) and len(dims) == len(self.shape) else None
-        self.attributes = _cf_attributes(metadata, parsed)
-        packing = Packing.of(self.attributes)
-        # Where the fill value itself means missing, an absent chunk is just missing values.
-        self._fill_is_missing = self._fill != self._fill or (
-            packing is not None and self._fill in np.array(packing.missing).astype(self.dtype)
-        )
+        self.dims, self.attributes = dimensions(metadata), cf_attributes(metadata, parsed)
+        packing = Packing.of(self.attributes, self.dtype)
+        self._fill_is_missing = fill_is_missing(self._fill, packing)
         self.restageable = self._absent != "drop"  # a copy would forget which rows were absent
         self.may_gain_nan = self._absent == "drop" and self.dtype.kind != "f"
 
@@ -92,7 +88,7 @@ class ZarrArray(Stored):
         self._decoder = decoder(metadata, codecs, self.chunks, parsed)
         fixed = {k: v for k, v in metadata.items() if k not in ("shape", "attributes")}
         meaning = {key: self.attributes.get(key) for key in ("units", "calendar")}
-        self.identity = digest(fixed, repr(packing), meaning).hex()
+        self.identity = digest(fixed, packing.identity if packing else "None", meaning).hex()
 
     def reopened(self) -> Stored:
         if (metadata := read_metadata(self.location)) is None:
@@ -248,7 +244,18 @@ def _overlap(
     return tuple(in_box), tuple(in_chunk)
 
 
-def _cf_attributes(metadata: Mapping[str, Any], parsed: Any) -> dict[str, Any]:
+def dimensions(metadata: Mapping[str, Any]) -> tuple[str, ...] | None:
+    dims = metadata.get("dimension_names") or metadata["attributes"].get("_ARRAY_DIMENSIONS")
+    return tuple(dims) if dims and all(dims) and len(dims) == len(metadata["shape"]) else None
+
+
+def fill_is_missing(fill: Any, packing: Packing | None) -> bool:
+    """If so, an absent chunk is just missing values."""
+    value = fill if packing is None else packing.decode(np.array([fill], packing.stored))[0]
+    return bool(value != value)
+
+
+def cf_attributes(metadata: Mapping[str, Any], parsed: Any) -> dict[str, Any]:
     """The attributes, with `_FillValue` where and as the CF conventions have it."""
     attributes = dict(metadata["attributes"])
     by_xarray = attributes.pop("_ARRAY_DIMENSIONS", None) is not None

@@ -1,0 +1,109 @@
+"""Arrow's types as PCA sees them, and its arrays as NumPy's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dpca.linalg import Array
+
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
+
+
+def plain(kind: pa.DataType) -> pa.DataType:
+    return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(plain(kind), _LISTS)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else plain(kind)
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else plain(kind)
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def is_spark_vector(kind: pa.DataType) -> bool:
+    names = {field.name for field in kind} if pa.types.is_struct(kind) else None
+    return names == {"type", "size", "indices", "values"} and is_list(kind["values"].type)
+
+
+def item_type(kind: pa.DataType) -> pa.DataType:
+    """Of the values in a vector, however deeply it is nested."""
+    if is_spark_vector(kind):
+        return pa.float64()
+    return item_type(plain(kind).value_type) if is_list(kind) else kind
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+    return any(check(item_type(kind)) for check in checks)
+
+
+def can_be_feature(kind: pa.DataType) -> bool:
+    return is_numeric(kind) or item_type(kind) in (pa.bool_(), pa.null())
+
+
+def holds_numbers(kind: pa.DataType) -> bool:
+    """Anywhere inside it: in a struct, a map or the levels of a category."""
+    inner = [plain(kind).field(index).type for index in range(plain(kind).num_fields)]
+    inner += [kind.value_type] if pa.types.is_dictionary(kind) else []
+    return is_numeric(kind) or any(map(holds_numbers, inner))
+
+
+def stored_index(schema: pa.Schema) -> list[str]:
+    described = schema.pandas_metadata or {}
+    return [name for name in described.get("index_columns", []) if isinstance(name, str)]
+
+
+def numpy_type(kind: pa.DataType) -> np.dtype[Any]:
+    item = item_type(kind)
+    if pa.types.is_decimal(item) or is_text(item):
+        return np.dtype(np.float64)
+    return np.dtype(bool if pa.types.is_null(item) else item.to_pandas_dtype())
+
+
+def unwrapped(column: pa.Array) -> pa.Array:
+    return column.storage if isinstance(column, pa.ExtensionArray) else column
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    return unwrapped(column).cast(pa.large_string())
+
+
+def is_valid(column: pa.Array) -> Array:
+    return to_numpy(column.is_valid()).view(bool)
+
+
+def to_numpy(items: pa.Array) -> Array:
+    """The values without a copy, and zero under nulls. (Arrow's own would import pandas.)"""
+    if pa.types.is_decimal(items.type):  # the direct cast is not correctly rounded
+        items = items.cast(pa.string()).cast(pa.float64())
+    elif pa.types.is_boolean(items.type) or pa.types.is_null(items.type):
+        items = items.cast(pa.uint8())
+    if items.null_count and pa.types.is_integer(items.type):
+        items = items.fill_null(0)
+    dtype = numpy_type(items.type)
+    return np.frombuffer(
+        items.buffers()[1] or b"", dtype, len(items), items.offset * dtype.itemsize
+    )
+
+
+def from_numpy(values: Array) -> pa.Array:
+    """Numbers without a copy, and likewise without pandas."""
+    values = np.ascontiguousarray(values).reshape(-1)
+    kind = pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])

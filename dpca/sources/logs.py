@@ -1,0 +1,109 @@
+"""Tables whose log says which files count. Their folders also hold rows that are not theirs."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from dpca.errors import InputError
+from dpca.storage import Location
+
+_ICEBERG = r"(version-hint\.text|(v\d+|\d+-[\w-]+)(\.gz)?\.metadata\.json(\.gz)?)"
+_LOGS = {
+    "_delta_log": ("a Delta table", ".*"),
+    ".hoodie": ("a Hudi table", ".*"),
+    "metadata": ("an Iceberg table", _ICEBERG),
+    "snapshot": ("a Paimon table", r"snapshot-\d+"),
+    "_spark_metadata": ("the sink of a Spark stream", ".*"),
+}
+"""By the log's folder: what it shows, and the files that must be in it."""
+_NAMED_BY_A_LOG = {
+    r"(^|/)ducklake-[\da-f-]{36}": "DuckLake",
+    r"(^|/)(base|delta|delete_delta)_\d{7}[^/]*/": "Hive",
+}
+
+
+def refuse_logs(
+    source: Location,
+    root: Location,
+    files: Collection[str],
+    seen: Collection[str] | None,
+    parquet: bool,
+) -> None:
+    """Fail if any of `files` lies under a log. `seen` is what was listed below `root`, if any."""
+    logs = _LOGS if parquet else {"_spark_metadata": _LOGS["_spark_metadata"]}
+    folders = {folder for name in files for folder in _ancestors(name)}
+    if seen is None:
+        seen = {posixpath.join(f, e.name) for f in folders for e in (root / f).children()}
+    below = (root / n for n in seen if (at := posixpath.split(n))[1] in logs and at[0] in folders)
+    above = [folder / log for folder in _above(root, files) for log in logs]
+    with ThreadPoolExecutor(16 if root.is_remote else 1) as pool:
+        log = next(filter(None, pool.map(_if_log, [*below, *above])), None)
+    if log is not None:
+        raise _refusal(source, f"{logs[log.name][0]}, whose log is {log}")
+    for pattern, system in _NAMED_BY_A_LOG.items():
+        if parquet and any(re.search(pattern, f"{root.name}/{name}") for name in files):
+            raise _refusal(source, f"a transactional {system} table")
+    _refuse_uncommitted(source, root, files, seen)
+
+
+def _refusal(source: Location, table: str) -> InputError:
+    return InputError(
+        f"{source} takes in files of {table}. dpca does not read that log, and without it would "
+        "count rows that were deleted or never committed. Export the current rows as Parquet, and "
+        "reduce those."
+    )
+
+
+def _ancestors(name: str) -> Iterator[str]:
+    while name:
+        yield (name := posixpath.dirname(name))
+
+
+def _above(root: Location, files: Collection[str]) -> list[Location]:
+    """`root` and the folders that hold it, or that hold what links below it lead to."""
+    if root.path.startswith(("http://", "https://")):  # a web site has no folders to look into
+        return []
+    starts = [root] if root.is_remote else [root, *(root / name for name in files)]
+    found: dict[str, Location] = {}
+    for place in starts:
+        folder = place if place.is_remote else type(place)(*[place.canonical] * 2)
+        if place is not root and folder.path.startswith(f"{next(iter(found))}/"):
+            continue
+        while folder.path and folder.path not in found:
+            found[folder.path], folder = folder, folder.parent
+    return list(found.values())
+
+
+def _if_log(folder: Location) -> Location | None:
+    with suppress(InputError):  # what is above the source may be closed to its reader
+        pattern = _LOGS[folder.name][1]
+        if any(re.fullmatch(pattern, entry.name) for entry in folder.children()):
+            return folder
+    return None
+
+
+def _refuse_uncommitted(
+    source: Location, root: Location, files: Collection[str], seen: Collection[str]
+) -> None:
+    """Databricks marks each write, and leaves the files that it replaced until a vacuum."""
+    folders, files = set(map(posixpath.dirname, files)), set(files)
+    for name in seen:
+        folder, marker = posixpath.split(name)
+        if folder not in folders or not marker.startswith(("_started_", "_committed_")):
+            continue
+        if marker.startswith("_started_"):
+            job = marker.removeprefix("_started_")
+            is_dead = posixpath.join(folder, f"_committed_{job}") not in seen
+        else:
+            record = (root / name).read() or b""
+            removed = re.findall(rb'"([^"]+)"', record.partition(b'"removed"')[2].split(b"]")[0])
+            is_dead = any(posixpath.join(folder, file.decode()) in files for file in removed)
+        if is_dead:
+            raise InputError(
+                f"By Databricks' log, {root / name}, {source} holds files that were replaced or "
+                "never committed. Let the job that writes it finish, and VACUUM the folder."
+            )
