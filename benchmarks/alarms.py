@@ -33,7 +33,7 @@ CHANGES = {
 
 
 def is_flagged(model, batch):
-    counts = drift.count(model, batch)
+    counts = drift.measured(model, batch, were_fitted=False).counts(model.profile_cuts)
     zeros = np.zeros(model.n_features)  # the verdict rests on the counts alone
     sums = drift.Sums(len(batch), zeros, len(batch), np.zeros(model.n_components), zeros, zeros)
     return drift.judge(model, sums, counts, counts)["drifted"]

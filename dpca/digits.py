@@ -25,7 +25,7 @@ def demo(dest: Address = "dpca-demo", **options: Any) -> Result:
     if folder.is_remote or ((entry := folder.entry()) and not entry.is_folder):
         raise InputError(f"The demo needs a folder on this machine, and {folder} is not one.")
     names = {child.name for child in folder.children()}
-    if others := sorted(names - _OWN):
+    if others := sorted(name for name in names - _OWN if not name.startswith("._")):
         raise InputError(
             f"{folder} holds other files: {listed(others, 5)}. Give a new or empty folder."
         )

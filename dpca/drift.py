@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dpca.errors import listed
-from dpca.linalg import Array, Counts, chance_distance, quantile_cuts
+from dpca.linalg import Array, Counts, Marginals, chance_distance
 from dpca.model import Model
 
 FALSE_ALARMS = 0.004
@@ -17,21 +17,41 @@ SMALLEST_DRIFT = 0.15
 """The least distance that counts, however many rows show it."""
 _MOST_RESPONSIBLE = 5
 _NEGLIGIBLE = 1e-12
+_FEWEST_MIXED = 8
 
 
-def profiled(model: Model, sample: Array) -> Model:
-    """`model`, with the profile of `sample`, drawn from the rows that it was fitted on."""
-    measures = _measures(model, sample, optimism=0)
-    cuts = quantile_cuts(measures)
-    counts = Counts.of(measures, cuts)
+def profiled(model: Model, sample: Marginals | None) -> Model:
+    """`model`, with the profile of a sample of the rows that it was fitted on."""
+    if sample is None:
+        return model
+    counts = sample.counts(cuts := sample.quantiles())
     return replace(model, profile_cuts=cuts, profile_below=counts.below, profile_rows=counts.rows)
 
 
-def count(model: Model, sample: Array) -> Counts | None:
-    """Where the rows of `sample` fall in the model's profile, if there are any."""
-    if not len(sample):
+def measured(model: Model, rows: Array, *, were_fitted: bool) -> Marginals | None:
+    if not len(rows):
         return None
-    return Counts.of(_measures(model, sample, _optimism(model)), model.profile_cuts)
+    return Marginals.of(_measures(model, rows, 0 if were_fitted else _optimism(model)))
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Measures a `share` of the rows. What it keeps may be saved, since no row is left in it."""
+
+    share: float
+    were_fitted: bool
+
+    def of(self, model: Model, values: Array, complete: Array, seed: int) -> Marginals | None:
+        random = np.random.default_rng(seed)
+        if not (count := random.binomial(len(complete), min(self.share, 1))):
+            return None
+        # Sorting would not take one row apart, so each column draws its own from several.
+        picks = random.choice(complete, min(max(count, _FEWEST_MIXED), len(complete)), False)
+        sample = measured(model, values[picks], were_fitted=self.were_fitted)
+        assert sample is not None
+        if count == len(picks):
+            return sample
+        return Marginals.of(random.permuted(sample.values, axis=1)[:, :count].T)
 
 
 def _measures(model: Model, sample: Array, optimism: float) -> Array:

@@ -8,22 +8,21 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, validate_data
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dpca.linalg import Array
 from dpca.model import Model
 from dpca.model.sklearn import fitted_attributes
 from dpca.planner import Needs
 from dpca.settings import FitSettings
-from dpca.sources import Features, Source, open_source
+from dpca.sources import Expected, Features, Source, is_table, open_source
 from dpca.stages.fitting import fit_further
 from dpca.stages.session import Session, reading
-from dpca.store.reading import lazy_rows
 
 
 class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """Exact PCA of NumPy, pandas, Dask or Zarr input, in memory or out of core.
+    """Exact PCA of any source that dpca reads, in memory or out of core.
 
     `n_components` is a count, a fraction of the variance to retain, or None for all. The other
     parameters are dpca's settings. The fitted attributes are those of scikit-learn's PCA, with
@@ -39,6 +38,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         ddof: int = 1,
         solver: str = "auto",
         missing: str = "error",
+        max_loss: float = 0.5,
         memory: int | str | None = None,
         workers: int | None = None,
         scheduler: str | None = None,
@@ -49,6 +49,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.ddof = ddof
         self.solver = solver
         self.missing = missing
+        self.max_loss = max_loss
         self.memory = memory
         self.workers = workers
         self.scheduler = scheduler
@@ -68,20 +69,21 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         before = getattr(self, "_statistics", None)
         with self._reading(X, reset=before is None, least=1) as session:
             settings = self._settings(session.source.rows + (before.rows if before else 0))
-            self._statistics, model = fit_further(
-                session.context, settings, before, getattr(self, "model_", None)
-            )
+            self._statistics, model = fit_further(session.context, settings, before)
         self.n_samples_seen_ = self._statistics.summary.count
         return self if model is None else self._adopt(model)
 
     def transform(self, X: Any) -> Any:
-        """The scores: a lazy Dask array for a Dask array, a Zarr array or a path."""
+        """The scores: a lazy Dask array for a Dask collection, a Zarr array or a path."""
         check_is_fitted(self)
-        if not _is_out_of_core(X):
-            X = self._validated(X, reset=False, least=1)
-        elif not hasattr(X, "numblocks"):
-            X = lazy_rows(open_source(X, FitSettings(), self.model_.features))
-        return self.model_.transform(X, missing=self.missing)
+        model = self.model_
+        if _is_plain(X):
+            return model.transform(self._validated(X, reset=False, least=1), missing=self.missing)
+        options = {} if model.feature_names else _every_column(X)
+        if isinstance(X, str | os.PathLike) or hasattr(X, "store_path"):
+            source = open_source(X, FitSettings(), Expected(model.features))
+            return model.lazy_scores(source, self.missing)
+        return model.transform(X, missing=self.missing, **options)
 
     def inverse_transform(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -89,24 +91,29 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         check_is_fitted(self)
-        _check_feature_names_in(self, input_features, generate_names=False)
+        OneToOneFeatureMixin.get_feature_names_out(self, input_features)  # checks those names
         return np.array(self.model_.component_names, object)
 
     def _reading(self, X: Any, *, reset: bool, least: int) -> AbstractContextManager[Session]:
         settings = FitSettings.parse(self._options())
 
         def opening() -> Source:
-            if not _is_out_of_core(X):
+            if _is_plain(X):
                 source = open_source(self._validated(X, reset=reset, least=least), settings)
-                source.features = Features(source.features.shape, self._names())
+                if reset:
+                    self._features = Features(source.features.shape, self._names())
+                source.features = self._features
                 return source
-            expected = None if reset else Features((self.n_features_in_,), self._names())
-            source = open_source(X, settings, expected)
+            options = _every_column(X) if reset or not self._features.names else {}
+            expected = None if reset else Expected(self._features)
+            source = open_source(X, FitSettings.parse(self._options(), options), expected)
             if reset:
+                self._features = source.features
                 self.n_features_in_: int = len(source.features)
                 self.__dict__.pop("feature_names_in_", None)
                 if source.features.names:
                     self.feature_names_in_ = np.array(source.features.names, object)
+            source.features = self._features
             return source
 
         return reading(opening, settings)
@@ -148,6 +155,13 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         )
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the sample of rows from which `partial_fit` renews the drift profile."""
+        state = dict(super().__getstate__())
+        if "_statistics" in state:
+            state["_statistics"] = self._statistics.without_sample()
+        return state
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
@@ -162,5 +176,20 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self.model_.to_sklearn()
 
 
-def _is_out_of_core(X: Any) -> bool:
-    return isinstance(X, str | os.PathLike) or hasattr(X, "numblocks") or hasattr(X, "store_path")
+def _is_plain(X: Any) -> bool:
+    """Whether it is an array or a flat data frame in memory, which scikit-learn has rules for."""
+    if isinstance(X, str | os.PathLike) or hasattr(type(X), "__dask_graph__"):
+        return False  # xarray has that method too, in memory or not
+    if not is_table(X):
+        return not hasattr(X, "store_path")
+    if not hasattr(X, "iloc"):
+        return False
+    kinds = X.dtypes if X.ndim > 1 else [X.dtype]
+    return all(kind.kind in "biuf" or kind.name == "category" for kind in kinds)
+
+
+def _every_column(X: Any) -> dict[str, Any]:
+    """Of a data frame, as scikit-learn has it, but not its index."""
+    if not is_table(X):
+        return {}
+    return {"columns": list(map(str, X.columns)) if hasattr(X, "iloc") else "*"}

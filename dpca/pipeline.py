@@ -12,7 +12,7 @@ from dpca.model import Model, replaceable_model
 from dpca.monitor import monitor
 from dpca.planner import Needs
 from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformSettings
-from dpca.sources import open_source
+from dpca.sources import Expected, open_source
 from dpca.stages import reuse
 from dpca.stages.inputs import holds_scores, open_scores_or_rows
 from dpca.stages.job import Job, writing
@@ -25,7 +25,9 @@ from dpca.store.result import Result
 def reduce(data: Any, dest: Location, settings: Settings) -> Result:
     """Fit unless the last model still stands, project the rows that need it, and publish."""
     with (
-        reading(partial(open_source, data, settings), settings) as session,
+        reading(
+            lambda: open_source(data, settings, reuse.expected(dest, settings)), settings
+        ) as session,
         writing(session, dest, settings) as job,
     ):
         previous, facts = job.previous, {}
@@ -83,7 +85,7 @@ def fit(data: Any, file: Location | None, settings: FitSettings) -> Model:
 
 def transform(data: Any, dest: Location, model: Model, settings: TransformSettings) -> Result:
     """Project the rows that need it with a given model, and publish."""
-    opening = partial(open_source, data, settings, model.features)
+    opening = partial(open_source, data, settings, Expected(model.features))
     with reading(opening, settings) as session, writing(session, dest, settings) as job:
         return job.publish(job.project_with(model))
 

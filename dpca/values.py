@@ -13,14 +13,31 @@ from dpca.sources import Features
 LARGEST = 1e140
 """Squares of larger values can overflow when they are summed."""
 
+FEWEST_SAVED_ROWS = 4
+"""A summary of fewer would give them away."""
+
 Place = Callable[[int], str]
 
 
-def missing_value(place: str, features: Features, column: int) -> InputError:
+def missing_value(
+    place: str, features: Features, column: int, row: Array | None = None
+) -> InputError:
+    if row is not None and len(row) > 1 and np.isnan(row).all():
+        return InputError(
+            f"Every value is missing (NaN or empty) at {place}. Delete the row if it is not data, "
+            "or give such rows missing scores with --missing drop."
+        )
     return InputError(
         f"A value is missing (NaN or empty) at {place}, {features.describe(column)}. Leave such "
         "rows out with --missing drop, or fill the gaps with --missing mean."
     )
+
+
+def without_values(values: Array, used: Array) -> Array:
+    """The indices of the rows in which every feature of the mask `used` is missing."""
+    suspects = np.flatnonzero(np.isnan(values[:, used.argmax()]))
+    rows: Array = suspects[(np.isnan(values[suspects]) | ~used).all(axis=1)]
+    return rows
 
 
 def reject_extremes(

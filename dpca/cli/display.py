@@ -138,7 +138,8 @@ def _run(run: Mapping[str, Any]) -> None:
     if missing["values"] or missing["absent_chunks"]:
         fate = f"{counted(missing['rows_dropped'], 'row')} left out, with NaN scores"
         if run["settings"]["missing"] == "mean":
-            fate = "filled with the column means"
+            rest = f", but for {fate}" * bool(missing["rows_dropped"])
+            fate = f"filled with the column means{rest}"
         _say(
             f"Missing: {counted(missing['values'], 'value')}, "
             f"{counted(missing['absent_chunks'], 'absent chunk')}; {fate}."

@@ -32,6 +32,8 @@ class Work(Protocol[T]):
 
     def merge(self, first: T, second: T) -> T: ...
 
+    def may_be_saved(self, result: T) -> bool: ...
+
     def still_stands(self, saved: T) -> bool:
         """Whether a saved result may be used again."""
 
@@ -159,7 +161,7 @@ def _merge(shared: Shared[T], name: str | None, first: T, second: T) -> T:
 def _saving(shared: Shared[T], name: str | None, compute: Callable[..., T], *inputs: Any) -> T:
     with one_blas_thread():
         value = compute(*inputs)
-    if name is not None:
+    if name is not None and shared[0].may_be_saved(value):
         shared[1].save(name, value)
     return value
 

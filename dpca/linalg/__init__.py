@@ -3,7 +3,7 @@
 from dpca.linalg.factors import varimax
 from dpca.linalg.krylov import Estimate, Subspace
 from dpca.linalg.products import add_outer
-from dpca.linalg.profile import Counts, chance_distance, quantile_cuts
+from dpca.linalg.profile import Counts, Marginals, chance_distance
 from dpca.linalg.rows import Array, Mean, Rows
 from dpca.linalg.sample import Sample
 from dpca.linalg.single import AUDIT_EVERY, SingleMoments
@@ -27,6 +27,7 @@ __all__ = [
     "Counts",
     "Diagonal",
     "Estimate",
+    "Marginals",
     "Mean",
     "Moments",
     "Rows",
@@ -40,7 +41,6 @@ __all__ = [
     "chance_distance",
     "is_single",
     "orient",
-    "quantile_cuts",
     "reaching",
     "svd_rounding",
     "tolerance",

@@ -14,19 +14,36 @@ _MARGIN = np.float32(1e-4)
 
 
 @dataclass(frozen=True)
+class Marginals:
+    """The sorted values of each column of a sample, (columns, n). They no longer form rows."""
+
+    values: Array
+
+    @classmethod
+    def of(cls, rows: Array) -> Marginals:
+        return cls(np.sort(rows.T.astype(np.float32, order="C"), axis=1))
+
+    def merge(self, other: Marginals) -> Marginals:
+        return Marginals(np.sort(np.hstack([self.values, other.values]), axis=1))
+
+    def quantiles(self) -> Array:
+        """Evenly spaced order statistics, (columns, cuts)."""
+        places = (np.arange(_CUTS) + 0.5) * self.values.shape[1] / _CUTS
+        return self.values[:, places.astype(np.intp)]
+
+    def counts(self, cuts: Array) -> Counts:
+        """The values must be on a scale of about one."""
+        rows, sides = self.values.shape[1], np.hstack([cuts - _MARGIN, cuts + _MARGIN])
+        below = np.array([np.searchsorted(*pair) for pair in zip(self.values, sides, strict=True)])
+        return Counts(rows, below.astype(np.min_scalar_type(rows)))
+
+
+@dataclass(frozen=True)
 class Counts:
     """How many of `rows` rows lie below each side of each cut, (columns, 2 * cuts)."""
 
     rows: int
     below: Array
-
-    @classmethod
-    def of(cls, values: Array, cuts: Array) -> Counts:
-        """Count `values` (n, columns), which are on a scale of about one."""
-        sides = np.hstack([cuts - _MARGIN, cuts + _MARGIN])
-        ordered = np.sort(values.T.astype(np.float32, order="C"), axis=1)
-        below = np.array([np.searchsorted(*pair) for pair in zip(ordered, sides, strict=True)])
-        return cls(len(values), below.astype(np.min_scalar_type(len(values))))
 
     def merge(self, other: Counts) -> Counts:
         return Counts(self.rows + other.rows, self.below.astype(np.int64) + other.below)
@@ -36,12 +53,6 @@ class Counts:
         gap = self.below / self.rows - other.below / other.rows
         distance: Array = gap.max(axis=1, initial=0) - gap.min(axis=1, initial=0)
         return distance
-
-
-def quantile_cuts(values: Array) -> Array:
-    """Evenly spaced order statistics of each column of `values`, (columns, cuts)."""
-    places = ((np.arange(_CUTS) + 0.5) * len(values) / _CUTS).astype(np.intp)
-    return np.sort(values.T.astype(np.float32, order="C"), axis=1)[:, places]
 
 
 def chance_distance(first: int, second: int, probability: float) -> float:

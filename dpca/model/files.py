@@ -16,10 +16,10 @@ from dpca.linalg import Array
 from dpca.model.fitted import Model
 from dpca.storage import Location
 
-FORMAT = 1
+FORMAT = 2
 NPZ_ERRORS = (ValueError, KeyError, TypeError, OSError, EOFError, RuntimeError, zipfile.BadZipFile)
 """What NumPy raises for a file that is damaged, or is something else."""
-_OPTIONAL = ("feature_names", "feature_dims", "feature_coords")
+_OPTIONAL = ("feature_names", "feature_dims", "feature_coords", "feature_attributes")
 _TUPLES = ("feature_shape", "feature_names", "feature_dims")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,9 +14,17 @@ from dpca.errors import InputError, counted
 from dpca.linalg import Array, Counts, Rows, is_single, varimax
 from dpca.planner.plan import projection_tile_rows
 from dpca.settings import ReadSettings
-from dpca.sources import Batch, Features, Source, digest, open_source
+from dpca.sources import Batch, Expected, Features, Reader, Source, digest, is_table, open_source
+from dpca.sources.lazy import lazily, readers
 from dpca.storage import Address, Location, locate
-from dpca.values import LARGEST, Place, first_true, missing_value, reject_extremes
+from dpca.values import (
+    LARGEST,
+    Place,
+    first_true,
+    missing_value,
+    reject_extremes,
+    without_values,
+)
 
 
 def score_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
@@ -85,6 +92,7 @@ class Model:
     """Quantiles of a sample of the fitted rows, against which drift is judged."""
     profile_below: Array
     profile_rows: int
+    feature_attributes: str | None = None
 
     def __post_init__(self) -> None:
         for value in vars(self).values():
@@ -125,7 +133,11 @@ class Model:
     @property
     def features(self) -> Features:
         return Features(
-            self.feature_shape, self.feature_names, self.feature_dims, self.feature_coords
+            self.feature_shape,
+            self.feature_names,
+            self.feature_dims,
+            self.feature_coords,
+            self.feature_attributes,
         )
 
     @property
@@ -169,6 +181,8 @@ class Model:
         for centred in self.centred(values, origin, fill=missing == "mean"):
             span, start = slice(start, start + len(centred)), start + len(centred)
             rows = np.arange(span.start, span.stop)
+            if missing == "mean":  # with nothing to go by, there is nothing to fill in
+                centred[without_values(values[span], ~self.empty)] = np.nan
             with np.errstate(all="ignore"):
                 scores = centred @ weights
                 scores -= shift
@@ -185,7 +199,7 @@ class Model:
                     gaps[batch.dropped[span]] = False
                 if missing == "error" and gaps.any():
                     row, column = first_true(gaps)
-                    raise missing_value(where(row), self.features, column)
+                    raise missing_value(where(row), self.features, column, values[span][row])
                 rows, centred, squared = rows[complete], centred[complete], squared[complete]
                 squares = squared.sum(axis=0)
             yield Tile(rows, centred, offset, squared, squares)
@@ -196,40 +210,39 @@ class Model:
         return scores
 
     def transform(self, rows: Any, **options: Any) -> Any:
-        """The scores (n, k) of rows in memory: lazy for a Dask array, else a NumPy array.
+        """The scores (n, k) of any source: lazy for a Dask collection, else a NumPy array.
 
         Named features are matched by name. `options` are those of reading, such as `missing`.
         """
-        settings = ReadSettings.parse(options)
+        settings, expected = ReadSettings.parse(options), Expected(self.features)
         if _is_dask(rows) and not options.keys() - {"missing"}:
-            return _lazily(
-                partial(self.transform, **options), rows, self.n_components, score_dtype(rows.dtype)
-            )
+            open_source(np.zeros((1, *rows.shape[1:]), rows.dtype), settings, expected)
+            return _by_chunk(partial(self.transform, **options), rows, self.n_components)
         is_plain = isinstance(rows, np.ndarray | list | tuple)
         if is_plain and self.n_features > 1 and np.ndim(rows) == 1:
             return self.transform([rows], **options)[0]
         if is_plain and not len(rows):
             return np.zeros((0, self.n_components), score_dtype(np.asarray(rows).dtype))
-        return self._transform(open_source(rows, settings, self.features), settings.missing)
-
-    def _transform(self, source: Source, missing: str) -> Array:
+        source = open_source(rows, settings, expected)
+        if is_table(rows) and hasattr(rows, "npartitions"):
+            return self.lazy_scores(source, settings.missing)
         scores = np.empty((source.rows, self.n_components), score_dtype(source.dtype))
-        step = source.layout.chunk_rows * max(
-            1, 2**22 // self.n_features // source.layout.chunk_rows
-        )
-        for start, stop in itertools.pairwise([*range(0, source.rows, step), source.rows]):
-            reader = source.reader(start, stop, step)
+        for reader in readers(source):
             for batch in reader.batches(carry=False):
-                span = slice(batch.start, batch.start + len(batch.values))
-                scores[span] = self.scores_of(batch, missing, reader.place, scores.dtype)
+                out = scores[batch.start :][: len(batch.values)]
+                deque(self.project(batch, out, settings.missing, reader.place), maxlen=0)
         return scores
+
+    def lazy_scores(self, source: Source, missing: str) -> Any:
+        dtype = score_dtype(source.dtype)
+        return lazily(source, partial(_read_scores, self, missing, dtype), self.n_components, dtype)
 
     def inverse_transform(self, scores: Any) -> Any:
         """The rows (n, d) that `scores` (n, k) stand for, in the original units."""
         if _is_dask(scores):
-            return _lazily(
-                self.inverse_transform, scores, self.n_features, score_dtype(scores.dtype)
-            )
+            return _by_chunk(self.inverse_transform, scores, self.n_features)
+        if set(self.component_names) <= set(map(str, getattr(scores, "columns", ()))):
+            scores = scores[self.component_names]
         scores = np.asarray(scores)
         if scores.shape[-1:] != (self.n_components,) or scores.dtype.kind not in "biuf":
             raise InputError(
@@ -291,11 +304,18 @@ def _is_dask(values: Any) -> bool:
     return hasattr(values, "map_blocks") and hasattr(values, "numblocks")
 
 
-def _lazily(
-    function: Callable[[Array], Array], values: Any, width: int, dtype: np.dtype[Any]
-) -> Any:
-    rows = values.rechunk(dict.fromkeys(range(1, values.ndim), -1))
-    rows = rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
+def _read_scores(model: Model, missing: str, dtype: np.dtype[Any], reader: Reader) -> Array:
+    batches = reader.batches(carry=False)
+    return np.vstack([model.scores_of(batch, missing, reader.place, dtype) for batch in batches])
+
+
+def _by_chunk(function: Callable[[Array], Array], values: Any, width: int) -> Any:
+    """`function` of each chunk of whole rows, which keep their shape."""
+    rows = values[:, None] if values.ndim == 1 else values
+    rows = rows.rechunk(dict.fromkeys(range(1, rows.ndim), -1))
     return rows.map_blocks(
-        function, chunks=(rows.chunks[0], (width,)), meta=np.zeros((0, 0), dtype)
+        function,
+        chunks=(rows.chunks[0], (width,)),
+        drop_axis=range(2, rows.ndim),
+        meta=np.zeros((0, 0), score_dtype(values.dtype)),
     )

@@ -38,7 +38,7 @@ def explain(model: Model) -> dict[str, Any]:
                 "cumulative": so_far,
                 "leading": {
                     model.features.title(j): float(correlations[index, j])
-                    for j in _largest(np.abs(model.components[index]), _LEADING)
+                    for j in _largest(np.abs(correlations[index]), _LEADING)
                 },
             }
             for index, (share, so_far) in enumerate(shares)
@@ -59,7 +59,7 @@ def _largest(values: Array, count: int) -> list[int]:
 
 def telling_features(model: Model, count: int = _SHOWN_FEATURES) -> list[int]:
     """The features that matter most to the first components, some for each."""
-    leading = [_largest(np.abs(axis), count) for axis in model.components[:MOST_FACTORS]]
+    leading = [_largest(np.abs(axis), count) for axis in model.correlations[:MOST_FACTORS]]
     in_turn = (j for rank in zip(*leading, strict=True) for j in rank if not model.empty[j])
     return list(dict.fromkeys(in_turn))[:count]
 

@@ -43,7 +43,12 @@ class Context:
         return make_plan(self.source.layout, None, columns, self.settings, self.executor.machine())
 
     def no_sample(self, rows: int) -> Sample:
-        """Ready to sample among `rows` rows, of which few may be complete if any are dropped."""
+        """Ready to sample among `rows` rows, of which few may be complete if any are dropped.
+
+        Summaries that may be saved take no sample: the scoring pass of such a run does.
+        """
+        if self.shelf is not None:
+            return Sample.empty(0, 1)
         drops = "drop" in (self.settings.missing, self.settings.absent_chunks)
         return Sample.empty(sample_rows(len(self.source.features)), 1 if drops else max(rows, 1))
 

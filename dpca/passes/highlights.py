@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dpca.linalg import Array, Sample
-from dpca.sources import Batch
+from dpca.sources import Batch, Source
+from dpca.sources.names import is_identifier
 from dpca.store.packing import packable
 
 SAMPLED_ROWS = 2000
@@ -17,18 +20,30 @@ WORST_ROWS = 10
 SHOWN_SCORES = 3
 _SHOWN_COLUMNS = 10
 _SHOWN_CHARACTERS = 64
+_LONGEST_LABEL = 32
+_FIRST_CELL = 4
+_WITHHELD: list[None] = []
+"""Stands for every cell of a column that has turned out to be free text."""
 
 
-def shown_columns(schema: Any) -> list[str]:
-    """The carried columns that fit in a table cell, ids first."""
-    if schema is None:
+def shown_columns(source: Source) -> list[str]:
+    """The carried columns that fit in a table cell, ids first. Features are never shown."""
+    if source.carried is None:
         return []
     import pyarrow as pa
 
-    from dpca.sources.roles import is_identifier
+    features = set(source.features.names or ())
+    names = [c.name for c in source.carried if not pa.types.is_nested(c.type)]
+    shown = (name for name in names if name not in features)
+    return sorted(shown, key=lambda name: not is_identifier(name))[:_SHOWN_COLUMNS]
 
-    names = [column.name for column in schema if not pa.types.is_nested(column.type)]
-    return sorted(names, key=lambda name: not is_identifier(name))[:_SHOWN_COLUMNS]
+
+def _are_labels(cells: list[Any]) -> bool:
+    """Short, and either single words or few that repeat."""
+    texts = [cell for cell in cells if cell is not None]
+    if any(text == _WITHHELD or len(text) > _LONGEST_LABEL for text in texts):
+        return False
+    return 2 * len(set(texts)) <= len(texts) or all(re.fullmatch(r"\w{0,16}", t) for t in texts)
 
 
 @packable
@@ -46,7 +61,9 @@ class Highlights:
         worst = Sample(WORST_ROWS, np.inf, np.zeros(0), np.zeros(0))
         return cls(Sample.empty(SAMPLED_ROWS, rows), worst, worst)
 
-    def of(self, batch: Batch, scores: Array, misfits: Array, seed: int) -> Highlights:
+    def of(
+        self, batch: Batch, shown: Sequence[str], scores: Array, misfits: Array, seed: int
+    ) -> Highlights:
         """`misfits` (2, n) are the squared errors and T squared, and NaN for a row left out."""
         complete = np.flatnonzero(~np.isnan(misfits[0]))
         tickets, picks = self.sample.draw(len(complete), seed)
@@ -57,7 +74,7 @@ class Highlights:
             worst = worst[np.argsort(-misfit[worst], kind="stable")]
             chosen.append((nothing, -misfit[worst], worst))
         return Highlights(
-            *(s.holding(t, _records(batch, scores, misfits, rows)) for s, t, rows in chosen)
+            *(s.holding(t, _records(batch, shown, scores, misfits, rows)) for s, t, rows in chosen)
         )
 
     def merge(self, other: Highlights) -> Highlights:
@@ -67,19 +84,38 @@ class Highlights:
             self.by_distance.merge(other.by_distance),
         )
 
+    def without_free_text(self, source: Source, shown: Sequence[str]) -> Highlights:
+        """With ids and short labels as its only text, for the report is passed around."""
+        if source.carried is None:
+            return self
+        from dpca.sources.arrow import is_bytes, is_text, stored_index
 
-def _records(batch: Batch, scores: Array, misfits: Array, rows: Array) -> Array:
+        samples = [self.sample, self.by_error, self.by_distance]
+        tables = [[json.loads(record) for record in sample.values.tolist()] for sample in samples]
+        records = {record[0]: record for table in tables for record in table}.values()
+        keys = {source.sample_dim, *source.partition_keys, *stored_index(source.carried)}
+        for place, name in enumerate(shown, _FIRST_CELL):
+            kind = source.carried.field(name).type
+            is_free = is_text(kind) and not _are_labels([record[place] for record in records])
+            if (is_free or is_bytes(kind)) and not (name in keys or is_identifier(name)):
+                for record in (record for table in tables for record in table):
+                    record[place] = _WITHHELD
+        pairs = zip(samples, tables, strict=True)
+        return Highlights(*(sample.holding(sample.tickets, _encoded(t)) for sample, t in pairs))
+
+
+def _encoded(records: Any) -> Array:
+    return np.array([json.dumps(record, default=str).encode() for record in records], "S")
+
+
+def _records(
+    batch: Batch, shown: Sequence[str], scores: Array, misfits: Array, rows: Array
+) -> Array:
     carried: list[list[Any]] = []
     if batch.carried is not None:
-        import pyarrow as pa
+        from dpca.sources.arrow import from_numpy
 
-        # Not pa.array, which would import pandas.
-        wanted = pa.Array.from_buffers(
-            pa.int64(), len(rows), [None, pa.py_buffer(rows.astype(np.int64))]
-        )
-        carried = [
-            _cells(batch.carried[name].take(wanted)) for name in shown_columns(batch.carried.schema)
-        ]
+        carried = [_cells(batch.carried[name].take(from_numpy(rows))) for name in shown]
     fields = zip(
         (batch.start + rows).tolist(),
         *misfits[:, rows].tolist(),
@@ -87,7 +123,7 @@ def _records(batch: Batch, scores: Array, misfits: Array, rows: Array) -> Array:
         *carried,
         strict=True,
     )
-    return np.array([json.dumps(record, default=str).encode() for record in fields], "S")
+    return _encoded(fields)
 
 
 def _cells(column: Any) -> list[Any]:
@@ -99,14 +135,15 @@ def _cells(column: Any) -> list[Any]:
     return [c if isinstance(c, int | float | None) else str(c)[:_SHOWN_CHARACTERS] for c in cells]
 
 
-def rows_of(sample: Sample, schema: Any) -> list[dict[str, Any]]:
+def rows_of(sample: Sample, schema: Any, shown: Sequence[str]) -> list[dict[str, Any]]:
     """The records of `sample`, with dates that were stored as numbers spelled out."""
-    records, names = (
-        [json.loads(record) for record in sample.values.tolist()],
-        shown_columns(schema),
-    )
-    columns = {name: [record[4 + index] for record in records] for index, name in enumerate(names)}
-    for name in names:
+    records = [json.loads(record) for record in sample.values.tolist()]
+    columns = {
+        name: [record[place] for record in records]
+        for place, name in enumerate(shown, _FIRST_CELL)
+        if not any(record[place] == _WITHHELD for record in records)
+    }
+    for name in columns:
         from dpca.store.columns import is_coded, to_parquet
 
         if is_coded(column := schema.field(name)) and records:

@@ -22,14 +22,17 @@ class Centring:
     fill: Array | None
     """(d,) what stands for a missing value, if any value is missing."""
     needed: Array | None
-    """(d,) a mask of the columns without which a row is left out, if any row is."""
+    """(d,) a mask of the columns that a row needs, if any row is left out."""
+    needs_all: bool
+    """Whether it needs them all, or one is enough."""
     tile_rows: int
 
     def complete(self, batch: Batch) -> Array | None:
         """The indices of the rows that count, unless all do."""
         if self.needed is None:
             return None
-        return np.flatnonzero(~(np.isnan(batch.values) & self.needed).any(axis=1))
+        present = ~np.isnan(batch.values[:, self.needed])
+        return np.flatnonzero(present.all(axis=1) if self.needs_all else present.any(axis=1))
 
     def tiles(self, batch: Batch, origin: Array) -> Iterator[tuple[Array, Array]]:
         """Tiles of complete rows minus `origin`, each with the numbers of its rows."""
@@ -47,6 +50,9 @@ class _Summing:
     def merge(self, first: Array, second: Array) -> Array:
         total: Array = first + second
         return total
+
+    def may_be_saved(self, result: Array) -> bool:
+        return True
 
     def still_stands(self, saved: Array) -> bool:
         return True

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpca.drift import Sums
-from dpca.linalg import Array, Sample
+from dpca.drift import Sampler, Sums
+from dpca.linalg import Array, Marginals
 from dpca.model import Model, Tile
 from dpca.passes.context import seed_of
 from dpca.passes.highlights import Highlights
@@ -31,8 +31,9 @@ class Tally:
     absent_chunks: int
     highlights: Highlights
     sums: Sums | None
-    sample: Sample
-    """These two are of the rows that are watched for drift."""
+    """Of the rows that are watched for drift."""
+    sample: Marginals | None
+    """Of those, or of the rows of a fit."""
 
     def merge(self, other: Tally) -> Tally:
         return Tally(
@@ -42,7 +43,7 @@ class Tally:
             self.absent_chunks + other.absent_chunks,
             self.highlights.merge(other.highlights),
             merged(self.sums, other.sums),
-            self.sample.merge(other.sample),
+            merged(self.sample, other.sample),
         )
 
 
@@ -52,8 +53,10 @@ class Scoring(Writing):
     missing: str
     watched: Sequence[int]
     """The starts and stops, in turn, of the runs of rows that are watched for drift."""
-    no_sample: Sample
+    sampler: Sampler
     no_highlights: Highlights
+    shown: Sequence[str]
+    """The carried columns that the highlights hold."""
 
     def cuts(self) -> Sequence[int]:
         return [self.first_new, *self.watched]
@@ -75,12 +78,12 @@ class Scoring(Writing):
         complete = np.flatnonzero(~np.isnan(misfits[0]))
         has_gaps = self.missing != "error" or (is_watched and model.empty.any())
         gaps = np.isnan(values).sum(axis=0) if has_gaps else np.zeros(model.n_features, np.int64)
-        seed, sums, sample = seed_of(block, batch, self.first_new + 1), None, self.no_sample
+        seed, sums, sample = seed_of(block, batch, self.first_new + 1), None, None
         if is_watched:
             sums = Sums(len(values), gaps, len(complete), squares, moments[0], moments[1])
-            tickets, picks = sample.draw(len(complete), seed)
-            sample = sample.holding(tickets, values[complete[picks]])
-        highlights = self.no_highlights.of(batch, out, misfits, seed)
+        if is_watched or self.sampler.were_fitted:
+            sample = self.sampler.of(model, values, complete, seed + 1)
+        highlights = self.no_highlights.of(batch, self.shown, out, misfits, seed)
         return Tally(
             len(complete),
             squares,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,13 @@ from dpca.linalg import Array, Rows, Sample, SingleMoments, Summary
 from dpca.passes.context import seed_of
 from dpca.sources import Batch, Block, Features, Reader
 from dpca.store.packing import packable
-from dpca.values import LARGEST, first_true, missing_value, reject_extremes
+from dpca.values import (
+    FEWEST_SAVED_ROWS,
+    LARGEST,
+    first_true,
+    missing_value,
+    reject_extremes,
+)
 
 
 @packable
@@ -36,6 +43,27 @@ class Statistics:
     def empty(self) -> Array:
         empty: Array = self.gaps == self.rows
         return empty
+
+    def without_sample(self) -> Statistics:
+        return replace(self, sample=self.sample.holding(np.zeros(0), np.zeros(0)))
+
+
+def without_rows(saved: Any) -> Any | None:
+    """A saved result of format 1, which could hold rows of the source, as it is saved now."""
+    if isinstance(saved, Statistics):
+        saved = replace(saved.without_sample(), summary=_around_mean(saved.summary))
+    return None if _shows_rows(saved) else saved
+
+
+def _shows_rows(result: object) -> bool:
+    if isinstance(result, Census):
+        return bool(0 < result.counts.max() < FEWEST_SAVED_ROWS)
+    return isinstance(result, Statistics) and 0 < result.summary.count < FEWEST_SAVED_ROWS
+
+
+def _around_mean(summary: Summary) -> Summary:
+    """Its first origin is a value from each column, which together may be a row."""
+    return replace(summary, mean=summary.mean.moved(np.zeros(len(summary.mean.origin))))
 
 
 @dataclass(frozen=True)
@@ -70,7 +98,8 @@ class Summarizing:
             summary = summary.audited_on(rows.first(self.tile_rows))
         tickets, picks = self.no_sample.draw(len(rows), seed_of(block, batch, -self.seed))
         picked = values[picks if rows.keep is None else rows.keep[picks]]
-        return Statistics(counted, gaps, summary, self.no_sample.holding(tickets, picked), start)
+        sample = self.no_sample.holding(tickets, picked)
+        return Statistics(counted, gaps, _around_mean(summary), sample, start)
 
     def _sifted(self, reader: Reader, batch: Batch) -> tuple[Rows, int, Array, str]:
         """The rows to summarize, and the `rows`, `gaps` and `start` of their statistics."""
@@ -81,13 +110,13 @@ class Summarizing:
             absent[batch.dropped], counts = False, ~batch.dropped
         gaps, counted = absent.sum(axis=0), int(counts.sum())
         if self.fill is not None:
-            return Rows(values, None, self.fill), counted, gaps, ""
+            return Rows(values, np.flatnonzero(~absent.all(axis=1)), self.fill), counted, gaps, ""
         empty = gaps == counted
         start = reader.place(batch.start + int(counts.argmax())) if empty.any() else ""
         absent[:, empty] = False
         if self.missing == "error" and absent.any():
             row, column = first_true(absent)
-            raise missing_value(reader.place(batch.start + row), self.features, column)
+            raise missing_value(reader.place(batch.start + row), self.features, column, values[row])
         complete = np.flatnonzero(counts & ~absent.any(axis=1))
         return Rows(values, complete, np.zeros(len(gaps))), counted, gaps, start
 
@@ -111,9 +140,11 @@ class Summarizing:
             raise missing_value(part.start, self.features, int(lacking.argmax()))
         return replace(part, summary=self.nothing, sample=self.no_sample)
 
+    def may_be_saved(self, result: Statistics) -> bool:
+        return not _shows_rows(result)
+
     def still_stands(self, saved: Statistics) -> bool:
-        # Its sample is too thin for a source that has since shrunk a great deal.
-        return saved.sample.cutoff >= self.no_sample.cutoff / 4
+        return True
 
 
 @packable
@@ -148,6 +179,9 @@ class Counting:
         counts = first.counts + second.counts
         share = second.counts / np.maximum(counts, 1)
         return Census(counts, first.means + (second.means - first.means) * share)
+
+    def may_be_saved(self, result: Census) -> bool:
+        return not _shows_rows(result)
 
     def still_stands(self, saved: Census) -> bool:
         return True

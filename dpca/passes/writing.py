@@ -15,6 +15,7 @@ from dpca.sources import Batch, Block, Reader
 from dpca.store.manifest import Files, damaged
 from dpca.store.packing import packable
 from dpca.store.writer import Piece, Writer
+from dpca.values import FEWEST_SAVED_ROWS
 
 
 def merged(first: Any, second: Any) -> Any:
@@ -89,6 +90,9 @@ class Writing(ABC):
 
     def merge(self, first: Written, second: Written) -> Written:
         return first.merge(second)
+
+    def may_be_saved(self, result: Written) -> bool:
+        return not 0 < result.rows < FEWEST_SAVED_ROWS
 
     def still_stands(self, saved: Written) -> bool:
         return not any(damaged(self.writer.folder, *file) for file in saved.files.items())

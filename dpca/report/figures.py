@@ -12,6 +12,7 @@ import numpy as np
 from dpca.linalg import Array
 from dpca.model import Model
 from dpca.model.meaning import telling_features
+from dpca.sources import Features
 
 Figure = dict[str, Any]
 
@@ -124,24 +125,34 @@ def heat_map(model: Model) -> Figure:
     }
 
 
+def _upright(components: Array, features: Features) -> Array:
+    """As images, whose first row is the top. A map has north up and east to the right."""
+    shape, dims = features.shape, features.dims or ("",) * len(features.shape)
+    by_size = sorted(range(len(shape)), key=lambda axis: (shape[axis], -axis), reverse=True)
+    north, east = (
+        next((a for a in by_size if shape[a] > 1 and word in dims[a].lower()), None)
+        for word in ("lat", "lon")
+    )
+    if north is None:
+        shown = sorted(by_size[:2])
+    else:
+        shown = [north, next(a for a in [east, *by_size] if a is not None and a != north)]
+    grids = np.moveaxis(components.reshape(-1, *shape), [1 + axis for axis in shown], [1, 2])
+    grids = grids.reshape(*grids.shape[:3], -1)[..., 0]  # of channels or levels, the first
+    latitudes = None if north is None else features.labels().get(dims[north])
+    is_south_first = (
+        latitudes is not None and latitudes.dtype.kind in "iuf" and latitudes[0] < latitudes[-1]
+    )
+    return grids[:, ::-1] if is_south_first else grids
+
+
 def pictures(model: Model) -> Figure | None:
     """The first components as images, if a row is a grid."""
-    shape = [size for size in model.feature_shape if size > 1]
-    if len(shape) < 2:
+    if sum(size > 1 for size in model.feature_shape) < 2:
         return None
     count = min(model.n_components, _MOST_SHOWN)
-    grids = np.where(model.empty, np.nan, model.components[:count]).reshape(count, *shape)
-    while grids.ndim > 3:  # of channels or levels, the first
-        grids = grids.take(0, axis=1 + int(np.argmin(grids.shape[1:])))
+    grids = _upright(np.where(model.empty, np.nan, model.components[:count]), model.features)
     grids = grids[:, :: -(-grids.shape[1] // _PICTURE_SIDE), :: -(-grids.shape[2] // _PICTURE_SIDE)]
-    # An image's first row is its top; a map's latitude points up.
-    first = model.features.labels().get((model.feature_dims or ("",))[0], np.zeros(0))
-    is_map = (
-        first.dtype.kind in "iuf"
-        and len(first) > 1
-        and first[0] < first[-1]
-        and "lat" in str(model.feature_dims)
-    )
     columns = min(count, 6 if grids.shape[2] <= 1.3 * grids.shape[1] else 3)
     lines = math.ceil(count / columns)
     layout: dict[str, Any] = {
@@ -178,7 +189,7 @@ def pictures(model: Model) -> Figure | None:
             "visible": False,
             "scaleanchor": f"x{n}",
             "constrain": "domain",
-            "autorange": is_map or "reversed",
+            "autorange": "reversed",
         }
         title = f"pc{index + 1} · {model.explained_variance_ratio[index]:.1%}"
         layout["annotations"].append(

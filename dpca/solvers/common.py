@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,6 @@ from dpca.passes.context import Context
 from dpca.passes.multiplying import Centring, Multiplying
 from dpca.passes.summarizing import Counting, Statistics, Summarizing
 from dpca.planner import Plan
-from dpca.planner.plan import sample_rows
 from dpca.settings import FitSettings
 from dpca.sources import Source, digest
 
@@ -93,11 +93,30 @@ def summarize(
 ) -> Statistics:
     """The pass that makes a summary of `kind`, which takes `size` bytes, merged into `before`."""
     work = summarizing(context, plan, kind, fill, before.rows if before else 0)
-    if work.missing == "drop":  # then every summary holds a full sample
-        size += 4 * len(work.features) * work.no_sample.size
     key = [kind.__name__, work.missing, digest(fill).hex()]
+    if fill is not None and fill.any():  # those saved at format 1 count such rows
+        key.append("without empty rows")
     statistics = context.summarize("Summarizing", work, plan, key, size + 4096)
     return statistics if before is None else work.merge(before, statistics)
+
+
+def _check_loss(statistics: Statistics, source: Source, settings: FitSettings) -> None:
+    lost = source.rows - statistics.summary.count
+    if lost / source.rows <= settings.max_loss or statistics.summary.count < 2:
+        return
+    gaps = np.where(statistics.empty, 0, statistics.gaps)
+    advice = "Check the job that writes it"
+    if settings.missing == "drop" and gaps.any():
+        worst = int(gaps.argmax())
+        advice = (
+            f"The emptiest is {source.features.describe(worst)}, with {gaps[worst]:,} gaps. Fill "
+            "the gaps with --missing mean, name sparse columns in --exclude"
+        )
+    raise InputError(
+        f"Leaving out rows with missing values would lose {lost:,} of the {source.rows:,} rows of "
+        f"{source.label}, which is more than {settings.max_loss:.0%}. {advice}, or accept the loss "
+        f"with --max-loss {math.ceil(100 * lost / source.rows) / 100:g}."
+    )
 
 
 def columns_of(statistics: Statistics, source: Source, settings: FitSettings) -> Columns:
@@ -107,6 +126,7 @@ def columns_of(statistics: Statistics, source: Source, settings: FitSettings) ->
         raise InputError(
             f"{source.label} has no values: all are missing. Check the job that writes it."
         )
+    _check_loss(statistics, source, settings)
     check_shape(source, settings, summary.count, int(np.sum(~empty)))
     mean = np.abs(summary.mean.origin) + np.abs(summary.mean.offset)
     vanishing = (summary.squares() < _SMALLEST**2) & (mean > 0) & (mean < _SMALLEST)
@@ -131,7 +151,7 @@ def survey(
 ) -> tuple[Statistics, Columns, Centring]:
     """The first pass of the wide solvers, which finds how to centre and scale each column."""
     width = len(context.source.features)
-    statistics = summarize(context, plan, Diagonal, fill, 4 * width * sample_rows(width))
+    statistics = summarize(context, plan, Diagonal, fill, 32 * width)
     columns = columns_of(statistics, context.source, settings)
     return statistics, columns, centring_of(context, plan, statistics, columns, fill)
 
@@ -145,6 +165,7 @@ def centring_of(
         np.where(columns.constant, 0, 1 / columns.scale),
         (zeros if fill is None else fill) if statistics.gaps.any() else None,
         ~statistics.empty if statistics.summary.count < context.source.rows else None,
+        fill is None,
         plan.tile_rows,
     )
 

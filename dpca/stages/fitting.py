@@ -67,7 +67,7 @@ def fit_model(
 
 
 def fit_further(
-    context: Context, settings: FitSettings, before: Statistics | None, previous: Model | None
+    context: Context, settings: FitSettings, before: Statistics | None
 ) -> tuple[Statistics, Model | None]:
     """Add the source's rows to `before`. The model is None while they are too few for one."""
     source, kind = context.source, Triangle if before is None else type(before.summary)
@@ -93,7 +93,7 @@ def fit_further(
     if settings.whiten and solution.count > solution.spectrum.rank:
         return statistics, None
     return statistics, finished_model(
-        solution, seen, settings, replace(plan, reason="it adds rows exactly"), previous
+        solution, seen, settings, replace(plan, reason="it adds rows exactly"), None
     )
 
 
@@ -142,11 +142,12 @@ def finished_model(
         feature_names=features.names,
         feature_dims=features.dims,
         feature_coords=features.coords,
+        feature_attributes=features.attributes,
         profile_cuts=np.zeros(0),
         profile_below=np.zeros(0),
         profile_rows=0,
     )
-    return drift.profiled(model, statistics.sample.values)
+    return drift.profiled(model, drift.measured(model, statistics.sample.values, were_fitted=True))
 
 
 def _point_out(model: Model, source: Source) -> None:
@@ -166,5 +167,5 @@ def _point_out(model: Model, source: Source) -> None:
         name = model.features.describe(int(shares.argmax())).removeprefix("column ")
         monitor().note(
             f"Column {name} alone holds {shares.max():.1%} of the variance. If the features have "
-            "different units, use --standardize; if it is not a feature, --keep it."
+            "different units, use --standardize; if it is not a feature, --exclude it."
         )

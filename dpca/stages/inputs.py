@@ -9,7 +9,7 @@ from typing import Any
 from dpca.errors import InputError, counted
 from dpca.model import Model
 from dpca.settings import ReconstructSettings
-from dpca.sources import Features, Source, open_source
+from dpca.sources import Expected, Features, Source, open_source
 from dpca.storage import Location, locate
 from dpca.store.result import COMMIT, Result
 
@@ -39,7 +39,7 @@ def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) 
     for kind, features in (("rows", model.features), ("scores", scores)):
         if settings.input in (None, kind):
             try:
-                readings[kind] = open_source(data, settings, features)
+                readings[kind] = open_source(data, settings, Expected(features))
             except InputError as refusal:
                 refusals.append(refusal)
     if not readings:

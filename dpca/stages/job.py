@@ -11,6 +11,7 @@ from typing import Any
 from dpca.errors import AccuracyError, InputError, counted
 from dpca.model import Model
 from dpca.monitor import monitor
+from dpca.passes.summarizing import without_rows
 from dpca.planner import Plan
 from dpca.settings import WriteSettings
 from dpca.stages import reuse
@@ -37,6 +38,8 @@ def writing(
     session.witnesses["DEST"] = dest.witness
     # The workers stop before the destination is let go.
     with dest.held(), closing(context.executor):
+        dest.summaries.upgrade(without_rows)
+        dest.progress.upgrade(lambda _: None)
         job = Job(session, dest, settings)
         if job.previous and job.previous.stem != stem:
             raise InputError(

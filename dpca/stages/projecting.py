@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dpca import drift
+from dpca.errors import listed
 from dpca.linalg import Counts
 from dpca.model import Model, score_dtype
+from dpca.monitor import monitor
 from dpca.passes.context import Context
-from dpca.passes.highlights import Highlights
+from dpca.passes.highlights import Highlights, shown_columns
 from dpca.passes.scoring import Reconstructing, Scoring, Tally
 from dpca.passes.writing import Writing, Written, merged
 from dpca.planner import Plan
+from dpca.planner.plan import sample_rows
 from dpca.settings import SCORE_OPTIONS, WriteSettings
 from dpca.sources import Features, Source, digest
 from dpca.store.destination import Destination, Draft
@@ -35,6 +38,16 @@ class History:
     highlights: Highlights
     since_fit: Counts | None
     """Samples of the rows that came after the fit."""
+    shown: Sequence[str] | None = None
+    """The carried columns that `highlights` hold."""
+
+    @classmethod
+    def of(cls, result: Result) -> History | None:
+        history: History | None = unpack((result.location / HISTORY).read())
+        if history is not None and history.shown is None:  # format 1 has them in run.json
+            worst = result.run["worst_rows"]["squared_error"]
+            return replace(history, shown=list(worst[0]["carried"])) if worst else None
+        return history
 
 
 @dataclass(frozen=True)
@@ -69,27 +82,31 @@ class Projector:
         first_new = base.rows if base else 0
         # Rows that were judged on earlier nights would hide the drift of tonight's.
         unseen = source.unseen(standing.manifest["source"]) if standing else []
-        watched = [] if action == "fit" else unseen or [0, source.rows]
-        no_sample = self.context.no_sample(sum(watched[1::2]) - sum(watched[::2]))
-        no_highlights = Highlights.empty(source.rows)
+        watched = (unseen or [0, source.rows]) if model.profile_rows else []
+        sampled = sum(watched[1::2]) - sum(watched[::2]) or model.n_samples
+        sampler = drift.Sampler(sample_rows(model.n_features) / sampled, action == "fit")
+        no_highlights, earlier = Highlights.empty(source.rows), standing and History.of(standing)
+        before = (base and earlier) or History(0, 0, 0, no_highlights, None, shown_columns(source))
+        shown, missing = before.shown or [], self.settings.missing
 
         def work(writer: Writer) -> Writing:
             return Scoring(
-                writer, first_new, model, self.settings.missing, watched, no_sample, no_highlights
+                writer, first_new, model, missing, watched, sampler, no_highlights, shown
             )
 
         columns = Features((model.n_components,), tuple(model.component_names), ("component",))
         projection = self._write(action, model, plan, base, "scores", columns, work)
         tally: Tally = projection.written.tally
-        earlier = standing and unpack((standing.location / HISTORY).read())
-        before = (base and earlier) or History(0, 0, 0, no_highlights, None)
-        batch = drift.count(model, tally.sample.values)
+        if action == "fit":
+            projection = replace(projection, model=drift.profiled(model, tally.sample))
+        batch = tally.sample.counts(model.profile_cuts) if tally.sample and watched else None
         history = History(
             before.gaps + tally.gaps,
             before.absent_chunks + tally.absent_chunks,
             before.dropped + projection.written.rows - tally.complete,
-            before.highlights.merge(tally.highlights),
+            before.highlights.merge(tally.highlights).without_free_text(source, shown),
             merged(earlier.since_fit if earlier and unseen else None, batch),
+            shown,
         )
         verdict = drift.judge(model, tally.sums, batch, history.since_fit) if tally.sums else None
         return replace(projection, history=history, drift=verdict)
@@ -128,7 +145,11 @@ class Projector:
             source.partition_keys,
             source.sample_dim,
             settings.vector_column,
+            stem != "scores" or settings.missing != "error" or settings.absent_chunks == "drop",
         )
+        if clashes := writer.clashes():
+            monitor().note(f"Not carried, as the reconstruction has their names: {listed(clashes)}")
+            writer = writer.without(clashes)
         edges = plan.edges_from(first_new, writer.chunk_rows)
         saving = context.saving(
             self.dest.progress, [job, draft.version, self.after], 8192 + 32 * model.n_features

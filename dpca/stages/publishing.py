@@ -42,7 +42,7 @@ def publish(
         record = _record(context, settings, projection) | dict(facts)
         if (history := projection.history) is not None:
             record |= _of_all_rows(history, projection.model, context.source.carried)
-            sample = rows_of(history.highlights.sample, context.source.carried)
+            sample = rows_of(history.highlights.sample, context.source.carried, history.shown or [])
             files |= put(draft.folder, HISTORY, pack(history))
             files |= put(
                 draft.folder, "report.html", report.render(projection.model, record, sample)
@@ -74,6 +74,7 @@ def _record(context: Context, settings: WriteSettings, projection: Projection) -
             "features": model.n_features,
             "dtype": source.dtype.name,
             "carried": source.carried_names,
+            "set_aside": dict(source.set_aside),
         },
         "settings": settings.public(),
         "model": model.id,
@@ -116,7 +117,7 @@ def _of_all_rows(history: History, model: Model, carried: Any) -> dict[str, Any]
         },
         "constant_columns": named(model.constant),
         "worst_rows": {
-            "squared_error": rows_of(history.highlights.by_error, carried),
-            "t_squared": rows_of(history.highlights.by_distance, carried),
+            "squared_error": rows_of(history.highlights.by_error, carried, history.shown or []),
+            "t_squared": rows_of(history.highlights.by_distance, carried, history.shown or []),
         },
     }

@@ -7,14 +7,36 @@ from collections.abc import Iterable, Sequence
 from dpca.errors import InputError, listed
 from dpca.model import Model
 from dpca.planner import Needs
-from dpca.settings import FEATURE_OPTIONS, MODEL_OPTIONS, SCORE_OPTIONS, Settings, WriteSettings
-from dpca.sources import Source
+from dpca.settings import (
+    FEATURE_OPTIONS,
+    MODEL_OPTIONS,
+    ROLE_OPTIONS,
+    SCORE_OPTIONS,
+    Settings,
+    WriteSettings,
+)
+from dpca.sources import Expected, Source
+from dpca.storage import Location
 from dpca.store.result import Result
 
 
 def _changed(names: Iterable[str], settings: WriteSettings, before: dict[str, object]) -> list[str]:
     now = settings.public()
     return [name for name in names if name in now and now[name] != before.get(name, now[name])]
+
+
+def _changed_features(settings: Settings, previous: Result) -> list[str]:
+    before = dict.fromkeys(FEATURE_OPTIONS) | previous.run["settings"]
+    return _changed(FEATURE_OPTIONS, settings, before)
+
+
+def expected(dest: Location, settings: Settings) -> Expected | None:
+    """A DEST goes on with the features that it was fitted on, whatever the defaults are now."""
+    if (previous := Result.find(dest)) is None:
+        return None
+    if set(changed := _changed_features(settings, previous)) - set(ROLE_OPTIONS):
+        return None
+    return Expected(previous.model.features, () if changed else previous.run["source"]["carried"])
 
 
 def align(source: Source, settings: Settings, previous: Result | None) -> Model | None:
@@ -25,7 +47,7 @@ def align(source: Source, settings: Settings, previous: Result | None) -> Model 
     if previous is None:
         return None
     model = previous.model
-    changed = _changed(FEATURE_OPTIONS, settings, previous.run["settings"])
+    changed = _changed_features(settings, previous)
     if changed and source.features != model.features:
         _refuse_if_never(changed, settings, previous)
         return None
@@ -42,7 +64,7 @@ def align(source: Source, settings: Settings, previous: Result | None) -> Model 
     if problem:
         raise InputError(
             f"The columns of {source.label} are not those of {previous.location}: it {problem}. "
-            "Restore them, choose the features with --columns, or use a new DEST."
+            "Restore them, choose the features with --columns or --exclude, or use a new DEST."
         )
     source.conform(model.features)
     return model

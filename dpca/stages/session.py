@@ -17,6 +17,7 @@ from dpca.planner import Needs, Plan, ladder
 from dpca.settings import FitSettings, ReadSettings
 from dpca.solvers import check_shape
 from dpca.sources import Mark, Source
+from dpca.sources.base import AS_ID
 from dpca.stages.fitting import Fit, fit_model
 from dpca.storage import Location
 
@@ -40,6 +41,13 @@ class Session:
         self.source = self.stage("Open", opening)
         for note in self.source.describe():
             monitor().note(note)
+        if set(self.source.set_aside.values()) - {AS_ID}:
+            monitor().note(
+                f"{self.source.describe_set_aside()} Name the features with --columns to fit any "
+                "of them, or name them in --exclude to confirm."
+            )
+        elif self.source.set_aside:
+            monitor().note(self.source.describe_set_aside())
         self.context = Context(self.source, settings, executor)
         self.witnesses: dict[str, Location | None] = {"source": self.source.witness}
         """Files that every worker must see, until that has been checked."""

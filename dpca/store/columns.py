@@ -10,22 +10,18 @@ import pyarrow as pa
 
 from dpca.errors import InputError
 from dpca.linalg import Array
+from dpca.sources import cf
 from dpca.sources.coordinates import ATTRIBUTES_KEY
-from dpca.sources.stored import Packing
 
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
-_ABOUT_OTHER_ARRAYS = ("coordinates", "bounds", "grid_mapping")
 
 
 def _attributes(column: pa.Field) -> dict[str, Any]:
-    stored = json.loads((column.metadata or {}).get(ATTRIBUTES_KEY, "{}"))
-    return {k: v for k, v in stored.items() if k not in _ABOUT_OTHER_ARRAYS and v == v}
+    return dict(json.loads((column.metadata or {}).get(ATTRIBUTES_KEY, "{}")))
 
 
 def is_coded(column: pa.Field) -> bool:
-    """Whether its numbers stand for dates, or are packed."""
-    attributes = _attributes(column)
-    return " since " in str(attributes.get("units")) or Packing.of(attributes) is not None
+    return cf.is_coded(_attributes(column))
 
 
 def to_zarr(column: pa.Field, table: pa.Table | None) -> tuple[Array, dict[str, Any]]:
@@ -71,10 +67,7 @@ def to_parquet(column: pa.Field, table: pa.Table) -> tuple[pa.Field, Any]:
         return column.remove_metadata() if ATTRIBUTES_KEY in (
             column.metadata or {}
         ) else column, cells
-    import xarray as xr
-
-    coded = xr.Dataset({"column": ("row", cells.to_numpy(), attributes)})
-    values = xr.decode_cf(coded, decode_timedelta=False)["column"].to_numpy()
+    values = cf.decoded(cells.to_numpy(), attributes)
     # Arrow has no type for the dates of other calendars.
     cells = pa.array([str(date) for date in values] if values.dtype == object else values)
     return pa.field(column.name, cells.type), cells

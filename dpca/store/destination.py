@@ -22,7 +22,8 @@ from dpca.store.shelf import Shelf
 
 WORK = ".dpca"
 _VERSION = re.compile(r"v([1-9]\d*)")
-_HARMLESS = (".DS_Store", "Thumbs.db", "lost+found")
+_HARMLESS = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|lost\+found")
+"""What systems leave in any folder."""
 _CHEAP_SECONDS = 60
 _DRAFTS_KEPT = 2
 """A run that refits on drift has two: the append that showed it, and the refit."""
@@ -64,7 +65,7 @@ class Destination:
         entry = self.location.entry()
         if entry is not None and not entry.is_folder:
             raise InputError(f"{self.location} is a file. Give a new or empty folder as DEST.")
-        names = {child.name for child in self.location.children()} - set(_HARMLESS)
+        names = {c.name for c in self.location.children() if not _HARMLESS.fullmatch(c.name)}
         if WORK in names or (COMMIT in names and Result.find(self.location)):
             names -= {WORK, COMMIT, "latest"}
             names = {n for n in names if not (_VERSION.fullmatch(n) or n.endswith(PARTIAL_SUFFIX))}
@@ -93,7 +94,13 @@ class Destination:
                     is_cheap = is_first and time.monotonic() - began < _CHEAP_SECONDS
                     if not self.is_committing() and (is_cheap or not isinstance(error, InputError)):
                         self._abandon(everything=is_cheap, folder_too=is_cheap and not existed)
+                    self.scratch.remove()
                     self.witness.remove()
+                raise
+            except BaseException:
+                with suppress(DpcaError):  # it is a copy of rows
+                    self._confirm()
+                    self.scratch.remove()
                 raise
             self.witness.remove()
 

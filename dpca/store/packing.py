@@ -9,16 +9,25 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dpca.linalg import Counts, Diagonal, Mean, Moments, Sample, SingleMoments, Triangle
+from dpca.linalg import (
+    Counts,
+    Diagonal,
+    Marginals,
+    Mean,
+    Moments,
+    Sample,
+    SingleMoments,
+    Triangle,
+)
 from dpca.model.files import NPZ_ERRORS
 
 T = TypeVar("T", bound=type)
 
-FORMAT = 1
+FORMAT = 2
 
 _types: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (Moments, SingleMoments, Triangle, Diagonal, Counts, Mean, Sample)
+    for kind in (Moments, SingleMoments, Triangle, Diagonal, Counts, Marginals, Mean, Sample)
 }
 
 

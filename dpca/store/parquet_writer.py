@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,8 @@ import pyarrow.parquet as pq
 from dpca.errors import InputError
 from dpca.linalg import Array
 from dpca.sources import Source
+from dpca.sources.arrow import from_numpy
+from dpca.sources.features import Column
 from dpca.store.columns import to_parquet
 from dpca.store.manifest import Files, put
 from dpca.store.writer import Piece, Writer
@@ -30,6 +33,16 @@ class ParquetWriter(Writer):
                     "with --vector-column, or choose the columns to carry with --keep."
                 )
 
+    @property
+    def own_names(self) -> list[str]:
+        return list(self._columns)
+
+    @cached_property
+    def _columns(self) -> dict[str, Column]:
+        if self.vector_column:
+            return {self.vector_column: Column(0, (len(self.columns),))}
+        return self.columns.by_column()
+
     def room(self, rows: int) -> Array:
         return np.empty((rows, len(self.columns)), self.dtype, "C" if self.vector_column else "F")
 
@@ -39,9 +52,8 @@ class ParquetWriter(Writer):
             for column in self.carried or ()
             if column.name not in self.partition_keys  # the folders' names hold those
         ]
-        values = [
-            (pa.field(name, cells.type), cells) for name, cells in self._columns(piece.values)
-        ]
+        own = {name: self._cells(piece.values, column) for name, column in self._columns.items()}
+        values = [(pa.field(name, cells.type), cells) for name, cells in own.items()]
         fields, columns = zip(*carried, *values, strict=True)
         schema = pa.schema(fields, self.carried and self.carried.metadata)
         file = pa.BufferOutputStream()
@@ -58,16 +70,18 @@ class ParquetWriter(Writer):
         name = posixpath.join(self.name, piece.partition, f"part-{piece.start:013}.parquet")
         return put(self.folder, name, memoryview(file.getvalue()))
 
-    def _columns(self, values: Array) -> list[tuple[str, pa.Array]]:
-        columns = []
-        for name, span in (
-            {self.vector_column: slice(None)} if self.vector_column else self.columns.by_column()
-        ).items():
-            flat = np.ascontiguousarray(values[:, span]).reshape(-1)
-            cells = pa.Array.from_buffers(
-                pa.from_numpy_dtype(flat.dtype), len(flat), [None, pa.py_buffer(flat)]
-            )
-            if isinstance(span, slice):
-                cells = pa.FixedSizeListArray.from_arrays(cells, len(flat) // len(values))
-            columns.append((name, cells))
-        return columns
+    def _cells(self, values: Array, column: Column) -> pa.Array:
+        values = values[:, column.span]
+        if not (column.shape and self.may_lack_rows):
+            cells = from_numpy(values)
+            for size in reversed(column.shape):
+                cells = pa.FixedSizeListArray.from_arrays(cells, size)
+            return cells
+        # Plain lists, since most releases of Arrow cannot read a null among those of fixed size.
+        present = ~np.isnan(values).all(axis=1)
+        cells = from_numpy(values[present])
+        for size in reversed(column.shape[1:]):
+            cells = pa.ListArray.from_arrays(from_numpy(np.arange(0, len(cells) + 1, size)), cells)
+        ends = np.r_[0, np.cumsum(present)] * column.shape[0]
+        is_null = from_numpy(np.where(present, 0, 1)).cast(pa.bool_())
+        return pa.ListArray.from_arrays(from_numpy(ends), cells, mask=is_null)

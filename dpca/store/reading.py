@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import uuid
 from dataclasses import replace
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dpca.errors import InputError
 from dpca.linalg import Array
-from dpca.planner.plan import PIECE_BYTES
 from dpca.settings import ReadSettings
 from dpca.sources import Features, Reader, Source
 from dpca.sources.files import Listing
+from dpca.sources.lazy import lazily, readers
 from dpca.storage import Entry
 
 if TYPE_CHECKING:
@@ -34,7 +32,9 @@ def values_source(result: Result) -> Source:
     if result.format == "zarr":
         from dpca.sources.zarr import open_zarr
 
-        source = open_zarr(folder, ReadSettings(variable=result.stem), result.rows)
+        source = open_zarr(
+            folder, ReadSettings(variable=result.stem, sample_dim="0"), None, result.rows
+        )
         assert source is not None
         return source
 
@@ -49,19 +49,11 @@ def values_source(result: Result) -> Source:
     model = result.model
     columns = model.component_names if result.stem == "scores" else list(model.features.by_column())
     columns = [stored["vector_column"]] if stored["vector_column"] else columns
-    listing = Listing(folder, folder, "parquet", tuple(files), ())
+    listing = Listing(folder, folder, "Parquet", tuple(files), ())
     table = open_parquet(listing, ReadSettings(columns=tuple(columns)), None)
     if result.stem == "scores":
         table.features = Features((model.n_components,), tuple(model.component_names))
     return table
-
-
-def _readers(source: Source) -> list[tuple[int, Reader]]:
-    """One for each few stored chunks or each file, with its number of rows."""
-    chunk_rows = source.layout.chunk_rows
-    step = chunk_rows * max(1, PIECE_BYTES // (chunk_rows * source.layout.row_bytes))
-    starts = [file[0] for file in source.layout.groups or ()] or range(0, source.rows, step)
-    return [(b - a, source.reader(a, b, b - a)) for a, b in pairwise([*starts, source.rows])]
 
 
 def _values(reader: Reader) -> Array:
@@ -70,15 +62,7 @@ def _values(reader: Reader) -> Array:
 
 def lazy_rows(source: Source) -> Any:
     """The features of `source` as a Dask array."""
-    import dask.array as da
-    from dask.task_spec import Task
-
-    rows, readers = zip(*_readers(source), strict=True)
-    name = f"dpca-{source.fingerprint or uuid.uuid4().hex}"
-    graph = {(name, i, 0): Task((name, i, 0), _values, reader) for i, reader in enumerate(readers)}
-    return da.Array(
-        graph, name, (rows, (len(source.features),)), meta=np.zeros((0, 0), source.dtype)
-    )
+    return lazily(source, _values, len(source.features), source.dtype)
 
 
 def to_frame(source: Source) -> Any:
@@ -88,9 +72,7 @@ def to_frame(source: Source) -> Any:
     from dpca.store.columns import to_parquet
 
     batches = [
-        replace(b, values=b.values.copy())
-        for _, r in _readers(source)
-        for b in r.batches(carry=True)
+        replace(b, values=b.values.copy()) for r in readers(source) for b in r.batches(carry=True)
     ]
     scores = pd.DataFrame(
         np.concatenate([b.values for b in batches]), columns=source.features.names

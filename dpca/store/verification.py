@@ -35,6 +35,7 @@ def verify_version(place: Location) -> int:
         for entry in folder.files()
         if entry.name.startswith(f"{result.stem}.parquet/")
         and entry.name.endswith(".parquet")
+        and "/._" not in entry.name
         and entry.name not in files
     ]
     if faults:

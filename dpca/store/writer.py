@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -49,6 +49,8 @@ class Writer(ABC):
     partition_keys: tuple[str, ...]
     sample_dim: str
     vector_column: str | None
+    may_lack_rows: bool
+    """Whether a row can be missing."""
 
     FORMAT: ClassVar[str]
 
@@ -60,6 +62,23 @@ class Writer(ABC):
     def chunk_rows(self) -> int:
         """Pieces begin at multiples of this."""
         return 1
+
+    @property
+    @abstractmethod
+    def own_names(self) -> Sequence[str]:
+        """Of what it stores beside the carried columns."""
+
+    def clashes(self) -> list[str]:
+        own = set(map(str.casefold, self.own_names))
+        return [column.name for column in self.carried or () if column.name.casefold() in own]
+
+    def without(self, names: Sequence[str]) -> Self:
+        import pyarrow as pa
+
+        from dpca.sources.kinds import with_pandas_metadata
+
+        schema = pa.schema(column for column in self.carried or () if column.name not in names)
+        return replace(self, carried=with_pandas_metadata(schema, self.carried, schema.names))
 
     def room(self, rows: int) -> Array:
         """An array for the values of a piece, laid out as they will be stored."""

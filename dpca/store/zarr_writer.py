@@ -28,6 +28,12 @@ class ZarrWriter(Writer):
     def chunk_rows(self) -> int:
         return self.piece_rows
 
+    @property
+    def own_names(self) -> list[str]:
+        """The dimensions of a row."""
+        numbered = (f"dim_{axis + 1}" for axis in range(len(self.columns.shape)))
+        return list(self.columns.dims or numbered)
+
     @classmethod
     def check(cls, source: Source, vector_column: str | None) -> None:
         if vector_column is not None:
@@ -77,10 +83,7 @@ class ZarrWriter(Writer):
     def finish(self, rows: int) -> Files:
         shape = self.columns.shape
         files: Files = {}
-        dims = [
-            self.sample_dim,
-            *(self.columns.dims or (f"dim_{i}" for i in range(1, len(shape) + 1))),
-        ]
+        dims = [self.sample_dim, *self.own_names]
         names = [] if self.carried is None else self.carried.names
         # The attribute is split on spaces, so a name that has one stays a data variable.
         coordinates = " ".join(n for n in names if n != self.sample_dim and len(n.split()) == 1)
@@ -97,7 +100,8 @@ class ZarrWriter(Writer):
             )
         for dim, labels in self.columns.labels().items():
             files |= self._chunk(dim, 0, labels, len(labels))
-            arrays[dim] = _metadata(labels.shape, len(labels), labels.dtype, [dim], {})
+            attributes = self.columns.attributes_of(dim)
+            arrays[dim] = _metadata(labels.shape, len(labels), labels.dtype, [dim], attributes)
 
         # The consolidated copy switches every array to its new length at once, so it comes last.
         consolidated = {"kind": "inline", "must_understand": False, "metadata": arrays}
