@@ -102,10 +102,22 @@ def snapshot(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
+def rows_in(place, x):
+    """How many rows of `x` lie in some bytes, or in the binary files below a folder."""
+    files = {"": place} if isinstance(place, bytes) else snapshot(place)
+    data = b"".join(data for name, data in files.items() if not name.endswith((".html", ".json")))
+    return sum(row.tobytes() in data for row in np.ascontiguousarray(x))
+
+
 def bits(result):
     """Checksums of a version's model and scores."""
     files = result.manifest["files"]
     return {name: files[name] for name in files if name.startswith(("model", "scores"))}
+
+
+def projection(result):
+    """The same without the drift profile, for which `fit` and `reduce` sample other rows."""
+    return bits(result) | {"model.npz": result.model.id}
 
 
 def command(*arguments, **options):

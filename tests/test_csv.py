@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from helpers import assert_fits, assert_reduces, refused, rows, snapshot
 
 import dpca
+from dpca.sources.totals import Totals
 
 X = np.round(rows(40, 3) * 700, 2)
 IDS = [f"{i:04}" for i in range(40)]
@@ -68,6 +70,9 @@ VARIANTS = {
     "trailing separators": text().replace("\n", ",\n"),
     "leading empty column": "".join(f",{line}\n" for line in text().splitlines()),
     "letters in cells": text().replace("x y", '"Dear sir,\n\nthis is my view of it.\nRegards"'),
+    "aligned": text(" ", "{:12.2f}".format, quote="").replace("x y", "  z  "),
+    "aligned, with quotes": "A title\n" + text("   ", "{:12.2f}".format).replace("x y", '"x, y"'),
+    "a line of separators, with ids": text().replace("\n0009", "\n,,,,\n0009"),
     "line breaks in cells": text().replace("x y", '"x\ny, ""z"""'),
 }
 
@@ -120,8 +125,10 @@ def test_a_missing_cell_leaves_its_column_a_feature(cell):
 
 @pytest.mark.parametrize("cell", ["12 kg", "1.2.3", "5%", '"1,5"', "2026-01-01"])
 def test_an_odd_cell_is_an_error_at_that_cell(cell):
-    refused("Line 8 of t.csv, column 'b', holds .*--keep", write(with_cell(cell)), missing="drop")
-    assert dpca.fit("t.csv", keep="b").feature_names == ("a", "c")
+    refused(
+        "Line 8 of t.csv, column 'b', holds .*--exclude", write(with_cell(cell)), missing="drop"
+    )
+    assert dpca.fit("t.csv", exclude="b").feature_names == ("a", "c")
 
 
 def test_an_odd_cell_far_down():
@@ -139,13 +146,20 @@ def test_an_odd_cell_far_down():
         ("country,2019,2020\nx,0.5,1.5\ny,0.1,0.2\n", "--header or --no-header"),
         ("name,3,1\nx,0.5,1.5\ny,0.1,0.2\n", "--header or --no-header"),
         ("a,b,note\n" + "1,2,x\n" * 300 + '3,4,"oops\n' + "5,7,x\n" * 9, "quote in line 302"),
-        ("a,b\n1,2\n3,5\n".encode("utf-16-le"), "not UTF-8"),
+        ("a,b\n1,2\n3,5\n".encode("utf-16-le"), "not UTF-8.*--encoding"),
         ("a,b,\n1,2,\n3,4,5\n6,7,\n", "Line 3 .* column 3"),
         ("a,b,c\n1,2,3\n4,5\n7,8,9\n1,1,2\n", "Line 3 of t.csv has 2 cells"),
         ("a,b,c\n1,2,3\n4,5,6,7\n7,8,9\n1,1,2\n", "Line 3 of t.csv has 4 cells"),
         ("a,a\n1,2\n3,4\n", "repeats a"),
         ("n,a,b\nx,1,2\ny,3,5\nTotal,4,7\n", "Line 4 .* totals"),
-        ("a,b\n5%,1\n6%,2\n", "'5%'"),
+        ("a,b\n5%,1\n6%,2\n", "'a' .* unit sign '%'"),
+        ("a,b\n¥5,1\n¥6,2\n", "'a' .* unit sign '¥'.*--exclude"),
+        ("a,b\n23276元,1\n6.5元,2\n", "'a' .* unit sign '元'"),
+        ("0,1\n1,1\n1,0\n0,0\n1,1\n", "--header or --no-header"),
+        ("0,1\n0.1,0.99\n0.2,0.98\n0.3,0.95\n", "--header or --no-header"),
+        ("0,1,2\n2,1,0\n1,0,2\n0,2,1\n", "--header or --no-header"),
+        ("1.5,oops,-3\n2.5,1,2\n3.5,7,1\n", "--header or --no-header"),
+        ('a,b,n\n1,2,"x\ny\nz"\n\n3,?!,w\n4,1,v\n', "Line 6 of t.csv, column 'b'"),
         ("a,b\n", "no rows"),
         ("", "empty|no rows"),
         ("a,b\nx,y\nz,w\n", "no numeric features"),
@@ -219,3 +233,101 @@ def test_a_signed_url():
         server.shutdown()
     assert_reduces(result, X)
     assert not any(b"hush/hush" in data for data in snapshot("out").values())
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "cp1252", "utf-16", "UTF-16-BE", "utf-8-sig"])
+def test_a_named_encoding(encoding, cli):
+    name = "价格" if encoding == "gbk" else "coût"
+    write(gzip.compress(text(header=("id", name, "b", "c", "note")).encode(encoding)), "t.csv.gz")
+    if encoding != "utf-8-sig":
+        refused("t.csv.gz is not UTF-8 text.*--encoding", "t.csv.gz")
+    assert cli("reduce", "t.csv.gz", "out", "--encoding", encoding).status == 0
+    assert dpca.load_model("out").feature_names == (name, "b", "c")
+    assert_reduces(dpca.open("out"), X)
+    refused("encoding is 'base64'", "t.csv.gz", "other", encoding="base64")
+
+
+@pytest.mark.parametrize("label", [None, "cat", "id"])
+def test_a_line_of_separators_is_a_missing_row_unless_rows_have_ids(label):
+    frame = pd.DataFrame(X, columns=list("abc"))
+    if label:
+        frame["kind"] = ["cat"] * 40 if label == "cat" else [f"row {i}" for i in range(40)]
+    frame.iloc[[0, 7, 8]] = np.nan
+    write(frame.to_csv(index=False).replace("\n", "\n\n", 20) + ",,\n\n,,,\n")
+    complete = np.delete(X, [0, 7, 8], axis=0)
+    if label == "id":
+        assert_reduces(dpca.reduce("t.csv", "out"), complete)
+        return
+    refused("Every value is missing .* line 3 of t.csv", "t.csv")
+    result = dpca.reduce("t.csv", "out", missing="drop")
+    assert_fits(result.model, complete)
+    assert result.to_pandas().pc1.isna().tolist() == frame.a.isna().tolist()
+
+
+def test_the_gap_that_pandas_writes_in_a_single_column():
+    pd.DataFrame({"a": [1.5, None, 4, 2]}).to_csv("t.csv", index=False)
+    scores = dpca.reduce("t.csv", "out", missing="drop").to_pandas().pc1
+    assert scores.isna().tolist() == [False, True, False, False]
+
+
+def test_the_names_that_pandas_gives_whole_numbers():
+    x = np.random.default_rng(0).integers(0, 5, (30, 8))
+    pd.DataFrame(x).to_csv("bare.csv", index=False)
+    pd.DataFrame(x[:, :2]).to_csv("indexed.csv")
+    assert_fits(dpca.fit("bare.csv"), x)
+    assert_fits(dpca.fit("indexed.csv"), x[:, :2])
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("label", ["合计", "Summe", "", None])
+@pytest.mark.parametrize("kind", ["signed", "rounded", "with averages", "with subtotals"])
+def test_totals_are_known_by_their_numbers(first, label, kind):
+    x = X - X.mean(axis=0).round() + 30 if kind == "signed" else np.abs(X)
+    totals = x.sum(axis=0).round(0 if kind == "rounded" else 2)
+    if kind == "with averages":
+        totals[1:] = x.mean(axis=0)[1:]
+    if kind == "with subtotals":
+        x = np.vstack([x[:20], x[:20].sum(axis=0), x[20:], x[20:].sum(axis=0)])
+    frame = pd.DataFrame(np.vstack([totals, x] if first else [x, totals]), columns=list("abc"))
+    if label is not None:
+        frame.insert(0, "区", [f"区{i}" for i in frame.index])
+        frame.iloc[0 if first else -1, 0] = label
+    frame.to_csv("t.csv", index=False)
+    refused(f"Line {2 if first else len(frame) + 1} of t.csv holds the totals", "t.csv")
+
+
+def test_rows_are_not_taken_for_totals_by_chance():
+    random = np.random.default_rng(0)
+    tables = [[[1, 2], [2, 4], [3, 6]], [[1], [2], [3]], [[1, 0], [0, 1], [1, 1]], [[5, 2]] * 2]
+    for n, d in [(30, 1), (30, 2), (12, 3), (10, 300)]:
+        for _ in range(10):
+            tables += [random.integers(-3, 4, (n, d)), random.poisson(0.1, (n, d))]
+            tables += [random.lognormal(0, 2, (n, d))]
+    for table in map(pd.DataFrame, tables):
+        totals = Totals()
+        totals.add(pa.table(table.add_prefix("x")).columns, range(len(table)))
+        assert totals.find() is None, table
+
+
+@pytest.mark.parametrize("missing", ["error", "mean"])
+@pytest.mark.parametrize(
+    ("line", "place"),
+    [
+        ("Source: the census,,,,", 42),
+        ("注：数据来源,,,,", 42),  # noqa: RUF001
+        ("* provisional", 42),
+        ("Provisional figures", 20),
+        (",kg,cm,%,", 2),
+        ("unit,kg,,,", 2),
+        ("(code),-,-,-,(text)", 2),
+    ],
+)
+def test_notes_and_units_are_not_data(line, place, missing):
+    lines = text().replace("\n00", "\nr").splitlines()
+    lines.insert(place - 1, line)
+    refused(f"Line {place} of t.csv.* not data", write("\n".join(lines)), missing=missing)
+
+
+def test_a_last_row_with_a_name_and_no_values_is_a_missing_row():
+    write("country,a,b\nPeru,1,2\nSri Lanka,3,1\nChad,7,7\nNew Zealand,,\n")
+    assert dpca.reduce("t.csv", "out", missing="drop").rows == 4

@@ -20,7 +20,9 @@ KINDS = {
 
 
 def is_flagged(model, batch):
-    counts = drift.count(model, batch[: sample_rows(D)])
+    counts = drift.measured(model, batch[: sample_rows(D)], were_fitted=False).counts(
+        model.profile_cuts
+    )
     zeros = np.zeros(model.n_features)  # the verdict rests on the counts alone
     sums = drift.Sums(len(batch), zeros, len(batch), np.zeros(model.n_components), zeros, zeros)
     return drift.judge(model, sums, counts, counts)["drifted"]

@@ -103,3 +103,11 @@ def test_names_masks_and_long_integers_are_honoured():
 def test_whitening_waits_for_enough_rank():
     x = np.vstack([rows(2)] * 5 + [rows(90, seed=1)])
     assert_fits(dpca.PCA(3, whiten=True).partial_fit(x[:10]).partial_fit(x[10:]).model_, x)
+
+
+def test_partial_fit_ends_with_the_signs_of_fit():
+    for seed in range(10):
+        x, pca = np.random.default_rng(seed).normal(size=(200, 5)), dpca.PCA(4)
+        for batch in np.split(x, 10):
+            pca.partial_fit(batch)
+        assert_allclose(pca.components_, dpca.PCA(4).fit(x).components_, atol=1e-9)

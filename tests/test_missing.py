@@ -66,6 +66,6 @@ def test_few_complete_rows_among_many(monkeypatch):
     monkeypatch.setattr("dpca.planner.choice.BLOCK_BYTES", 2**20)
     x = rows(10**6, 3)
     x[30:, 0] = np.nan
-    model = dpca.reduce(x, "out", missing="drop").model
+    model = dpca.reduce(x, "out", missing="drop", max_loss=1).model
     assert_fits(model, x[:30])
     assert model.profile_rows == 30

@@ -37,7 +37,7 @@ def feature_store():
 @pytest.mark.parametrize("source", ["items", "items/day=*", "items/**/*.parquet"])
 def test_a_partitioned_store_joins_back(source, cli):
     x, ids = feature_store()
-    run = cli("reduce", source, "out", "--components", 3)
+    run = cli("reduce", source, "out", "--components", 3, "--columns", "age,embedding")
     assert "Features: age, embedding (list of 5)" in run.err
     assert "Carried: User_ID, code, seen, day" in run.err
     result = dpca.open("out")
@@ -68,7 +68,7 @@ def test_one_vector_column_and_chosen_roles():
 
 def test_a_table_into_zarr():
     x, ids = feature_store()
-    assert_reduces(dpca.reduce("items", "out", format="zarr"), x)
+    assert_reduces(dpca.reduce("items", "out", format="zarr"), x[:, 1:])
     scores = xr.open_zarr("out/v1/scores.zarr")
     assert_array_equal(scores.User_ID, ids)
     assert_array_equal(scores.day, np.arange(360) // 30)
@@ -127,7 +127,7 @@ def test_a_null_embedding_shifts_nothing(kind):
     cells[83] = [1.0, 2.0]
     parquet("t.parquet", {"e": pa.array(cells, kind)}, row_group_size=60)
     refused(
-        "list of 2 values at row 83 of t.parquet, where other rows have 4",
+        "row 83 of t.parquet, column 'e' holds a list of 2 values, where other rows have 4",
         "t.parquet",
         missing="drop",
     )
@@ -144,7 +144,7 @@ def test_every_numeric_type():
         "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ascontiguousarray(small[:, 5:])),
         "flag": small[:, 0] > 9,
     }
-    result = dpca.reduce(parquet("t.parquet", table), "out", components=7)
+    result = dpca.reduce(parquet("t.parquet", table), "out", components=7, columns=list(table)[:5])
     assert_reduces(result, small)
     assert result.run["source"]["carried"] == ["flag"]
 

@@ -28,7 +28,7 @@ def test_a_grid_comes_back_whole(source, cli):
 def test_a_table_comes_back_with_its_columns(vector_column):
     x = rows(120, dtype="f4")
     parquet("t/day=1/p.parquet", {"id": range(120), "age": x[:, 0], "e": lists(x[:, 1:])})
-    dpca.reduce("t", "out", components=6, vector_column=vector_column)
+    dpca.reduce("t", "out", columns="age,e", components=6, vector_column=vector_column)
     assert_allclose(dpca.reconstruct("out", "back", "out").reconstructed, x, atol=1e-5)
     table = pq.read_table("back/v1/reconstructed.parquet")
     assert table.column_names == ["id", "age", "e", "day"]

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import frozen  # noqa: F401
 import numpy as np
 import pytest
-from helpers import ROOT
+import zarr
+from helpers import ROOT, rows_in
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dpca
@@ -78,9 +79,12 @@ def test_it_is_refitted(job):
 
 
 def test_its_saved_summary_still_spares_a_pass(job):
-    if job.name not in ("gram", "randomized"):
-        options = job.options | {"components": 1}
-        assert dpca.reduce("frozen://x", "out", **options).run["rows_read"]["fit"] == 0
+    result = dpca.reduce("frozen://x", "out", **job.options | {"components": 1})
+    assert_same(result.scores, job.first[:, :1])
+    # The others keep none, or one that may count rows with no values.
+    assert (result.run["rows_read"]["fit"] == 0) == (
+        job.name not in ("gram", "randomized", "filled")
+    )
 
 
 def test_its_model_file_projects(job):
@@ -89,6 +93,34 @@ def test_its_model_file_projects(job):
     missing = job.options.get("missing")
     assert_same(dpca.transform("source/x", "new", "model.npz", missing=missing).scores, job.never)
     assert_same(dpca.load_model("model.npz").transform("source/x", missing=missing), job.never)
+
+
+@pytest.mark.parametrize("dest", ["out", "stopped"])
+def test_the_rows_that_it_kept_are_removed_by_the_next_run(dest):
+    job = unpacked("0.2.0/whitened")
+    x = zarr.open_array("second/x")[:]
+    assert rows_in(dest, x) == (60 if dest == "stopped" else 40)
+    assert not dpca.reduce("frozen://x", dest, **job.options).is_new
+    assert rows_in(dest, x) == 0
+
+
+def test_its_free_text_is_not_handed_on_and_its_labels_stay_in_their_columns():
+    job = unpacked("0.2.0/labelled")
+    assert b"left alone" in Path("out/v1/run.json").read_bytes()
+    second_night()
+    result = dpca.reduce("frozen://x", "out", refit="never", **job.options)
+    for name in ("run.json", "history.npz", "report.html"):
+        assert b"left alone" not in Path("out/v1", name).read_bytes()
+    for worst in result.run["worst_rows"]["t_squared"]:
+        row = worst["row"]
+        assert worst["carried"] == {"kind": "abc"[row % 3], "orderId": f"o{row}", "day": row // 20}
+
+
+def test_exclude_takes_a_column_out_of_its_features():
+    job = unpacked("0.2.0/embedding")
+    result = dpca.reduce("frozen://x", "out", exclude="tokens", **job.options)
+    assert result.model.feature_names == tuple(f"e[{item}]" for item in range(5))
+    assert not dpca.reduce("frozen://x", "out", exclude="tokens", **job.options).is_new
 
 
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])

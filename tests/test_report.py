@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from helpers import columns, parquet, rows
 from numpy.testing import assert_allclose
 from sklearn.decomposition._factor_analysis import _ortho_rotation
@@ -12,6 +13,7 @@ from test_zarr import ocean
 
 import dpca
 from dpca.digits import write_digits
+from dpca.report.figures import pictures
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 HOSTILE = [
@@ -65,7 +67,7 @@ class TestInABrowser:
 
     def test_names_stay_text(self, browser):
         frame = pd.DataFrame(rows(100, 4), columns=HOSTILE).assign(
-            **{HOSTILE[1] + "!": HOSTILE * 25}
+            **{HOSTILE[1] + "!": [name[:32] for name in HOSTILE] * 25}
         )
         page = opened(browser, dpca.reduce(frame, "out", components=3))
         assert page.title().startswith("Principal components")
@@ -121,3 +123,24 @@ def test_the_tables_as_data_frames():
 def test_it_stays_small_for_many_features():
     x = np.random.default_rng(0).normal(size=(20, 320, 320)).astype("f4")
     assert Path(dpca.reduce(x, "out", components=15).path, "report.html").stat().st_size < 7e6
+
+
+def test_leading_features_are_ranked_by_the_correlation_that_is_shown():
+    cause, noise = np.random.default_rng(0).normal(size=(2, 500, 9))
+    x = np.c_[100 * cause[:, :1], 0.01 * cause[:, :1] + 0.005 * noise[:, :1], 20 * noise[:, 1:]]
+    model = dpca.fit(x, components=1)
+    correlations = np.corrcoef(x.T, model.transform(x).T)[-1, :-1]
+    leading = dpca.inspect(model)["components"][0]["leading"]
+    assert list(map(int, leading)) == np.argsort(-np.abs(correlations))[:5].tolist()
+
+
+@pytest.mark.parametrize("order", ["lat lon", "level lat lon", "lon level lat", "depth lat lon"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_north_is_up(order, step):
+    coords = {"lat": [10, 20, 30], "lon": [1, 2, 3, 4], "level": [0], "depth": np.arange(5)}
+    pattern = xr.DataArray(coords["lat"], {"lat": coords["lat"]})[::step]
+    data = xr.DataArray(rows(30, 1)[:, 0], dims="time") * pattern
+    data = data.expand_dims({dim: coords[dim] for dim in order.split() if dim != "lat"})
+    figure = pictures(dpca.fit(data.transpose("time", *order.split()), components=1))
+    assert figure["layout"]["yaxis"]["autorange"] == "reversed"  # the first row is the top
+    assert_allclose(figure["data"][0]["z"], np.outer([1, 0.67, 0.33], np.ones(4)))

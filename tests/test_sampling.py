@@ -71,7 +71,7 @@ def test_what_the_sample_misses_the_pass_still_catches():
 def test_a_sample_with_nothing_in_it_is_no_reason_to_refuse(elsewhere):
     x = rows(N, 8)
     x[2000:] = elsewhere
-    model = dpca.fit(store(x, chunks=CHUNKS), components=3, missing="drop")
+    model = dpca.fit(store(x, chunks=CHUNKS), components=3, missing="drop", max_loss=1)
     assert_fits(model, x[~np.isnan(x[:, 0])])
 
 
