@@ -15,8 +15,9 @@ from helpers import (
 )
 
 import dpca
-from dpca.linalg import Rows, SingleMoments
-from dpca.linalg.products import byte_products
+from dpca.linalg import Mean, Rows, SingleMoments
+from dpca.linalg.products import Products, byte_products
+from dpca.store.packing import pack, unpack
 
 N = 100_000
 
@@ -66,6 +67,59 @@ HARD = {
 def test_the_promise_holds(case, standardize):
     x = HARD[case]()
     assert_fits(dpca.fit(x, components=14, standardize=standardize), x, standardize=standardize)
+
+
+def with_outliers(size, tiles, place=0, columns=slice(None), base=ordinary):
+    """One in each of `tiles`, of 2,048 rows. Only the first tile is audited."""
+    x = base()
+    x[2048 * np.array(tiles) + place, columns] = size * np.resize([1, -1], (len(tiles), 1))
+    return x
+
+
+OUTLIERS = {
+    "rows": lambda: with_outliers(1e4, range(1, 48, 2)),
+    "rows within a tile": lambda: with_outliers(5e3, range(1, 48, 2), place=800),
+    "rows in every tile but the audited one": lambda: with_outliers(1e4, range(1, 48)),
+    "cells": lambda: with_outliers(5e3, range(1, 48), columns=slice(3, 4)),
+    "mild ones among few values": lambda: with_outliers(13, range(1, 48), base=HARD["few values"]),
+    "heavy tails": lambda: (
+        ordinary() * np.random.default_rng(0).standard_cauchy((N, 1)).astype("f4")
+    ),
+}
+
+
+@pytest.mark.parametrize("case", OUTLIERS)
+@pytest.mark.parametrize("standardize", [False, True])
+def test_outliers_swamp_nothing(case, standardize):
+    x = OUTLIERS[case]()
+    assert_fits(dpca.fit(x, components=1, standardize=standardize), x, standardize=standardize)
+
+
+def test_only_blocks_with_outliers_leave_float32():
+    x = with_outliers(300, [30])
+    assert np.all(SingleMoments.of(Rows(x[:60_000]), 2048).sway > 0)
+    assert not np.any(SingleMoments.of(Rows(x[60_000:]), 2048).sway)
+    result = dpca.reduce(x, "out", components=2)
+    assert result.run["passes"] == 2
+    assert_fits(result.model, x)
+
+
+def test_a_tile_done_in_float64_is_no_audit_of_the_others():
+    x = HARD["few values"]()
+    x[0] *= 100
+    assert_fits(dpca.fit(x, components=3), x)
+
+
+def test_a_saved_summary_with_outliers_in_float32_is_doubted():
+    x = rows(1_100_000, 2, "f4")
+    x[2048 : 2048 * 25 : 2048] = 1e4
+    origin = np.ones(2, "f4")
+    products = Products.of(Rows(x).tiles(origin, 2048))
+    mean = Mean(origin.astype(float), products.total / len(x))
+    summary = SingleMoments(len(x), mean, products.centred(len(x)), products.sway)
+    summary = unpack(pack(summary.audited_on(Rows(x[-2048:]))))
+    error = np.abs(summary.squares() - len(x) * x.var(axis=0, dtype="f8"))
+    assert np.all(error < summary.doubt(np.eye(2)))
 
 
 @pytest.mark.parametrize("case", ["offset", "huge", "tiny", "sorted", "few values"])

@@ -22,11 +22,13 @@ class Products(NamedTuple):
     """(d,) the sum of each column."""
     sway: Array
     """(d,) the sum over tiles of each column's sum of squares, squared: it bounds rounding."""
+    peak: Array
+    """(d,) each column's largest sum of squares in any tile."""
 
     @classmethod
     def of(cls, tiles: Iterable[Array]) -> Products:
         scatter: Any = None
-        product, total, sway = None, np.zeros(1), np.zeros(1)
+        product, total, squares = None, np.zeros(1), []
         for tile in tiles:
             product = np.matmul(tile.T, tile, out=product)  # NumPy sees the symmetry: syrk
             if scatter is None:
@@ -34,14 +36,14 @@ class Products(NamedTuple):
             else:
                 scatter += product
             total = total + np.dot(np.ones(len(tile), tile.dtype), tile)  # @ would keep the GIL
-            sway = sway + np.square(product.diagonal(), dtype=float)
-        return cls(scatter, total, sway)
+            squares.append(product.diagonal().astype(float))
+        return cls(scatter, total, np.square(squares).sum(axis=0), np.max(squares, axis=0))
 
     def times(self, units: Array) -> Products:
         """Of the rows with each column multiplied by its unit."""
         scatter = self.scatter * units
         scatter *= units[:, None]
-        return Products(scatter, self.total * units, self.sway * units**4)
+        return Products(scatter, self.total * units, self.sway * units**4, self.peak * units**2)
 
     def centred(self, count: int) -> Array:
         """The scatter of the `count` rows about their mean. It overwrites `scatter`."""
@@ -55,13 +57,13 @@ def byte_products(rows: Rows) -> tuple[Array, Products]:
     Around the middle of their range, every sum within a tile is an integer that float32 holds.
     """
     middle = np.full(rows.width, 128 * (rows.values.dtype == np.uint8), np.float32)
-    scatter, total, _ = Products.of(rows.tiles(middle, _EXACT_BYTE_ROWS))
+    scatter, total, *_ = Products.of(rows.tiles(middle, _EXACT_BYTE_ROWS))
     step = np.rint(total / len(rows))
     rest = total - len(rows) * step
     # (X - step)' (X - step) = X' X - step total' - rest step', still in whole numbers.
     add_outer(scatter, -step, total)
     add_outer(scatter, -rest, step)
-    return middle + step, Products(scatter, rest, np.zeros(rows.width))
+    return middle + step, Products(scatter, rest, *np.zeros((2, rows.width)))
 
 
 def add_outer(matrix: Array, left: Array, right: Array) -> Array:

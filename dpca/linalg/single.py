@@ -17,6 +17,11 @@ _ROUNDOFF = 2.0**-24
 # A product over a tile is off by about four roundoffs, in either of two symmetric entries.
 _SIX_SIGMA = 6 * 4 * 2**0.5
 _AUDIT_MARGIN = 4
+# BLAS adds up some hundreds of terms in a row. At worst each addition rounds the same way.
+_WORST_ROUNDOFFS = 512
+_UNEVEN_ROWS = 4 * 8192
+"""Four times the longest tile."""
+_SAMPLED_ROWS, _SPARSE, _DENSE = 256, 16, 64
 _SMALLEST_SQUARE = 1e-24
 _SAFE_EXPONENT = 30
 _LAST_EXPONENT = 116
@@ -28,7 +33,8 @@ class SingleMoments(Moments):
     """Tiles are centred and multiplied in float32, and summed in float64.
 
     Independent roundings average out, which `sway` bounds. Those of repeated values do not, so
-    some tiles are audited: done again in float64.
+    some tiles are audited: done again in float64. Nor do those after an outlier, which an audit
+    would seldom meet, so rows with outliers are summarized in float64.
     """
 
     sway: Array | float = 0.0
@@ -46,11 +52,12 @@ class SingleMoments(Moments):
         else:
             products = Products.of(np.divide(tile, units, out=tile) for tile in tiles)
         origin, count = origin.astype(float), len(rows)
-        if not _is_in_range(products, origin if units is None else origin / units, count):
-            exact = Moments._around(rows, origin, tile_rows)
-            return cls(exact.count, exact.mean, exact.matrix)
+        is_in_range = _is_in_range(products, origin if units is None else origin / units, count)
         if units is not None:
             products = products.times(units.astype(float))
+        if not is_in_range or _has_outliers(products, rows, origin, tile_rows):
+            exact = Moments._around(rows, origin, tile_rows)
+            return cls(exact.count, exact.mean, exact.matrix)
         mean = Mean(origin, products.total / count)
         return cls(count, mean, products.centred(count), products.sway)
 
@@ -61,6 +68,8 @@ class SingleMoments(Moments):
         origin = self.mean.origin
         with np.errstate(all="ignore"):
             single = self if len(rows) == self.count else self._around(rows, origin, len(rows))
+        if not np.any(single.sway):
+            return self  # a tile that float32 did not round says nothing of the others
         error = Moments._around(rows, origin, len(rows)).matrix
         np.subtract(single.matrix, error, out=error)
         fits_float32 = _units(rows, origin) is None
@@ -84,8 +93,13 @@ class SingleMoments(Moments):
     def doubt(self, directions: Array) -> Array:
         """How far off the sum of squares along each of `directions` (k, d) can be."""
         if not self.audited:
-            return np.full(len(directions), np.inf)
-        chance = _SIX_SIGMA * _ROUNDOFF * np.sum(directions**2 * np.sqrt(self.sway), axis=1)
+            return np.full(len(directions), np.inf if np.any(self.sway) else 0)
+        # If tiles are alike, count * sway / squares**2 is their length. Where it is far more, a
+        # few of them hold the column's variance, and the audit does not speak for those.
+        squares = self.squares()
+        is_uneven = self.count * self.sway > _UNEVEN_ROWS * squares**2
+        roundoffs = _SIX_SIGMA * np.sqrt(self.sway) + _WORST_ROUNDOFFS * squares * is_uneven
+        chance = _ROUNDOFF * np.sum(directions**2 * roundoffs, axis=1)
         seen = np.abs(np.sum(directions @ np.asarray(self.audit) * directions, axis=1))
         doubt: Array = chance + _AUDIT_MARGIN * seen * self.count / self.audited
         return doubt
@@ -107,3 +121,17 @@ def _is_in_range(products: Products, origin: Array, count: int) -> bool:
     shows_any_change = (origin == 0) | (origin**2 > _SMALLEST_SQUARE)
     is_flat = (squares == 0) & (products.total == 0) & shows_any_change
     return bool(np.all(is_flat | (np.isfinite(squares) & (squares > _SMALLEST_SQUARE * count))))
+
+
+def _has_outliers(products: Products, rows: Rows, origin: Array, tile_rows: int) -> bool:
+    """Whether a tile holds more of a column's squares than the audit's margin allows for.
+
+    Small terms that are added to a large one are mostly rounded down, or lost whole.
+    """
+    sample = next(rows.spread(_SAMPLED_ROWS).tiles(origin, _SAMPLED_ROWS))
+    squares = np.square(sample, out=sample)
+    usual = (squares.sum(axis=0) - squares.max(axis=0)) / len(sample) * min(tile_rows, len(rows))
+    # The sparser a column, the less a sample says of it, and the fewer terms it has to lose.
+    nonzero = np.count_nonzero(squares, axis=0)
+    limit = _AUDIT_MARGIN * usual * _DENSE / np.clip(nonzero, _SPARSE, _DENSE)
+    return bool(np.any((nonzero >= _SPARSE) & (products.peak > limit)))
