@@ -64,6 +64,37 @@ def test_thresholds(solver, rtol, spectrum, threshold):
     )
 
 
+def plateau(*above, dtype="f8"):
+    """Variances in the ratio of `above`, then 300 of 1, then a tail."""
+    variances = np.r_[above, np.ones(300), np.linspace(0.5, 0.01, 150)]
+    return with_singular_values(np.sqrt(variances), n=500, d=600).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("above", "dtype", "options"),
+    [
+        ((), "f4", {"components": 5}),
+        ((1.001,), "f8", {"components": 5}),
+        ((1.0002,), "f4", {"components": 1}),
+        ((1.001, 1.0005, 1.0005), "f4", {"components": 5}),
+        ((100, 10, 1.0005), "f4", {"components": 5}),
+        ((1.001,), "f8", {"threshold": 0.01}),
+    ],
+)
+def test_spikes_above_a_plateau_are_found(above, dtype, options):
+    x = plateau(*above, dtype=dtype)
+    assert_fits(dpca.fit(x, solver="randomized", **options), x, 1e-4)
+
+
+def test_auto_steps_up_when_a_spike_may_still_hide(monkeypatch):
+    monkeypatch.setattr("dpca.planner.choice._WIDE", 600)
+    monkeypatch.setattr("dpca.planner.choice.VERY_WIDE", 0)
+    x = plateau(1.001)
+    model = dpca.fit(x, components=5, max_passes=6)
+    assert "after 6 passes" in model.solver_reason
+    assert_fits(model, x)
+
+
 def test_components_past_the_rank():
     x = wide("low rank")
     for solver in ("auto", "randomized"):

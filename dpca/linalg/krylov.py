@@ -5,7 +5,8 @@ A block Lanczos method with thick restarts. Vectors are rows throughout.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,80 +14,146 @@ from dpca.linalg.rows import Array
 
 _BLOCKS_KEPT, _BLOCKS_AT_MOST = 2, 4
 _DEPENDENT = 1e-10
+_RISK = 1e-6
+"""The chance that the random starts all but miss one of the leading eigenvectors."""
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """The best that a subspace knows of the leading eigenpairs."""
+class Estimate(NamedTuple):
+    """Of the eigenvalues from above, if nothing larger than it has seen lies outside a subspace."""
+
+    ceilings: Array
+    rest: float
+    """For all that follow."""
+
+
+class _Step(NamedTuple):
+    """A pass, in terms of the m Ritz pairs that it gave, before any were dropped."""
 
     values: Array
-    """Each is at most the true eigenvalue."""
-    vectors: Array
-    residuals: Array
-    ceilings: Array
-    """For all but the last of `values`, the most that the true eigenvalue can be."""
-    rest: float
-    """The most that any eigenvalue outside those can be."""
+    coupling: Array
+    """(m, b) their residuals, in the block that follows."""
+    block: Array
+    """(b, m) the block that was multiplied."""
+    starts: Array
+    """(any, m) the random vectors that were new in it."""
 
 
 class Subspace:
-    """An orthonormal basis, and the covariance applied to it."""
+    """Ritz pairs of the covariance. All their residuals lie in the span of `block`."""
 
     def __init__(self, width: int, trace: float) -> None:
-        self._basis = self._image = np.zeros((0, width))
+        self.values = np.zeros(0)
+        """Largest first. Each is at most the true eigenvalue."""
+        self.vectors = np.zeros((0, width))
+        self.block = np.zeros((0, width))
+        """The orthonormal directions to multiply next. There are none once the space is used up."""
+        self._starts = np.zeros((0, width))
+        self._steps: list[_Step] = []
         self._trace = trace
         self._random = np.random.default_rng(0)
-        self.values = np.zeros(0)
-        self._rotation = np.zeros((0, 0))
 
     @property
-    def is_whole_space(self) -> bool:
-        return len(self._basis) == self._basis.shape[1]
+    def size(self) -> int:
+        """How many random vectors it has grown from."""
+        return len(self._starts)
 
-    def add(self, block: Array, image: Array) -> None:
-        self._basis = np.vstack([self._basis, block])
-        self._image = np.vstack([self._image, image])
-        projected = self._basis @ self._image.T
-        values, rotation = np.linalg.eigh((projected + projected.T) / 2)
-        self.values, self._rotation = np.maximum(values[::-1], 0), rotation.T[::-1]
+    def widen(self, size: int) -> None:
+        if size > self.size:
+            self._starts = np.vstack([self._starts, self._draw(size - self.size)])
 
-    def estimate(self, count: int) -> Estimate:
-        values, rotation = self.values[: count + 1], self._rotation[: count + 1]
-        vectors = rotation @ self._basis
-        residuals = rotation @ self._image
-        residuals -= values[:, None] * vectors
-        if self.is_whole_space:
-            return Estimate(values, vectors, residuals, values, 0.0)
-        # In a basis that begins with the Ritz vectors the covariance is [[values, R], [R', B]].
-        # Raising B to rest * I can only raise the eigenvalues, and leaves a small problem.
-        inner, products = values[:-1], residuals @ residuals.T
-        rest = max(min(values[-1] + products[-1, -1] ** 0.5, self._trace - inner.sum()), 0)
-        squares, axes = np.linalg.eigh(products[:-1, :-1])
-        coupling = axes * np.sqrt(np.maximum(squares, 0))
-        raised = np.block([[np.diag(inner), coupling], [coupling.T, rest * np.eye(len(inner))]])
-        ceilings = np.linalg.eigvalsh(raised)[::-1][: len(inner)]
-        return Estimate(values, vectors, residuals, ceilings, float(rest))
+    def add(self, image: Array) -> None:
+        """Take in the block, given the covariance applied to it."""
+        known = len(self.values)
+        self.vectors = np.vstack([self.vectors, self.block])
+        projected = np.diag(np.pad(self.values, (0, len(image))))
+        projected[known:] = image @ self.vectors.T
+        residuals = image - projected[known:] @ self.vectors
+        self.block = _new_directions(residuals, self.vectors)
+        if len(self.block) < self.size:
+            self._draw(self.size - len(self.block))
 
-    def next_block(self, wishes: Array, size: int) -> Array:
-        """`size` new orthonormal directions: those of `wishes`, then random ones."""
-        width = self._basis.shape[1]
-        if len(self._basis) + size > _BLOCKS_AT_MOST * size < width:
-            kept = self._rotation[: _BLOCKS_KEPT * size]
-            self._basis = kept @ self._basis
-            self._image = kept @ self._image
-        size = min(size, width - len(self._basis))
-        block = self._new_directions(wishes)[:size]
-        while len(block) < size:
-            extra = self._random.standard_normal((size - len(block), width))
-            block = self._new_directions(np.vstack([block, extra]))
-        return block
+        values, rotation = np.linalg.eigh(projected, "L")
+        values, rotation = np.maximum(values[::-1], 0), rotation[:, ::-1]
+        coupling = rotation[known:].T @ (residuals @ self.block.T)
+        starts = self._starts[sum(len(step.starts) for step in self._steps) :] @ self.vectors.T
+        self._steps.append(_Step(values, coupling, rotation[known:].copy(), starts @ rotation))
 
-    def _new_directions(self, vectors: Array) -> Array:
-        lengths = np.linalg.norm(vectors, axis=1)
-        vectors = np.asarray(vectors[lengths > 0] / lengths[lengths > 0, None])
-        for _ in range(2):  # twice is enough
-            vectors -= (vectors @ self._basis.T) @ self._basis
-            squares, axes = np.linalg.eigh(vectors @ vectors.T)
-            sound = np.flatnonzero(squares > _DEPENDENT)[::-1]
-            vectors = (axes[:, sound] / np.sqrt(squares[sound])).T @ vectors
-        return vectors
+        is_full = len(values) + self.size > _BLOCKS_AT_MOST * self.size < image.shape[1]
+        self.values = values[: _BLOCKS_KEPT * self.size] if is_full else values
+        self.vectors = rotation.T[: len(self.values)] @ self.vectors
+
+    def estimate(self) -> Estimate:
+        """Good enough to plan by, but `is_accurate` does not rely on it."""
+        size = self.size
+        guesses = self.values[: size + 1] + np.hypot.reduce(self._steps[-1].coupling[: size + 1], 1)
+        return Estimate(guesses[:size], min(float(guesses[size]), self._remainder(size)))
+
+    def is_accurate(self, count: int, accuracy: float, noise: float) -> bool:
+        """Whether the first `count` values, fewer than `size`, are that near the eigenvalues."""
+        allowed = self.values[:count] * (1 + accuracy) + noise
+        if self._is_within(allowed, allowed[-1]):
+            return True
+        # That takes many passes, but is all that a plateau allows. A floor in a gap takes few.
+        beyond = self.values[count - 1 : (count + self.size) // 2 + 1]
+        upper, lower = beyond[np.argmin(np.diff(beyond)) :][:2]
+        is_gap = upper - lower > allowed[-1] - beyond[0]
+        return bool(is_gap) and self._is_within(allowed, (upper + lower) / 2)
+
+    def _is_within(self, allowed: Array, floor: float) -> bool:
+        """Whether every eigenvalue above `floor` has been found, and none exceeds `allowed`."""
+        found = self.values[self.values > floor]
+        # Lehmann's bounds, which hold if there are no others.
+        pull = self._steps[-1].coupling[: len(found)] / np.sqrt(found - floor)[:, None]
+        ceilings = np.linalg.eigvalsh(np.diag(found) + pull @ pull.T)[::-1]
+        if np.any(ceilings[: len(allowed)] > allowed[: len(found)]):
+            return False
+        return self._remainder(len(found)) <= floor or not self._may_hide(len(found), floor)
+
+    def _remainder(self, count: int) -> float:
+        return max(self._trace - float(self.values[:count].sum()), 0)
+
+    def _may_hide(self, count: int, value: float) -> bool:
+        """Whether an eigenvalue of `value` or more can have been missed by the first `count`.
+
+        Small residuals do not exclude it: a spike above a wide plateau hardly shows in them. But
+        its eigenvector u meets each Ritz vector by (residual . u) / (value - Ritz value), and so,
+        step by step, the starts by `shadow` (block . u), where |block . u| <= 1. The shadow is the
+        inverse of the Lanczos polynomial, and shrinks with every pass and for any larger value.
+        Once it is smaller than random starts would cast, apart from those of the vectors that
+        were found, there is no such u.
+        """
+        shadow = np.zeros((0, 0))
+        for step in self._steps:
+            starts = np.vstack([shadow @ step.block[: shadow.shape[1]], step.starts])
+            shadow = starts / (value - step.values) @ step.coupling
+        found, _ = np.linalg.qr(self._starts @ self.vectors[:count].T)
+        shadow -= found @ (found.T @ shadow)
+        return not np.linalg.norm(shadow) < _least_singular_value(self.size, count + 1)
+
+    def _draw(self, count: int) -> Array:
+        """Random vectors, whose directions join the block."""
+        drawn = self._random.standard_normal((count, self.block.shape[1]))
+        directions = _new_directions(drawn, np.vstack([self.vectors, self.block]))
+        self.block = np.vstack([self.block, directions])
+        return drawn
+
+
+def _least_singular_value(rows: int, columns: int) -> float:
+    """What a tall Gaussian matrix has at least, but for `_RISK` (Chen and Dongarra)."""
+    freedom = rows - columns + 1
+    return math.exp((math.log(_RISK) + math.lgamma(freedom + 1)) / freedom) / math.sqrt(rows)
+
+
+def _new_directions(vectors: Array, basis: Array) -> Array:
+    """Orthonormal directions for all that `vectors` add to `basis`."""
+    vectors = vectors / (max(vectors.max(), -vectors.min()) or 1)
+    # Along their principal axes, a short direction is not lost beside a long one.
+    vectors = np.asarray(np.linalg.eigh(vectors @ vectors.T).eigenvectors.T @ vectors)
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    vectors /= np.where(lengths > 0, lengths, 1)
+    for _ in range(2):  # twice is enough
+        vectors -= (vectors @ basis.T) @ basis
+        squares, axes = np.linalg.eigh(vectors @ vectors.T)
+        sound = np.flatnonzero(squares > _DEPENDENT)[::-1]
+        vectors = (axes[:, sound] / np.sqrt(squares[sound])).T @ vectors
+    return vectors

@@ -1,13 +1,12 @@
-"""For very wide data: pass after pass, until the residuals show that the variances are right."""
+"""For very wide data: pass after pass, until the variances are shown to be right."""
 
 from __future__ import annotations
 
 import itertools
-import math
 
 import numpy as np
 
-from dpca.linalg import Array, Columns, Estimate, Spectrum, Subspace, reaching, tolerance
+from dpca.linalg import Array, Columns, Spectrum, Subspace, reaching, tolerance
 from dpca.monitor import monitor
 from dpca.passes.context import Context
 from dpca.passes.multiplying import Centring
@@ -42,7 +41,6 @@ class _Covariance:
             plan.single and 1 / _SINGLE_RANGE < deviation.min() <= deviation.max() < _SINGLE_RANGE
         )
         self._passes, self._most_passes = itertools.count(1), most_passes
-        self.doubt = math.inf
 
     def __call__(self, block: Array) -> Array:
         step = self._plan.vectors_per_pass
@@ -51,9 +49,9 @@ class _Covariance:
     def _pass(self, block: Array) -> Array:
         if (number := next(self._passes)) > self._most_passes:
             raise Shortfall(
-                f"after {self._most_passes} passes the kept variances may still be off by "
-                f"{min(self.doubt, 1):.0e}, "
-                "because they lie so close together",
+                f"after {self._most_passes} passes the kept variances may still be off by more "
+                f"than {tolerance(self._columns.dtype, 'randomized'):.0e}, because they lie so "
+                "close to those that follow",
                 "Raise --max-passes, or keep fewer components.",
             )
         arguments = (self._context, self._plan, self._centring, self._columns, block)
@@ -65,17 +63,17 @@ class _Covariance:
 def solve(context: Context, settings: FitSettings, plan: Plan, fill: Array | None) -> Solution:
     statistics, columns, centring = survey(context, settings, plan, fill)
     covariance = _Covariance(context, plan, centring, columns, settings.max_passes)
-    start = np.zeros((0, len(columns.varying)))
-    estimate, count = _iterate(covariance, columns, settings, plan, start)
-    if covariance.single and estimate.values[count - 1] < _SINGLE_RESOLVES * estimate.values[0]:
-        monitor().note("Going on in float64: the kept variances span too much for float32.")
+    subspace, count = _iterate(covariance, columns, settings, plan, settings.components)
+    if covariance.single and subspace.values[count - 1] < _SINGLE_RESOLVES * subspace.values[0]:
+        monitor().note("Starting again in float64: the kept variances span too much for float32.")
         covariance.single = False
-        estimate, count = _iterate(covariance, columns, settings, plan, estimate.vectors[:-1])
+        del subspace  # the budget holds only one
+        subspace, count = _iterate(covariance, columns, settings, plan, count)
 
     # Asked for everything, it must also show that what comes next is nothing.
     shown = count + _PROBES * (settings.threshold == 1)
     spectrum = Spectrum(
-        columns, estimate.values[:shown], estimate.vectors[:shown], _NOISE * columns.total
+        columns, subspace.values[:shown], subspace.vectors[:shown], _NOISE * columns.total
     )
     real = min(spectrum.rank, count)
     require_resolved(spectrum, real, "randomized")
@@ -85,38 +83,34 @@ def solve(context: Context, settings: FitSettings, plan: Plan, fill: Array | Non
 
 
 def _iterate(
-    covariance: _Covariance, columns: Columns, settings: FitSettings, plan: Plan, wishes: Array
-) -> tuple[Estimate, int]:
-    """Grow a subspace from `wishes` until it gives the kept variances, and count those."""
+    covariance: _Covariance, columns: Columns, settings: FitSettings, plan: Plan, guess: int | None
+) -> tuple[Subspace, int]:
+    """Grow a subspace until it gives the kept variances, about `guess` of them, and count those."""
     width, total = len(columns.varying), columns.total
-    accuracy = tolerance(columns.dtype, "randomized") / 2  # `Estimate.rest` is itself an estimate
+    accuracy = tolerance(columns.dtype, "randomized") / 2  # the other half is for rounding
     subspace = Subspace(width, total)
-    size = max(len(wishes), _block_size(settings.components or _FIRST_GUESS, plan))
-    for round_number in itertools.count():
-        block = subspace.next_block(wishes, size)
-        subspace.add(block, covariance(block))
-        count = min(settings.components or reaching(subspace.values, total, settings.share), width)
-        if subspace.is_whole_space:
-            return subspace.estimate(count + _PROBES), count
-        estimate = subspace.estimate(size)
-        wishes = estimate.residuals[:size]
-        if not round_number:
+    subspace.widen(_block_size(guess or _FIRST_GUESS, plan))
+    size = 0
+    while True:
+        subspace.add(covariance(subspace.block))
+        values, size, is_fresh = subspace.values, subspace.size, size < subspace.size
+        count = min(settings.components or reaching(values, total, settings.share), width)
+        if len(values) == width:
+            return subspace, count
+        if is_fresh:
             continue  # a random block says too little of what lies outside it
 
-        if count > len(estimate.ceilings):
-            fewest = reaching(estimate.ceilings, total, settings.share, estimate.rest)
+        ceilings, rest = subspace.estimate()
+        if count >= size:
+            fewest = reaching(ceilings, total, settings.share, rest)
             if fewest >= plan.capacity < width:
                 raise too_many(fewest, plan, settings)
-            found = count <= len(subspace.values)
-            size = max(size, _block_size(count if found else max(fewest, size * 3 // 2), plan))
+            found = count <= len(values)
+            subspace.widen(_block_size(count if found else max(fewest, size * 3 // 2), plan))
             continue
-        kept, ceilings = estimate.values[:count], estimate.ceilings[:count]
-        noise = _NOISE * total
-        covariance.doubt = float(np.max((ceilings - kept - noise) / np.maximum(kept, noise)))
-        is_beyond_single = covariance.single and ceilings[-1] < _SINGLE_RESOLVES * kept[0]
-        if covariance.doubt <= accuracy or is_beyond_single:
-            break
-    return estimate, count
+        is_beyond_single = covariance.single and ceilings[count - 1] < _SINGLE_RESOLVES * values[0]
+        if is_beyond_single or subspace.is_accurate(count, accuracy, _NOISE * total):
+            return subspace, count
 
 
 def _block_size(count: int, plan: Plan) -> int:
