@@ -34,6 +34,10 @@ def test_a_spike_above_a_plateau(spike, leading, tail):
     assert passes_to_find(5, plateau(*leading, spike, tail=tail)) <= 20
 
 
+def test_restarts_do_not_stall_on_a_plateau():
+    assert passes_to_find(5, plateau(tail=0.97)) <= 50
+
+
 def test_starts_that_are_drawn_later_count_for_less():
     assert passes_to_find(12, plateau(*np.full(8, 1.001)), widened_after=12) > 15
 

@@ -37,6 +37,12 @@ class _Step(NamedTuple):
     starts: Array
     """(any, m) the random vectors that were new in it."""
 
+    @property
+    def reach(self) -> Array:
+        """Each value plus the length of its residual: some eigenvalue lies that near it."""
+        reach: Array = self.values + np.hypot.reduce(self.coupling, axis=1)
+        return reach
+
 
 class Subspace:
     """Ritz pairs of the covariance. All their residuals lie in the span of `block`."""
@@ -78,15 +84,18 @@ class Subspace:
         starts = self._starts[sum(len(step.starts) for step in self._steps) :] @ self.vectors.T
         self._steps.append(_Step(values, coupling, rotation[known:].copy(), starts @ rotation))
 
-        is_full = len(values) + self.size > _BLOCKS_AT_MOST * self.size < image.shape[1]
-        self.values = values[: _BLOCKS_KEPT * self.size] if is_full else values
-        self.vectors = rotation.T[: len(self.values)] @ self.vectors
+        kept = np.arange(len(values))
+        if len(values) + self.size > _BLOCKS_AT_MOST * self.size < image.shape[1]:
+            # Past the first block, keep those that may yet rise highest. On a plateau, dropping
+            # them for more converged copies would undo the progress at every restart.
+            promise = np.where(kept <= self.size, np.inf, self._steps[-1].reach)
+            kept = np.sort(np.argsort(-promise, stable=True)[: _BLOCKS_KEPT * self.size])
+        self.values, self.vectors = values[kept], rotation.T[kept] @ self.vectors
 
     def estimate(self) -> Estimate:
         """Good enough to plan by, but `is_accurate` does not rely on it."""
-        size = self.size
-        guesses = self.values[: size + 1] + np.hypot.reduce(self._steps[-1].coupling[: size + 1], 1)
-        return Estimate(guesses[:size], min(float(guesses[size]), self._remainder(size)))
+        size, reach = self.size, self._steps[-1].reach
+        return Estimate(reach[:size], min(float(reach[size]), self._remainder(size)))
 
     def is_accurate(self, count: int, accuracy: float, noise: float) -> bool:
         """Whether the first `count` values, fewer than `size`, are that near the eigenvalues."""
