@@ -12,7 +12,7 @@ import dask
 import dask.array as da
 import psutil
 import pytest
-from distributed import Client
+from distributed import Client, LocalCluster
 from helpers import append, assert_reduces, bits, columns, parquet, rows, store
 from servers import free_port, wait_for
 
@@ -159,6 +159,14 @@ def test_no_scheduler_or_no_workers(cli):
     assert "Cannot reach the Dask scheduler" in run.err
     with cluster(0) as running, pytest.raises(ClusterError, match="no workers for 2 seconds"):
         dpca.reduce("x.zarr", "out", scheduler=running.address, cluster_timeout=2)
+
+
+def test_an_adaptive_cluster_that_starts_from_nothing(threads):
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with LocalCluster(n_workers=0, **local) as adaptive, Client(adaptive) as client:
+        adaptive.adapt(minimum=0, maximum=1, interval="50ms", wait_count=1)
+        assert bits(dpca.reduce("x.zarr", "out")) == bits(threads)
+        wait_for(lambda: not client.nthreads())  # dpca holds nothing that keeps a worker
 
 
 def test_a_worker_with_another_version():

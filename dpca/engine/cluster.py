@@ -19,7 +19,7 @@ from distributed import Client, KilledWorker, LocalCluster
 from dpca.engine.executor import Executor, this_machine
 from dpca.errors import ClusterError, listed
 from dpca.planner import Machine, Plan
-from dpca.storage import Location, redact_url
+from dpca.storage import Location
 from dpca.version import __version__
 
 _CONNECT_SECONDS = 10
@@ -45,6 +45,7 @@ class Cluster(Executor):
         super().__init__()
         self._given, self._patience = given, patience
         self._client: Any = None
+        self._summons: Any = None
         self._owned = ExitStack()
 
     def _connect(self, plan: Plan | None) -> Client:
@@ -56,9 +57,9 @@ class Cluster(Executor):
                 self._given, timeout=min(_CONNECT_SECONDS, self._patience), set_as_default=False
             )
         except Exception as error:  # each transport has its own
-            reason = redact_url(str(error.__cause__ or error)).rstrip(".")
+            reason = str(error.__cause__ or error).rstrip(".")
             raise ClusterError(
-                f"Cannot reach the Dask scheduler at {redact_url(str(self._given))}: {reason}. "
+                f"Cannot reach the Dask scheduler at {self._given}: {reason}. "
                 "Check the address, that it is running, and Dask's TLS settings."
             ) from None
         self._owned.callback(client.close, timeout=2)
@@ -68,13 +69,18 @@ class Cluster(Executor):
         if self._client is None:
             client = self._connect(plan)
             with self._explaining():
-                try:
-                    client.wait_for_workers(1, timeout=self._patience)
-                except TimeoutError:
-                    raise self._no_workers() from None
+                self._summon(client)
                 _check_versions(client)
             self._client = client
         return self._client
+
+    def _summon(self, client: Any) -> None:
+        """Wait for a worker. An adaptive cluster starts one only when it is given a task.
+
+        Nor does it retire the last worker while that holds a result, so this one is kept.
+        """
+        self._summons = client.submit(int, pure=False, priority=1)
+        next(self._finishing(client, [self._summons])).result()
 
     def _no_workers(self) -> ClusterError:
         return ClusterError(
@@ -84,7 +90,9 @@ class Cluster(Executor):
 
     def _workers(self) -> dict[str, Any]:
         client = self.client()
-        return dict(client.sync(client.scheduler.identity, n_workers=-1)["workers"])
+        while not (found := client.sync(client.scheduler.identity, n_workers=-1)["workers"]):
+            self._summon(client)
+        return dict(found)
 
     def machine(self) -> Machine:
         with self._explaining():
@@ -97,7 +105,7 @@ class Cluster(Executor):
         if file is None:
             return
         with self._explaining():
-            seen = self.client(plan).run(_glimpse, file, on_error="return")
+            seen = _on_workers(self.client(plan), _glimpse, file)
         expected = _glimpse(file)
         if blind := [worker for worker, glimpse in seen.items() if glimpse != expected]:
             reason = f" ({seen[blind[0]]})" if isinstance(seen[blind[0]], Exception) else ""
@@ -131,7 +139,7 @@ class Cluster(Executor):
             futures = client.get(graph, [*keys, *ticks], sync=False)
             try:
                 share_of = dict(zip(ticks, shares, strict=True))
-                for future in self._finishing(futures):
+                for future in self._finishing(client, futures):
                     if future.status != "finished":
                         future.result()
                     advance(share_of.get(future.key, 0))
@@ -142,7 +150,7 @@ class Cluster(Executor):
                         client.cancel(futures)
                 raise
 
-    def _finishing(self, futures: Sequence[Any]) -> Iterator[Any]:
+    def _finishing(self, client: Any, futures: Sequence[Any]) -> Iterator[Any]:
         done: queue.SimpleQueue[Any] = queue.SimpleQueue()
         for future in futures:
             future.add_done_callback(done.put)
@@ -153,9 +161,9 @@ class Cluster(Executor):
                     yield done.get(timeout=1)
                     staffed = time.monotonic()
                     break
-                if self._client.status != "running":
+                if client.status != "running":
                     raise OSError("the connection was closed")
-                if self._client.nthreads():
+                if client.nthreads():
                     staffed = time.monotonic()
                 elif time.monotonic() - staffed > self._patience:
                     raise self._no_workers()
@@ -175,7 +183,7 @@ class Cluster(Executor):
             ) from None
 
     def close(self) -> None:
-        self._client = None
+        self._client = self._summons = None
         with suppress(OSError):
             self._owned.close()
 
@@ -222,10 +230,16 @@ def _quiet() -> Iterator[None]:
             logger.setLevel(level)
 
 
+def _on_workers(client: Any, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+    """Each worker's answer or error, but for those that a shrinking cluster took meanwhile."""
+    answers = client.run(function, *arguments, on_error="return")
+    return {worker: answer for worker, answer in answers.items() if not isinstance(answer, OSError)}
+
+
 def _check_versions(client: Any) -> None:
     # A standard function, since one of dpca's could not even be unpickled where dpca is missing.
     ask = (importlib.metadata.version, "dpca-pipeline")
-    found = client.run(*ask, on_error="return")
+    found = _on_workers(client, *ask)
     try:
         found["the scheduler"] = client.run_on_scheduler(*ask)
     except ImportError as error:
