@@ -19,6 +19,7 @@ from dpca.storage.location import Bytes, Entry, Location, Request, Scratch
 _NOT_THERE = (FileNotFoundError, NotADirectoryError)
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.EHOSTDOWN}
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY}
 PARTIAL_SUFFIX = ".dpca-partial"
 _LARGE_BYTES = 2**20
 _FILES_IN_FLIGHT = 3
@@ -60,7 +61,7 @@ class LocalLocation(Location):
             for child in found:
                 try:
                     yield _entry(child.name, child.stat())
-                except FileNotFoundError:
+                except _NOT_THERE:
                     if child.is_symlink():  # a broken link must not pass for no file at all
                         yield Entry(child.name, False, 0, "")
 
@@ -105,7 +106,7 @@ class LocalLocation(Location):
                     file.write(data)
                     file.flush()
                     if durable:
-                        os.fsync(file.fileno())
+                        _sync(partial)
                     else:
                         _uncache(file)  # so that `flush` finds little left to wait for
                 os.replace(partial, self.path)
@@ -125,14 +126,14 @@ class LocalLocation(Location):
 
     def flush(self) -> None:
         with self.explaining("write"):
-            for folder, _, names in os.walk(self.path, topdown=False):
+            for folder, _, names in os.walk(self.path, topdown=False, onerror=_unless_absent):
                 for name in names:
                     path = os.path.join(folder, name)
                     if name.endswith(PARTIAL_SUFFIX):  # left by a writer that was killed
                         os.unlink(path)
                     else:
-                        _sync(path)
-                _sync(folder)
+                        _sync(path, drive_too=False)
+                _sync(folder, drive_too=folder == self.path)  # which is the last
 
     def remove(self) -> None:
         with self.explaining("delete"), suppress(*_NOT_THERE):
@@ -164,12 +165,34 @@ def _seek(file: IO[bytes], start: int, stop: int | None) -> int:
 def _uncache(file: IO[bytes]) -> None:
     """Free those of the file's cached pages that are on the disk, and start writing the rest."""
     if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with _where_supported():
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _sync(path: str) -> None:
+def _sync(path: str, *, drive_too: bool = True) -> None:
+    """On macOS `fsync` stops at the drive's cache, and a slower call empties all of that."""
+    import fcntl
+
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with _where_supported():  # many mounts cannot sync a folder
+            os.fsync(descriptor)
+        if drive_too and hasattr(fcntl, "F_FULLFSYNC"):
+            with _where_supported():
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def _where_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def _unless_absent(error: OSError) -> None:
+    if not isinstance(error, _NOT_THERE):
+        raise error
