@@ -11,6 +11,7 @@ from typing import Any
 
 from dpca.errors import InputError, suggestion
 from dpca.settings import Settings, TransformSettings
+from dpca.storage import is_folded_url
 
 _PLACES = ("source", "dest", "model")
 
@@ -27,6 +28,8 @@ class Config:
     def load(
         cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
     ) -> Config:
+        if _is_url(path):
+            raise InputError(f"{path} is a URL. Give a config file on this machine.")
         path = Path(path).expanduser()
         try:
             table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -56,4 +59,8 @@ def _place(value: object, key: str, config: Path) -> str | None:
         return None
     if not isinstance(value, str) or not value:
         raise InputError(f"{config}: {key} should be a path or a URL, in quotes.")
-    return value if "://" in value else os.path.normpath(config.parent / os.path.expanduser(value))
+    return value if _is_url(value) else os.path.normpath(config.parent / os.path.expanduser(value))
+
+
+def _is_url(place: str | os.PathLike[str]) -> bool:
+    return "://" in os.fspath(place) or is_folded_url(os.fspath(place))

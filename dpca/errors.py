@@ -4,11 +4,16 @@ from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any
 
+from dpca.secrets import redact_url
+
 
 class DpcaError(Exception):
-    """A run failed for a reason that its message gives in full."""
+    """A run failed for a reason that its message gives in full, less any credentials."""
 
     exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact_url(message))
 
 
 class InputError(DpcaError, ValueError):

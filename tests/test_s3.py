@@ -7,17 +7,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import s3fs
 import zarr
 from crashing import killed_at
 from helpers import append, assert_reduces, bits, columns, parquet, rows, store
 from numpy.testing import assert_allclose, assert_array_equal
-from servers import KEY, SECRET
+from servers import KEY, SECRET, proxy
 from test_cluster import Midway
 
 import dpca
 from dpca.errors import BusyError, StorageError
 from dpca.monitor import watched_by
-from dpca.storage import locate, redact_url, remote
+from dpca.storage import locate, remote
 from dpca.store import locks
 from dpca.store.destination import Destination
 
@@ -63,6 +64,13 @@ def test_single_files(s3, name):
     frame.to_csv("t.csv.gz"), frame.to_parquet("t.parquet"), np.save("t.npy", x)
     assert_reduces(
         dpca.reduce(upload(s3, name), f"{s3.url}/out", storage_options={s3.url: s3.options}), x
+    )
+
+
+def test_on_worker_processes(s3):
+    source, options = upload(s3, store(rows())), {"scheduler": "processes", "workers": 1}
+    assert_reduces(
+        dpca.reduce(source, f"{s3.url}/out", storage_options=s3.options, **options), rows()
     )
 
 
@@ -198,17 +206,60 @@ def test_a_run_that_lost_its_hold_publishes_nothing(s3):
 
 
 @pytest.mark.parametrize(
-    ("url", "shown"),
-    [
-        ("ftp://me:hunter2@host/x", "ftp://host/x"),
-        ("ftp://me:hun/ter@2@host:21/x", "ftp://host:21/x"),
-        ("https://host/x.parquet?sig=abc&se=1", "https://host/x.parquet"),
-        ("https://host/x.csv?TOKEN", "https://host/x.csv"),
-        ("abfs://lake@account.example/x", "abfs://lake@account.example/x"),
-        ("https://host:8080/a@b/x", "https://host:8080/a@b/x"),
-        ("s3://bucket/part-?.parquet", "s3://bucket/part-?.parquet"),
-        ("zip://a::sftp://me:pw@host/x.zip", "zip://a::sftp://host/x.zip"),
-    ],
+    ("status", "failures", "outcome"),
+    [(503, 7, None), (503, 10**6, StorageError), (403, 1, dpca.InputError)],
 )
-def test_urls_are_shown_without_credentials(url, shown):
-    assert redact_url(url) == shown
+@pytest.mark.parametrize("how", ["entry", "children", "files"])
+def test_a_listing_that_fails_is_never_taken_for_empty(
+    s3, monkeypatch, how, status, failures, outcome
+):
+    s3.fs.pipe_file(f"{s3.url}/t/day=2/p", b"rows")
+    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0.1 if outcome else 60)
+    monkeypatch.setattr(remote.time, "sleep", lambda seconds: None)
+    left = iter(range(failures))
+    code = {503: "ServiceUnavailable", 403: "AccessDenied"}[status]
+
+    def fault(request):
+        if "list-type" in request.path and next(left, None) is not None:
+            return status, f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
+        return None
+
+    with proxy(s3.server.address, fault) as front:
+        once = {"retries": {"total_max_attempts": 1}}
+        options = {**s3.options, "endpoint_url": front.url, "config_kwargs": once}
+        listing = getattr(locate(f"{s3.url}/t/day=2", options), how)
+        if outcome:
+            with pytest.raises(outcome, match=f"Cannot list s3://.*/day=2: .*{code}"):
+                listing()
+        else:
+            assert listing().is_folder if how == "entry" else [e.name for e in listing()] == ["p"]
+
+
+def test_the_listings_that_the_users_own_code_has_cached(s3):
+    theirs, dest = s3fs.S3FileSystem(**s3.options), f"{s3.url}/out"
+    s3.fs.pipe_file(f"{dest}/.DS_Store", b"")
+    assert len(theirs.ls(dest)) == 1
+    dpca.reduce(rows(), dest, storage_options={**s3.options, "anon": False})  # as if elsewhere
+    assert len(theirs.ls(dest)) == 1
+    assert dpca.open(dest, storage_options=s3.options).rows == 300
+    dpca.reduce(rows(400), dest, storage_options=s3.options)
+    assert theirs.exists(f"{dest}/v2")
+
+
+def test_a_read_is_one_request(s3):
+    s3.fs.pipe_file(f"{s3.url}/file", b"0123456789")
+    with proxy(s3.server.address) as front:
+        file = locate(f"{s3.url}/file", {**s3.options, "endpoint_url": front.url})
+        assert [file.read(), file.read(-3), file.read(20, 30)] == [b"0123456789", b"789", b""]
+    assert front.methods == ["GET"] * 3
+
+
+def test_options_for_one_bucket_do_not_reach_its_namesake(s3):
+    other = s3.server.bucket(f"{s3.url.removeprefix('s3://')}-other")
+    other.fs.pipe_file(f"{other.url}/file", b"rows")
+    with proxy(s3.server.address) as front:
+        options = {**s3.options, s3.url: {"endpoint_url": front.url}}
+        assert locate(f"{other.url}/file", options).read() == b"rows"
+        assert not front.methods
+        assert locate(s3.url, options).entry().is_folder
+        assert front.methods

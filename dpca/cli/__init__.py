@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -15,8 +16,9 @@ from cyclopts import CycloptsError
 from dpca.cli import startup
 from dpca.cli.commands import app
 from dpca.cli.display import Display, printable
-from dpca.errors import DpcaError
+from dpca.errors import DpcaError, InputError
 from dpca.monitor import watched_by
+from dpca.secrets import redact_url
 
 _GRACE_SECONDS = 5
 _STOPPED = "Stopped. Run the same command again to resume."
@@ -24,6 +26,7 @@ _STOPPED = "Stopped. Run the same command again to resume."
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     startup.begin()
+    sys.excepthook = _show_crash
     received = [signal.SIGINT]
 
     def stop(number: int, _: object) -> None:
@@ -41,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             app(arguments, exit_on_error=False, print_error=False, result_action="return_none")
         sys.stdout.flush()
     except CycloptsError as error:
-        _fail(2, f"{_usage(error)} See dpca --help.")
+        _fail(2, str(_usage(error)))
     except DpcaError as error:
         _fail(error.exit_status, str(error))
     except MemoryError:
@@ -54,11 +57,15 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     sys.exit(0)
 
 
-def _usage(error: CycloptsError) -> str:
-    from dpca.storage import redact_url
-
+def _usage(error: CycloptsError) -> InputError:
     is_surplus = type(error).__name__ == "UnusedCliTokensError"
-    return redact_url(str(error)) + " A pattern such as '*.csv' needs its quotes." * is_surplus
+    hint = " A pattern such as '*.csv' needs its quotes." * is_surplus
+    return InputError(f"{error}{hint} See dpca --help.")
+
+
+def _show_crash(kind: type[BaseException], error: BaseException, _: object) -> None:
+    """A fault that dpca did not foresee may quote a URL as well."""
+    print(redact_url("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 def _abandon(status: int) -> None:

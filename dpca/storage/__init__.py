@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.request import url2pathname
 
 from dpca.errors import InputError
+from dpca.secrets import redact_url
 from dpca.storage.local import LocalLocation
 from dpca.storage.location import Bytes, Entry, Location, Request, Scratch, crc32c
-from dpca.storage.secrets import redact_url
 
 Address = str | os.PathLike[str]
 
@@ -23,6 +24,7 @@ __all__ = [
     "Request",
     "Scratch",
     "crc32c",
+    "is_folded_url",
     "locate",
     "redact_url",
 ]
@@ -37,9 +39,19 @@ def locate(address: Address | Location, options: Mapping[str, Any] | None = None
         raise InputError("A path is empty. Give a path or a URL.")
     if text.startswith(("file://", "local://")):
         text = url2pathname(text.partition("://")[2])
+    if is_folded_url(text):
+        raise InputError(
+            f"{text} has one slash after the colon. Give a URL as text, with two: "
+            f"{text.replace(':/', '://', 1)}"
+        )
     if "://" not in text:
         return LocalLocation(os.path.abspath(os.path.expanduser(text)), os.path.normpath(text))
 
-    from dpca.storage.remote import RemoteLocation
+    from dpca.storage.urls import locate_url
 
-    return RemoteLocation.of(text, options or {})
+    return locate_url(text, options or {})
+
+
+def is_folded_url(text: str) -> bool:
+    """As `Path("s3://bucket")` leaves it. Taken for a path, its login would name a folder."""
+    return re.match(r"[A-Za-z][A-Za-z0-9+]+:/[^/]", text) is not None

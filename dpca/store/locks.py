@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from dpca.errors import BusyError, DpcaError
+from dpca.errors import BusyError, DpcaError, InputError
 from dpca.monitor import monitor
 from dpca.storage import LocalLocation, Location
 
@@ -51,6 +51,11 @@ def lease(dest: Location, folder: RemoteLocation) -> Iterator[Callable[[], None]
     The holder keeps rewriting a numbered file. Whoever sees that file stand still takes over by
     creating the next number, which only one can. No two clocks are ever compared.
     """
+    if not folder.creates_atomically:
+        raise InputError(
+            f"{dest} cannot be a DEST: its file system has no atomic, create-only write to keep "
+            "two runs apart. Use a disk or an object store, and copy the results from there."
+        )
     owner, stop = uuid.uuid4().hex, threading.Event()
 
     def newest() -> int:
