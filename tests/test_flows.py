@@ -28,7 +28,7 @@ from helpers import (
     store,
 )
 from numpy.testing import assert_allclose
-from servers import SECRET, free_port, wait_for
+from servers import SECRET, free_port, proxy, wait_for
 from test_zarr import ocean
 
 import dpca
@@ -155,14 +155,38 @@ class TestOnAServer:
 
     def test_retries_only_for_passing_faults_and_no_credentials(self, api, home):
         store(rows())
+        Path("job.toml").write_text('source = "x.zarr"\ndest = "out"\n')
         Path("trial.py").write_text(TRIAL.format(port=free_port(), secret=SECRET))
         run = subprocess.run(
             [sys.executable, "trial.py"], capture_output=True, text=True, check=False
         )
         assert run.stdout.split()[-4:] == ["2", "1", "v1", "done"], run.stderr
+        assert run.stdout.count("Prefect would store") == 5
+        assert "of ftp://127.0.0.1" in {run["name"][:18] for run in api.find("flow_runs")}
         stored = b"".join(file.read_bytes() for file in home.glob("prefect.db*"))
         assert b"ftp://127.0.0.1" in stored
         assert SECRET.encode() not in stored + run.stderr.encode()
+
+    def test_a_server_that_fails(self, api, monkeypatch):
+        store(rows())
+        Path("job.toml").write_text('source = "x.zarr"\ndest = "out"\n')
+
+        def run_while_failing(method, what):
+            def fault(request):
+                return request.command == method and what in request.path and (500, "{}")
+
+            with proxy(api.base_url.netloc.decode(), fault) as front:
+                monkeypatch.setenv("PREFECT_API_URL", f"{front.url}/api")
+                return command("run", "job.toml")
+
+        for method in ("PATCH", "POST"):
+            run = run_while_failing(method, "/artifacts")
+            assert run.returncode == 0, run.stderr
+            assert run.stderr.count("Prefect did not take the progress") == 1
+            assert_reduces(dpca.open("out"), rows())
+            shutil.rmtree("out")
+        run = run_while_failing("POST", "/flow_runs")
+        assert re.fullmatch("dpca: The Prefect server at .* answered 500.*\n", run.stderr)
 
     def test_the_example_flows(self, api):
         shutil.copytree(ROOT / "configs", "configs")
@@ -190,19 +214,25 @@ class TestOnAServer:
         api.post("/work_pools/", json={"name": "dpca", "type": "process"})
         deploy = [sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--all"]
         subprocess.run(deploy, cwd=ROOT, check=True, capture_output=True)
-        assert {deployment["name"] for deployment in api.find("deployments")} >= {
-            "nightly",
-            "weekly",
-            "all",
-        }
+        deployments = {deployment["name"]: deployment for deployment in api.find("deployments")}
+        assert deployments.keys() >= {"nightly", "weekly", "all"}
+
+        for folder in ("configs", "flows"):  # another checkout, with the only data
+            shutil.copytree(ROOT / folder, folder)
+        store(rows(), "data/features.zarr")
+        api.post(f"/deployments/{deployments['weekly']['id']}/create_flow_run", json={})
+        worker = [sys.executable, "-m", "prefect", "worker", "start", "--pool=dpca", "--run-once"]
+        subprocess.run(worker, check=True, capture_output=True, timeout=240)
+        assert_reduces(dpca.open("data/features-nightly"), rows())
 
 
 TRIAL = """
-import contextlib, dpca
+import asyncio, contextlib, pathlib, dpca
 from dpca.errors import StorageError
 from dpca.flows import reduce_flow, watching
 from dpca import pipeline
-from dpca.storage import remote
+from dpca.storage import locate, remote
+from prefect.schedules import Cron
 
 watching.RETRY_SECONDS[:] = [0.0]
 remote.PATIENCE_SECONDS = 0
@@ -222,6 +252,30 @@ with contextlib.suppress(dpca.DpcaError):
     reduce_flow("ftp://me:{secret}@127.0.0.1:{port}/x", "out")
 with contextlib.suppress(dpca.DpcaError):
     reduce_flow("x.zarr", "out", storage_options={{"secret": "{secret}"}}, threshold=90)
+url, keys = "ftp://me:{secret}@127.0.0.1:{port}/x", {{"secret": "{secret}"}}
+changed = reduce_flow.with_options(flow_run_name="of {{source}}").with_options(retries=1)
+for call in [
+    lambda: changed(url, "out", storage_options=keys),
+    lambda: changed(pathlib.Path(url), "out", storage_option=keys),
+    lambda: reduce_flow(locate("s3://lake/x", keys), "out", memory=url),
+]:
+    with contextlib.suppress(dpca.DpcaError):
+        call()
+
+async def from_async_code():
+    await changed.to_deployment("d", parameters={{"source": url}})
+
+for deploy in [
+    lambda: changed.to_deployment("d", parameters={{"settings": {{"storage_options": keys}}}}),
+    lambda: changed.to_deployment("d", schedule=Cron("0 2 * * *", parameters={{"dest": url}})),
+    lambda: changed.serve("d", parameters={{"source": url}}),
+    lambda: asyncio.run(from_async_code()),
+    lambda: dpca.schedule("job.toml", interval="1h", scheduler=url),
+]:
+    try:
+        deploy()
+    except dpca.InputError as error:
+        print(error)
 print(attempts.count("x.zarr"), attempts.count("typo.zarr"), result.version, "done")
 """
 

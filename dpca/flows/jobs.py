@@ -15,8 +15,7 @@ from dpca.store.result import Result
 
 
 def _as_tasks(job: Callable[..., Result], *places: Any, options: dict[str, Any]) -> Result:
-    outer = monitor()
-    with watched_by(outer if isinstance(outer, FlowMonitor) else FlowMonitor(outer)):
+    with watched_by(FlowMonitor(monitor())):
         try:
             result = job(*places, **options)
         except DriftError as error:

@@ -2,58 +2,81 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from inspect import isawaitable
 from typing import Any
 
 import httpx
 from prefect import Flow
+from prefect.exceptions import PrefectHTTPStatusError
 
 from dpca.errors import DpcaError
+from dpca.flows.parameters import check_storable, shown
 from dpca.flows.servers import a_server
-from dpca.model import Model
-from dpca.storage import redact_url
-from dpca.storage.secrets import HIDDEN
-from dpca.store.result import Result
+from dpca.secrets import redact_url
 
 
 class SafeFlow(Flow[..., Any]):
-    """It finds itself a server, and keeps credentials out of the parameters that Prefect stores."""
+    """It finds itself a server, and keeps credentials out of what Prefect stores."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with a_server() as url:
             try:
                 return super().__call__(*args, **kwargs)
-            except (RuntimeError, httpx.TransportError) as error:
-                if not isinstance(error.__cause__ or error, httpx.TransportError):
+            except (RuntimeError, httpx.HTTPError) as error:
+                cause = error.__cause__ if isinstance(error, RuntimeError) else error
+                if isinstance(cause, PrefectHTTPStatusError):
+                    status = cause.response.status_code
+                    what = f"The Prefect server at {url} answered {status}. Check it"
+                elif isinstance(cause, httpx.TransportError):
+                    what = f"Cannot reach the Prefect server at {url}. Start it"
+                else:
                     raise
                 raise DpcaError(
-                    f"Cannot reach the Prefect server at {redact_url(url)}. Start it, or unset "
-                    "PREFECT_API_URL to use an embedded one."
+                    f"{what}, or unset PREFECT_API_URL to use an embedded one."
                 ) from None
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        shown = {name: _shown(value) for name, value in parameters.items()}
-        return dict(_public(super().serialize_parameters(shown)))
+        return super().serialize_parameters(shown(parameters))
+
+    def with_options(self, **options: Any) -> SafeFlow:
+        # Prefect's own returns a plain Flow, whatever the class of this one.
+        plain = super().with_options(**_with_safe_name(options))
+        safe = SafeFlow(plain.fn)
+        vars(safe).update(vars(plain))
+        return safe
+
+    # `serve` and `deploy` come through here as well.
+    async def ato_deployment(self, *args: Any, **options: Any) -> Any:
+        return _checked(await super().ato_deployment(*args, **options))
+
+    def to_deployment(self, *args: Any, **options: Any) -> Any:
+        made = super().to_deployment(*args, **options)  # a coroutine, if the caller is async
+        return _checked_later(made) if isawaitable(made) else _checked(made)
 
 
-def _shown(value: Any) -> Any:
-    """Rows are not parameters: Prefect would store them all."""
-    is_data = (
-        isinstance(value, Model | Result) or hasattr(value, "shape") or hasattr(value, "data_vars")
-    )
-    return f"<{type(value).__name__}>" if is_data else value
+def _checked(deployment: Any) -> Any:
+    check_storable([deployment.parameters, deployment.schedules, deployment.triggers])
+    return deployment
 
 
-def _public(value: Any, name: str = "") -> Any:
-    if isinstance(value, dict) and name == "storage_options":
-        return dict.fromkeys(map(redact_url, value), HIDDEN)
-    if isinstance(value, dict):
-        return {redact_url(key): _public(inner, key) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_public, value))
-    return redact_url(value) if isinstance(value, str) else value
+async def _checked_later(deployment: Awaitable[Any]) -> Any:
+    return _checked(await deployment)
+
+
+class _RunName(str):
+    """A template such as "{source}", which Prefect fills in from the parameters."""
+
+    def format(self, *args: object, **parameters: object) -> str:
+        return redact_url(super().format(*args, **parameters))
+
+
+def _with_safe_name(options: dict[str, Any]) -> dict[str, Any]:
+    name = options.get("flow_run_name")
+    return options | {"flow_run_name": _RunName(name)} if isinstance(name, str) else options
 
 
 def flow(**options: Any) -> Callable[[Callable[..., Any]], SafeFlow]:
     """Like `prefect.flow`, for flows that call dpca."""
-    return lambda function: SafeFlow(function, **{"persist_result": False, **options})
+    options = {"persist_result": False, **_with_safe_name(options)}
+    return lambda function: SafeFlow(function, **options)

@@ -24,10 +24,10 @@ from prefect.types.entrypoint import EntrypointType
 from dpca.config import Config
 from dpca.errors import InputError, suggestion
 from dpca.flows.jobs import config_flow
+from dpca.flows.parameters import check_storable
 from dpca.flows.servers import a_server
 from dpca.monitor import monitor
 from dpca.sources import digest
-from dpca.storage import redact_url
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _USUAL_PORT = 4200
@@ -41,10 +41,10 @@ def schedule(
     **options: Any,
 ) -> None:
     """Run the job in a TOML file at every tick, never twice at once, until interrupted."""
+    Config.load(config, options)
     path = Path(config).expanduser().resolve()
-    if "storage_options" in options:
-        raise InputError("Prefect would store storage_options. Put them in the config file.")
-    Config.load(path, options)
+    parameters = {"config": str(path), **({"settings": options} if options else {})}
+    check_storable(parameters)
     ticks = _ticks(cron, interval, timezone)
     with a_server(full=True, port=_USUAL_PORT) as url:
         name = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', path.stem)}-{digest(str(path)).hex()[:6]}"
@@ -53,7 +53,7 @@ def schedule(
         deployment: Any = config_flow.to_deployment(
             name,
             schedules=[ticks],
-            parameters={"config": str(path), **({"settings": options} if options else {})},
+            parameters=parameters,
             # A tick that finds the last run still going is skipped: the next takes its rows too.
             concurrency_limit=ConcurrencyLimitConfig(
                 limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
@@ -62,9 +62,7 @@ def schedule(
         )
         _free_slot(runner.add_deployment(deployment))
         ui = get_current_settings().ui_url or url.removesuffix("/api")
-        monitor().note(
-            f"Serving {config} as {config_flow.name}/{name}. Prefect's UI: {redact_url(ui)}"
-        )
+        monitor().note(f"Serving {config} as {config_flow.name}/{name}. Prefect's UI: {ui}")
         monitor().note("Press Ctrl-C to stop.")
         asyncio.run(_serve(runner))
 

@@ -16,7 +16,6 @@ from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_se
 
 from dpca.errors import DpcaError
 from dpca.monitor import monitor
-from dpca.storage import redact_url
 
 _START_SECONDS = 180
 # Runs the server until its own standard input closes, as it does however dpca ends.
@@ -75,7 +74,7 @@ def a_server(*, full: bool = False, port: int = 0) -> Iterator[str]:
                 log.seek(0)
                 last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
                 raise DpcaError(
-                    f"The Prefect server did not start: {redact_url(last) or 'it timed out'}. "
+                    f"The Prefect server did not start: {last or 'it timed out'}. "
                     f"Check {settings.home}, or set PREFECT_API_URL. `dpca reduce` needs no server."
                 )
             with temporary_settings({PREFECT_API_URL: url}):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import httpx
 from prefect import Task, get_run_logger
 from prefect.artifacts import (
     create_progress_artifact,
@@ -15,9 +16,10 @@ from prefect.artifacts import (
 )
 from prefect.cache_policies import NO_CACHE
 from prefect.events import emit_event
+from prefect.exceptions import PrefectException
 
 from dpca.errors import StorageError
-from dpca.monitor import Monitor
+from dpca.monitor import Monitor, monitor
 from dpca.store.result import Result
 
 T = TypeVar("T")
@@ -31,11 +33,22 @@ def _may_pass(task: object, run: object, state: Any) -> bool:
     return isinstance(state.result(raise_on_failure=False), StorageError)
 
 
+@contextmanager
+def _optional(what: str) -> Iterator[None]:
+    """What is only shown is not worth a job."""
+    try:
+        yield
+    except (httpx.HTTPError, PrefectException) as error:
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        monitor().note(f"Prefect did not take {what}, and the run goes on: {reason}")
+
+
 class FlowMonitor(Monitor):
     """Makes each stage a task, and passes everything on to whoever was already watching."""
 
     def __init__(self, outer: Monitor) -> None:
         self._outer = outer
+        self._shows_progress = True
 
     def stage(self, name: str, work: Callable[[], T]) -> T:
         values: list[T] = []
@@ -66,7 +79,7 @@ class FlowMonitor(Monitor):
     def progress(
         self, label: str, total: int, unit: str = "rows"
     ) -> Iterator[Callable[[int], None]]:
-        artifact: Any = create_progress_artifact(0, description=label)
+        artifact = self._show(create_progress_artifact, 0, description=label)
         done, shown = 0, time.monotonic()
         with self._outer.progress(label, total, unit) as advance_outer:
 
@@ -75,11 +88,19 @@ class FlowMonitor(Monitor):
                 advance_outer(amount)
                 done += amount
                 if time.monotonic() - shown > _PROGRESS_SECONDS:
-                    update_progress_artifact(artifact, 100 * done / total)
+                    self._show(update_progress_artifact, artifact, 100 * done / total)
                     shown = time.monotonic()
 
             yield advance
-        update_progress_artifact(artifact, 100)
+        self._show(update_progress_artifact, artifact, 100)
+
+    def _show(self, request: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """One failure ends the updates, since Prefect's client may retry each for a minute."""
+        if self._shows_progress:
+            with _optional("the progress"):
+                return request(*arguments, **keywords)
+            self._shows_progress = False
+        return None
 
 
 def announce(result: Result) -> None:
@@ -100,14 +121,15 @@ def announce(result: Result) -> None:
         }
         for name, variance, share, so_far in zip(*columns, strict=True)
     ]
-    create_table_artifact(rows, "dpca-contributions", f"Components of {result.version}")
+    with _optional("the table of components"):
+        create_table_artifact(rows, "dpca-contributions", f"Components of {result.version}")
     drift: Mapping[str, Any] | None = result.drift or result.run.get("drift_before_refit")
     if drift is None:
         return
     # A table, since Markdown would interpret the names of the user's columns.
-    create_table_artifact(
-        [{"verdict": drift["verdict"]}], "dpca-drift", "Drift" if drift["drifted"] else "No drift"
-    )
+    with _optional("the verdict on drift"):
+        title = "Drift" if drift["drifted"] else "No drift"
+        create_table_artifact([{"verdict": drift["verdict"]}], "dpca-drift", title)
     if drift["drifted"]:
         dest = result.location.parent
         resource = {
