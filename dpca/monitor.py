@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import logging
+import sys
+import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from itertools import takewhile
 from typing import TypeVar
 
 from dpca.secrets import redact_url
@@ -23,11 +27,24 @@ class Monitor:
     def note(self, text: str) -> None:
         logging.getLogger("dpca").info("%s", text)
 
+    def warn(self, text: str) -> None:
+        """A remark that the user should not miss."""
+        warnings.warn(text, UserWarning, stacklevel=_outside_dpca())
+
     def progress(
         self, label: str, total: int, unit: str = "rows"
     ) -> AbstractContextManager[Callable[[int], None]]:
         """Follow a pass over `total` rows, through a function that is told of each few done."""
         return nullcontext(lambda done: None)
+
+
+def _outside_dpca() -> int:
+    """The stack level, for whoever calls this, of the user's own line."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1))
+    )
+    inner = takewhile(lambda name: name.partition(".")[0] in ("dpca", "contextlib"), modules)
+    return len(list(inner)) + 1
 
 
 class _Discreet(Monitor):
@@ -41,6 +58,9 @@ class _Discreet(Monitor):
 
     def note(self, text: str) -> None:
         self._watcher.note(redact_url(text))
+
+    def warn(self, text: str) -> None:
+        self._watcher.warn(redact_url(text))
 
     def progress(
         self, label: str, total: int, unit: str = "rows"

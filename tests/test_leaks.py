@@ -33,14 +33,14 @@ class Searcher(Monitor):
     [("covariance", "error"), ("tsqr", "drop"), ("gram", "error"), ("randomized", "mean")],
 )
 def test_no_row_is_ever_under_a_dest(solver, missing):
-    x = rows(3002, 3)
-    x[:1000] = np.sort(x[:1000], axis=0)  # so that the middle of each column is one row
-    x = x[-1302:] if solver == "gram" else x
+    x = rows(602 if solver == "gram" else 3002, 3)
+    block = len(x) // 3
+    x[:block] = np.sort(x[:block], axis=0)  # so that the middle of each column is one row
     options = {"solver": solver, "missing": missing, "components": 2}
-    store(x[:-1001], chunks=(1000, 3))
+    store(x[: -block - 1], chunks=(block, 3))
     with watched_by(searcher := Searcher(x)):
         dpca.reduce("x.zarr", "out", **options)
-        for refit, span in (("never", slice(-1001, -1)), ("always", slice(-1, None))):
+        for refit, span in (("never", slice(-block - 1, -1)), ("always", slice(-1, None))):
             append("x.zarr", x[span])
             dpca.reduce("x.zarr", "out", refit=refit, **options)
     assert searcher.found == rows_in("out", x) == 0

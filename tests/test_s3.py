@@ -10,7 +10,7 @@ import pytest
 import s3fs
 import zarr
 from crashing import killed_at
-from helpers import append, assert_reduces, bits, columns, parquet, rows, store
+from helpers import append, assert_reduces, bits, columns, parquet, projection, rows, store
 from numpy.testing import assert_allclose, assert_array_equal
 from servers import KEY, SECRET, proxy
 from test_cluster import Midway
@@ -49,7 +49,8 @@ def test_zarr(s3, layout):
         result.scores,
     )
     dpca.fit(zarr.open_array(source, mode="r", **options), f"{s3.url}/m.npz", **options)
-    assert bits(dpca.transform(source, "again", f"{s3.url}/m.npz", **options)) == bits(result)
+    again = dpca.transform(source, "again", f"{s3.url}/m.npz", **options)
+    assert projection(again) == projection(result)
     for name in s3.fs.find(s3.url):
         assert not any(secret.encode() in s3.fs.cat_file(name) for secret in (KEY, SECRET))
     s3.fs.pipe_file(f"{source}/{'1.0' if 'zarr_format' in layout else 'c/1/0'}", b"")

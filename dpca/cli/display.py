@@ -13,6 +13,7 @@ import dpca
 from dpca.cli import startup
 from dpca.errors import byte_size, counted, listed
 from dpca.monitor import Monitor
+from dpca.secrets import redact_url
 
 if TYPE_CHECKING:
     from dpca.model import Model
@@ -36,6 +37,8 @@ class Display(Monitor):
 
     def note(self, text: str) -> None:
         print(printable(text), file=sys.stderr)
+
+    warn = note
 
     @contextmanager
     def progress(
@@ -169,8 +172,6 @@ def result(published: Result) -> None:
 
 
 def fitted(model: Model, path: str) -> None:
-    from dpca.storage import redact_url
-
     _model(dpca.inspect(model))
     _say(f"Model: {redact_url(path)}", f"Open it: dpca.load_model({redact_url(path)!r})")
 

@@ -75,6 +75,10 @@ class FlowMonitor(Monitor):
         get_run_logger().info("%s", text)
         self._outer.note(text)
 
+    def warn(self, text: str) -> None:
+        get_run_logger().warning("%s", text)
+        self._outer.warn(text)
+
     @contextmanager
     def progress(
         self, label: str, total: int, unit: str = "rows"

@@ -44,13 +44,11 @@ def open_source(data: Any, settings: ReadSettings, expected: Expected | None = N
 
 def _open_stored(location: Location, settings: ReadSettings, expected: Expected | None) -> Source:
     is_file = (entry := location.entry()) is not None and not entry.is_folder
-    if not (is_file and named_format(location.name)):
-        is_zip = is_file and location.name.lower().endswith(".zip")
-        # A web server may answer for a folder with a page, which looks like a file.
-        if is_zip or not is_file or location.is_remote:
-            folder = Archive(location).root() if is_zip else location
-            if (source := open_zarr(folder, settings, expected)) is not None:
-                return source
+    is_zip = is_file and location.name.lower().endswith(".zip") and not named_format(location.name)
+    if is_zip or not is_file:
+        folder = Archive(location).root() if is_zip else location
+        if (source := open_zarr(folder, settings, expected)) is not None:
+            return source
 
     listing = Listing.of(location, tables_only=bool(expected and expected.features.names))
     # Arrow is slow to import, so only a table loads it.

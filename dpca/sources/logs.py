@@ -13,13 +13,13 @@ from dpca.storage import Location
 
 _ICEBERG = r"(version-hint\.text|(v\d+|\d+-[\w-]+)(\.gz)?\.metadata\.json(\.gz)?)"
 _LOGS = {
-    "_delta_log": ("a Delta table", ".*"),
-    ".hoodie": ("a Hudi table", ".*"),
+    "_delta_log": ("a Delta table", None),
+    ".hoodie": ("a Hudi table", None),
     "metadata": ("an Iceberg table", _ICEBERG),
     "snapshot": ("a Paimon table", r"snapshot-\d+"),
-    "_spark_metadata": ("the sink of a Spark stream", ".*"),
+    "_spark_metadata": ("the sink of a Spark stream", None),
 }
-"""By the log's folder: what it shows, and the files that must be in it."""
+"""By the log's folder: what it shows, and, if its name does not tell, a file that must be in it."""
 _NAMED_BY_A_LOG = {
     r"(^|/)ducklake-[\da-f-]{36}": "DuckLake",
     r"(^|/)(base|delta|delete_delta)_\d{7}[^/]*/": "Hive",
@@ -79,8 +79,10 @@ def _above(root: Location, files: Collection[str]) -> list[Location]:
 
 
 def _if_log(folder: Location) -> Location | None:
+    pattern = _LOGS[folder.name][1]
     with suppress(InputError):  # what is above the source may be closed to its reader
-        pattern = _LOGS[folder.name][1]
+        if pattern is None:
+            return folder if (entry := folder.entry()) and entry.is_folder else None
         if any(re.fullmatch(pattern, entry.name) for entry in folder.children()):
             return folder
     return None

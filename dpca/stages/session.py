@@ -42,7 +42,7 @@ class Session:
         for note in self.source.describe():
             monitor().note(note)
         if set(self.source.set_aside.values()) - {AS_ID}:
-            monitor().note(
+            monitor().warn(
                 f"{self.source.describe_set_aside()} Name the features with --columns to fit any "
                 "of them, or name them in --exclude to confirm."
             )

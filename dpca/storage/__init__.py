@@ -9,7 +9,6 @@ from typing import Any
 from urllib.request import url2pathname
 
 from dpca.errors import InputError
-from dpca.secrets import redact_url
 from dpca.storage.local import LocalLocation
 from dpca.storage.location import Bytes, Entry, Location, Request, Scratch, crc32c
 
@@ -26,7 +25,6 @@ __all__ = [
     "crc32c",
     "is_folded_url",
     "locate",
-    "redact_url",
 ]
 
 

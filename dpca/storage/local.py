@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import glob
 import os
 import shutil
 import stat
@@ -11,7 +10,7 @@ import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Self
+from typing import IO
 
 from dpca.errors import DpcaError, InputError, StorageError
 from dpca.storage.location import Bytes, Entry, Location, Request, Scratch
@@ -72,10 +71,6 @@ class LocalLocation(Location):
                     yield entry._replace(name=f"{child.name}/{entry.name}")
             else:
                 yield child
-
-    def glob(self) -> list[Self]:
-        matches = glob.glob(os.path.expanduser(self.label), recursive=True)
-        return [self._at(os.path.abspath(match), match) for match in matches]
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes | None:
         with self.explaining("read"), suppress(*_NOT_THERE), open(self.path, "rb") as file:

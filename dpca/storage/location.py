@@ -141,10 +141,6 @@ class Location(ABC):
         """Every file below this folder, named relative to it, in no order."""
 
     @abstractmethod
-    def glob(self) -> list[Self]:
-        """The places that match this one, read as a pattern."""
-
-    @abstractmethod
     def read(self, start: int = 0, stop: int | None = None) -> bytes | None: ...
 
     @abstractmethod

@@ -11,7 +11,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, ClassVar, Self, TypeVar
+from typing import IO, Any, ClassVar, TypeVar
 
 from fsspec import AbstractFileSystem
 from fsspec.asyn import AsyncFileSystem
@@ -149,10 +149,6 @@ class RemoteLocation(Location):
         # Where the server does not say when a file was written, no later run trusts it.
         written = next((info[key] for key in _STAMP_KEYS if info.get(key)), self._opening)
         return Entry(name, info["type"] == "directory", size, f"{size}:{written}")
-
-    def glob(self) -> list[Self]:
-        matches = self._ask("list", lambda fs: fs.glob(self.path)) or []
-        return [self._at(path, redact_url(self.fs.unstrip_protocol(path))) for path in matches]
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes | None:
         def fetch(fs: Any) -> bytes:

@@ -76,7 +76,7 @@ class Archive(Location):
     def _unsupported(self, *arguments: Any, **options: Any) -> NoReturn:
         raise NotImplementedError
 
-    open = write = move_to = flush = remove = glob = _unsupported
+    open = write = move_to = flush = remove = _unsupported
 
 
 @lru_cache(maxsize=2)
