@@ -25,7 +25,7 @@ def missing_value(
     if row is not None and len(row) > 1 and np.isnan(row).all():
         return InputError(
             f"Every value is missing (NaN or empty) at {place}. Delete the row if it is not data, "
-            "or give such rows missing scores with --missing drop."
+            "such as a row of units, or give such rows missing scores with --missing drop."
         )
     return InputError(
         f"A value is missing (NaN or empty) at {place}, {features.describe(column)}. Leave such "

@@ -146,7 +146,7 @@ def test_an_odd_cell_far_down():
         ("country,2019,2020\nx,0.5,1.5\ny,0.1,0.2\n", "--header or --no-header"),
         ("name,3,1\nx,0.5,1.5\ny,0.1,0.2\n", "--header or --no-header"),
         ("a,b,note\n" + "1,2,x\n" * 300 + '3,4,"oops\n' + "5,7,x\n" * 9, "quote in line 302"),
-        ("a,b\n1,2\n3,5\n".encode("utf-16-le"), "not UTF-8.*--encoding"),
+        ("a,b\n1,2\n3,5\n".encode("utf-16-le"), "NUL .*--encoding utf-16-le"),
         ("a,b,\n1,2,\n3,4,5\n6,7,\n", "Line 3 .* column 3"),
         ("a,b,c\n1,2,3\n4,5\n7,8,9\n1,1,2\n", "Line 3 of t.csv has 2 cells"),
         ("a,b,c\n1,2,3\n4,5,6,7\n7,8,9\n1,1,2\n", "Line 3 of t.csv has 4 cells"),
@@ -240,7 +240,7 @@ def test_a_named_encoding(encoding, cli):
     name = "价格" if encoding == "gbk" else "coût"
     write(gzip.compress(text(header=("id", name, "b", "c", "note")).encode(encoding)), "t.csv.gz")
     if encoding != "utf-8-sig":
-        refused("t.csv.gz is not UTF-8 text.*--encoding", "t.csv.gz")
+        refused("t.csv.gz (is not UTF-8 text|holds NUL).*--encoding", "t.csv.gz")
     assert cli("reduce", "t.csv.gz", "out", "--encoding", encoding).status == 0
     assert dpca.load_model("out").feature_names == (name, "b", "c")
     assert_reduces(dpca.open("out"), X)

@@ -24,8 +24,9 @@ class Totals:
     def add(self, columns: Sequence[pa.Array], places: Sequence[Any]) -> None:
         numbers = [column.to_numpy(False) for column in columns if is_numeric(column.type)]
         values = np.array(numbers, float).reshape(len(numbers), len(places))
+        known = np.nan_to_num(values) if np.isnan(values.min(initial=0)) else values
         with np.errstate(all="ignore"):
-            self._sums = self._sums + np.nansum([values, values**2], axis=2)
+            self._sums = self._sums + np.array([known.sum(axis=1), np.vecdot(known, known)])
         self._rows += len(places)
         first = self._ends[:1] or [(places[0], values[:, 0].copy())]
         self._ends = [*first, (places[-1], values[:, -1].copy())]

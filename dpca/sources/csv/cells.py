@@ -50,8 +50,7 @@ def parse(
     parsed = ParsedFile(label, delimiter, head, evidence, target)
     body = chain((record for record in top if record[0] >= head.data_line), records)
     schema = pa.schema([*((name, pa.string()) for name in evidence), (LINE, pa.int64())])
-    options = pa.ipc.IpcWriteOptions(compression="lz4")
-    with pa.ipc.new_stream(str(target), schema, options=options) as out:
+    with pa.ipc.new_stream(str(target), schema) as out:
         for batch in _batches(body, parsed):
             for name, column in evidence.items():
                 column.add(batch.column(name))

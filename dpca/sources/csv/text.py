@@ -39,7 +39,10 @@ def read_lines(file: Location, entry: Entry, encoding: str) -> Iterator[str]:
                 if len(line) == _LONGEST_LINE:
                     raise InputError(f"{file} has a line of over 16 MiB. Store it as Zarr.")
                 if CELL in line:
-                    raise UnicodeError
+                    raise InputError(
+                        f"{file} holds NUL characters. Remove them, or if it is UTF-16 text, pass "
+                        "--encoding utf-16-le."
+                    )
                 yield line.removeprefix("\ufeff")
     except UnicodeError:
         raise InputError(
