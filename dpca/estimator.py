@@ -79,10 +79,10 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         model = self.model_
         if _is_plain(X):
             return model.transform(self._validated(X, reset=False, least=1), missing=self.missing)
-        options = {} if model.feature_names else _every_column(X)
         if isinstance(X, str | os.PathLike) or hasattr(X, "store_path"):
             source = open_source(X, FitSettings(), Expected(model.features))
             return model.lazy_scores(source, self.missing)
+        options = {} if model.feature_names else _every_column(X, is_fit=False)
         return model.transform(X, missing=self.missing, **options)
 
     def inverse_transform(self, X: Any) -> Any:
@@ -104,14 +104,14 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                     self._features = Features(source.features.shape, self._names())
                 source.features = self._features
                 return source
-            options = _every_column(X) if reset or not self._features.names else {}
+            options = _every_column(X, is_fit=reset) if reset or not self._features.names else {}
             expected = None if reset else Expected(self._features)
             source = open_source(X, FitSettings.parse(self._options(), options), expected)
             if reset:
                 self._features = source.features
                 self.n_features_in_: int = len(source.features)
                 self.__dict__.pop("feature_names_in_", None)
-                if source.features.names:
+                if source.features.names and not _is_numbered(X):
                     self.feature_names_in_ = np.array(source.features.names, object)
             source.features = self._features
             return source
@@ -182,14 +182,26 @@ def _is_plain(X: Any) -> bool:
         return False  # xarray has that method too, in memory or not
     if not is_table(X):
         return not hasattr(X, "store_path")
-    if not hasattr(X, "iloc"):
-        return False
+    if not hasattr(X, "iloc") or (_is_numbered(X) and list(X) != list(range(X.shape[1]))):
+        return False  # scikit-learn would pass over such names
     kinds = X.dtypes if X.ndim > 1 else [X.dtype]
     return all(kind.kind in "biuf" or kind.name == "category" for kind in kinds)
 
 
-def _every_column(X: Any) -> dict[str, Any]:
-    """Of a data frame, as scikit-learn has it, but not its index."""
-    if not is_table(X):
-        return {}
-    return {"columns": list(map(str, X.columns)) if hasattr(X, "iloc") else "*"}
+def _is_numbered(X: Any) -> bool:
+    columns = getattr(X, "columns", ()) if hasattr(X, "iloc") else ()
+    return not all(isinstance(name, str) for name in columns)
+
+
+def _every_column(X: Any, *, is_fit: bool) -> dict[str, Any]:
+    """Of a data frame, as scikit-learn has it, but not its index. Stored tables are as paths."""
+    if hasattr(X, "column_names"):
+        from dpca.sources.arrow import stored_index
+
+        names = [name for name in X.column_names if name not in stored_index(X.schema)]
+    else:
+        is_frame = hasattr(X, "iloc") or hasattr(type(X), "estimated_size")
+        names = list(getattr(X, "columns", ())) if is_frame else []
+    if not is_fit and set(names) == set(range(len(names))):
+        names.sort()
+    return {"columns": list(map(str, names))} if names else {}

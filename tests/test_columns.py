@@ -52,6 +52,9 @@ VECTORS = {
     "numpy": printed(lambda row: np.array2string(row, max_line_width=20)),
     "postgres": printed(lambda row: "{" + ",".join(map(str, row)) + "}"),
     "tuple": printed(lambda row: str(tuple(row.tolist()))),
+    "numpy scalars": printed(lambda row: str(list(row))),
+    "tensor": printed(lambda row: f"tensor({row.tolist()}, device='cuda:0')"),
+    "r": printed(lambda row: f"c{tuple(row.tolist())}"),
     "nested json": printed(lambda row: str(row.reshape(2, 2).tolist())),
     "nested numpy": printed(lambda row: str(row.reshape(2, 2))),
 }
@@ -96,9 +99,9 @@ def test_a_null_vector_is_a_missing_row_wherever_it_is(kind):
         ("nested", [[1.0], [2.0, 3.0, 4.0]], "list of 1 values"),
         ("json", "[1, 2, 3]", "list of 3 values"),
         ("json", "[1, 2, x, 4]", "'x' in it, which is not a number"),
-        ("json", "[1, 2, 3, 4.5", "not a list of 4 numbers"),
+        ("json", "[1, 2, 3, 4.5", "not a dense list"),
         ("numpy", "[1. 2. ... 4.]", "left out in printing"),
-        ("nested json", "[[1, 2, 3], [4]]", "not a list of 2 x 2 numbers"),
+        ("nested json", "[[1, 2, 3], [4]]", "not a dense list"),
     ],
 )
 def test_an_odd_vector_is_located(kind, cell, message):
@@ -111,8 +114,6 @@ def test_an_odd_vector_is_located(kind, cell, message):
     "write",
     [
         lambda row: f"(4,[0,1],[{row[0]},{row[1]}])",
-        lambda row: str(list(row)),
-        repr,
         lambda row: str(row.tolist()).replace(",", ";").replace(".", ","),
     ],
 )
@@ -121,8 +122,16 @@ def test_vectors_that_cannot_be_read_are_not_taken_for_labels(write):
 
 
 def test_brackets_that_hold_no_vector():
-    cells = {"a": "[1] See below", "b": "[2024-01-01]", "c": "(0, 5]x", "d": "[]", "e": "[a, b]"}
-    assert_fits(dpca.fit(pd.DataFrame(columns(X, **cells))), X)
+    cells = {"a": "[1] See below", "b": "[2024-01-01]", "c": "(0.5, 5]", "d": "[]", "e": "[a, b]"}
+    cells |= {"place": "(40.1, -73.2)", "tags": ["[1]", "[1, 2, 3, 4, 5]"] * 20}
+    with pytest.warns(UserWarning, match=r"aside: place, tags \(stored as text"):
+        assert_fits(dpca.fit(pd.DataFrame(columns(X, **cells))), X)
+
+
+@pytest.mark.parametrize("cells", ["4.01D+01", '="40.1"', bytes(64), True, "40 mmol/L", "USD 40.1"])
+def test_nothing_that_looks_numeric_is_left_out_without_a_word(cells):
+    with pytest.warns(UserWarning, match="aside: odd .*ID_mm"):
+        assert_fits(dpca.fit(pd.DataFrame(columns(X, odd=cells, ID_mm=COUNTS))), X)
 
 
 def test_a_model_takes_only_vectors_of_its_own_shape():
@@ -174,7 +183,9 @@ def test_a_first_column_that_counts_is_carried_from_twenty_rows_on(suffix):
     assert dpca.fit(f"short.{suffix}").n_features == 5
 
 
-@pytest.mark.parametrize("cell", ["{}%", "¥{}", "{}元", "{} kg", "US${}", "{} €", "{}°C"])
+@pytest.mark.parametrize(
+    "cell", ["{}%", "¥{}", "{}元", "{} kg", "US${}", "{} €", "{}°C", "{} mmol/L", "CHF {}"]
+)
 def test_numbers_with_a_unit_sign(cell):
     frame = pd.DataFrame(columns(X, cost=[cell.format(count / 10) for count in COUNTS]))
     frame.to_csv("t.csv", index=False)
@@ -185,7 +196,7 @@ def test_numbers_with_a_unit_sign(cell):
 
 def test_labels_with_digits_are_not_units():
     cells = {"cabin": ["1st", "2nd", "3rd", "3rd"], "seat": ["1A", "2B", "7C", "9A"]}
-    cells |= {"when": ["2026-01-01", "10:30", "Q1", "#4"]}
+    cells |= {"net": ["4G", "5G", "5G", "3G"], "when": ["2026-01-01", "10:30", "Q1", "#4"]}
     assert_fits(dpca.fit(pd.DataFrame(columns(X, **{n: c * 10 for n, c in cells.items()}))), X)
 
 
@@ -234,13 +245,18 @@ def anndata(sparse):
     group = zarr.create_group("cells.zarr", attributes={"encoding-type": "anndata"})
     arrays = {"obs/n": COUNTS, "var/n": COUNTS[1:5], "obsm/spatial": X[:, :2]}
     parts = {"X/data": X.ravel(), "X/indices": np.arange(160) % 4, "X/indptr": np.arange(41) * 4}
+    group.create_group("var", attributes={"_index": "n"})
+    group.create_group("obs", attributes={"_index": "n"})
     for name, values in (arrays | (parts if sparse else {"X": X})).items():
         group.create_array(name, data=values)
     return "cells.zarr"
 
 
 def test_anndata_gives_x():
-    assert_fits(dpca.fit(anndata(sparse=False)), X)
+    result = dpca.reduce(anndata(sparse=False), "out")
+    assert_reduces(result, X)
+    assert result.model.feature_names == tuple(map(str, COUNTS[1:5]))
+    assert_array_equal(result.to_pandas().obs, COUNTS)
 
 
 def test_anndata_with_a_sparse_x_is_refused_by_name():
@@ -253,7 +269,7 @@ def test_anndata_with_a_sparse_x_is_refused_by_name():
     assert_fits(dpca.fit("cells.zarr", variable="obsm/spatial"), X[:, :2])
 
 
-@pytest.mark.parametrize("name", ["time", "valid_time", "Time"])
+@pytest.mark.parametrize("name", ["time", "valid_time", "Time", "time_counter"])
 def test_time_that_is_not_first(name):
     data = xr.DataArray(X.T.reshape(2, 2, 40), dims=("lat", "lon", name), name="v")
     data.to_zarr("g.zarr", consolidated=False)

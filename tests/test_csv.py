@@ -160,6 +160,8 @@ def test_an_odd_cell_far_down():
         ("0,1,2\n2,1,0\n1,0,2\n0,2,1\n", "--header or --no-header"),
         ("1.5,oops,-3\n2.5,1,2\n3.5,7,1\n", "--header or --no-header"),
         ('a,b,n\n1,2,"x\ny\nz"\n\n3,?!,w\n4,1,v\n', "Line 6 of t.csv, column 'b'"),
+        ("10,7544\n3,0512\n7,25\n", "decimal commas"),
+        ("1,5 2,25\n3,75 4,5\n1,0 7,5\n", "decimal commas"),
         ("a,b\n", "no rows"),
         ("", "empty|no rows"),
         ("a,b\nx,y\nz,w\n", "no numeric features"),
@@ -296,9 +298,22 @@ def test_totals_are_known_by_their_numbers(first, label, kind):
     refused(f"Line {2 if first else len(frame) + 1} of t.csv holds the totals", "t.csv")
 
 
+@pytest.mark.parametrize(
+    "summary", [["mean", "sum"], ["sum", "mean"], ["sum", "count", "max"], None]
+)
+def test_totals_among_other_summaries_or_of_groups(summary):
+    frame = pd.DataFrame(np.abs(X), [f"r{i}" for i in range(40)], list("abc"))
+    parts = [frame, frame.agg(summary or [])] if summary else []
+    for group in () if summary else (frame[:20], frame[20:]):
+        parts += [group, group.agg(["sum"])]
+    pd.concat(parts).to_csv("t.csv")
+    refused(f"Line {42 + (summary or [0, 'sum']).index('sum')} .* totals", "t.csv")
+
+
 def test_rows_are_not_taken_for_totals_by_chance():
     random = np.random.default_rng(0)
     tables = [[[1, 2], [2, 4], [3, 6]], [[1], [2], [3]], [[1, 0], [0, 1], [1, 1]], [[5, 2]] * 2]
+    tables.append(np.outer(2 ** np.arange(12), [1, 3, 5]))
     for n, d in [(30, 1), (30, 2), (12, 3), (10, 300)]:
         for _ in range(10):
             tables += [random.integers(-3, 4, (n, d)), random.poisson(0.1, (n, d))]
@@ -316,6 +331,7 @@ def test_rows_are_not_taken_for_totals_by_chance():
         ("Source: the census,,,,", 42),
         ("注：数据来源,,,,", 42),  # noqa: RUF001
         ("* provisional", 42),
+        ("Source: ONS,2024,,,", 42),
         ("Provisional figures", 20),
         (",kg,cm,%,", 2),
         ("unit,kg,,,", 2),
@@ -329,5 +345,5 @@ def test_notes_and_units_are_not_data(line, place, missing):
 
 
 def test_a_last_row_with_a_name_and_no_values_is_a_missing_row():
-    write("country,a,b\nPeru,1,2\nSri Lanka,3,1\nChad,7,7\nNew Zealand,,\n")
+    write("country,a,b\nPeru,1,2\nSri Lanka,3,1\nChad,7,7\nBosnia-Herzegovina,,\n")
     assert dpca.reduce("t.csv", "out", missing="drop").rows == 4

@@ -122,10 +122,34 @@ def test_the_estimator_takes_vector_columns_and_every_other_column():
     assert_allclose(pca.transform(frame), pca.model_.transform(X))
 
 
-def test_a_model_without_names_takes_the_numbers_that_make_its_count():
+def test_a_model_without_names_takes_no_label_to_make_its_count():
     model = dpca.fit(X)
-    for table in (FRAME.rename(columns={"f1": "year"}), FRAME.assign(label=1, id=2)):
-        assert_allclose(model.transform(table), model.transform(X))
+    assert_allclose(model.transform(FRAME.assign(label=1, id=2)), model.transform(X))
+    with pytest.raises(dpca.InputError, match="has 3 features, and the model has 4"):
+        model.transform(FRAME.rename(columns={"f1": "label"}))
+
+
+@pytest.mark.parametrize("names", [[2019, 2020, 2021, 2022], [0, 1, 2, 3]])
+def test_the_estimator_matches_columns_that_are_named_by_numbers(names):
+    frame = FRAME.set_axis(names, axis=1)
+    pca = dpca.PCA(2).fit(frame)
+    for turned in (frame.iloc[:, ::-1], dd.from_pandas(frame.iloc[:, ::-1], npartitions=2)):
+        assert_allclose(pca.transform(turned), pca.transform(X), atol=1e-12)
+
+
+def test_the_estimator_fits_no_index_and_no_partition_key():
+    parquet("t/g=7/p.parquet", columns(X[:99])), parquet("t/g=900/p.parquet", columns(X[99:]))
+    for table in (pa.Table.from_pandas(FRAME.sample(frac=1)), ds.dataset("t", partitioning="hive")):
+        assert_fits(dpca.PCA(2).fit(table).model_, X)
+
+
+def test_series_and_categories():
+    vectors = pd.Series(list(X), name="e")
+    for source in (vectors, pl.Series("e", X)):
+        assert_fits(dpca.PCA(2).fit(source).model_, X)
+    assert_fits(dpca.fit(dd.from_pandas(FRAME, npartitions=2).f0), X[:, :1])
+    kinds = pl.Series(list("xyz") * 100, dtype=pl.Categorical)
+    assert_reduces(dpca.reduce(pl.from_pandas(FRAME).with_columns(kind=kinds), "out"), X)
 
 
 def test_lazy_scores_keep_their_staged_rows():
@@ -138,4 +162,5 @@ def test_lazy_scores_keep_their_staged_rows():
 def test_scores_are_matched_by_name_on_the_way_back():
     model = dpca.fit(X, components=4)
     scores = pd.DataFrame(model.transform(X), columns=model.component_names).assign(id=1)
-    assert_allclose(model.inverse_transform(scores.iloc[:, ::-1]), X)
+    for kind in (pd.DataFrame, pa.table, pl.from_pandas):
+        assert_allclose(model.inverse_transform(kind(scores.iloc[:, ::-1])), X)

@@ -114,6 +114,15 @@ def test_records_and_the_report_hold_ids_and_short_labels_only(secret, suffix):
     assert result.to_pandas().note[7] == secret.format(7)
 
 
+@pytest.mark.parametrize(
+    "note", ["Patient {} disclosed a status to the doctor", "患者{}向医生透露了自己的病情"]
+)
+@pytest.mark.parametrize("name", ["id", "note"])
+def test_a_sentence_is_neither_an_id_nor_a_word(note, name):
+    frame = pd.DataFrame(columns(rows(), **{name: list(map(note.format, range(300)))}))
+    assert dpca.reduce(frame, "out").run["worst_rows"]["t_squared"][0]["carried"] == {}
+
+
 def test_a_feature_that_is_also_carried_stays_out_of_the_records():
     result = dpca.reduce(parquet("t.parquet", columns(rows())), "out", columns="f*", keep="f*")
     assert result.run["worst_rows"]["t_squared"][0]["carried"] == {}

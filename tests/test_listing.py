@@ -85,6 +85,7 @@ def test_what_only_resembles_a_log_is_read():
     days("work/t")
     touch("work/metadata/survey.metadata.json"), touch("work/other/_delta_log/0.json")
     assert_fits(dpca.fit("work/t"), X)
+    assert_fits(dpca.fit(parquet("base_20240101/a.parquet", columns(X))), X)
     assert_fits(dpca.fit("work/*/*/*.parquet"), X)
 
 
@@ -105,6 +106,19 @@ def test_the_markers_of_databricks(source):
     refused("t/_committed_2", source)
     os.unlink("t/part-tid-1.parquet")
     assert_fits(dpca.fit(source), X[:30])
+
+
+def test_no_file_counts_twice():
+    days()
+    shutil.copy("t/day=1/p.parquet", "t/day=1/p.parquet.old")
+    assert_fits(dpca.fit("t"), X)
+    os.symlink("day=2", "t/day=latest")
+    refused("t/day=2/p.parquet and t/day=latest/p.parquet are one file", "t")
+
+
+def test_a_hidden_folder_that_a_pattern_names():
+    days("s/a/_raw")
+    assert_fits(dpca.fit("s/*/_raw/*/*.parquet"), X)
 
 
 def test_a_stream_of_csv_files():

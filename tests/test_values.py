@@ -100,6 +100,14 @@ def test_a_variable_is_decoded_alike_by_every_way_in(case):
         assert_fits(dpca.fit(source, missing="drop"), complete, rtol=1e-9)
 
 
+def test_a_valid_range_that_arithmetic_has_left_behind():
+    kelvin = xr.DataArray(X + 280, dims=("time", "x"), attrs={"valid_min": 0.0})
+    anomaly = (kelvin - kelvin.mean("time")).assign_attrs(kelvin.attrs)
+    refused("lie outside the valid range.*drop_attrs", anomaly, missing="mean")
+    kelvin[3, 1] = -1
+    refused(r"row 3 of .* \(NaN outside its valid range\), column 1", kelvin)
+
+
 def spectra(start, **encoding):
     coords = {"when": pd.date_range(start, periods=4, freq="D")}
     if encoding:

@@ -241,8 +241,9 @@ class Model:
         """The rows (n, d) that `scores` (n, k) stand for, in the original units."""
         if _is_dask(scores):
             return _by_chunk(self.inverse_transform, scores, self.n_features)
-        if set(self.component_names) <= set(map(str, getattr(scores, "columns", ()))):
-            scores = scores[self.component_names]
+        names = getattr(scores, "column_names", None) or getattr(scores, "columns", ())
+        if is_table(scores) and set(self.component_names) <= set(names):
+            scores = np.column_stack([scores[name] for name in self.component_names])
         scores = np.asarray(scores)
         if scores.shape[-1:] != (self.n_components,) or scores.dtype.kind not in "biuf":
             raise InputError(

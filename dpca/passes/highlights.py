@@ -20,7 +20,7 @@ WORST_ROWS = 10
 SHOWN_SCORES = 3
 _SHOWN_COLUMNS = 10
 _SHOWN_CHARACTERS = 64
-_LONGEST_LABEL = 32
+_LONGEST_LABEL, _LONGEST_ID = 32, 48
 _FIRST_CELL = 4
 _WITHHELD: list[None] = []
 """Stands for every cell of a column that has turned out to be free text."""
@@ -38,12 +38,18 @@ def shown_columns(source: Source) -> list[str]:
     return sorted(shown, key=lambda name: not is_identifier(name))[:_SHOWN_COLUMNS]
 
 
-def _are_labels(cells: list[Any]) -> bool:
-    """Short, and either single words or few that repeat."""
-    texts = [cell for cell in cells if cell is not None]
-    if any(text == _WITHHELD or len(text) > _LONGEST_LABEL for text in texts):
-        return False
-    return 2 * len(set(texts)) <= len(texts) or all(re.fullmatch(r"\w{0,16}", t) for t in texts)
+def _is_free_text(cells: list[Any], *, are_ids: bool) -> bool:
+    """Labels are short, and either single words or few that repeat. Ids may be a little longer."""
+    if _WITHHELD in cells:
+        return True
+    texts = [cell.encode(errors="replace") for cell in cells if cell is not None]
+    longest = _LONGEST_ID if are_ids else _LONGEST_LABEL
+    if any(
+        len(text) > longest or re.search(rb"@|(\s\S*){5}|[\x80-\xff]{25}", text) for text in texts
+    ):
+        return True
+    are_words = all(re.fullmatch(rb"[\w\x80-\xff]{0,16}", text) for text in texts)
+    return not (are_ids or are_words or 2 * len(set(texts)) <= len(texts))
 
 
 @packable
@@ -96,8 +102,8 @@ class Highlights:
         keys = {source.sample_dim, *source.partition_keys, *stored_index(source.carried)}
         for place, name in enumerate(shown, _FIRST_CELL):
             kind = source.carried.field(name).type
-            is_free = is_text(kind) and not _are_labels([record[place] for record in records])
-            if (is_free or is_bytes(kind)) and not (name in keys or is_identifier(name)):
+            are_ids, cells = name in keys or is_identifier(name), [r[place] for r in records]
+            if is_bytes(kind) or (is_text(kind) and _is_free_text(cells, are_ids=are_ids)):
                 for record in (record for table in tables for record in table):
                     record[place] = _WITHHELD
         pairs = zip(samples, tables, strict=True)

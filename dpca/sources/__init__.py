@@ -65,7 +65,14 @@ def _open_stored(location: Location, settings: ReadSettings, expected: Expected 
 
 def is_table(data: Any) -> bool:
     """Whether an object has columns: pandas, Dask, polars, or anything that speaks Arrow."""
-    marks = ("iloc", "collect_schema", "scanner", "__arrow_c_stream__")
+    marks = (
+        "iloc",
+        "to_frame",
+        "collect_schema",
+        "scanner",
+        "projected_schema",
+        "__arrow_c_stream__",
+    )
     return any(hasattr(type(data), mark) for mark in marks) and not _is_xarray(data)
 
 

@@ -23,7 +23,7 @@ from dpca.sources.coordinates import (
     to_arrow,
 )
 from dpca.sources.features import Expected, Features
-from dpca.sources.names import find_names
+from dpca.sources.names import find_names, is_time
 from dpca.sources.stored import Stored
 from dpca.storage import Location, crc32c
 
@@ -68,7 +68,8 @@ class ArrayReader(Reader):
         return pa.table([*beside, *excluded], schema=self.schema)
 
     def place(self, row: int) -> str:
-        return f"row {row} of {self.label}"
+        has_range = self.packing is not None and self.packing.valid is not None
+        return f"row {row} of {self.label}" + " (NaN outside its valid range)" * has_range
 
 
 @dataclass(kw_only=True)
@@ -277,7 +278,7 @@ def sample_axis(array: Stored, settings: ReadSettings, expected: Expected | None
     of_features = expected and expected.features.dims
     if of_features and len(spare := [dim for dim in dims if dim not in of_features]) == 1:
         return dims.index(spare[0])
-    times = [dim for dim in dims if dim.lower().rpartition("_")[2] in ("time", "times", "date")]
+    times = [dim for dim in dims if is_time(dim)]
     if times and times[0] != dims[0] and not (expected and expected.carried is not None):
         raise InputError(
             f"{array.label} has the dimensions {', '.join(dims)}, and {times[0]} is not the first. "

@@ -20,6 +20,10 @@ Format = Literal["Parquet", "CSV", ".npy"]
 _PARQUET = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
 _CSV = re.compile(r"\.(csv|tsv|tab|psv)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
 _TEXT = re.compile(r"\.(txt|dat|data)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
+_COPY = re.compile(
+    r"(\.tmp|\.bak|\.inprogress|~)$|\.parquet[._-](?!(gz|gzip|snappy|zstd?|lz4|br)$)"
+)
+"""A backup, or a file that is still being written."""
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -38,10 +42,13 @@ class Listing:
     def of(cls, location: Location, *, tables_only: bool = False) -> Listing:
         root, found, seen, is_folder = _find(location)
         alone = len(found) == 1 and not is_folder
+        named = location.label.split("/")
         visible = [
-            f for f in found if alone or (not _is_hidden(f.name) and (f.size or not f.stamp))
+            f for f in found if alone or (not _is_hidden(f.name, named) and (f.size or not f.stamp))
         ]
-        formats = {file: _format(root / file.name, named=not is_folder) for file in visible}
+        formats = {
+            file: _format(root / file.name, named=not is_folder, alone=alone) for file in visible
+        }
         if tables_only and {*formats.values()} - {".npy", None}:
             formats = {file: None if kind == ".npy" else kind for file, kind in formats.items()}
         kinds = {kind for kind in formats.values() if kind}
@@ -62,6 +69,7 @@ class Listing:
                 f"with a pattern, such as '{example}'."
             )
         files = sorted((file for file in visible if formats[file]), key=_natural_order)
+        _refuse_twins(root, files)
         others = sorted(file.name for file in visible if not formats[file])
         return cls(location, root, kinds.pop(), tuple(files), tuple(others))
 
@@ -128,7 +136,7 @@ def _walk(root: Location, words: Sequence[str]) -> list[Entry]:
                 for entry in level
                 if entry.is_folder
                 and fnmatchcase(posixpath.basename(entry.name), word)
-                and not _is_hidden(entry.name)
+                and not _is_hidden(entry.name, words)
             ]
     return found
 
@@ -146,9 +154,20 @@ def _matches(path: Sequence[str], words: Sequence[str]) -> bool:
     return fnmatchcase(path[0], words[0]) and _matches(path[1:], words[1:])
 
 
-def _is_hidden(name: str) -> bool:
-    """Markers, checksums, editors' locks and the folders of unfinished jobs."""
-    return any(word.startswith((".", "_", "~$")) and "=" not in word for word in name.split("/"))
+def _is_hidden(name: str, named: Sequence[str]) -> bool:
+    """Markers, checksums, editors' locks and the folders of unfinished jobs, unless `named`."""
+    words = (word for word in name.split("/") if word not in named)
+    return any(word.startswith((".", "_", "~$")) and "=" not in word for word in words)
+
+
+def _refuse_twins(root: Location, files: Sequence[Entry]) -> None:
+    seen: dict[str, Location] = {}
+    for file in () if root.is_remote else (root / entry.name for entry in files):
+        if (twin := seen.setdefault(file.canonical, file)) is not file:
+            raise InputError(
+                f"{twin} and {file} are one file, through a link, so its rows would count twice. "
+                "Choose the files with a pattern."
+            )
 
 
 def named_format(name: str, *, is_chosen: bool = True) -> Format | None:
@@ -160,11 +179,11 @@ def named_format(name: str, *, is_chosen: bool = True) -> Format | None:
     return "Parquet" if _PARQUET.search(name) else None
 
 
-def _format(file: Location, *, named: bool) -> Format | None:
+def _format(file: Location, *, named: bool, alone: bool) -> Format | None:
     if kind := named_format(file.name, is_chosen=named):
         return kind
-    is_temporary = file.name.endswith((".tmp", ".bak", ".inprogress", "~"))
-    return "Parquet" if not is_temporary and file.read(0, 4) == b"PAR1" else None
+    is_copy = _COPY.search(file.name) and not alone
+    return "Parquet" if not is_copy and file.read(0, 4) == b"PAR1" else None
 
 
 def _natural_order(file: Entry) -> tuple[list[str | int], str]:

@@ -37,17 +37,23 @@ _LABEL = "the table"
 
 def open_frame(frame: Any, settings: ReadSettings, expected: Expected | None) -> TableSource:
     assign = partial(Roles.assign, settings=settings, expected=expected, label=_LABEL)
+    if hasattr(type(frame), "to_frame"):
+        frame = frame.to_frame()
     with _explaining():
         if hasattr(frame, "npartitions"):
             return table_source(_LABEL, _partitions(frame), assign, kind=DaskSource)
         if hasattr(frame, "iloc"):
             return table_source(_LABEL, [_in_memory(_from_pandas(frame))], assign)
-        if isinstance(frame, pa.Table | pa.RecordBatch) or hasattr(type(frame), "estimated_size"):
+        if hasattr(type(frame), "estimated_size"):  # polars: its own export has no views in it
+            frame = frame.to_arrow()
+        if isinstance(frame, pa.Table | pa.RecordBatch):
             return table_source(_LABEL, [_in_memory(pa.table(frame))], assign)
         if (parts := _fragments(frame)) is not None:
             return table_source(_LABEL, parts, assign)
         staging = TemporaryFolder()
-        source = table_source(_LABEL, [_staged(frame, staging)], assign)
+        if not (part := _staged(frame, staging)).edges[-1]:
+            raise InputError("The table has no rows. A stream has none left once it has been read.")
+        source = table_source(_LABEL, [part], assign)
     source.keep_alive = staging
     return source
 
@@ -61,7 +67,8 @@ def _explaining() -> Iterator[None]:
     except (pa.ArrowException, ValueError, TypeError) as error:
         reason = "; ".join(map(str, error.args))
         raise InputError(
-            f"Cannot read {_LABEL}: {reason}. Give each column one type and name."
+            f"Cannot read {_LABEL}: {reason}. Give each column its own name, and one type that "
+            "Arrow has."
         ) from None
 
 
@@ -233,7 +240,8 @@ def _staged(stream: Any, staging: TemporaryFolder) -> ParquetPart:
         if hasattr(stream, "sink_parquet"):
             stream.sink_parquet(file.path, compression="lz4", row_group_size=8 * _GROUP_ROWS)
         else:
-            stream = stream.scanner().to_reader() if hasattr(stream, "scanner") else stream
+            stream = stream.scanner() if hasattr(stream, "scanner") else stream
+            stream = stream.to_reader() if hasattr(stream, "projected_schema") else stream
             reader = pa.RecordBatchReader.from_stream(stream)
             with pq.ParquetWriter(file.path, reader.schema, use_dictionary=False) as out:
                 for batch in reader:

@@ -22,7 +22,7 @@ _LOGS = {
 """By the log's folder: what it shows, and, if its name does not tell, a file that must be in it."""
 _NAMED_BY_A_LOG = {
     r"(^|/)ducklake-[\da-f-]{36}": "DuckLake",
-    r"(^|/)(base|delta|delete_delta)_\d{7}[^/]*/": "Hive",
+    r"(^|/)(base|delta_\d{7})_\d{7}(_v?\d+)?/": "Hive",
 }
 
 

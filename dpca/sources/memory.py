@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from dpca.linalg import Array
 from dpca.settings import ReadSettings
 from dpca.sources.arrays import ArraySource, array_source
 from dpca.sources.base import Block
-from dpca.sources.cf import unpacked_attributes
+from dpca.sources.cf import Packing, unpacked_attributes
 from dpca.sources.features import Expected
 from dpca.sources.stored import Stored
 from dpca.sources.variables import choose_variable
@@ -69,6 +70,8 @@ class DaskArray(InMemory):
 
 
 def open_array(values: Any, settings: ReadSettings, expected: Expected | None) -> ArraySource:
+    if isinstance(values, dict):
+        raise InputError("The source is a dict. Pass a table, such as pandas.DataFrame of it.")
     if isinstance(values, list | tuple) and values:
         shape = getattr(values[0], "shape", ())
         if len(shape) > 1 and not (expected and shape == expected.features.shape):
@@ -108,7 +111,25 @@ def open_xarray(data: Any, settings: ReadSettings, expected: Expected | None) ->
     name = choose_variable(
         arrays, map(str, data.coords), settings.variable, expected, "the Dataset"
     )
+    if "dtype" not in data[name].encoding:
+        _refuse_stale_range(arrays[name])
     return array_source(arrays.pop(name), settings, expected, arrays)
+
+
+def _refuse_stale_range(array: Stored) -> None:
+    """xarray keeps attributes through arithmetic, after which a valid range no longer holds."""
+    packing = Packing.of(array.attributes, array.dtype)
+    if packing and packing.valid and math.prod(array.shape):
+        first = array.slab(0, 0, 1 + 2**16 * array.shape[0] // math.prod(array.shape))()
+        lost = np.isnan(packing.decode(first)) & ~np.isnan(
+            replace(packing, valid=None).decode(first)
+        )
+        if lost.mean() > 0.1:
+            raise InputError(
+                f"Of the first values of {array.label}, {lost.mean():.0%} lie outside the valid "
+                "range in its attributes, which may be left from before a calculation. Call "
+                "drop_attrs() on it, after masking any values that are truly invalid."
+            )
 
 
 def _variable(name: object, variable: Any) -> Stored:

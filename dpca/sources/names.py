@@ -9,7 +9,8 @@ from dpca.errors import InputError, listed, suggestion
 # Both are matched against a name in snake case. The manual lists them.
 _IDENTIFIER = re.compile(
     r"(.*_)?(ids?|uuid)|id_.*|(user|account|customer|item|row)id"
-    r"|index|idx|index_level_\d+|null_dask_index|unnamed(_\d+)+"
+    r"|index|idx|(index_)?level_0|index_level_\d+|null_dask_index|unnamed(_\d+)+"
+    r"|row_?(nr|no|num|number)"
 )
 _LABEL = re.compile(
     r"labels?|target|class|year|month|day|(.*_)?(date|timestamp|ts)|zip|(zip|post|postal)_?code"
@@ -18,12 +19,18 @@ _NEW_WORD = re.compile(r"[\W_]+|(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])(?
 
 
 def is_identifier(name: str) -> bool:
-    return not name or _IDENTIFIER.fullmatch(_snake_case(name)) is not None
+    return name in ("", "...1") or _IDENTIFIER.fullmatch(_snake_case(name)) is not None
 
 
 def is_label(name: str) -> bool:
     """Whether it names a class, a date or a place: a number that measures nothing."""
     return _LABEL.fullmatch(_snake_case(name)) is not None
+
+
+def is_time(dim: str) -> bool:
+    return (
+        re.search(r"(^|_)(times?|date|datetime|timestamp)(_|$)|^t$", _snake_case(dim)) is not None
+    )
 
 
 def _snake_case(name: str) -> str:

@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +21,7 @@ from dpca.sources.arrow import (
     as_text,
     can_be_feature,
     holds_numbers,
+    is_bytes,
     is_numeric,
     is_text,
     item_type,
@@ -29,12 +30,15 @@ from dpca.sources.arrow import (
 from dpca.sources.base import AS_ID
 from dpca.sources.features import Expected, column_of
 from dpca.sources.names import find_names, is_identifier, is_label
-from dpca.sources.vectors import looks_like_vector, usual_shape, without_blanks
+from dpca.sources.vectors import text_shapes, without_blanks
 
 _FEWEST_COUNTED = 20
+_LONGEST_TUPLE = 3
+_LETTER = r"[^][(){}\d\s.,:+*\"-]"
 _QUANTITY = re.compile(
-    r"[-+(<>~ ]*(?P<before>[A-Z]{0,2}[^\w\s#.,+-])?[-+ ]*[.,]?\d(?:[\d.,' ]*\d)?(?:[eE][-+]?\d+)?"
-    r"\s?(?P<after>[^][(){}\d\s.,:+*-]{1,4})?\)?"
+    r"[-+(<>~=\" ]*(?P<before>[A-Z]{0,2}[^\w\s#.,+-]|[A-Z]{3}(?= ))?[-+ ]*"
+    r"[.,]?\d(?:[\d.,' ]*\d)?(?:[deDE][-+]?\d+)?"
+    rf"(?P<after>{_LETTER}{{1,4}}|\s{_LETTER}{{1,8}})?[)\"]?"
 )
 
 
@@ -101,22 +105,33 @@ class _Defaults:
         return is_identifier(name) or (is_first and _counts_rows(self.columns.head(name)))
 
     @cached_property
-    def _cells(self) -> dict[str, list[str]]:
-        """Of the text columns that may hold features."""
+    def _heads(self) -> dict[str, pa.Array]:
+        """Of the text and binary columns that may hold features."""
         return {
-            name: _text_cells(self.columns.head(name))
+            name: self.columns.head(name)
             for name, kind in self.columns.types.items()
-            if is_text(kind) and not (name in self.taken or is_identifier(name) or is_label(name))
+            if (is_text(kind) or is_bytes(kind))
+            and not (name in self.taken or is_identifier(name) or is_label(name))
         }
 
     @cached_property
+    def _cells(self) -> dict[str, list[str]]:
+        return {n: _text_cells(head) for n, head in self._heads.items() if is_text(head.type)}
+
+    @cached_property
     def _numeric(self) -> list[str]:
-        return [
-            name
-            for name, kind in self.columns.types.items()
-            if name not in self.taken
-            and (is_numeric(kind) or _mostly_vectors(self._cells.get(name, [])))
-        ]
+        kinds = {n: kind for n, kind in self.columns.types.items() if n not in self.taken}
+        scalars = [n for n in kinds if _is_scalar(kinds[n]) and not (self.is_id(n) or is_label(n))]
+        in_text = [n for n in self._cells if _mostly_vectors(self._heads[n])]
+        if len(scalars) > 1:
+            in_text = [name for name in in_text if not self._is_tuple(name)]
+        return [name for name in kinds if is_numeric(kinds[name]) or name in in_text]
+
+    def _is_tuple(self, name: str) -> bool:
+        """A place or a list of tags in brackets does not oust a table's real columns."""
+        shapes = text_shapes(self._heads[name])
+        are_tags = len(shapes) > 1 and not any("." in cell for cell in self._cells[name])
+        return are_tags or max(map(math.prod, shapes)) <= _LONGEST_TUPLE
 
     @cached_property
     def features(self) -> list[str]:
@@ -130,12 +145,16 @@ class _Defaults:
         for name, kind in self.columns.types.items():
             if name in features:
                 reasons[name] = "not among the features of the DEST's model"
+            elif name in numeric and is_identifier(name):
+                reasons[name] = "named as an id" if name[:3].lower() in ("id_", "id ") else AS_ID
             elif name in numeric and self.is_id(name):
-                reasons[name] = AS_ID if is_identifier(name) else "counts the rows"
+                reasons[name] = "counts the rows"
             elif name in numeric:
                 reasons[name] = "named as a label or date" if is_label(name) else "beside a vector"
-            elif (cells := self._cells.get(name)) and 10 * len(_units(cells)) >= len(cells):
-                reasons[name] = "stored as text"
+            elif name in self._heads and _looks_numeric(self._heads[name]):
+                reasons[name] = f"stored as {'text' if is_text(kind) else 'bytes'}"
+            elif name not in self.taken and item_type(kind) == pa.bool_():
+                reasons[name] = "true or false"
             elif name not in self.taken and holds_numbers(kind):
                 reasons[name] = "stored in a struct, a map or a category"
         return reasons
@@ -155,20 +174,13 @@ class _Defaults:
 
     def given(self, expected: Expected) -> list[str]:
         """The features, as far as a model that exists tells them."""
-        if expected.features.names is None:  # it takes every number, if only that makes its count
-            every = [name for name in self._numeric if not is_identifier(name)]
-            fits = (c for c in (self.features, every) if self._width(c) == len(expected.features))
-            return next(fits, self.features)
+        if expected.features.names is None:
+            return self.features
         # Columns that the DEST has not met are offered too, and refused as a change.
         fitted = _holding(expected.features.names, list(self.columns.types))
         chosen = {*fitted, *(set(self.features) - set(expected.carried or ()))}
         spoken_for = set(self.taken) - set(self.columns.keys)
         return [name for name in self.columns.types if name in chosen and name not in spoken_for]
-
-    def _width(self, names: Sequence[str]) -> int:
-        vectors = [name for name in names if not _is_scalar(self.columns.types[name])]
-        shapes = (usual_shape(self.columns.head(name)) or () for name in vectors)
-        return len(names) - len(vectors) + sum(map(math.prod, shapes))
 
 
 def _check(features: list[str], columns: Columns, expected: Expected | None, label: str) -> None:
@@ -182,8 +194,9 @@ def _check(features: list[str], columns: Columns, expected: Expected | None, lab
             "Name the features with --columns."
         )
     for name in (name for name in features if not can_be_feature(kinds[name])):
-        cells = _text_cells(columns.head(name)) if is_text(kinds[name]) else []
-        if not _mostly_vectors(cells):
+        head = columns.head(name) if is_text(kinds[name]) else pa.nulls(0, pa.string())
+        if not _mostly_vectors(head):
+            cells = _text_cells(head)
             found = f"text, such as {cells[0][:40]!r}" if cells else f"{kinds[name]} values"
             raise InputError(
                 f"Column {name!r} of {label} holds {found}, not numbers. Convert it, or leave it "
@@ -207,21 +220,31 @@ def _text_cells(head: pa.Array) -> list[str]:
     return cells
 
 
-def _mostly_vectors(cells: list[str]) -> bool:
-    return 2 * sum(map(looks_like_vector, cells[:16])) > len(cells[:16])
+def _mostly_vectors(head: pa.Array) -> bool:
+    cells = without_blanks(head).drop_null()[:16]
+    return 2 * text_shapes(cells).total() > len(cells)
+
+
+def _looks_numeric(head: pa.Array) -> bool:
+    if is_bytes(head.type):  # as an embedding's floats are packed
+        sizes = set(map(len, head.to_pylist()))
+        return len(sizes) == 1 and min(sizes) >= 64 and min(sizes) % 4 == 0
+    cells = _text_cells(head)
+    return _mostly_vectors(head) or 10 * len(_units(cells)) >= max(len(cells), 1)
 
 
 def _units(cells: list[str]) -> list[str]:
     """For each cell that is a number, the sign before or after it, if any."""
     matches = (_QUANTITY.fullmatch(cell) for cell in cells if len(cell) < 40)
-    return [match["before"] or match["after"] or "" for match in matches if match]
+    return [(match["before"] or match["after"] or "").strip() for match in matches if match]
 
 
 def _common_unit(cells: list[str]) -> str | None:
-    """Letters must follow nearly every number, or they are part of a label such as 3rd."""
+    """Letters must follow nearly all of many numbers, or they are labels such as 3rd or 5G."""
     for unit, count in Counter(filter(None, _units(cells))).most_common(1):
         is_symbol = unit[-1] in "%‰°" or unicodedata.category(unit[-1]) == "Sc"
-        if count >= (0.25 if is_symbol else 0.8) * len(cells):
+        is_varied = len(set(cells)) > min(len(cells) / 2, 12)
+        if count >= (0.25 if is_symbol else 0.8) * len(cells) and (is_symbol or is_varied):
             return unit
     return None
 

@@ -19,7 +19,7 @@ def choose_variable(
     if asked is not None:
         candidates = find_names([asked], [*arrays, *sparse], "--variable", label)
     else:
-        helpers = set(coordinates)
+        helpers = {*coordinates, *(n for n in arrays if n.endswith(("_bnds", "_bounds")))}
         for array in arrays.values():
             for key in ("coordinates", "bounds"):
                 helpers.update(str(array.attributes.get(key, "")).split())

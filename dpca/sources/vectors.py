@@ -29,11 +29,17 @@ Shape = tuple[int, ...]
 _OPENS, _CLOSES = r"[\[({]", r"[\])}]"
 _ITEM = r"([-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)|null|none|\.\.\.)"
 # Wider than what can be read, so that a vector is refused rather than taken for a label.
-_REPR = r"np\.\w+|array|tensor|dtype=[\w.]+|shape="
 _BRACKETED = re.compile(
-    rf"(?!\([\d.,]*\)$)(?=.*\d){_OPENS}(?:[][(){{}},;\s]|{_ITEM}(?![-+.\w]))++(?<={_CLOSES})",
+    rf"(?!\([\d.,]*\)$)(?=.*\d){_OPENS}(?:[][(){{}},;\s]|{_ITEM}(?![-+.\w]))++",
     re.IGNORECASE | re.DOTALL,
 )
+_WRAPPERS = {
+    r"np\.\w+\(([^()]*)\)": r"\1",
+    r"(?s)^(?:array|tensor)\((.*\])[^]]*\)$": r"\1",
+    r"^c\(": "(",
+    r"['\"]": "",
+}
+"""What Python, NumPy, PyTorch and R print around the numbers."""
 
 
 class Misfit(Exception):
@@ -44,16 +50,30 @@ class Misfit(Exception):
 
 
 def looks_like_vector(cell: str) -> bool:
-    """As `[1, 2]`, `{1,2}` or `(1, 2)` do, and the accountant's `(1,234)` does not."""
-    return _BRACKETED.fullmatch(re.sub(_REPR, "", cell.strip())) is not None
+    """As `[1, 2]` or `(1, 2)` do, but not the interval `(1, 2]` or the accountant's `(1,234)`."""
+    for pattern, kept in _WRAPPERS.items():
+        cell = re.sub(pattern, kept, cell.strip())
+    return cell[:1] + cell[-1:] in ("[]", "()", "{}") and _BRACKETED.fullmatch(cell) is not None
+
+
+def _bare(cells: pa.Array) -> pa.Array:
+    if pc.match_substring_regex(cells, "[('\"]").true_count:
+        for pattern, kept in _WRAPPERS.items():
+            cells = pc.replace_substring_regex(cells, pattern, kept)
+    return cells
+
+
+def text_shapes(column: pa.Array) -> Counter[Shape]:
+    """Of those among its first cells that look like vectors."""
+    cells = _bare(as_text(column)[:16]).to_pylist()
+    return Counter(map(_text_shape, filter(looks_like_vector, cells)))
 
 
 def usual_shape(column: pa.Array) -> Shape | None:
     """That of most of the vectors in `column`, which has no nulls. None if all are empty."""
     column = unwrapped(column)
     if is_text(column.type):
-        cells = filter(looks_like_vector, as_text(column)[:16].to_pylist())
-        return _commonest(Counter(map(_text_shape, cells)))
+        return _commonest(text_shapes(column))
     if not (is_spark_vector(column.type) or is_list(column.type)):
         return ()
     lengths = _spark_sizes(column) if is_spark_vector(column.type) else _lengths(column)
@@ -80,7 +100,7 @@ def items_of(column: pa.Array, shape: Shape) -> pa.Array:
     if is_spark_vector(column.type):
         return _spark_items(column, math.prod(shape))
     if is_text(column.type):
-        return _text_items(column, shape)
+        return _text_items(_bare(column), shape)
     for depth, size in enumerate(shape):
         if not is_list(column.type):
             break
@@ -156,8 +176,8 @@ def _text_items(cells: pa.Array, shape: Shape) -> pa.Array:
     else:
         is_regular = pc.match_substring_regex(cells, rf"(?s)^{_OPENS}.*{_CLOSES}$")
     if (row := pc.index(is_regular, False).as_py()) >= 0:
-        form = " x ".join(map(str, shape))
-        raise Misfit(row, f"{cells[row].as_py()[:60]!r}, which is not a list of {form} numbers")
+        problem = "which is not a dense list of numbers, closed and shaped like the others"
+        raise Misfit(row, f"{cells[row].as_py()[:60]!r}, {problem}")
     has_commas = pc.any(pc.match_substring(bare, ",")).as_py()
     lists = pc.split_pattern(bare, ",") if has_commas else pc.ascii_split_whitespace(bare)
     items = pc.ascii_trim_whitespace(lists.flatten())

@@ -44,17 +44,11 @@ class _Columns:
         heads = (column.head for column in self.evidence.get(name, ()) if column.filled)
         return next(heads, pa.nulls(0, pa.string()))
 
-    def stored_types(self, roles: Roles) -> dict[str, pa.DataType]:
-        """Vectors stay text, which any table's reader parses."""
-        types = {
-            name: numbers.carried_type(self.evidence[name], identifies=is_identifier(name))
-            for name in roles.carried
-            if name in self.evidence
-        }
-        for name in roles.features:
-            number = pa.int64() if all(c.whole for c in self.evidence[name]) else pa.float64()
-            types[name] = pa.string() if self.types[name] == pa.string() else number
-        return types
+    def stored_type(self, name: str, is_feature: bool) -> pa.DataType:
+        if not is_feature:
+            return numbers.carried_type(self.evidence[name], identifies=is_identifier(name))
+        number = pa.int64() if all(column.whole for column in self.evidence[name]) else pa.float64()
+        return pa.string() if self.types[name] == pa.string() else number  # vectors stay text
 
 
 def open_csv(listing: Listing, settings: ReadSettings, expected: Expected | None) -> TableSource:
@@ -92,7 +86,11 @@ def _parts(
     roles: Roles,
     given: str | None,
 ) -> Iterator[StagedPart]:
-    types, features = columns.stored_types(roles), set(roles.features)
+    features, used = (
+        set(roles.features),
+        columns.evidence.keys() & {*roles.features, *roles.carried},
+    )
+    types = {name: columns.stored_type(name, name in features) for name in used}
     everywhere = numbers.evident_mark([c for name in features for c in columns.evidence[name]])
     for entry, file in parsed.items():
         evidence = {name: column for name, column in file.evidence.items() if name in features}

@@ -92,14 +92,11 @@ def _check(line: int, cells: list[str], file: ParsedFile) -> None:
                 f"A quote in line {place} takes in the rows after it, such as {inner[:60]!r}. "
                 "Close the quote or remove it."
             )
-    if file.head.is_note(cells):
-        problem = "is not data, but a note, a heading or a row of units"
-    elif len(cells) != width:
+    if (is_note := file.head.is_note(cells)) or len(cells) != width:
         problem = f"has {len(cells)} cells where the table has {width}"
-    else:
-        return
-    shown = file.delimiter.join(cells)[:80]
-    raise InputError(f"Line {place} {problem}: {shown!r}. Correct or delete the line.")
+        problem = "is not data, but a note, a heading or a row of units" if is_note else problem
+        shown = file.delimiter.join(cells)[:80]
+        raise InputError(f"Line {place} {problem}: {shown!r}. Correct or delete the line.")
 
 
 def _named(rows: list[tuple[int, str]], file: ParsedFile) -> pa.RecordBatch:

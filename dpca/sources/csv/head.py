@@ -14,6 +14,9 @@ from dpca.sources.names import is_identifier
 
 Row = list[str]
 
+_REMARK = re.compile(r"^[*#†(]|\D[:\N{FULLWIDTH COLON}]|(\s\S+){5}")
+_DECIMAL_COMMAS = re.compile(r"-?\d+,\d+( +-?\d+,\d+)+|-?\d+,0\d+")
+
 
 @dataclass(frozen=True)
 class Head:
@@ -29,12 +32,17 @@ class Head:
     """Whether a column could tell the rows apart."""
 
     def is_note(self, row: Row) -> bool:
-        """Whether it has no numbers, and mostly text unlike any in its column."""
+        """Whether it has words where numbers belong, or little but a remark unlike its column."""
         filled = [(cell, at) for at, cell in enumerate(row) if not is_missing(cell)]
-        if len(self.columns) < 2 or any(looks_numeric(cell) for cell, _ in filled):
+        columns = self.columns + [[]] * len(row)
+        odd = [(c, at) for c, at in filled if _form(c) not in map(_form, columns[at])]
+        if len(self.columns) < 2 or not (odd and any(columns)):
             return False
-        forms = [set(map(_form, column)) for column in self.columns] + [set()] * len(row)
-        return any(forms) and 2 * sum(_form(c) not in forms[at] for c, at in filled) > len(filled)
+        if 2 * len(filled) < len(row) + 1 and odd[0] == filled[0] and _REMARK.search(odd[0][0]):
+            return True
+        is_misplaced = any(any(map(looks_numeric, columns[at])) for _, at in odd)
+        has_numbers = any(looks_numeric(cell) for cell, _ in filled)
+        return not has_numbers and (is_misplaced or len(row) != len(self.columns))
 
 
 def _form(cell: str) -> str:
@@ -74,16 +82,26 @@ def read_head(
     elif under_names and (header is None or (header and is_short_by_one)):
         raise InputError(
             f"Line {line} of {label} looks like data with {len(used)} columns, but the line "
-            "above does not name that many. Give every column a name, or pass --no-header."
+            "above does not name that many. Give every column a name, or pass --no-header. If its "
+            "commas mark decimals, pass --delimiter ' '."
         )
-    if header is None:
+    if is_guess := header is None:
         is_known = bool(known) and set(known) <= set(first)
         header = under_names or is_known or _is_header(first, numeric, f"Line {line} of {label}")
+    if (
+        is_guess
+        and not header
+        and any(_DECIMAL_COMMAS.fullmatch(",".join(row)) for row in rows if row[1:])
+    ):
+        raise InputError(
+            f"{label} seems to have decimal commas. Pass --delimiter ' ' if so, else --no-header."
+        )
     first[used[0]] = first[used[0]] or "Unnamed: 0"
     names = first if header else [f"column{i}" for i in range(width)]
     if repeated := sorted(name for name, count in Counter(names).items() if name and count > 1):
         raise InputError(f"The header of {label} repeats {listed(repeated)}. Rename the columns.")
     data = [r for r in rows[start + header :] if len(r) == width and any(map(looks_numeric, r))]
+    data = [row for row in data if not _REMARK.search(row[0])] or data
     columns = [[row[at] for row in data if not is_missing(row[at])] for at in range(width)]
     return Head(names, line + header, header, start, columns, any(map(_is_id, names, columns)))
 

@@ -21,8 +21,6 @@ _SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATIO
 _MINUS = "\N{MINUS SIGN}"
 _OTHER = {".": ",", ",": "."}
 _SIGN = f"[-+{_MINUS}]?"
-_EXPONENT = "([eE][-+]?[0-9]+)?"
-_GROUPS = "[1-9][0-9]{0,2}([%s][0-9]{2,3})*[%s][0-9]{3}"
 _EITHER_WAY = f"^{_SIGN}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"
 _WHOLE = "^(0|-?[1-9][0-9]*)$"
 _PADDED = "^[-+]?0[0-9]"
@@ -30,8 +28,8 @@ _PADDED = "^[-+]?0[0-9]"
 
 def _number(decimal: str) -> str:
     marks = _SPACES + _OTHER[decimal]
-    whole = f"([0-9]+|{_GROUPS % (marks, marks)})"
-    return f"{_SIGN}({whole}([{decimal}][0-9]*)?|[{decimal}][0-9]+){_EXPONENT}"
+    whole = f"([0-9]+|[1-9][0-9]{{0,2}}([{marks}][0-9]{{2,3}})*[{marks}][0-9]{{3}})"
+    return f"{_SIGN}({whole}([{decimal}][0-9]*)?|[{decimal}][0-9]+)([eE][-+]?[0-9]+)?"
 
 
 _NUMBER = {decimal: f"^({_number(decimal)}|{_SIGN}(?i:inf|infinity))$" for decimal in ".,"}
@@ -71,7 +69,6 @@ class Evidence:
     """What the cells of one column of one file have looked like."""
 
     head: pa.Array = None
-    """Its first values."""
     filled: int = 0
     numeric: int = 0
     plain: bool = True

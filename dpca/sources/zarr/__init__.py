@@ -44,7 +44,20 @@ def open_zarr(
             if member.dims and array.dims and member.dims[0] == array.dims[0]:
                 member.shape = (rows, *member.shape[1:])
     neighbours = {name: arrays[path].as_coordinate() for name, path in beside.items()}
+    if name == "X" and len(array.shape) == 2 and not array.dims:
+        array, neighbours = _as_anndata(location, array, arrays, neighbours)
     return array_source(array, settings, expected, neighbours, location)
+
+
+def _as_anndata(
+    group: Location, x: ZarrArray, arrays: Mapping[str, ZarrArray], beside: dict[str, ZarrArray]
+) -> tuple[ZarrArray, dict[str, ZarrArray]]:
+    """With the names of its cells and genes, if it has them, as its coordinates."""
+    for dim in ("obs", "var"):
+        index = (read_metadata(group / dim) or {"attributes": {}})["attributes"].get("_index")
+        if names := arrays.get(f"{dim}/{index}") or arrays.get(f"{dim}/{index}/values"):
+            x, beside = x.along("obs", "var"), {**beside, dim: names.as_coordinate().along(dim)}
+    return x, beside
 
 
 def _choose(

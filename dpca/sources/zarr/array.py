@@ -100,6 +100,11 @@ class ZarrArray(Stored):
 
         return Restaged(self, axis, batch_rows, folder)
 
+    def along(self, *dims: str) -> ZarrArray:
+        named = copy.copy(self)
+        named.dims = dims
+        return named
+
     def as_coordinate(self) -> ZarrArray:
         """This array as labels, which keep their type and have no rows to drop."""
         labels = copy.copy(self)
