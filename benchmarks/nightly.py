@@ -12,9 +12,10 @@ from workloads import DATA, WORKLOADS
 WITHOUT_REPORT = """
 import numpy, sys
 from dpca import cli, report
-from dpca.passes import highlights, scoring
+from dpca.dest import history
+from dpca.runs import scoring
 report.render = lambda *_: b""
-highlights.Highlights.of = lambda self, *_: self
+history.ReportRows.of = lambda self, *_: self
 scoring.Scoring._squared_errors = lambda self, tile: 0
 cli.main(sys.argv[1:])
 """

@@ -18,11 +18,11 @@ if TYPE_CHECKING:
         transform,
         verify,
     )
-    from dpca.digits import demo
+    from dpca.dest.result import Result
     from dpca.estimator import PCA
     from dpca.flows import run, schedule
+    from dpca.flows.demo import demo
     from dpca.model import Model
-    from dpca.store.result import Result
 
 __all__ = [
     "PCA",
@@ -50,8 +50,8 @@ __all__ = [
 _HOMES = {
     "Model": "model",
     "PCA": "estimator",
-    "Result": "store.result",
-    "demo": "digits",
+    "Result": "dest.result",
+    "demo": "flows.demo",
     "run": "flows",
     "schedule": "flows",
 }

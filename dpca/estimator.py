@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import AbstractContextManager
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -14,11 +14,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from dpca.linalg import Array
 from dpca.model import Model
 from dpca.model.sklearn import fitted_attributes
-from dpca.planner import Needs
+from dpca.runs import fitting
+from dpca.runs.run import Run
 from dpca.settings import FitSettings
+from dpca.solvers import add_rows
 from dpca.sources import Expected, Features, Source, is_table, open_source
-from dpca.stages.fitting import fit_further
-from dpca.stages.session import Session, reading
 
 
 class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -55,9 +55,9 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.scheduler = scheduler
 
     def fit(self, X: Any, y: object = None) -> Self:
-        with self._reading(X, reset=True, least=2) as session:
-            fitted = session.fit(self._settings(session.source.rows), None, Needs())
-            session.check_source()
+        with self._run(X, reset=True, least=2) as run:
+            fitted = fitting.fit(run, self._settings(run.source.rows), lambda fit: fit)
+            run.check_source()
         self._statistics = fitted.statistics
         return self._adopt(fitted.model)
 
@@ -67,9 +67,9 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         The estimator counts as fitted once they hold enough rows for `n_components`.
         """
         before = getattr(self, "_statistics", None)
-        with self._reading(X, reset=before is None, least=1) as session:
-            settings = self._settings(session.source.rows + (before.rows if before else 0))
-            self._statistics, model = fit_further(session.context, settings, before)
+        with self._run(X, reset=before is None, least=1) as run:
+            settings = self._settings(run.source.rows + (before.rows if before else 0))
+            self._statistics, model = add_rows(run.passes, settings, before)
         self.n_samples_seen_ = self._statistics.summary.count
         return self if model is None else self._adopt(model)
 
@@ -79,7 +79,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         model = self.model_
         if _is_plain(X):
             return model.transform(self._validated(X, reset=False, least=1), missing=self.missing)
-        if isinstance(X, str | os.PathLike) or hasattr(X, "store_path"):
+        if isinstance(X, str | os.PathLike) or _is_stored(X):
             source = open_source(X, FitSettings(), Expected(model.features))
             return model.lazy_scores(source, self.missing)
         options = {} if model.feature_names else _every_column(X, is_fit=False)
@@ -94,7 +94,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         OneToOneFeatureMixin.get_feature_names_out(self, input_features)  # checks those names
         return np.array(self.model_.component_names, object)
 
-    def _reading(self, X: Any, *, reset: bool, least: int) -> AbstractContextManager[Session]:
+    def _run(self, X: Any, *, reset: bool, least: int) -> Run:
         settings = FitSettings.parse(self._options())
 
         def opening() -> Source:
@@ -102,8 +102,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 source = open_source(self._validated(X, reset=reset, least=least), settings)
                 if reset:
                     self._features = Features(source.features.shape, self._names())
-                source.features = self._features
-                return source
+                return replace(source, features=self._features)
             options = _every_column(X, is_fit=reset) if reset or not self._features.names else {}
             expected = None if reset else Expected(self._features)
             source = open_source(X, FitSettings.parse(self._options(), options), expected)
@@ -113,10 +112,9 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 self.__dict__.pop("feature_names_in_", None)
                 if source.features.names and not _is_numbered(X):
                     self.feature_names_in_ = np.array(source.features.names, object)
-            source.features = self._features
-            return source
+            return replace(source, features=self._features)
 
-        return reading(opening, settings)
+        return Run(opening, settings)
 
     def _names(self) -> tuple[str, ...] | None:
         return tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
@@ -181,11 +179,16 @@ def _is_plain(X: Any) -> bool:
     if isinstance(X, str | os.PathLike) or hasattr(type(X), "__dask_graph__"):
         return False  # xarray has that method too, in memory or not
     if not is_table(X):
-        return not hasattr(X, "store_path")
+        return not _is_stored(X)
     if not hasattr(X, "iloc") or (_is_numbered(X) and list(X) != list(range(X.shape[1]))):
         return False  # scikit-learn would pass over such names
     kinds = X.dtypes if X.ndim > 1 else [X.dtype]
     return all(kind.kind in "biuf" or kind.name == "category" for kind in kinds)
+
+
+def _is_stored(X: Any) -> bool:
+    """A Zarr array or an HDF5 dataset."""
+    return hasattr(X, "store_path") or hasattr(X, "read_direct")
 
 
 def _is_numbered(X: Any) -> bool:
@@ -196,7 +199,7 @@ def _is_numbered(X: Any) -> bool:
 def _every_column(X: Any, *, is_fit: bool) -> dict[str, Any]:
     """Of a data frame, as scikit-learn has it, but not its index. Stored tables are as paths."""
     if hasattr(X, "column_names"):
-        from dpca.sources.arrow import stored_index
+        from dpca.sources.tables.arrow import stored_index
 
         names = [name for name in X.column_names if name not in stored_index(X.schema)]
     else:

@@ -107,9 +107,7 @@ class ReadSettings(BaseModel):
     def public(self) -> dict[str, Any]:
         """The options as JSON, without those that may hold credentials."""
         options = self.model_dump(mode="json", exclude={"storage_options", "scheduler"})
-        if isinstance(self, _Fitting) and self.components is None:
-            options["threshold"] = self.share
-        return options
+        return options | self.of_model() if isinstance(self, _Fitting) else options
 
     @classmethod
     def _explain(cls, fault: Mapping[str, Any]) -> str:
@@ -170,8 +168,8 @@ class _Fitting(BaseModel):
     """Give the scores unit variance."""
     ddof: Annotated[int, Number] = Field(default=1, ge=0)
     """Variances divide by n - ddof."""
-    solver: Annotated[Literal["auto", "covariance", "tsqr", "gram", "randomized"], AnyCase] = "auto"
-    """auto takes the cheapest solver that keeps the accuracy promise."""
+    solver: Annotated[str, AnyCase] = "auto"
+    """One such as covariance or tsqr. auto takes the cheapest that keeps the accuracy promise."""
     max_passes: Annotated[int, Number] = Field(default=60, ge=2)
     """The randomized solver fails if it needs more passes over the rows than this."""
     max_loss: Annotated[float, Number] = Field(default=0.5, ge=0, le=1)
@@ -189,6 +187,11 @@ class _Fitting(BaseModel):
     def share(self) -> float:
         """The threshold in force, unless `components` is given."""
         return self.threshold or DEFAULT_THRESHOLD
+
+    def of_model(self) -> dict[str, Any]:
+        """Those that decide a model, given the rows."""
+        options = {name: getattr(self, name) for name in MODEL_OPTIONS}
+        return options | {"threshold": None if self.components else self.share}
 
     @model_validator(mode="after")
     def _one_selection(self) -> Self:
@@ -240,8 +243,7 @@ class Settings(TransformSettings, FitSettings):
 
 
 MODEL_OPTIONS = tuple(name for name in _Fitting.model_fields if not name.startswith("max_"))
-"""The options that decide a model, given the rows."""
-SCORE_OPTIONS = ("missing", "format", "vector_column")
+SCORE_OPTIONS = ("missing", "format", "vector_column", "input")
 """The options that decide the stored scores, given the rows and a model."""
 ROLE_OPTIONS = ("exclude", "keep")
 """The options that take single columns out of the features."""

@@ -23,7 +23,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 from servers import S3Server  # noqa: E402
 
 from dpca.cli import main  # noqa: E402
-from dpca.planner import choice  # noqa: E402
+from dpca.engine import sizing  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -43,7 +43,7 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """A block per chunk, or per four rows a feature, so that small data has many."""
-    monkeypatch.setattr(choice, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(sizing, "BLOCK_BYTES", 1)
 
 
 @pytest.fixture

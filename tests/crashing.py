@@ -6,20 +6,27 @@ import os
 import signal
 
 import dpca.api
-from dpca.planner import choice
-from dpca.storage.local import LocalLocation
-from dpca.storage.remote import RemoteLocation
-from dpca.store import locks
+from dpca.dest import locks
+from dpca.engine import sizing
+from dpca.fs.local import LocalLocation
+from dpca.fs.remote import RemoteLocation
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["crashing", "zarr", "s3fs", "filelock", "dpca.sources.parquet", "dpca.store.parquet_writer"]
+    [
+        "crashing",
+        "zarr",
+        "s3fs",
+        "filelock",
+        "dpca.sources.tables.parquet",
+        "dpca.dest.parquet_writer",
+    ]
 )
 
 
 def _run(step, folder, source, dest, options):
     os.chdir(folder)
-    choice.BLOCK_BYTES = 1
+    sizing.BLOCK_BYTES = 1
     locks.BEAT_SECONDS, locks.LEASE_SECONDS = 0.1, 0.5
     steps = itertools.count()
 

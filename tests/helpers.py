@@ -2,16 +2,20 @@
 
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xarray as xr
 import zarr
 
 import dpca
+from dpca.monitor import Monitor
 
 ROOT = Path(__file__).parent.parent
 DPCA = [sys.executable, "-m", "dpca"]
@@ -65,6 +69,29 @@ def assert_reduces(result, x, **options):
     np.testing.assert_allclose(scores, expected, atol=closeness * np.abs(expected).max())
 
 
+def ocean(n=60):
+    sst = (rows(n, 12, decay=0.8) + 280).reshape(n, 3, 4)
+    sst[:, 0, 1] = np.nan
+    coords = {
+        "time": pd.date_range("2026-01-01", periods=n),
+        "lat": [10.0, 20.0, 30.0],
+        "lon": [1, 2, 3, 4],
+        "ship": ("time", [f"s{i % 3}" for i in range(n)]),
+    }
+    return xr.Dataset({"sst": (("time", "lat", "lon"), sst)}, coords)
+
+
+class Midway(Monitor):
+    """Does something once each of the named passes is under way."""
+
+    def __init__(self, **actions):
+        self.actions = actions
+
+    @contextmanager
+    def progress(self, label, total, unit="rows"):
+        yield lambda done: self.actions.pop(label, lambda: None)()
+
+
 def store(x, path="x.zarr", chunks=None, **options):
     chunks = chunks or (50, *x.shape[1:])
     array = zarr.create_array(path, shape=x.shape, dtype=x.dtype, chunks=chunks, **options)
@@ -111,7 +138,7 @@ def rows_in(place, x):
 
 def bits(result):
     """Checksums of a version's model and scores."""
-    files = result.manifest["files"]
+    files = result.manifest.files
     return {name: files[name] for name in files if name.startswith(("model", "scores"))}
 
 

@@ -15,7 +15,7 @@ from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformS
 from dpca.version import __version__
 
 if TYPE_CHECKING:
-    from dpca.store.result import Result
+    from dpca.dest.result import Result
 
 app = App(
     name="dpca",
@@ -113,9 +113,16 @@ def reconstruct(source: Source, dest: Dest, /, *, model: ModelPath, **options: A
 
 @app.command(sort_key=7)
 @with_flags(Settings)
-def plan(source: Source, /, *, json: Json = False, **options: Any) -> None:
-    """Show the solver, blocks, passes and memory that a run would take."""
-    _show(dpca.plan(source, **options), display.plan, as_json=json)
+def plan(
+    source: Source,
+    dest: Annotated[str | None, Parameter(help="The DEST of the run, if it has one.")] = None,
+    /,
+    *,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Show what reduce would do and why, and the passes and memory that it would take."""
+    _show(dpca.plan(source, dest, **options), display.plan, as_json=json)
 
 
 @app.command(sort_key=8)

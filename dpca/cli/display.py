@@ -16,8 +16,8 @@ from dpca.monitor import Monitor
 from dpca.secrets import redact_url
 
 if TYPE_CHECKING:
+    from dpca.dest.result import Result
     from dpca.model import Model
-    from dpca.store.result import Result
 
 _LINE_SECONDS = 10
 _TABLE_ROWS = 30
@@ -214,8 +214,13 @@ def plan(facts: Mapping[str, Any]) -> None:
     )
     if facts["restaged"]:
         decodes += ", from a temporary uncompressed copy in shorter chunks"
+    if "action" in facts:
+        _say(f"Action: {facts['action']}. {facts['reason']}")
+    if facts["solver"]:
+        _say(f"Solver: {facts['solver']}, because {facts['solver_reason']}.")
+    if not facts["passes"]:
+        return
     _say(
-        f"Solver: {facts['solver']}, because {facts['solver_reason']}.",
         f"Passes: {facts['passes']} expected, the last to project. More if accuracy demands them.",
         f"Blocks: {facts['blocks']:,}, read {facts['batch_rows']:,} rows at a time. A pass "
         f"decodes each chunk {decodes}.",

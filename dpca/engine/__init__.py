@@ -6,21 +6,29 @@ import sys
 from contextlib import suppress
 
 from dpca.engine.blas import one_blas_thread
-from dpca.engine.executor import Executor, this_machine
-from dpca.engine.reduction import Input, Reduced, Work, reduce_blocks
-from dpca.engine.saved import Saving
+from dpca.engine.checkpoints import FEWEST_SAVED_ROWS, Checkpoints, Saving
+from dpca.engine.executor import Executor
+from dpca.engine.passes import Passes, seed_of
+from dpca.engine.plan import Footprint, Machine, Plan
+from dpca.engine.reduction import Work
+from dpca.engine.sizing import Demand, make_plan
 from dpca.settings import ReadSettings
 
 __all__ = [
+    "FEWEST_SAVED_ROWS",
+    "Checkpoints",
+    "Demand",
     "Executor",
-    "Input",
-    "Reduced",
+    "Footprint",
+    "Machine",
+    "Passes",
+    "Plan",
     "Saving",
     "Work",
     "executor_for",
+    "make_plan",
     "one_blas_thread",
-    "reduce_blocks",
-    "this_machine",
+    "seed_of",
 ]
 
 

@@ -17,9 +17,9 @@ from dask.task_spec import Task, TaskRef
 from distributed import Client, KilledWorker, LocalCluster
 
 from dpca.engine.executor import Executor, this_machine
+from dpca.engine.plan import Machine, Plan
 from dpca.errors import ClusterError, listed
-from dpca.planner import Machine, Plan
-from dpca.storage import Location
+from dpca.fs import Location
 from dpca.version import __version__
 
 _CONNECT_SECONDS = 10

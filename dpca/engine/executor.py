@@ -14,8 +14,8 @@ import psutil
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task
 
-from dpca.planner import Machine, Plan
-from dpca.storage import Location
+from dpca.engine.plan import Machine, Plan
+from dpca.fs import Location
 
 _CONTAINER_LIMITS = ("memory.max", "memory.high", "memory/memory.limit_in_bytes")
 

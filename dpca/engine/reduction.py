@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dpca.engine.blas import one_blas_thread
+from dpca.engine.checkpoints import Saved, Saving
 from dpca.engine.executor import Executor
-from dpca.engine.saved import Saved, Saving
+from dpca.engine.plan import Plan
 from dpca.engine.tree import Node, Tree
 from dpca.monitor import monitor
-from dpca.planner import Plan
 from dpca.sources import Block, Reader
 
 T = TypeVar("T")
@@ -25,17 +26,21 @@ _TURNS = 16
 """Tasks grow only while each worker gets this many, so that all finish at about the same time."""
 
 
-class Work(Protocol[T]):
+class Work(ABC, Generic[T]):
     """What to do with the blocks. It is sent to each worker once."""
 
+    @abstractmethod
     def on_block(self, reader: Reader, block: Block) -> T: ...
 
+    @abstractmethod
     def merge(self, first: T, second: T) -> T: ...
 
-    def may_be_saved(self, result: T) -> bool: ...
+    def may_be_saved(self, result: T) -> bool:
+        return True
 
-    def still_stands(self, saved: T) -> bool:
-        """Whether a saved result may be used again."""
+    def restore(self, saved: T) -> bool:
+        """Bring back whatever goes with a saved result. False if it cannot be used."""
+        return True
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Input:
     blocks: Sequence[Block]
     graph: Callable[[Sequence[Block]], tuple[dict[Any, Any], list[Any]]]
     """As `Source.graph`."""
-    prepare: Callable[[Sequence[Block]], None]
+    begin: Callable[[Sequence[Block]], None]
     """Told which blocks will be read, before any is."""
     unit: str
     unit_bytes: int
@@ -69,13 +74,13 @@ def reduce_blocks(
     saving: Saving | None = None,
 ) -> Reduced[T]:
     tree = Tree(source.blocks, is_chain=plan.is_chain)
-    shared = executor.share(plan, (work, saving and saving.shelf))
+    shared = executor.share(plan, (work, saving and saving.checkpoints))
     saved = Saved(tree, plan, source.unit_bytes, saving)
     saved.keep_sound(lambda keys: executor.map(plan, _is_sound, shared, keys))
     unsaved = (node for node in tree.walk(saved.has) if not saved.has(node))
     to_read = [tree.blocks[node.low] for node in unsaved if node.size == 1]
     rows = sum(block.stop - block.start for block in to_read)
-    source.prepare(to_read)
+    source.begin(to_read)
 
     slots = plan.workers * plan.lanes
     most = executor.blocks_per_task if source.is_stored else 1
@@ -171,4 +176,4 @@ def _load(shared: Shared[T], name: str) -> Any:
 
 
 def _is_sound(shared: Shared[T], name: str) -> bool:
-    return (value := _load(shared, name)) is not None and shared[0].still_stands(value)
+    return (value := _load(shared, name)) is not None and shared[0].restore(value)

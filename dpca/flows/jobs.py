@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from dpca import api
-from dpca.config import Config
+from dpca.api.config import Config
+from dpca.dest.result import Result
 from dpca.errors import DriftError
 from dpca.flows.safe import flow
 from dpca.flows.watching import FlowMonitor, announce
 from dpca.monitor import monitor, watched_by
 from dpca.settings import Settings, TransformSettings
-from dpca.store.result import Result
 
 
 def _as_tasks(job: Callable[..., Result], *places: Any, options: dict[str, Any]) -> Result:

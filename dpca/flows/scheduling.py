@@ -21,7 +21,7 @@ from prefect.schedules import Cron, Interval, Schedule
 from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
-from dpca.config import Config
+from dpca.api.config import Config
 from dpca.errors import InputError, suggestion
 from dpca.flows.jobs import config_flow
 from dpca.flows.parameters import check_storable

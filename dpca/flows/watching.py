@@ -18,9 +18,9 @@ from prefect.cache_policies import NO_CACHE
 from prefect.events import emit_event
 from prefect.exceptions import PrefectException
 
+from dpca.dest.result import Result
 from dpca.errors import StorageError
 from dpca.monitor import Monitor, monitor
-from dpca.store.result import Result
 
 T = TypeVar("T")
 

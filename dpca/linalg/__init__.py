@@ -1,12 +1,12 @@
 """Array mathematics: a block of rows becomes a small summary, and summaries merge."""
 
 from dpca.linalg.factors import varimax
+from dpca.linalg.float32 import AUDIT_EVERY, Float32Moments
 from dpca.linalg.krylov import Estimate, Subspace
-from dpca.linalg.products import add_outer
+from dpca.linalg.products import Array, add_outer
 from dpca.linalg.profile import Counts, Marginals, chance_distance
-from dpca.linalg.rows import Array, Mean, Rows
+from dpca.linalg.rows import Mean, Rows, Tile, cached_tile_rows, gram_tile_rows
 from dpca.linalg.sample import Sample
-from dpca.linalg.single import AUDIT_EVERY, SingleMoments
 from dpca.linalg.spectrum import (
     ROUNDING,
     Columns,
@@ -27,18 +27,21 @@ __all__ = [
     "Counts",
     "Diagonal",
     "Estimate",
+    "Float32Moments",
     "Marginals",
     "Mean",
     "Moments",
     "Rows",
     "Sample",
-    "SingleMoments",
     "Spectrum",
     "Subspace",
     "Summary",
+    "Tile",
     "Triangle",
     "add_outer",
+    "cached_tile_rows",
     "chance_distance",
+    "gram_tile_rows",
     "is_single",
     "orient",
     "reaching",

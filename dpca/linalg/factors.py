@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dpca.linalg.rows import Array
+from dpca.linalg.products import Array
 
 _MOST_ROUNDS = 200
 _SETTLED = 1e-8

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpca.linalg.rows import Array
+from dpca.linalg.products import Array
 
 _BLOCKS_KEPT, _BLOCKS_AT_MOST = 2, 4
 _DEPENDENT = 1e-10

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from dpca.linalg.rows import Array, Rows
+Array = NDArray[Any]
 
 _STRIPE_VALUES = 2**16
-_EXACT_BYTE_ROWS = 2**24 // 128**2
 
 
 class Products(NamedTuple):
@@ -20,7 +20,7 @@ class Products(NamedTuple):
     """(d, d) X' X."""
     total: Array
     """(d,) the sum of each column."""
-    sway: Array
+    rounding: Array
     """(d,) the sum over tiles of each column's sum of squares, squared: it bounds rounding."""
     peak: Array
     """(d,) each column's largest sum of squares in any tile."""
@@ -43,27 +43,12 @@ class Products(NamedTuple):
         """Of the rows with each column multiplied by its unit."""
         scatter = self.scatter * units
         scatter *= units[:, None]
-        return Products(scatter, self.total * units, self.sway * units**4, self.peak * units**2)
+        return Products(scatter, self.total * units, self.rounding * units**4, self.peak * units**2)
 
     def centred(self, count: int) -> Array:
         """The scatter of the `count` rows about their mean. It overwrites `scatter`."""
         root = self.total / count**0.5
         return add_outer(self.scatter, -root, root)
-
-
-def byte_products(rows: Rows) -> tuple[Array, Products]:
-    """A whole-number origin near the mean of 8-bit `rows`, and their exact products around it.
-
-    Around the middle of their range, every sum within a tile is an integer that float32 holds.
-    """
-    middle = np.full(rows.width, 128 * (rows.values.dtype == np.uint8), np.float32)
-    scatter, total, *_ = Products.of(rows.tiles(middle, _EXACT_BYTE_ROWS))
-    step = np.rint(total / len(rows))
-    rest = total - len(rows) * step
-    # (X - step)' (X - step) = X' X - step total' - rest step', still in whole numbers.
-    add_outer(scatter, -step, total)
-    add_outer(scatter, -rest, step)
-    return middle + step, Products(scatter, rest, *np.zeros((2, rows.width)))
 
 
 def add_outer(matrix: Array, left: Array, right: Array) -> Array:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpca.linalg.rows import Array
+from dpca.linalg.products import Array
 
 _CUTS = 32
 # Each cut is counted on both sides, so that rounding never moves a repeated value across it.

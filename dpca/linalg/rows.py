@@ -1,17 +1,27 @@
-"""Centring without loss: rows of any real dtype become tiles of floats around an origin."""
+"""Rows of any real dtype, and their products around an origin. Centring loses no digits."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from dpca.linalg.products import Array, Products
 
 _GLIMPSED = 31
+_CACHE_BYTES = 2**20
+
+
+def cached_tile_rows(width: int) -> int:
+    """For a tile that is used several times, and so should stay in the cache."""
+    return min(max(_CACHE_BYTES // (4 * width), 64), 4096)
+
+
+def gram_tile_rows(width: int, per_column: int = 4) -> int:
+    """Enough that multiplying a tile outweighs adding up its product."""
+    return max(2048, min(per_column * width, 8192))
 
 
 @dataclass(frozen=True)
@@ -36,9 +46,44 @@ class Mean:
         return Mean(origin, (self.origin - (origin - absorbed)) + (offset - absorbed))
 
 
+class Tile(NamedTuple):
+    """A few rows minus an origin. The next tile overwrites it."""
+
+    places: slice | Array
+    """Of its rows among the `values`."""
+    centred: Array
+
+    def times(self, matrix: Array) -> Array:
+        product: Array = self.centred @ matrix
+        return product
+
+    def transposed_times(self, left: Array) -> Array:
+        """left' X, (m, d)."""
+        product: Array = left.T @ self.centred
+        return product
+
+    def column_sums(self) -> tuple[Array, Array]:
+        """Of the values and of their squares."""
+        tile = self.centred
+        return np.dot(np.ones(len(tile), tile.dtype), tile), np.einsum("ij,ij->j", tile, tile)
+
+    def row_squares(self, offset: Array | None, weights: Array | None) -> Array:
+        """The squared length of each row, less `offset` and times `weights`. Spoils the tile."""
+        tile = self.centred
+        if offset is not None:
+            tile -= offset
+        if weights is not None:
+            tile *= weights.astype(tile.dtype)
+        squares: Array = np.vecdot(tile, tile)
+        return squares
+
+
 @dataclass(frozen=True)
 class Rows:
-    """The rows of `values` (n, d) at the indices `keep`, with `fill` (d,) in place of NaN."""
+    """The rows of `values` (n, d) at the indices `keep`, with `fill` (d,) in place of NaN.
+
+    Passes ask for products, and never how the rows are held.
+    """
 
     values: Array
     keep: Array | None = None
@@ -50,6 +95,29 @@ class Rows:
     @property
     def width(self) -> int:
         return int(self.values.shape[1])
+
+    @property
+    def places(self) -> Array:
+        return np.arange(len(self.values)) if self.keep is None else self.keep
+
+    def gram(self, origin: Array, tile_rows: int, units: Array | None = None) -> Products:
+        """Of the rows minus `origin`, and over `units`, multiplied in the dtype of `origin`."""
+        tiles = self.tiles(origin, tile_rows)
+        return Products.of(tiles if units is None else (np.divide(t, units, out=t) for t in tiles))
+
+    def column_sums(self, origin: Array) -> Array:
+        """(2, d): of the rows minus `origin`, and of their squares."""
+        tiles = self.around(origin, max(2**18 // self.width, 8))
+        return sum((np.array(tile.column_sums()) for tile in tiles), np.zeros((2, self.width)))
+
+    def around(self, origin: Array, size: int) -> Iterator[Tile]:
+        """As `tiles`, for multiplying by a matrix."""
+        for start, centred in zip(range(0, len(self), size), self.tiles(origin, size), strict=True):
+            span = slice(start, start + len(centred))
+            yield Tile(span if self.keep is None else self.keep[span], centred)
+
+    def columns(self, span: slice) -> Rows:
+        return Rows(self.values[:, span], self.keep, None if self.fill is None else self.fill[span])
 
     def first(self, count: int) -> Rows:
         if self.keep is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpca.linalg.rows import Array
+from dpca.linalg.products import Array
 
 
 @dataclass(frozen=True)

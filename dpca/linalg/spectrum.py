@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dpca.linalg.rows import Array
+from dpca.linalg.products import Array
 from dpca.linalg.summaries import EPS, Moments, Summary, Triangle
 
 # Measured errors of a variance stay well under this times the total variance.
@@ -27,9 +27,9 @@ def is_single(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" and dtype.itemsize <= 4
 
 
-def tolerance(dtype: np.dtype[Any], solver: str) -> float:
-    """The promised relative accuracy of every kept variance."""
-    return 1e-4 if solver == "randomized" else 1e-6 if is_single(dtype) else 1e-9
+def tolerance(dtype: np.dtype[Any]) -> float:
+    """The relative accuracy of every kept variance that an exact solver promises."""
+    return 1e-6 if is_single(dtype) else 1e-9
 
 
 def reaching(variances: Array, total: float, threshold: float, rest: float = 0.0) -> int:
@@ -109,7 +109,7 @@ class Spectrum:
         stored[: len(self.axes)] = np.einsum(
             "ij,ij,j->i", self.axes, self.axes, grain[columns.varying] ** 2
         )
-        floor = self.noise + np.minimum(stored, tolerance(columns.dtype, "exact") * columns.total)
+        floor = self.noise + np.minimum(stored, tolerance(columns.dtype) * columns.total)
         return int(np.flatnonzero(self.variances > floor).max(initial=-1)) + 1
 
     def reaching(self, threshold: float) -> int:

@@ -8,12 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from dpca.linalg.products import Products, add_outer, byte_products
-from dpca.linalg.rows import Array, Mean, Rows
+from dpca.linalg.products import Array, Products, add_outer
+from dpca.linalg.rows import Mean, Rows
 
 EPS = float(np.finfo(np.float64).eps)
 _SAMPLED_PER_COLUMN = 4
 _WELL_CONDITIONED = 200
+_EXACT_BYTE_ROWS = 2**24 // 128**2
 
 
 @dataclass(frozen=True)
@@ -95,11 +96,26 @@ class Moments(Summary):
         if rows.values.itemsize == 1:
             origin, products = byte_products(rows)
         else:
-            products = Products.of(rows.tiles(origin, tile_rows))
+            products = rows.gram(origin, tile_rows)
         return cls(len(rows), Mean(origin, products.total / len(rows)), products.centred(len(rows)))
 
     def _joined(self, matrix: Array, between: Array) -> Array:
         return add_outer(self.matrix + matrix, between, between)
+
+
+def byte_products(rows: Rows) -> tuple[Array, Products]:
+    """A whole-number origin near the mean of 8-bit `rows`, and their exact products around it.
+
+    Around the middle of their range, every sum within a tile is an integer that float32 holds.
+    """
+    middle = np.full(rows.width, 128 * (rows.values.dtype == np.uint8), np.float32)
+    scatter, total, *_ = rows.gram(middle, _EXACT_BYTE_ROWS)
+    step = np.rint(total / len(rows))
+    rest = total - len(rows) * step
+    # (X - step)' (X - step) = X' X - step total' - rest step', still in whole numbers.
+    add_outer(scatter, -step, total)
+    add_outer(scatter, -rest, step)
+    return middle + step, Products(scatter, rest, *np.zeros((2, rows.width)))
 
 
 class Triangle(Summary):
@@ -179,10 +195,7 @@ class Diagonal(Summary):
 
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
-        squares, total = np.zeros(rows.width), np.zeros(rows.width)
-        for tile in rows.tiles(origin, max(2**18 // rows.width, 8)):
-            squares += np.einsum("ij,ij->j", tile, tile)
-            total += tile.sum(axis=0)
+        total, squares = rows.column_sums(origin)
         offset = total / len(rows)
         return cls(len(rows), Mean(origin, offset), (squares - total * offset)[None])
 

@@ -1,6 +1,7 @@
-"""The immutable fitted model: project, reconstruct, explain, save and load."""
+"""The fitted function: preparing rows, projecting them, judging drift, and its file."""
 
-from dpca.model.files import read_model, replaceable_model, to_bytes
-from dpca.model.fitted import Model, Tile, score_dtype
+from dpca.model.files import replaceable_model, to_bytes
+from dpca.model.model import Model
+from dpca.model.projection import Scored, score_dtype
 
-__all__ = ["Model", "Tile", "read_model", "replaceable_model", "score_dtype", "to_bytes"]
+__all__ = ["Model", "Scored", "replaceable_model", "score_dtype", "to_bytes"]

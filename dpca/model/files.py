@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import itertools
-import zipfile
+import json
+import math
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -12,35 +13,91 @@ from typing import Any
 import numpy as np
 
 from dpca.errors import InputError
+from dpca.fs import Location
+from dpca.fs.packing import NPZ_ERRORS, from_the_future
 from dpca.linalg import Array
-from dpca.model.fitted import Model
-from dpca.storage import Location
+from dpca.model.projection import Projection
+from dpca.settings import FitSettings
 
 FORMAT = 2
-NPZ_ERRORS = (ValueError, KeyError, TypeError, OSError, EOFError, RuntimeError, zipfile.BadZipFile)
-"""What NumPy raises for a file that is damaged, or is something else."""
-_OPTIONAL = ("feature_names", "feature_dims", "feature_coords", "feature_attributes")
+_MOST_BYTES = 2**35
+# The kind of each array's values, and its dimensions: d features, k components, m drift measures.
+_ARRAYS = {
+    ("f", "d"): "mean mean_residual scale feature_variance feature_missing",
+    ("f", "kd"): "components",
+    ("f", "k"): "explained_variance explained_variance_ratio",
+    ("f", "s"): "spectrum",
+    ("b", "d"): "constant empty",
+    ("f", ""): "total_variance",
+    ("iu", ""): "n_samples ddof profile_rows",
+    ("b", ""): "standardize whiten",
+    ("U", ""): "solver solver_reason precision feature_coords feature_attributes settings",
+    ("iu", "g"): "feature_shape",
+    ("U", "d"): "feature_names",
+    ("U", "g"): "feature_dims",
+}
+_OPTIONAL = ("feature_names", "feature_dims", "feature_coords", "feature_attributes", "settings")
 _TUPLES = ("feature_shape", "feature_names", "feature_dims")
 
 
-def to_bytes(model: Model) -> bytes:
+def to_bytes(model: Projection) -> bytes:
     file = io.BytesIO()
     arrays = {f.name: value for f in fields(model) if (value := getattr(model, f.name)) is not None}
-    np.savez(file, allow_pickle=False, format=FORMAT, **arrays)
+    np.savez(file, allow_pickle=False, kind="model", format=FORMAT, **arrays)
     return file.getvalue()
 
 
-def from_bytes(data: bytes, label: str) -> Model:
+def read_fields(file: Location) -> dict[str, Any]:
+    is_zip = file.read(0, 2) == b"PK"  # so that a terabyte named by mistake is not read
     try:
-        with np.load(io.BytesIO(data), allow_pickle=False) as file:
-            stored = dict(file)
-        if (version := int(stored["format"])) <= FORMAT:
-            return Model(**{field.name: _restored(field.name, stored) for field in fields(Model)})
-    except NPZ_ERRORS:
+        with np.load(io.BytesIO((is_zip and file.read()) or b""), allow_pickle=False) as stored:
+            if sum(member.file_size for member in stored.zip.infolist()) > _MOST_BYTES:
+                raise MemoryError
+            if (version := int(stored["format"])) <= FORMAT:
+                return _validated(dict(stored))
+    except (*NPZ_ERRORS, MemoryError) as error:
+        cause = f": its {error} is wrong" if isinstance(error, _Unsound) else ""
         raise InputError(
-            f"{label} is not a dpca model, or is damaged. Restore it or fit again."
+            f"{file} is not a dpca model, or is damaged{cause}. Restore it or fit again."
         ) from None
-    raise InputError(f"{label} has format {version}, from a newer dpca. Upgrade dpca.")
+    raise from_the_future(file, version)
+
+
+class _Unsound(ValueError):
+    """Names the array."""
+
+
+def _require(is_sound: object, name: str) -> None:
+    if not is_sound:
+        raise _Unsound(name)
+
+
+def _validated(stored: Mapping[str, Array]) -> dict[str, Any]:
+    sizes: dict[str, int] = {}
+    for (kinds, dims), names in _ARRAYS.items():
+        for name in (name for name in names.split() if name in stored or name not in _OPTIONAL):
+            array = stored[name]
+            shape = tuple(map(sizes.setdefault, dims, array.shape))
+            _require(
+                array.dtype.kind in kinds and (array.ndim, array.shape) == (len(dims), shape), name
+            )
+            _require(kinds != "f" or np.isfinite(array).all(), name)
+    found = {field.name: _restored(field.name, stored) for field in fields(Projection)}
+    model = Projection(**found)
+    measures = sizes["d"] + sizes["k"] + 2
+    _require(sizes["k"] and math.prod(model.feature_shape) == sizes["d"], "shape")
+    _require(np.all(model.scale > 0), "scale")
+    _require(np.all(model.explained_variance >= 0) and np.all(model.score_scale > 0), "variance")
+    _require(model.total_variance > 0 and model.n_samples > model.ddof >= 0, "count or variance")
+    _require(np.allclose(np.vecdot(model.components, model.components), 1), "components")
+    shapes = (np.shape(model.profile_cuts), np.shape(model.profile_below))
+    _require(not model.profile_rows or shapes == ((measures, 32), (measures, 64)), "drift profile")
+    FitSettings.parse(dict(model.options))
+    (
+        dict(json.loads(model.feature_coords or "{}")),
+        dict(json.loads(model.feature_attributes or "{}")),
+    )
+    return found
 
 
 def _restored(name: str, stored: Mapping[str, Array]) -> Any:
@@ -52,26 +109,21 @@ def _restored(name: str, stored: Mapping[str, Array]) -> Any:
     return value if value.ndim else value.item()
 
 
-def read_model(file: Location) -> Model:
-    is_zip = file.read(0, 2) == b"PK"  # so that a terabyte named by mistake is not read
-    return from_bytes((is_zip and file.read()) or b"", str(file))
-
-
-def replaceable_model(file: Location) -> Model | None:
+def replaceable_model(file: Location) -> Projection | None:
     """The model at `file`, if any. Anything else there is an error, for nothing is overwritten."""
     if (file.parent / "run.json").entry() is not None:
         raise InputError(f"{file} is inside a published version. Save the model elsewhere.")
     if file.entry() is None:
         return None
     try:
-        return read_model(file)
+        return Projection(**read_fields(file))
     except InputError:
         raise InputError(
             f"{file} exists and is not a dpca model. Choose another file name."
         ) from None
 
 
-def save(model: Model, file: Location) -> str | None:
+def save(model: Projection, file: Location) -> str | None:
     earlier, backup = replaceable_model(file), None
     if earlier is not None and earlier.id != model.id:
         stem = file.name.removesuffix(".npz")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dpca.linalg import Array, reaching, varimax
-from dpca.model.fitted import Model
+from dpca.model.model import Model
 
 LEVELS = (0.8, 0.9, 0.95, 0.99)
 MOST_FACTORS = 8

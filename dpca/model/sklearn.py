@@ -10,10 +10,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dpca.errors import InputError
-from dpca.model.fitted import Model
+from dpca.model.projection import Projection
 
 
-def fitted_attributes(model: Model) -> dict[str, Any]:
+def fitted_attributes(model: Projection) -> dict[str, Any]:
     left_out = min(model.n_samples, model.n_features) - model.n_components
     lost = max(model.total_variance - model.explained_variance.sum(), 0)
     return {
@@ -29,7 +29,7 @@ def fitted_attributes(model: Model) -> dict[str, Any]:
     }
 
 
-def to_sklearn(model: Model) -> Any:
+def to_sklearn(model: Projection) -> Any:
     """A fitted pipeline of scikit-learn's own StandardScaler and PCA, which needs no dpca."""
     if model.empty.any():
         raise InputError(

@@ -40,7 +40,7 @@ def _plotly() -> bytes:
 
 def render(model: Model, run: Mapping[str, Any], sample: Sequence[Mapping[str, Any]]) -> bytes:
     """`run` is the version's record, and `sample` some of its rows."""
-    threshold = run["fit"] and run["fit"]["settings"]["threshold"]
+    threshold = model.options.get("threshold")
     drawn = {
         "scree": figures.scree(model, threshold),
         "pictures": figures.pictures(model),

@@ -1,13 +1,24 @@
-"""From passes over a source to a spectrum that keeps the accuracy promise, or a `Shortfall`."""
+"""From passes over a source to a model that keeps the accuracy promise, or a `Shortfall`."""
 
-from dpca.solvers import exact, gram, randomized
-from dpca.solvers.common import Shortfall, Solution, check_shape, column_means, describe_columns
+from dpca.solvers.choice import Needs, candidates, falling_back
+from dpca.solvers.finishing import add_rows, finished_model, point_out
+from dpca.solvers.refusals import check_shape
+from dpca.solvers.solver import Shortfall, Solver, plan_projecting
+from dpca.solvers.summarizing import Statistics, without_rows
+from dpca.solvers.table import named
 
-SOLVERS = {
-    "covariance": exact.solve,
-    "tsqr": exact.solve,
-    "gram": gram.solve,
-    "randomized": randomized.solve,
-}
-
-__all__ = ["SOLVERS", "Shortfall", "Solution", "check_shape", "column_means", "describe_columns"]
+__all__ = [
+    "Needs",
+    "Shortfall",
+    "Solver",
+    "Statistics",
+    "add_rows",
+    "candidates",
+    "check_shape",
+    "falling_back",
+    "finished_model",
+    "named",
+    "plan_projecting",
+    "point_out",
+    "without_rows",
+]

@@ -3,87 +3,138 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import ClassVar, Self
 
 import numpy as np
 
+from dpca.engine import Footprint, Passes
 from dpca.errors import InputError
-from dpca.linalg import Array, Moments, SingleMoments, Spectrum, Triangle, tolerance
-from dpca.passes.context import Context
-from dpca.passes.summarizing import Statistics
-from dpca.planner import Plan
-from dpca.settings import FitSettings
-from dpca.solvers.common import (
-    Shortfall,
-    Solution,
-    centring_of,
-    columns_of,
-    past_the_rank,
-    require_resolved,
-    select,
-    summarize,
-    summarizing,
-)
-from dpca.sources import Source
+from dpca.linalg import Float32Moments, Moments, Spectrum, Triangle, gram_tile_rows
+from dpca.solvers.multiplying import Centring, Operator
+from dpca.solvers.refusals import columns_of
+from dpca.solvers.solver import VERY_WIDE, Shortfall, Solution, Solver
+from dpca.solvers.summarizing import Statistics
+from dpca.sources import Layout, Source
+
+FLOAT32_FROM_VALUES = 2**25
+"""Below this many values, float32 products would save too little to matter."""
+_BLOCKS_PER_SAMPLED, _FEWEST_SAMPLED, _MOST_SAMPLED = 64, 4, 16
 
 
-def solve(context: Context, settings: FitSettings, plan: Plan, fill: Array | None) -> Solution:
-    kind = Triangle if plan.solver == "tsqr" else SingleMoments if plan.single else Moments
-    statistics = summarize(context, plan, kind, fill, plan.summary_bytes)
-    solution = decompose(statistics, context.source, settings)
-    spectrum = solution.spectrum
-    if (
-        kind is not Triangle
-        and settings.threshold == 1
-        and solution.count < len(spectrum.variances)
-    ):
-        centring = centring_of(context, plan, statistics, spectrum.columns, fill)
-        return replace(
-            solution, spectrum=past_the_rank(context, plan, centring, spectrum, solution.count)
+class OnePass(Solver):
+    is_incremental = True
+    summary: ClassVar[type[Moments] | type[Triangle]]
+
+    @property
+    def kind(self) -> type[Moments] | type[Triangle]:
+        return self.summary
+
+    def solve(self, passes: Passes) -> Solution:
+        work = self.summarizing(passes, self.kind)
+        return self.decompose(
+            self.summarize(passes, work, self.plan.footprint.result), passes.source
         )
-    return solution
 
+    def decompose(self, statistics: Statistics, source: Source) -> Solution:
+        assert isinstance(statistics.summary, Moments | Triangle)
+        spectrum = Spectrum.of(statistics.summary, columns_of(statistics, source, self.settings))
+        return Solution(statistics, spectrum, self.select(spectrum))
 
-def rehearse(context: Context, settings: FitSettings, plan: Plan, fill: Array | None) -> None:
-    """Raise the `Shortfall` that a sample shows `solve` would raise after a whole pass."""
-    source = context.source
-    if source.location is None or not plan.sampled_blocks:  # part of a Dask array may cost it all
-        return
-    work = summarizing(context, plan, SingleMoments if plan.single else Moments, fill)
-    try:
-        sample = context.over_sample(replace(work, audit_every=1), plan)
-        assert isinstance(sample.summary, Moments)
-        if sample.summary.count < 4 * len(source.features):
-            return  # so few rows are ill conditioned by chance
-        expected = sample.summary.extrapolated(source.rows / sample.rows)
-        decompose(replace(sample, summary=expected), source, settings)
-    except Shortfall as shortfall:
-        raise Shortfall(f"judging by a sample, {shortfall.reason}", shortfall.advice) from None
-    except InputError:
-        pass  # a sample can be constant or empty where the source is not: the pass will tell
-
-
-def decompose(statistics: Statistics, source: Source, settings: FitSettings) -> Solution:
-    summary = statistics.summary
-    assert isinstance(summary, Moments | Triangle)
-    spectrum = Spectrum.of(summary, columns_of(statistics, source, settings))
-    count = select(spectrum, settings)
-    if isinstance(summary, SingleMoments):
-        _require_single_is_enough(summary, spectrum, count, settings)
-    if isinstance(summary, Moments):
-        require_resolved(spectrum, count, "covariance")
-    return Solution(statistics, spectrum, count)
-
-
-def _require_single_is_enough(
-    summary: SingleMoments, spectrum: Spectrum, count: int, settings: FitSettings
-) -> None:
-    columns, kept = spectrum.columns, spectrum.variances[:count]
-    accuracy = tolerance(columns.dtype, "covariance")
-    doubt = summary.doubt(columns.widened(spectrum.axes[:count]) / columns.scale) / columns.divisor
-    margins = np.cumsum(kept) / columns.total - settings.share
-    is_close_call = settings.components is None and np.abs(margins).min() < 2 * accuracy
-    # Half, since standardizing divides by variances that carry the same error.
-    if is_close_call or not np.all(doubt <= accuracy / (1 + settings.standardize) * kept):
-        raise Shortfall(
-            f"float32 products may not give every kept variance within {accuracy:.0e}", ""
+    def _footprint(self, size: int, tiles: float, copies: int, levels: int) -> Footprint:
+        reducing = int(tiles * self.tile_bytes + copies * size)
+        return self.projecting()._replace(
+            result=size, reducing=reducing, waiting=levels * size, finishing=6 * size
         )
+
+
+class Tsqr(OnePass):
+    name, summary = "tsqr", Triangle
+
+    def cost(self) -> float:
+        (n, d), small = self.shape, min(self.shape)
+        return self.read_cost + 8 * n * d * small + 25 * small**2 * d
+
+    def footprint(self) -> Footprint:
+        (n, d), levels = self.shape, self.plan.levels
+        return self._footprint(8 * d * min(n, d), 4, 8, min(levels, 1) if n < d else levels)
+
+    @property
+    def tile_rows(self) -> int:
+        return min(self.plan.batch_rows, gram_tile_rows(self.shape[1], 16))
+
+
+class Covariance(OnePass):
+    name, summary = "covariance", Moments
+
+    @classmethod
+    def suits(cls, layout: Layout) -> bool:
+        return 2 * layout.rows >= layout.features
+
+    def cost(self) -> float:
+        n, d = self.shape
+        return self.read_cost + n * d * d + 10 * d**3
+
+    def footprint(self) -> Footprint:
+        more = 1.5 if self.float32 else 1
+        return self._footprint(int(8 * self.shape[1] ** 2 * more), more, 4, self.plan.levels)
+
+    @property
+    def kind(self) -> type[Moments]:
+        return Float32Moments if self.float32 else Moments
+
+    def in_float32(self) -> Self:
+        n, d = self.shape
+        plan = replace(self.plan, footprint=replace(self, float32=True).footprint())
+        pays = n * d >= FLOAT32_FROM_VALUES and plan.worker_bytes <= plan.budget
+        return replace(self, plan=plan, float32=True) if pays else self
+
+    def solve(self, passes: Passes) -> Solution:
+        solution = super().solve(passes)
+        spectrum, count = solution.spectrum, solution.count
+        if self.settings.threshold != 1 or count == len(spectrum.variances):
+            return solution
+        centring = Centring.of(self, passes, solution.statistics, spectrum.columns)
+        operator = Operator(self, passes, centring, spectrum.columns)
+        return replace(solution, spectrum=operator.past_the_rank(spectrum, count))
+
+    def decompose(self, statistics: Statistics, source: Source) -> Solution:
+        solution = super().decompose(statistics, source)
+        if isinstance(statistics.summary, Float32Moments):
+            self._require_float32_is_enough(statistics.summary, solution, self.accuracy(source))
+        self.require_resolved(solution.spectrum, solution.count, source)
+        return solution
+
+    def _require_float32_is_enough(
+        self, summary: Float32Moments, solution: Solution, accuracy: float
+    ) -> None:
+        spectrum, count, settings = solution.spectrum, solution.count, self.settings
+        columns, kept = spectrum.columns, spectrum.variances[:count]
+        directions = columns.widened(spectrum.axes[:count]) / columns.scale
+        doubt = summary.doubt(directions) / columns.divisor
+        margins = np.cumsum(kept) / columns.total - settings.share
+        is_close_call = settings.components is None and np.abs(margins).min() < 2 * accuracy
+        # Half, since standardizing divides by variances that carry the same error.
+        if is_close_call or not np.all(doubt <= accuracy / (1 + settings.standardize) * kept):
+            reason = f"float32 products may not give every kept variance within {accuracy:.0e}"
+            raise Shortfall(reason, of_float32=True)
+
+    def try_on_sample(self, passes: Passes) -> None:
+        source, blocks = passes.source, self.plan.blocks
+        count = min(blocks // _BLOCKS_PER_SAMPLED, _MOST_SAMPLED)
+        # Part of a Dask array may cost as much as all of it.
+        is_cheap = source.location and self.shape[1] <= VERY_WIDE and not self.plan.restages
+        if count < _FEWEST_SAMPLED or not is_cheap:
+            return
+        work = replace(self.summarizing(passes, self.kind), audits_all=True)
+        spread = [(2 * place + 1) * blocks // (2 * count) for place in range(count)]
+        try:
+            sample = passes.over_sample(work, self.plan, spread)
+            assert isinstance(sample.summary, Moments)
+            if sample.summary.count >= 4 * self.shape[1]:  # fewer are ill conditioned by chance
+                expected = sample.summary.extrapolated(source.rows / sample.rows)
+                self.decompose(replace(sample, summary=expected), source)
+        except Shortfall as shortfall:
+            shortfall.reason = f"judging by a sample, {shortfall.reason}"
+            raise
+        except InputError:
+            pass  # a sample can be constant or empty where the source is not: the pass will tell

@@ -2,59 +2,103 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dpca.engine import Footprint, Passes
 from dpca.linalg import ROUNDING, Array, Spectrum
-from dpca.passes.context import Context
-from dpca.passes.multiplying import Multiplying, Pairing
-from dpca.planner import Plan
-from dpca.settings import FitSettings
-from dpca.solvers.common import (
-    Solution,
-    require_resolved,
-    select,
-    survey,
-    too_many,
-)
-from dpca.sources import digest
+from dpca.solvers.multiplying import Centring, Multiplying, Summing
+from dpca.solvers.solver import WIDE, Solution
+from dpca.solvers.wide import WideSolver
+from dpca.sources import Block, Layout, Reader, digest
+
+_RANGE_BYTES = 256 * 2**20
 
 
-def solve(context: Context, settings: FitSettings, plan: Plan, fill: Array | None) -> Solution:
-    source = context.source
-    statistics, columns, centring = survey(context, settings, plan, fill)
-    key = digest(
-        centring.mean.origin, centring.mean.offset, centring.weights, fill, settings.missing
-    ).hex()
-    squares, left = np.linalg.eigh(
-        context.over_panels("Pairing", Pairing(centring, source.rows), plan, key)
-    )
+class Gram(WideSolver):
+    name = "gram"
 
-    most = min(statistics.summary.count - 1, len(columns.varying))
-    squares, left = np.maximum(squares[::-1][:most], 0), left[:, ::-1]
-    no_axes = np.zeros((0, len(columns.varying)))
-    spectrum = Spectrum(columns, squares / columns.divisor, no_axes, ROUNDING * columns.total)
-    count = min(select(spectrum, settings), most)
-    # Its vectors past the rank give no components to measure, so everything must be resolved.
-    require_resolved(spectrum, most if settings.threshold == 1 else count, "gram")
-    if count > plan.capacity:
-        raise too_many(count, plan, settings)
+    @classmethod
+    def suits(cls, layout: Layout) -> bool:
+        return WIDE <= layout.features > layout.rows
 
-    left = left[:, :count] / np.sqrt(squares[:count])
-    axes = np.empty((count, len(columns.varying)))
-    for first in range(0, count, plan.vectors_per_pass):
-        span = slice(first, first + plan.vectors_per_pass)
-        work = Multiplying(centring, np.float64, left=np.ascontiguousarray(left[:, span]))
-        size = axes[span].nbytes
-        axes[span] = context.summarize(
-            "Loadings",
-            work,
-            plan,
-            [key, digest(work.left).hex(), source.fingerprint],
-            size,
-            keep=False,
-        )[:, columns.varying]
-    axes /= np.linalg.norm(axes, axis=1, keepdims=True)
-    spectrum = replace(spectrum, axes=axes)
-    return Solution(statistics, spectrum, select(spectrum, settings))
+    @property
+    def _step(self) -> int:
+        """How many columns a task holds, over all the rows."""
+        n, d = self.shape
+        ranges = max(math.ceil(8 * n * d / min(_RANGE_BYTES, self.plan.budget // 3)), n // 600)
+        return math.ceil(d / (ranges + ranges % 2 * (ranges > 1)))
+
+    @property
+    def passes(self) -> int:
+        return 2 + math.ceil(self.shape[1] / self._step)
+
+    def cost(self) -> float:
+        n, d = self.shape
+        return self.passes * self.read_cost + n * n * d + 10 * n**3
+
+    def footprint(self) -> Footprint | None:
+        if self.capacity < (self.settings.components or 1):
+            return None
+        n, levels = self.shape[0], math.ceil(self.shape[0] / self.plan.batch_rows).bit_length()
+        working = max(8 * n * (self._step + 4 * n), (levels + 3) * self.product_bytes)
+        return self.projecting()._replace(
+            result=8 * n * n,
+            reducing=self.tile_bytes + working,
+            finishing=48 * n * n,
+            fewest_tasks=2,
+        )
+
+    def solve(self, passes: Passes) -> Solution:
+        statistics, operator = self.survey(passes)
+        source, centring, columns = passes.source, operator.centring, operator.columns
+        key = [centring.key, source.fingerprint]
+        saving = passes.saving(passes.summaries, key, self.plan.footprint.result, lasting=True)
+        pairing = _Pairing(centring, source.rows)
+        squares, left = np.linalg.eigh(
+            passes.over_columns("Pairing", pairing, self.plan, self._step, saving)
+        )
+
+        most = min(statistics.summary.count - 1, len(columns.varying))
+        squares, left = np.maximum(squares[::-1][:most], 0), left[:, ::-1]
+        no_axes = np.zeros((0, len(columns.varying)))
+        spectrum = Spectrum(columns, squares / columns.divisor, no_axes, ROUNDING * columns.total)
+        count = min(self.select(spectrum), most)
+        # Its vectors past the rank give no components to measure, so everything must be resolved.
+        self.require_resolved(spectrum, most if self.settings.threshold == 1 else count, source)
+        if count > self.capacity:
+            raise self.too_many(count)
+
+        left = left[:, :count] / np.sqrt(squares[:count])
+        axes = np.empty((count, len(columns.varying)))
+        for first in range(0, count, self.vectors_per_pass):
+            span = slice(first, first + self.vectors_per_pass)
+            work = Multiplying(centring, np.float64, left=np.ascontiguousarray(left[:, span]))
+            own, size = [key, digest(work.left).hex()], axes[span].nbytes
+            product = self.reduce(passes, "Loadings", work, own, size, keep=False)
+            axes[span] = product[:, columns.varying]
+        axes /= np.linalg.norm(axes, axis=1, keepdims=True)
+        spectrum = replace(spectrum, axes=axes)
+        return Solution(statistics, spectrum, self.select(spectrum))
+
+
+@dataclass(frozen=True)
+class _Pairing(Summing):
+    """X X', (n, n), summed over ranges of columns: a block's start and stop are columns here."""
+
+    centring: Centring
+    rows: int
+
+    def on_block(self, reader: Reader, block: Block) -> Array:
+        mean, span = self.centring.mean, slice(block.start, block.stop)
+        scaled = np.zeros((self.rows, block.stop - block.start))
+        for batch in reader.batches(carry=False):
+            rows = self.centring.rows(reader, batch).columns(span)
+            for places, tile in rows.around(mean.origin[span], len(batch.values)):
+                tile -= mean.offset[span]
+                tile *= self.centring.weights[span]
+                scaled[batch.start :][places] = tile
+        product: Array = scaled @ scaled.T
+        return product

@@ -3,115 +3,119 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
-from dpca.linalg import Array, Columns, Spectrum, Subspace, reaching, tolerance
-from dpca.monitor import monitor
-from dpca.passes.context import Context
-from dpca.passes.multiplying import Centring
-from dpca.planner import Plan
-from dpca.settings import FitSettings
-from dpca.solvers.common import (
-    Shortfall,
-    Solution,
-    apply_covariance,
-    past_the_rank,
-    require_resolved,
-    survey,
-    too_many,
-)
+from dpca.engine import Footprint, Passes
+from dpca.linalg import Array, Spectrum, Subspace, reaching
+from dpca.solvers.multiplying import Operator
+from dpca.solvers.solver import WIDE, Shortfall, Solution
+from dpca.solvers.wide import SUBSPACE_COPIES, WideSolver
+from dpca.sources import Layout, Source
 
+_ACCURACY = 1e-4
 _FIRST_GUESS = 24
 _PROBES = 4
 _NOISE = 1e-14
-_SINGLE_RESOLVES = 1e-3
-_SINGLE_RANGE = 1e10
+_FLOAT32_RESOLVES = 1e-3
+_FLOAT32_RANGE = 1e10
 
 
-class _Covariance:
-    """Applies the covariance to vectors, at the cost of a pass."""
+class Randomized(WideSolver):
+    name, is_exact = "randomized", False
 
-    def __init__(
-        self, context: Context, plan: Plan, centring: Centring, columns: Columns, most_passes: int
-    ) -> None:
-        self._context, self._plan, self._centring, self._columns = context, plan, centring, columns
+    @classmethod
+    def suits(cls, layout: Layout) -> bool:
+        return layout.features >= WIDE
+
+    @property
+    def passes(self) -> int:
+        return 8
+
+    def accuracy(self, source: Source) -> float:
+        return _ACCURACY
+
+    def cost(self) -> float:
+        (n, d), count = self.shape, self.settings.components
+        vectors, passes = (count + 16, 7) if count else (128, 12)
+        products = (2 if self.plan.layout.is_single else 4) * n * d * vectors
+        return self.read_cost + passes * (self.read_cost + products)
+
+    def footprint(self) -> Footprint | None:
+        count, width, size = self.settings.components or 1, self.shape[1], self.product_bytes
+        if self.capacity < count + min(8, width - count):
+            return None
+        base, subspace = self.projecting(), SUBSPACE_COPIES * self.block_size(self.most_components)
+        return base._replace(
+            held=max(base.held, 8 * width * subspace),
+            result=size,
+            reducing=self.tile_bytes + 3 * size,
+            waiting=self.plan.levels * size,
+        )
+
+    def in_float32(self) -> Self:
+        return replace(self, float32=True)
+
+    def solve(self, passes: Passes) -> Solution:
+        statistics, operator = self.survey(passes)
+        columns = operator.columns
         deviation = np.sqrt(columns.variance[columns.varying])
-        self.single = (
-            plan.single and 1 / _SINGLE_RANGE < deviation.min() <= deviation.max() < _SINGLE_RANGE
-        )
-        self._passes, self._most_passes = itertools.count(1), most_passes
+        is_in_range = 1 / _FLOAT32_RANGE < deviation.min() <= deviation.max() < _FLOAT32_RANGE
+        if self.float32 and not is_in_range:
+            raise Shortfall("some features are too large or small for float32", of_float32=True)
+        subspace, count = self._iterate(operator)
+        if self.float32 and subspace.values[count - 1] < _FLOAT32_RESOLVES * subspace.values[0]:
+            raise Shortfall("the kept variances span too much for float32", of_float32=True)
 
-    def __call__(self, block: Array) -> Array:
-        step = self._plan.vectors_per_pass
-        return np.vstack([self._pass(block[i : i + step]) for i in range(0, len(block), step)])
+        # Asked for everything, it must also show that what comes next is nothing.
+        shown, noise = count + _PROBES * (self.settings.threshold == 1), _NOISE * columns.total
+        spectrum = Spectrum(columns, subspace.values[:shown], subspace.vectors[:shown], noise)
+        real = min(spectrum.rank, count)
+        self.require_resolved(spectrum, real, passes.source)
+        if real < len(spectrum.variances):
+            spectrum = operator.past_the_rank(spectrum, real)
+        return Solution(statistics, spectrum, self.settings.components or real)
 
-    def _pass(self, block: Array) -> Array:
-        if (number := next(self._passes)) > self._most_passes:
-            raise Shortfall(
-                f"after {self._most_passes} passes the kept variances may still be off by more "
-                f"than {tolerance(self._columns.dtype, 'randomized'):.0e}, because they lie so "
-                "close to those that follow",
-                "Raise --max-passes, or keep fewer components.",
+    def _iterate(self, operator: Operator) -> tuple[Subspace, int]:
+        """Grow a subspace until it gives the kept variances, and count those."""
+        settings, numbers = self.settings, itertools.count(1)
+        width, total = len(operator.columns.varying), operator.columns.total
+        subspace, size = Subspace(width, total), 0
+        subspace.widen(self.block_size(settings.components or _FIRST_GUESS))
+        while True:
+            subspace.add(np.vstack(list(self._images(operator, subspace.block, numbers))))
+            values, size, is_fresh = subspace.values, subspace.size, size < subspace.size
+            count = min(settings.components or reaching(values, total, settings.share), width)
+            if len(values) == width:
+                return subspace, count
+            if is_fresh:
+                continue  # a random block says too little of what lies outside it
+
+            ceilings, rest = subspace.estimate()
+            if count >= size:
+                fewest = reaching(ceilings, total, settings.share, rest)
+                if fewest >= self.capacity < width:
+                    raise self.too_many(fewest)
+                is_found = count <= len(values)
+                subspace.widen(self.block_size(count if is_found else max(fewest, size * 3 // 2)))
+                continue
+            is_beyond_float32 = self.float32 and ceilings[count - 1] < _FLOAT32_RESOLVES * values[0]
+            # The other half of the accuracy is for rounding.
+            if is_beyond_float32 or subspace.is_accurate(count, _ACCURACY / 2, _NOISE * total):
+                return subspace, count
+
+    def _images(self, operator: Operator, block: Array, numbers: Iterator[int]) -> Iterator[Array]:
+        for first in range(0, len(block), self.vectors_per_pass):
+            if (number := next(numbers)) > self.settings.max_passes:
+                raise Shortfall(
+                    f"after {number - 1} passes the kept variances may still be off by more than "
+                    f"{_ACCURACY:.0e}, because they lie so close to those that follow",
+                    "Raise --max-passes, or keep fewer components.",
+                )
+            vectors = block[first : first + self.vectors_per_pass]
+            yield operator.times(
+                vectors, f"Pass {number}", np.float32 if self.float32 else np.float64
             )
-        arguments = (self._context, self._plan, self._centring, self._columns, block)
-        return apply_covariance(
-            *arguments, f"Pass {number}", np.float32 if self.single else np.float64
-        )
-
-
-def solve(context: Context, settings: FitSettings, plan: Plan, fill: Array | None) -> Solution:
-    statistics, columns, centring = survey(context, settings, plan, fill)
-    covariance = _Covariance(context, plan, centring, columns, settings.max_passes)
-    subspace, count = _iterate(covariance, columns, settings, plan, settings.components)
-    if covariance.single and subspace.values[count - 1] < _SINGLE_RESOLVES * subspace.values[0]:
-        monitor().note("Starting again in float64: the kept variances span too much for float32.")
-        covariance.single = False
-        del subspace  # the budget holds only one
-        subspace, count = _iterate(covariance, columns, settings, plan, count)
-
-    # Asked for everything, it must also show that what comes next is nothing.
-    shown = count + _PROBES * (settings.threshold == 1)
-    spectrum = Spectrum(
-        columns, subspace.values[:shown], subspace.vectors[:shown], _NOISE * columns.total
-    )
-    real = min(spectrum.rank, count)
-    require_resolved(spectrum, real, "randomized")
-    if real < len(spectrum.variances):
-        spectrum = past_the_rank(context, plan, centring, spectrum, real)
-    return Solution(statistics, spectrum, settings.components or real)
-
-
-def _iterate(
-    covariance: _Covariance, columns: Columns, settings: FitSettings, plan: Plan, guess: int | None
-) -> tuple[Subspace, int]:
-    """Grow a subspace until it gives the kept variances, about `guess` of them, and count those."""
-    width, total = len(columns.varying), columns.total
-    accuracy = tolerance(columns.dtype, "randomized") / 2  # the other half is for rounding
-    subspace = Subspace(width, total)
-    subspace.widen(_block_size(guess or _FIRST_GUESS, plan))
-    size = 0
-    while True:
-        subspace.add(covariance(subspace.block))
-        values, size, is_fresh = subspace.values, subspace.size, size < subspace.size
-        count = min(settings.components or reaching(values, total, settings.share), width)
-        if len(values) == width:
-            return subspace, count
-        if is_fresh:
-            continue  # a random block says too little of what lies outside it
-
-        ceilings, rest = subspace.estimate()
-        if count >= size:
-            fewest = reaching(ceilings, total, settings.share, rest)
-            if fewest >= plan.capacity < width:
-                raise too_many(fewest, plan, settings)
-            found = count <= len(values)
-            subspace.widen(_block_size(count if found else max(fewest, size * 3 // 2), plan))
-            continue
-        is_beyond_single = covariance.single and ceilings[count - 1] < _SINGLE_RESOLVES * values[0]
-        if is_beyond_single or subspace.is_accurate(count, accuracy, _NOISE * total):
-            return subspace, count
-
-
-def _block_size(count: int, plan: Plan) -> int:
-    return min(count + max(16, count // 4), plan.capacity)

@@ -8,23 +8,38 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Literal
 from urllib.parse import unquote
 
 from dpca.errors import InputError, listed
+from dpca.fs import Entry, Location
 from dpca.sources.logs import refuse_logs
-from dpca.storage import Entry, Location
 
-Format = Literal["Parquet", "CSV", ".npy"]
-
-_PARQUET = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
-_CSV = re.compile(r"\.(csv|tsv|tab|psv)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
-_TEXT = re.compile(r"\.(txt|dat|data)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
 _COPY = re.compile(
     r"(\.tmp|\.bak|\.inprogress|~)$|\.parquet[._-](?!(gz|gzip|snappy|zstd?|lz4|br)$)"
 )
 """A backup, or a file that is still being written."""
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    opener: str
+    """`module:function` under `dpca.sources`, which takes a `Listing`, the settings and `Expected`.
+
+    Without `suffixes` it takes a `Location` instead, and returns None if that is something else.
+    """
+    suffixes: str = ""
+    """Of its files, as a regular expression."""
+    loose_suffixes: str = ""
+    """Those that count only if the user chose the file, as for notes.txt."""
+    magic: bytes = b""
+    """How a file begins that has no such suffix."""
+    is_table: bool = True
+
+    def names(self, file: str, *, is_chosen: bool = True) -> bool:
+        suffixes = "|".join(filter(None, (self.suffixes, self.loose_suffixes * is_chosen)))
+        return bool(suffixes and re.search(rf"\.({suffixes})$", file, re.IGNORECASE))
 
 
 @dataclass(frozen=True)
@@ -39,38 +54,40 @@ class Listing:
     passed_over: tuple[str, ...]
 
     @classmethod
-    def of(cls, location: Location, *, tables_only: bool = False) -> Listing:
+    def of(
+        cls, location: Location, known: Sequence[Format], *, tables_first: bool = False
+    ) -> Listing:
         root, found, seen, is_folder = _find(location)
         alone = len(found) == 1 and not is_folder
         named = location.label.split("/")
         visible = [
             f for f in found if alone or (not _is_hidden(f.name, named) and (f.size or not f.stamp))
         ]
-        formats = {
-            file: _format(root / file.name, named=not is_folder, alone=alone) for file in visible
-        }
-        if tables_only and {*formats.values()} - {".npy", None}:
-            formats = {file: None if kind == ".npy" else kind for file, kind in formats.items()}
-        kinds = {kind for kind in formats.values() if kind}
-        if kinds != {".npy"}:
+        formats = {f: _format(root / f.name, known, not is_folder, alone) for f in visible}
+        kinds = [kind for kind in known if kind in formats.values()]
+        tables = [kind for kind in kinds if kind.is_table]
+        kinds = tables if tables_first and tables else kinds
+        if tables or not kinds:
             names = [file.name for file in found if formats.get(file) or not kinds]
-            refuse_logs(location, root, names, seen, parquet=kinds != {"CSV"})
+            refuse_logs(
+                location, root, names, seen, parquet=not kinds or kinds[0].name == "Parquet"
+            )
         if not kinds:
             holds = f"It holds: {listed(sorted(f.name for f in found))}. " if is_folder else ""
             raise InputError(
-                f"{location} is not Zarr, Parquet, CSV or .npy. "
-                f"{holds if found else 'It is empty. '}"
+                f"{location} is not {', '.join(kind.name for kind in known[:-1])} or "
+                f"{known[-1].name}. {holds if found else 'It is empty. '}"
                 "Give a source in one of these formats."
             )
         if len(kinds) > 1:
-            example = root / f"**/*.{max(kinds).lower().lstrip('.')}"
+            example = root / f"**/*.{kinds[0].name.lower().lstrip('.')}"
             raise InputError(
-                f"{location} holds both {' and '.join(sorted(kinds, reverse=True))} files. Choose "
-                f"with a pattern, such as '{example}'."
+                f"{location} holds both {kinds[0].name} and {kinds[1].name} files. Choose with a "
+                f"pattern, such as '{example}'."
             )
-        files = sorted((file for file in visible if formats[file]), key=_natural_order)
+        files = sorted((file for file in visible if formats[file] in kinds), key=_natural_order)
         _refuse_twins(root, files)
-        others = sorted(file.name for file in visible if not formats[file])
+        others = sorted(file.name for file in visible if formats[file] not in kinds)
         return cls(location, root, kinds.pop(), tuple(files), tuple(others))
 
     @property
@@ -170,20 +187,11 @@ def _refuse_twins(root: Location, files: Sequence[Entry]) -> None:
             )
 
 
-def named_format(name: str, *, is_chosen: bool = True) -> Format | None:
-    """A name such as notes.txt is a table only if the user chose it."""
-    if name.lower().endswith(".npy"):
-        return ".npy"
-    if _CSV.search(name) or (is_chosen and _TEXT.search(name)):
-        return "CSV"
-    return "Parquet" if _PARQUET.search(name) else None
-
-
-def _format(file: Location, *, named: bool, alone: bool) -> Format | None:
-    if kind := named_format(file.name, is_chosen=named):
+def _format(file: Location, known: Sequence[Format], is_chosen: bool, alone: bool) -> Format | None:
+    if kind := next((kind for kind in known if kind.names(file.name, is_chosen=is_chosen)), None):
         return kind
-    is_copy = _COPY.search(file.name) and not alone
-    return "Parquet" if not is_copy and file.read(0, 4) == b"PAR1" else None
+    start = b"" if _COPY.search(file.name) and not alone else file.read(0, 16) or b""
+    return next((kind for kind in known if kind.magic and start.startswith(kind.magic)), None)
 
 
 def _natural_order(file: Entry) -> tuple[list[str | int], str]:

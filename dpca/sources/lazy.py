@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 
 from dpca.linalg import Array
-from dpca.planner.plan import PIECE_BYTES, Plan
-from dpca.sources.base import Reader, Source
+from dpca.sources.source import Reader, Source
+
+_BATCH_BYTES = 8 * 2**20
 
 
-def _plan(source: Source) -> Plan:
+def _batch_rows(source: Source) -> int:
     layout = source.layout
-    chunks = max(1, PIECE_BYTES // (layout.chunk_rows * layout.row_bytes))
-    return Plan(layout, None, layout.features, chunks * layout.chunk_rows, PIECE_BYTES)
+    return max(1, _BATCH_BYTES // (layout.chunk_rows * layout.row_bytes)) * layout.chunk_rows
 
 
 def readers(source: Source) -> Iterator[Reader]:
-    plan = _plan(source)
-    return (source.reader(*span, plan.batch_rows) for span in pairwise(plan.edges))
+    rows = _batch_rows(source)
+    return (source.reader(*span, rows) for span in pairwise(source.layout.edges(rows)))
 
 
 def lazily(
@@ -32,11 +32,11 @@ def lazily(
     import dask.array as da
     from dask.task_spec import DataNode, Task
 
-    plan, name = _plan(source), f"dpca-{uuid.uuid4().hex}"
-    graph, nodes = source.graph(source.blocks(plan.edges), plan.batch_rows)
+    rows, name = _batch_rows(source), f"dpca-{uuid.uuid4().hex}"
+    graph, nodes = source.graph(source.blocks(edges := source.layout.edges(rows)), rows)
     graph |= {(name, i, 0): Task((name, i, 0), convert, node) for i, node in enumerate(nodes)}
     graph[f"held-{name}"] = DataNode(f"held-{name}", _Held(source.keep_alive))
-    chunks = (tuple(np.diff(plan.edges).tolist()), (width,))
+    chunks = (tuple(np.diff(edges).tolist()), (width,))
     return da.Array(graph, name, chunks, meta=np.zeros((0, 0), dtype))
 
 

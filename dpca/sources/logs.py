@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from dpca.errors import InputError
-from dpca.storage import Location
+from dpca.fs import Location
 
 _ICEBERG = r"(version-hint\.text|(v\d+|\d+-[\w-]+)(\.gz)?\.metadata\.json(\.gz)?)"
 _LOGS = {

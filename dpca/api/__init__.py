@@ -1,0 +1,102 @@
+"""The commands as Python functions. Their keywords are the settings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from dpca import runs
+from dpca.dest.result import Result
+from dpca.dest.verification import verify_version
+from dpca.errors import DriftError, InputError
+from dpca.fs import Address, Location, locate
+from dpca.model import Model
+from dpca.model.meaning import explain
+from dpca.runs import planning
+from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformSettings
+
+Options = Mapping[str, Any] | None
+
+
+def reduce(source: Any, dest: Address, **options: Any) -> Result:
+    """Fit `source` (a path, a URL, an array or a table), and publish its scores in `dest`."""
+    settings = Settings.parse(options)
+    return _gated(runs.reduce(source, locate(dest, settings.storage_options), settings), settings)
+
+
+def fit(source: Any, model: Address | None = None, **options: Any) -> Model:
+    """Fit `source`, and save the model in the file `model` if one is given."""
+    settings = FitSettings.parse(options)
+    file = None if model is None else locate(model, settings.storage_options)
+    return runs.fit(source, file, settings)
+
+
+def transform(source: Any, dest: Address, model: Model | Address, **options: Any) -> Result:
+    """Publish the scores of `source` under an existing model: an object, a file or a DEST."""
+    settings = TransformSettings.parse(options)
+    place, model = (
+        locate(dest, settings.storage_options),
+        load_model(model, settings.storage_options),
+    )
+    return _gated(runs.transform(source, place, model, settings), settings)
+
+
+def reconstruct(source: Any, dest: Address, model: Model | Address, **options: Any) -> Result:
+    """Publish the rows that the scores in `source` stand for. Raw rows are denoised instead."""
+    settings = ReconstructSettings.parse(options)
+    place, model = (
+        locate(dest, settings.storage_options),
+        load_model(model, settings.storage_options),
+    )
+    return runs.reconstruct(source, place, model, settings)
+
+
+def _gated(result: Result, settings: TransformSettings) -> Result:
+    # Also when nothing is new: a retry must not pass the gate while the model is still stale.
+    drift = result.drift or (result.run.get("drift_before_refit") if result.is_new else None)
+    if settings.fail_on_drift and drift and drift["drifted"]:
+        raise DriftError(
+            f"{drift['verdict']} The scores are published in {result.location}.", result
+        )
+    return result
+
+
+def plan(source: Any, dest: Address | None = None, **options: Any) -> dict[str, Any]:
+    """What `reduce` would need and, given `dest`, what it would do and why. Nothing is written."""
+    settings = Settings.parse(options)
+    place = None if dest is None else locate(dest, settings.storage_options)
+    return planning.plan(source, place, settings)
+
+
+def open(dest: Address, version: str | None = None, storage_options: Options = None) -> Result:
+    """A version of `dest`, by default the newest."""
+    return Result.open(locate(dest, storage_options), version)
+
+
+def load_model(path: Address | Model, storage_options: Options = None) -> Model:
+    """The model in a file, or that of the newest version of a DEST."""
+    found = path if isinstance(path, Model) else _model_or_result(locate(path, storage_options))
+    return found if isinstance(found, Model) else found.model
+
+
+def _model_or_result(place: Location) -> Model | Result:
+    if (entry := place.entry()) is None:
+        raise InputError(f"There is nothing at {place}. Give a model file or a DEST.")
+    if entry.is_folder:
+        return Result.open(place)
+    return Model.read(place)
+
+
+def inspect(target: Address | Model | Result, storage_options: Options = None) -> dict[str, Any]:
+    """The tables of the report for a model or a DEST, as plain values."""
+    if not isinstance(target, Model | Result):
+        target = _model_or_result(locate(target, storage_options))
+    if isinstance(target, Model):
+        return explain(target)
+    where = {"path": target.path, "version": target.version, "versions": list(target.versions)}
+    return explain(target.model) | where | {"run": target.run}
+
+
+def verify(dest: Address, storage_options: Options = None) -> int:
+    """Read the newest version against its checksums. Returns how many files are whole."""
+    return verify_version(locate(dest, storage_options))

@@ -1,0 +1,73 @@
+"""Carried columns as each format needs them: Zarr keeps dates as CF numbers, Parquet as dates."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dpca.errors import InputError
+from dpca.linalg import Array
+from dpca.sources.arrays import cf
+from dpca.sources.arrays.coordinates import ATTRIBUTES_KEY
+
+_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+
+
+def _attributes(column: pa.Field) -> dict[str, Any]:
+    return dict(json.loads((column.metadata or {}).get(ATTRIBUTES_KEY, "{}")))
+
+
+def is_coded(column: pa.Field) -> bool:
+    return cf.is_coded(_attributes(column))
+
+
+def to_zarr(column: pa.Field, table: pa.Table | None) -> tuple[Array, dict[str, Any]]:
+    """The values of `column` in `table`, if there is one, and the attributes that explain them."""
+    cells = pa.nulls(0, column.type) if table is None else table[column.name].combine_chunks()
+    attributes = _attributes(column)
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.dictionary_decode()
+    if pa.types.is_date(cells.type):
+        cells = cells.cast(pa.timestamp("s"))
+    kind = cells.type
+    if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
+        timing = {"units": _UNITS[kind.unit], "dtype": f"timedelta64[{kind.unit}]"}
+        if pa.types.is_timestamp(kind):
+            timing = {
+                "units": f"{timing['units']} since 1970-01-01",
+                "calendar": "proleptic_gregorian",
+            }
+        return cells.cast(pa.int64()).fill_null(
+            np.iinfo(np.int64).min
+        ).to_numpy(), attributes | timing
+    problem = None
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        problem = f"nulls among its {kind} values" if cells.null_count else None
+    elif isinstance(kind, pa.BaseExtensionType):
+        problem = f"{kind.extension_name} values"
+    elif not pa.types.is_floating(kind):
+        try:
+            cells = cells.cast(pa.string()).fill_null("")
+        except pa.ArrowException:
+            problem = f"{kind} values"
+    if problem is not None:
+        raise InputError(
+            f"Column {column.name!r} holds {problem}, which Zarr cannot store. Use --format "
+            "parquet, or choose the columns to carry with --keep."
+        )
+    return cells.to_numpy(zero_copy_only=False), attributes
+
+
+def to_parquet(column: pa.Field, table: pa.Table) -> tuple[pa.Field, Any]:
+    cells, attributes = table[column.name], _attributes(column)
+    if not is_coded(column):
+        return column.remove_metadata() if ATTRIBUTES_KEY in (
+            column.metadata or {}
+        ) else column, cells
+    values = cf.decoded(cells.to_numpy(), attributes)
+    # Arrow has no type for the dates of other calendars.
+    cells = pa.array([str(date) for date in values] if values.dtype == object else values)
+    return pa.field(column.name, cells.type), cells

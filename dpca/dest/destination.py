@@ -1,0 +1,145 @@
+"""A DEST folder, and what a run does on taking it and on letting it go."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from dpca.dest.drafts import WORK, Draft, Drafts
+from dpca.dest.locks import file_lock, lease
+from dpca.dest.manifest import damaged
+from dpca.dest.records import COMMIT, MANIFEST, VERSION, Commit, Manifest
+from dpca.dest.result import Result
+from dpca.engine import Checkpoints
+from dpca.errors import AccuracyError, DpcaError, InputError, SourceChangedError, listed
+from dpca.fs import Location
+from dpca.fs.local import PARTIAL_SUFFIX
+
+_HARMLESS = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|lost\+found")
+"""What systems leave in any folder."""
+_CHEAP_SECONDS = 60
+
+
+def check_apart(source: Location | None, target: Location) -> None:
+    """Refuse to write into the source, or around it."""
+    if source is None:
+        return
+    if source.holds(target) or target.holds(source) or source.could_match(target):
+        raise InputError(f"{target} overlaps the source, {source}. Write somewhere apart from it.")
+
+
+class Destination:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.attempt = uuid.uuid4().hex
+        self._work, self._link = location / WORK, location / "latest"
+        self.drafts = Drafts(location)
+        self.summaries = Checkpoints(self._work / "summaries")
+        self.progress = Checkpoints(self._work / "progress")
+        """Tallies of the parts of the drafts that are finished."""
+        self.scratch = self._work / "staged" / self.attempt
+        self.probe_file = self.scratch / "run"
+        """It is this run's alone, so a worker that reads it sees this very folder."""
+
+    def check(self) -> None:
+        """Refuse a place that holds anything of someone else's."""
+        entry = self.location.entry()
+        if entry is not None and not entry.is_folder:
+            raise InputError(f"{self.location} is a file. Give a new or empty folder as DEST.")
+        names = {c.name for c in self.location.children() if not _HARMLESS.fullmatch(c.name)}
+        if WORK in names or (COMMIT in names and Result.find(self.location)):
+            names -= {WORK, COMMIT, "latest"}
+            names = {
+                n for n in names if not (re.fullmatch(VERSION, n) or n.endswith(PARTIAL_SUFFIX))
+            }
+        if names:
+            raise InputError(
+                f"{self.location} holds files that dpca did not write: {listed(sorted(names), 5)}. "
+                "Give a new or empty folder as DEST."
+            )
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other runs out, and finish any commit that a killed one began."""
+        location: Any = self.location
+        existed = location.is_remote or location.entry() is not None
+        is_first, began = not self.location.children(), time.monotonic()
+        hold = lease if location.is_remote else file_lock
+        with hold(location, location / WORK / "lock") as confirm:
+            self.drafts = Drafts(location, confirm)
+            try:
+                self.drafts.take_over()
+                self._mend_link()
+                self._clear(self.scratch.parent)
+                self.probe_file.write(self.attempt.encode())
+                yield
+            except (InputError, AccuracyError, SourceChangedError) as error:
+                with suppress(DpcaError):
+                    # A quick refusal leaves no trace. After long work, what was saved is kept.
+                    is_cheap = is_first and time.monotonic() - began < _CHEAP_SECONDS
+                    is_futile = is_cheap or not isinstance(error, InputError)
+                    if is_futile and not self.drafts.is_committing():
+                        self._abandon(everything=is_cheap, folder_too=is_cheap and not existed)
+                raise
+            finally:
+                with suppress(DpcaError):  # it is a copy of rows
+                    self.scratch.remove()
+                for folder in () if location.is_remote else ("staged", "drafts"):
+                    with suppress(OSError):
+                        os.rmdir((self._work / folder).path)
+
+    def commit(self, draft: Draft, rows: int, keep: int | None) -> None:
+        self.drafts.commit(draft, rows, keep)
+        self._mend_link()
+        self._drop_drafts()
+
+    def _abandon(self, *, everything: bool, folder_too: bool) -> None:
+        self._drop_drafts()
+        if everything:
+            (self.summaries.folder if self.location.is_remote else self._work).remove()
+        if folder_too:
+            with suppress(OSError):
+                os.rmdir(self.location.path)
+
+    def _drop_drafts(self) -> None:
+        self.drafts.drop()
+        self._clear(self.progress.folder)
+
+    def _clear(self, folder: Location) -> None:
+        children = folder.children()
+        self.drafts.confirm()  # after the listing, so that none is a successor's
+        for child in children:
+            (folder / child.name).remove()
+
+    def link_is_current(self, version: str) -> bool:
+        path = self._link.path
+        if self.location.is_remote or not os.path.lexists(path):
+            return True
+        return os.path.islink(path) and os.readlink(path) == version
+
+    def _mend_link(self) -> None:
+        if self.location.is_remote or not (commit := Commit.find(self.location / COMMIT)):
+            return
+        link, new = self._link, self._work / f"latest{PARTIAL_SUFFIX}"
+        if os.path.lexists(link.path) and not os.path.islink(link.path):
+            self._require_copy(link)
+            link.move_to(new)
+        if not (link.entry() and self.link_is_current(commit.version)):
+            new.remove()
+            with suppress(OSError):  # a convenience, where the disk has links
+                os.symlink(commit.version, new.path)
+                os.replace(new.path, link.path)
+
+    def _require_copy(self, folder: Location) -> None:
+        """Copying a DEST can turn the link into a copy of a version. Nothing else is deleted."""
+        manifest = Manifest.find(folder / MANIFEST)
+        names = {entry.name for entry in folder.files()} - {MANIFEST}
+        if not manifest or any(
+            n not in manifest.files or damaged(folder, n, manifest.files[n]) for n in names
+        ):
+            raise InputError(f"{folder} should be a link to the newest version. Move it away.")

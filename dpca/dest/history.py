@@ -1,0 +1,202 @@
+"""What a version remembers for the next append: counts, and the few rows that its report shows."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dpca.dest.records import HISTORY, damaged_file
+from dpca.dest.result import Result
+from dpca.fs.packing import stored_as, unpack
+from dpca.linalg import Array, Counts, Sample
+from dpca.sources import Batch, Source
+from dpca.sources.names import is_identifier
+
+SAMPLED_ROWS = 2000
+WORST_ROWS = 10
+SHOWN_SCORES = 3
+_SHOWN_COLUMNS = 10
+_SHOWN_CHARACTERS = 64
+_LONGEST_LABEL, _LONGEST_ID = 32, 48
+_FIRST_CELL = 4
+_WITHHELD: list[None] = []
+"""Stands for every cell of a column that has turned out to be free text."""
+
+
+def shown_columns(source: Source) -> list[str]:
+    """The carried columns that fit in a table cell, ids first. Features are never shown."""
+    if source.carried is None:
+        return []
+    import pyarrow as pa
+
+    features = set(source.features.names or ())
+    names = [c.name for c in source.carried if not pa.types.is_nested(c.type)]
+    shown = (name for name in names if name not in features)
+    return sorted(shown, key=lambda name: not is_identifier(name))[:_SHOWN_COLUMNS]
+
+
+def _is_free_text(cells: list[Any], *, are_ids: bool) -> bool:
+    """Labels are short, and either single words or few that repeat. Ids may be a little longer."""
+    if _WITHHELD in cells:
+        return True
+    texts = [cell.encode(errors="replace") for cell in cells if cell is not None]
+    longest = _LONGEST_ID if are_ids else _LONGEST_LABEL
+    if any(
+        len(text) > longest or re.search(rb"@|(\s\S*){5}|[\x80-\xff]{25}", text) for text in texts
+    ):
+        return True
+    are_words = all(re.fullmatch(rb"[\w\x80-\xff]{0,16}", text) for text in texts)
+    return not (are_ids or are_words or 2 * len(set(texts)) <= len(texts))
+
+
+stored_as("Sample")(Sample)
+stored_as("Counts")(Counts)
+
+
+@stored_as("Highlights")
+@dataclass(frozen=True)
+class ReportRows:
+    """Each row is JSON: its number, squared error, T squared, first scores and carried values."""
+
+    sample: Sample
+    by_error: Sample
+    by_distance: Sample
+    """In these two a row's ticket is minus its misfit, so the lowest tickets are the worst rows."""
+
+    @classmethod
+    def empty(cls, rows: int) -> ReportRows:
+        worst = Sample(WORST_ROWS, np.inf, np.zeros(0), np.zeros(0))
+        return cls(Sample.empty(SAMPLED_ROWS, rows), worst, worst)
+
+    def of(
+        self, batch: Batch, shown: Sequence[str], scores: Array, misfits: Array, seed: int
+    ) -> ReportRows:
+        """`misfits` (2, n) are the squared errors and T squared, and NaN for a row left out."""
+        complete = np.flatnonzero(~np.isnan(misfits[0]))
+        tickets, picks = self.sample.draw(len(complete), seed)
+        chosen = [(self.sample, tickets, complete[picks])]
+        for nothing, misfit in zip((self.by_error, self.by_distance), misfits, strict=True):
+            count = min(WORST_ROWS, len(complete))
+            worst = np.argpartition(-misfit, max(count - 1, 0))[:count]  # NaN sorts last
+            worst = worst[np.argsort(-misfit[worst], kind="stable")]
+            chosen.append((nothing, -misfit[worst], worst))
+        return ReportRows(
+            *(s.holding(t, _records(batch, shown, scores, misfits, rows)) for s, t, rows in chosen)
+        )
+
+    def merge(self, other: ReportRows) -> ReportRows:
+        return ReportRows(
+            self.sample.merge(other.sample),
+            self.by_error.merge(other.by_error),
+            self.by_distance.merge(other.by_distance),
+        )
+
+    def without_free_text(self, source: Source, shown: Sequence[str]) -> ReportRows:
+        """With ids and short labels as its only text, for the report is passed around."""
+        if source.carried is None:
+            return self
+        from dpca.sources.tables.arrow import is_bytes, is_text, stored_index
+
+        samples = [self.sample, self.by_error, self.by_distance]
+        tables = [[json.loads(record) for record in sample.values.tolist()] for sample in samples]
+        records = {record[0]: record for table in tables for record in table}.values()
+        keys = {source.sample_dim, *source.partition_keys, *stored_index(source.carried)}
+        for place, name in enumerate(shown, _FIRST_CELL):
+            kind = source.carried.field(name).type
+            are_ids, cells = name in keys or is_identifier(name), [r[place] for r in records]
+            if is_bytes(kind) or (is_text(kind) and _is_free_text(cells, are_ids=are_ids)):
+                for record in (record for table in tables for record in table):
+                    record[place] = _WITHHELD
+        pairs = zip(samples, tables, strict=True)
+        return ReportRows(*(sample.holding(sample.tickets, _encoded(t)) for sample, t in pairs))
+
+
+@stored_as("History", report_rows="highlights")
+@dataclass(frozen=True)
+class History:
+    gaps: int
+    absent_chunks: int
+    dropped: int
+    report_rows: ReportRows
+    since_fit: Counts | None
+    """Samples of the rows that came after the fit."""
+    shown: Sequence[str] | None = None
+    """The carried columns that `report_rows` hold."""
+
+    @classmethod
+    def of(cls, result: Result) -> History:
+        file = result.location / HISTORY
+        if not isinstance(history := unpack(file.read(), file), History):
+            raise damaged_file(file, "it holds something else")
+        if history.shown is None:  # format 1 has them in run.json
+            worst = result.record.worst_rows["squared_error"]
+            return replace(history, shown=list(worst[0].carried) if worst else [])
+        return history
+
+
+def _encoded(records: Any) -> Array:
+    return np.array([json.dumps(record, default=str).encode() for record in records], "S")
+
+
+def _records(
+    batch: Batch, shown: Sequence[str], scores: Array, misfits: Array, rows: Array
+) -> Array:
+    carried: list[list[Any]] = []
+    if batch.carried is not None:
+        from dpca.sources.tables.arrow import from_numpy
+
+        carried = [_cells(batch.carried[name].take(from_numpy(rows))) for name in shown]
+    fields = zip(
+        (batch.start + rows).tolist(),
+        *misfits[:, rows].tolist(),
+        scores[rows, :SHOWN_SCORES].tolist(),
+        *carried,
+        strict=True,
+    )
+    return _encoded(fields)
+
+
+def _cells(column: Any) -> list[Any]:
+    import pyarrow as pa
+
+    if pa.types.is_temporal(column.type) and not pa.types.is_duration(column.type):
+        column = column.cast(pa.string())
+    cells = column.to_pylist()
+    return [c if isinstance(c, int | float | None) else str(c)[:_SHOWN_CHARACTERS] for c in cells]
+
+
+def rows_of(sample: Sample, schema: Any, shown: Sequence[str]) -> list[dict[str, Any]]:
+    """The records of `sample`, with dates that were stored as numbers spelled out."""
+    records = [json.loads(record) for record in sample.values.tolist()]
+    columns = {
+        name: [record[place] for record in records]
+        for place, name in enumerate(shown, _FIRST_CELL)
+        if not any(record[place] == _WITHHELD for record in records)
+    }
+    for name in columns:
+        from dpca.dest.columns import is_coded, to_parquet
+
+        if is_coded(column := schema.field(name)) and records:
+            import pyarrow as pa
+
+            columns[name] = _cells(
+                to_parquet(column, pa.table({name: pa.array(columns[name], column.type)}))[1]
+            )
+    return [
+        {
+            "row": row,
+            "squared_error": error,
+            "t_squared": distance,
+            "scores": scores,
+            "carried": {
+                name: None if (cell := cells[index]) != cell else cell
+                for name, cells in columns.items()
+            },
+        }
+        for index, (row, error, distance, scores, *_) in enumerate(records)
+    ]

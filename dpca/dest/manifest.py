@@ -1,0 +1,32 @@
+"""The size and checksum of every file of a version."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dpca.fs import Bytes, Location, crc32c
+
+Files = dict[str, list[int]]
+"""By name within the version: the size, the CRC-32C and the last four bytes."""
+
+
+def put(folder: Location, name: str, data: Bytes) -> Files:
+    (folder / name).write(data)
+    (folder / name).release(len(data))
+    return {name: _signature(data)}
+
+
+def _signature(data: Bytes) -> list[int]:
+    # All files that end in their own CRC, as Zarr chunks do, have the same CRC.
+    return [len(data), crc32c(data), int.from_bytes(data[-4:], "little")]
+
+
+def damaged(folder: Location, name: str, expected: Sequence[int]) -> str | None:
+    """What is wrong with a file, if anything."""
+    size = expected[0]
+    if (data := (folder / name).read()) is None:
+        return "is missing"
+    if len(data) != size:
+        return f"has {len(data):,} bytes instead of {size:,}"
+    is_same = _signature(data)[: len(expected)] == list(expected)  # format 1 has no last bytes
+    return None if is_same else "does not match its checksum"

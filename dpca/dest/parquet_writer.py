@@ -1,0 +1,94 @@
+"""Parquet files in the source's partitions: the carried columns, then the values."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dpca.dest.columns import to_parquet
+from dpca.dest.manifest import Files, put
+from dpca.dest.writer import Piece, Writer
+from dpca.errors import InputError
+from dpca.linalg import Array
+from dpca.sources import Source
+from dpca.sources.features import Column
+from dpca.sources.tables.arrow import from_numpy
+
+
+class ParquetWriter(Writer):
+    FORMAT = "parquet"
+
+    @classmethod
+    def check(cls, source: Source, vector_column: str | None) -> None:
+        taken = re.escape(vector_column) if vector_column else r"pc[1-9]\d*"
+        for name in source.carried_names:
+            if re.fullmatch(taken, name, re.IGNORECASE):
+                raise InputError(
+                    f"Column {name!r} of {source.label} would clash with the scores. Name those "
+                    "with --vector-column, or choose the columns to carry with --keep."
+                )
+
+    @property
+    def own_names(self) -> list[str]:
+        return list(self._columns)
+
+    @cached_property
+    def _columns(self) -> dict[str, tuple[str, Column]]:
+        """For each column of the file, its output and its place in that."""
+        columns = [output.features.by_column() for output in self.outputs]
+        if self.vector_column:
+            columns[0] = {self.vector_column: Column(0, (len(self.outputs[0].features),))}
+        pairs = zip(self.outputs, columns, strict=True)
+        return {name: (out.name, place) for out, each in pairs for name, place in each.items()}
+
+    def room(self, rows: int, order: Any = "F") -> dict[str, Array]:
+        return super().room(rows, "C" if self.vector_column else order)
+
+    def write(self, piece: Piece) -> Files:
+        carried = [
+            to_parquet(column, piece.carried)
+            for column in self.carried or ()
+            if column.name not in self.partition_keys  # the folders' names hold those
+        ]
+        own = {
+            name: self._cells(piece.values[of], column)
+            for name, (of, column) in self._columns.items()
+        }
+        values = [(pa.field(name, cells.type), cells) for name, cells in own.items()]
+        fields, columns = zip(*carried, *values, strict=True)
+        schema = pa.schema(fields, self.carried and self.carried.metadata)
+        file = pa.BufferOutputStream()
+        names = [field.name for field, _ in carried]
+        pq.write_table(
+            pa.Table.from_arrays(columns, schema=schema),
+            file,
+            # Scores are all different and do not compress.
+            use_dictionary=names,
+            write_statistics=names,
+            compression=dict.fromkeys(names, "snappy"),
+            write_page_checksum=True,
+        )
+        name = posixpath.join(self.name, piece.partition, f"part-{piece.start:013}.parquet")
+        return put(self.folder, name, memoryview(file.getvalue()))
+
+    def _cells(self, values: Array, column: Column) -> pa.Array:
+        values = values[:, column.span]
+        if not (column.shape and self.may_lack_rows):
+            cells = from_numpy(values)
+            for size in reversed(column.shape):
+                cells = pa.FixedSizeListArray.from_arrays(cells, size)
+            return cells
+        # Plain lists, since most releases of Arrow cannot read a null among those of fixed size.
+        present = ~np.isnan(values).all(axis=1)
+        cells = from_numpy(values[present])
+        for size in reversed(column.shape[1:]):
+            cells = pa.ListArray.from_arrays(from_numpy(np.arange(0, len(cells) + 1, size)), cells)
+        ends = np.r_[0, np.cumsum(present)] * column.shape[0]
+        is_null = from_numpy(np.where(present, 0, 1)).cast(pa.bool_())
+        return pa.ListArray.from_arrays(from_numpy(ends), cells, mask=is_null)

@@ -1,0 +1,78 @@
+"""Published scores, read back through the same readers as any source."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dpca.dest.records import Manifest, ScoresRecord
+from dpca.errors import InputError
+from dpca.fs import Entry, Location
+from dpca.linalg import Array
+from dpca.model import Model
+from dpca.settings import ReadSettings
+from dpca.sources import Features, Reader, Source
+from dpca.sources.files import Format, Listing
+from dpca.sources.lazy import lazily, readers
+
+
+def open_values(
+    folder: Location, stored: ScoresRecord, manifest: Manifest, rows: int, model: Model
+) -> Source:
+    """The first `rows` rows of the results in `folder`."""
+    present, prefix = {entry.name: entry for entry in folder.files()}, f"{folder.name}/"
+    names = [name.removeprefix(prefix) for name in manifest.files if name.startswith(prefix)]
+    if lost := [name for name in names if name not in present]:
+        raise InputError(f"{folder / lost[0]} is missing. Restore it, or run the job again.")
+    if stored.format == "zarr":
+        from dpca.sources.arrays.zarr import open_published
+
+        return open_published(folder, stored.name, rows)
+
+    from dpca.sources.tables.parquet import open_parquet
+
+    def first_row(file: Entry) -> int:
+        return int(file.name.rpartition("part-")[2].removesuffix(".parquet"))
+
+    files = sorted((present[n] for n in names if first_row(present[n]) < rows), key=first_row)
+    scores = Features((model.n_components,), tuple(model.component_names))
+    features = scores if stored.name == "scores" else model.features
+    columns = (stored.vector_column,) if stored.vector_column else tuple(features.by_column())
+    listing = Listing(folder, folder, Format("Parquet", ""), tuple(files), ())
+    table = open_parquet(listing, ReadSettings(columns=columns), None)
+    if table.rows != rows:
+        raise InputError(f"{folder} has {table.rows:,} rows of {rows:,}. Run dpca verify on it.")
+    return replace(table, features=scores) if features is scores else table
+
+
+def _values(reader: Reader) -> Array:
+    return np.concatenate([batch.values.copy() for batch in reader.batches(carry=False)])
+
+
+def lazy_rows(source: Source) -> Any:
+    """The features of `source` as a Dask array."""
+    return lazily(source, _values, len(source.features), source.dtype)
+
+
+def to_frame(source: Source) -> Any:
+    import pandas as pd
+    import pyarrow as pa
+
+    from dpca.dest.columns import to_parquet
+
+    batches = [
+        replace(b, values=b.values.copy()) for r in readers(source) for b in r.batches(carry=True)
+    ]
+    scores = pd.DataFrame(
+        np.concatenate([b.values for b in batches]), columns=source.features.names
+    )
+    if source.carried is None:
+        return scores
+    table = pa.concat_tables([batch.carried for batch in batches])
+    fields, columns = zip(*(to_parquet(column, table) for column in source.carried), strict=True)
+    carried = pa.Table.from_arrays(
+        columns, schema=pa.schema(fields, source.carried.metadata)
+    ).to_pandas()
+    return pd.concat([carried, scores.set_axis(carried.index)], axis=1)

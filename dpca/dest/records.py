@@ -1,0 +1,196 @@
+"""The JSON files of a DEST. Each has a kind and a format, and is validated whenever it is read."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from dpca.errors import InputError
+from dpca.fs import Location
+from dpca.fs.packing import from_the_future
+
+COMMIT, RUN, MANIFEST = "latest.json", "run.json", "manifest.json"
+MODEL, HISTORY = "model.npz", "history.npz"
+VERSION = r"v[1-9]\d{0,17}"
+
+
+def _inside(path: str) -> str:
+    if {"", ".", ".."} & set(path.split("/")) or "\0" in path:
+        raise ValueError("should be a path inside the DEST")
+    return path
+
+
+Count = Annotated[int, Field(ge=0)]
+Inside = Annotated[str, AfterValidator(_inside)]
+Version = Annotated[str, Field(pattern=f"^{VERSION}$")]
+Owned = Annotated[Inside, Field(pattern=rf"^({VERSION}(/|$)|\.dpca/draft)")]
+
+
+def damaged_file(file: Location, finding: str) -> InputError:
+    return InputError(f"{file} is damaged: {finding}. Restore it, or use a new DEST.")
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+
+
+class Record(Strict):
+    KIND: ClassVar[str]
+    FORMAT: ClassVar[int] = 1
+
+    @classmethod
+    def find(cls, file: Location) -> Self | None:
+        if (document := file.read_json()) is None:
+            return None
+        # Releases before 0.3 wrote no kind.
+        version, kind = document.pop("format", None), document.pop("kind", cls.KIND)
+        if type(version) is not int or version < 1 or kind != cls.KIND:
+            raise InputError(f"{file} is damaged, or was not written by dpca. Check the path.")
+        if version > cls.FORMAT:
+            raise from_the_future(file, version)
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            where, problem = ".".join(map(str, fault["loc"])), fault["msg"].split(", ", 1)[-1]
+            raise damaged_file(file, f"{where}: {problem}".removeprefix(": ")) from None
+
+    @classmethod
+    def read(cls, file: Location) -> Self:
+        if (record := cls.find(file)) is None:
+            raise InputError(f"{file} is missing. Restore it, or use a new DEST.")
+        return record
+
+    def plain(self) -> dict[str, Any]:
+        return {"format": self.FORMAT, "kind": self.KIND, **self.model_dump(exclude_unset=True)}
+
+    def to_bytes(self, indent: int | None = 2) -> bytes:
+        return json.dumps(self.plain(), indent=indent).encode() + b"\n"
+
+
+class Commit(Record):
+    KIND = "commit"
+    version: Version
+    rows: Count
+    versions: list[Version]
+
+    @model_validator(mode="after")
+    def _newest_is_last(self) -> Self:
+        if self.versions[-1:] != [self.version]:
+            raise ValueError("its version is not the last of its versions")
+        return self
+
+
+class Journal(Record):
+    """The steps that publish a draft. Without a `commit`, the draft can never be published."""
+
+    KIND = "journal"
+    moves: list[Annotated[list[Owned], Field(min_length=2, max_length=2)]]
+    commit: dict[str, Any] | None
+    prune: list[Version]
+
+
+class Manifest(Record):
+    KIND, FORMAT = "manifest", 3
+    files: dict[Inside, Annotated[list[Count], Field(min_length=2, max_length=3)]]
+    source: list[Annotated[list[Any], Field(min_length=2, max_length=5)]]
+    """The snapshot of the rows that the version covers."""
+
+
+class SourceRecord(Strict):
+    location: str
+    fingerprint: str | None
+    meaning: str
+    rows: Count
+    features: Count
+    dtype: str
+    carried: list[str]
+    set_aside: dict[str, str] = {}
+
+
+class ScoresRecord(Strict):
+    name: Literal["scores", "reconstructed"]
+    format: Literal["zarr", "parquet"]
+    rows: Count
+    rows_added: Count
+    components: Count
+    dtype: str
+    piece_rows: Annotated[int, Field(ge=1)]
+    vector_column: str | None
+
+
+class FitRecord(Strict):
+    fingerprint: str | None
+    settings: dict[str, Any]
+    needed_float64: bool
+    needed_solver: str | None = None
+
+
+class Verdict(Strict):
+    verdict: str
+    drifted: bool
+    rows: Count
+    score: float
+    retained: float
+    retained_at_fit: float
+    mean_shift: float
+    variance_ratios: list[float]
+    features: list[dict[str, str | float]]
+
+
+class Change(Strict):
+    components_before: Count
+    components_changed: bool
+    degrees_turned: list[float]
+
+
+class Gaps(Strict):
+    values: Count
+    rows_dropped: Count
+    absent_chunks: Count
+    empty_columns: list[str]
+
+
+class ShownRow(Strict):
+    row: Count
+    squared_error: float
+    t_squared: float
+    scores: list[float]
+    carried: dict[str, Any]
+
+
+class RunRecord(Record):
+    KIND = "run"
+    version: Version
+    action: Literal["fit", "project", "append", "reconstruct", "denoise"]
+    reason: str = ""
+    finished: str
+    source: SourceRecord
+    settings: dict[str, Any]
+    model: str
+    solver: str
+    solver_reason: str
+    precision: str
+    passes: Count
+    rows_read: dict[str, Count]
+    scores: ScoresRecord
+    drift: Verdict | None
+    drift_before_refit: Verdict | None = None
+    fit: FitRecord | None
+    change: Change | None
+    libraries: dict[str, str]
+    checks: dict[str, int | float]
+    seconds: dict[str, float]
+    missing: Gaps | None = None
+    constant_columns: list[str] = []
+    worst_rows: dict[Literal["squared_error", "t_squared"], list[ShownRow]] = {}
+
+    @model_validator(mode="after")
+    def _agrees(self) -> Self:
+        if not self.scores.rows_added <= self.scores.rows == self.source.rows:
+            raise ValueError("its counts of rows disagree")
+        if self.scores.name == "scores" and not (self.missing and len(self.worst_rows) == 2):
+            raise ValueError("it lacks missing or worst_rows")
+        return self

@@ -1,0 +1,176 @@
+"""A published version, as users open it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from dpca.dest import reading
+from dpca.dest.drafts import WORK
+from dpca.dest.manifest import damaged
+from dpca.dest.records import (
+    COMMIT,
+    MANIFEST,
+    MODEL,
+    RUN,
+    VERSION,
+    Commit,
+    Manifest,
+    RunRecord,
+    damaged_file,
+)
+from dpca.errors import InputError, listed
+from dpca.fs import Location
+from dpca.model import Model
+from dpca.settings import MODEL_OPTIONS
+from dpca.sources import Source
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """One version of a destination: a model, and the scores that it gave."""
+
+    location: Location
+    version: str
+    versions: tuple[str, ...]
+    """All that the destination holds, oldest first."""
+    rows: int
+    record: RunRecord
+    is_new: bool = field(default=False, compare=False)
+    """Whether the call that returned this published anything."""
+
+    @classmethod
+    def find(cls, dest: Location, version: str | None = None) -> Result | None:
+        """A version of `dest`, by default the newest, or None if nothing is published there."""
+        if (commit := Commit.find(dest / COMMIT)) is None:
+            return None
+        version = version or commit.version
+        if version not in commit.versions:
+            raise InputError(
+                f"{dest} has no version {version!r}. It has: {listed(commit.versions[::-1])}."
+            )
+        record = RunRecord.read(dest / version / RUN)
+        stored = record.scores
+        # An append becomes visible with the commit, not with its files.
+        rows = commit.rows if version == commit.version else stored.rows
+        before = stored.rows - stored.rows_added * (record.action == "append")
+        if record.version != version or rows not in (stored.rows, before):
+            found = f"{stored.rows:,} rows of {record.version}, not {rows:,} of {version}"
+            raise _disagree(dest / COMMIT, dest / version / RUN, f"that has {found}")
+        return cls(dest / version, version, tuple(commit.versions), rows, record)
+
+    @classmethod
+    def open(cls, place: Location, version: str | None = None) -> Result:
+        """`place` is a destination, or a version's folder, even one that was copied alone."""
+        found = cls.find(place, version)
+        if found is None and re.fullmatch(f"{VERSION}|latest", place.name):
+            found = cls.find(place.parent, None if place.name == "latest" else place.name)
+        # One that is still in its DEST counts only once it is committed.
+        if (
+            found is None
+            and not (place.parent / WORK).entry()
+            and (record := RunRecord.find(place / RUN))
+        ):
+            found = cls(place, record.version, (record.version,), record.scores.rows, record)
+        if found is None or version not in (None, found.version):
+            raise InputError(
+                f"No results are published at {place}. Check the path, or run the job."
+            )
+        return found
+
+    def check_records(self) -> None:
+        """Before they are built on. No commit may be under way."""
+        if self.rows != self.record.scores.rows:
+            raise _disagree(self.location.parent / COMMIT, self.location / RUN, "their rows differ")
+        for name in (RUN, MODEL):
+            if name not in self.manifest.files:
+                raise damaged_file(self.location / MANIFEST, f"it lacks {name}")
+            if fault := damaged(self.location, name, self.manifest.files[name]):
+                raise damaged_file(self.location / name, f"it {fault} in {MANIFEST}")
+
+    def has_all_files(self) -> bool:
+        sizes = {entry.name: entry.size for entry in self.location.files()}
+        return all(sizes.get(name) == size for name, (size, *_) in self.manifest.files.items())
+
+    @cached_property
+    def run(self) -> Mapping[str, Any]:
+        """The contents of run.json."""
+        return self.record.plain()
+
+    def __repr__(self) -> str:
+        return f"<dpca.Result: {self.rows:,} rows at {self.location}>"
+
+    @property
+    def path(self) -> str:
+        """The version's folder."""
+        return str(self.location) if self.location.is_remote else self.location.path
+
+    @property
+    def format(self) -> str:
+        return self.record.scores.format
+
+    @property
+    def stem(self) -> str:
+        """What the version stores: scores, or reconstructed rows."""
+        return self.record.scores.name
+
+    @property
+    def values_location(self) -> Location:
+        return self.location / f"{self.stem}.{self.format}"
+
+    @property
+    def drift(self) -> Mapping[str, Any] | None:
+        """The verdict on the rows that were last projected with a kept model."""
+        return self.run.get("drift")
+
+    @cached_property
+    def model(self) -> Model:
+        model, fit = Model.read(self.location / MODEL), self.record.fit
+        if model.id != self.record.model:
+            raise _disagree(self.location / MODEL, self.location / RUN, "that names another model")
+        if model.settings is None and fit:  # format 1 has them in run.json
+            options = {name: fit.settings.get(name) for name in MODEL_OPTIONS}
+            return replace(model, settings=json.dumps(options))
+        return model
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return Manifest.read(self.location / MANIFEST)
+
+    def values_source(self) -> Source:
+        """The rows that the commit covers, whatever an append is adding just now."""
+        return reading.open_values(
+            self.values_location, self.record.scores, self.manifest, self.rows, self.model
+        )
+
+    @cached_property
+    def scores(self) -> Any:
+        """A lazy Dask array (rows, components), in the order of the source."""
+        return self._lazy("scores")
+
+    @cached_property
+    def reconstructed(self) -> Any:
+        """Of a version that `reconstruct` wrote: a lazy Dask array of rows in their first shape."""
+        return self._lazy("reconstructed").reshape(self.rows, *self.model.feature_shape)
+
+    def _lazy(self, stem: str) -> Any:
+        if stem != self.stem:
+            raise InputError(
+                f"{self.location} holds {self.values_location.name}. Use .{self.stem}."
+            )
+        return reading.lazy_rows(self.values_source())
+
+    def to_pandas(self) -> Any:
+        """The carried columns and the values as one data frame, in memory."""
+        return reading.to_frame(self.values_source())
+
+
+def _disagree(first: Location, second: Location, finding: str) -> InputError:
+    return InputError(
+        f"{first} disagrees with {second}: {finding}. Restore the one that was changed, or use a "
+        "new DEST."
+    )

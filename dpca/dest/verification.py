@@ -1,0 +1,50 @@
+"""Reading a version against its checksums."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+
+from dpca.dest.destination import Destination
+from dpca.dest.manifest import damaged
+from dpca.dest.records import COMMIT
+from dpca.dest.result import Result
+from dpca.errors import DpcaError, counted, listed
+from dpca.fs import Location
+from dpca.monitor import monitor
+
+
+def verify_version(place: Location) -> int:
+    """How many files the version has, if every one is whole."""
+    if (dest := Destination(place)).drafts.is_committing():
+        with dest.held():  # completes the commit of a run that was killed during it
+            pass
+    result = Result.open(place)
+    folder, files = result.location, result.manifest.files
+    faults = []
+    with (
+        ThreadPoolExecutor(8) as pool,
+        monitor().progress("Verifying", len(files), "files") as advance,
+    ):
+        for name, fault in zip(
+            files, pool.map(lambda file: damaged(folder, *file), files.items()), strict=True
+        ):
+            faults += [f"{name} {fault}"] if fault else []
+            advance(1)
+    # pandas would read a stray part as more rows.
+    faults += [
+        f"{entry.name} is not one of its files"
+        for entry in folder.files()
+        if entry.name.startswith(f"{result.stem}.parquet/")
+        and entry.name.endswith(".parquet")
+        and "/._" not in entry.name
+        and entry.name not in files
+    ]
+    if (place / COMMIT).entry() and not dest.link_is_current(result.version):
+        faults.append(f"{place / 'latest'} is not the link to it, which the next run mends")
+    if faults:
+        raise DpcaError(
+            f"{folder} is damaged in {counted(len(faults), 'place')}: {listed(faults, 20)}. "
+            "Restore it, or run the job again with a new DEST."
+        )
+    result.check_records()
+    return len(files)

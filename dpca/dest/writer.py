@@ -1,0 +1,110 @@
+"""What the formats of the stored scores share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from dpca.dest.manifest import Files
+from dpca.fs import Location
+from dpca.linalg import Array
+from dpca.sources import Features, Source
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Output(NamedTuple):
+    """A typed column of results, which may hold a vector or a grid in each row."""
+
+    name: str
+    features: Features
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The rows of one stored chunk or file. Only one task writes it, always with the same bytes."""
+
+    start: int
+    values: Mapping[str, Array]
+    carried: pa.Table | None
+    partition: str
+
+    @classmethod
+    def of(
+        cls, start: int, values: Mapping[str, Array], carried: Sequence[Any], partition: str
+    ) -> Piece:
+        if carried[0] is None:
+            return cls(start, values, None, partition)
+        import pyarrow as pa
+
+        return cls(start, values, pa.concat_tables(carried), partition)
+
+
+@dataclass(frozen=True)
+class Writer(ABC):
+    """Writes outputs and the carried columns as `folder / name`."""
+
+    folder: Location
+    outputs: tuple[Output, ...]
+    """The first names the whole, and is the one that `vector_column` is about."""
+    piece_rows: int
+    carried: pa.Schema | None
+    partition_keys: tuple[str, ...]
+    sample_dim: str
+    vector_column: str | None
+    may_lack_rows: bool
+    """Whether a row can be missing."""
+
+    FORMAT: ClassVar[str]
+
+    @property
+    def stem(self) -> str:
+        return self.outputs[0].name
+
+    @property
+    def name(self) -> str:
+        return f"{self.stem}.{self.FORMAT}"
+
+    @property
+    def chunk_rows(self) -> int:
+        """Pieces begin at multiples of this."""
+        return 1
+
+    @property
+    @abstractmethod
+    def own_names(self) -> Sequence[str]:
+        """Of what it stores beside the carried columns."""
+
+    def clashes(self) -> list[str]:
+        own = set(map(str.casefold, self.own_names))
+        return [column.name for column in self.carried or () if column.name.casefold() in own]
+
+    def without(self, names: Sequence[str]) -> Self:
+        import pyarrow as pa
+
+        from dpca.sources.tables.kinds import with_pandas_metadata
+
+        schema = pa.schema(column for column in self.carried or () if column.name not in names)
+        return replace(self, carried=with_pandas_metadata(schema, self.carried, schema.names))
+
+    def room(self, rows: int, order: Any = "C") -> dict[str, Array]:
+        """Arrays for the values of a piece, laid out as they will be stored."""
+        return {o.name: np.empty((rows, len(o.features)), o.dtype, order) for o in self.outputs}
+
+    @classmethod
+    @abstractmethod
+    def check(cls, source: Source, vector_column: str | None) -> None:
+        """Refuse, before any work is done, carried columns that this format cannot hold."""
+
+    @abstractmethod
+    def write(self, piece: Piece) -> Files: ...
+
+    def finish(self, rows: int) -> Files:
+        """Write what describes the whole, in the order in which readers may see it."""
+        return {}

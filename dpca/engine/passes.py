@@ -1,0 +1,133 @@
+"""The passes of one run over its source, and the count of what they read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import Any, TypeVar
+
+from dask.task_spec import DataNode
+
+from dpca.engine.checkpoints import Checkpoints, Saving
+from dpca.engine.executor import Executor
+from dpca.engine.plan import Plan
+from dpca.engine.reduction import Input, Reduced, Work, reduce_blocks
+from dpca.fs import Location
+from dpca.fs.temporary import TemporaryFolder
+from dpca.monitor import monitor
+from dpca.sources import Batch, Block, Reader, Source, digest
+
+T = TypeVar("T")
+
+
+@dataclass
+class Passes:
+    source: Source
+    executor: Executor
+    summaries: Checkpoints | None = None
+    scratch: Location | None = None
+    """A folder that the workers share, if there is one."""
+    rows_read: Counter[str] = field(default_factory=Counter)
+    count: int = 0
+    worth_keeping: set[str] = field(default_factory=set)
+    """The summaries that the next run can build on."""
+    _known: dict[str, Any] = field(default_factory=dict)
+
+    def once(self, name: str, compute: Callable[[], T]) -> T:
+        """For a result that every solver of a run would find the same."""
+        if name not in self._known:
+            self._known[name] = compute()
+        known: T = self._known[name]
+        return known
+
+    def summarize(self, label: str, work: Work[T], plan: Plan, saving: Saving | None) -> T:
+        reduced = self.over_rows(label, work, plan, plan.edges, saving)
+        self.rows_read["fit"] += reduced.read
+        return reduced.value
+
+    def over_rows(
+        self, label: str, work: Work[T], plan: Plan, edges: Sequence[int], saving: Saving | None
+    ) -> Reduced[T]:
+        return self._reduce(label, work, self._rows(plan, self.source.blocks(edges)), plan, saving)
+
+    def over_sample(self, work: Work[T], plan: Plan, indices: Sequence[int]) -> T:
+        """Over a few blocks, which is too little to save or to count as a pass."""
+        blocks = self.source.blocks(plan.edges)
+        rows = self._rows(plan, [blocks[index] for index in indices])
+        return reduce_blocks("Sampling", work, rows, plan, self.executor).value
+
+    def over_columns(
+        self, label: str, work: Work[T], plan: Plan, step: int, saving: Saving | None
+    ) -> T:
+        """A pass whose blocks are ranges of `step` columns, each over all the rows."""
+        rows, width = self.source.rows, plan.layout.features
+        spans = enumerate(pairwise([*range(0, width, step), width]))
+        blocks = [Block(low, high, "", index, digest(low, high)) for index, (low, high) in spans]
+
+        def graph(wanted: Sequence[Block]) -> tuple[dict[Any, Any], list[Any]]:
+            self.rows_read["fit"] += len(wanted) * rows
+            readers = [self.source.reader(*span, plan.batch_rows) for span in pairwise(plan.edges)]
+            return {}, [DataNode(None, _EveryRow(readers))] * len(wanted)
+
+        def begin(wanted: Sequence[Block]) -> None:
+            self._stage(plan, self.source.blocks(plan.edges) if wanted else [])
+
+        ranges = Input(blocks, graph, begin, "columns", 4 * rows, is_stored=True)
+        return self._reduce(label, work, ranges, plan, saving).value
+
+    def saving(
+        self, checkpoints: Checkpoints | None, key: object, size: int, *, lasting: bool = False
+    ) -> Saving | None:
+        """Rows in memory are never met again, so nothing is saved of them."""
+        is_possible = checkpoints is not None and self.source.location is not None
+        return Saving(checkpoints, key, size, lasting) if checkpoints and is_possible else None
+
+    def _rows(self, plan: Plan, blocks: Sequence[Block]) -> Input:
+        def graph(wanted: Sequence[Block]) -> tuple[dict[Any, Any], list[Any]]:
+            return self.source.graph(wanted, plan.batch_rows)
+
+        begin, is_stored = partial(self._stage, plan), self.source.location is not None
+        return Input(blocks, graph, begin, "rows", 4 * plan.layout.features, is_stored)
+
+    def _reduce(
+        self, label: str, work: Work[T], blocks: Input, plan: Plan, saving: Saving | None
+    ) -> Reduced[T]:
+        reduced = reduce_blocks(label, work, blocks, plan, self.executor, saving)
+        self.count += reduced.read > 0
+        self.worth_keeping |= reduced.keys if saving and saving.lasting else set()
+        return reduced
+
+    def _stage(self, plan: Plan, blocks: Sequence[Block]) -> None:
+        if not (plan.restages and blocks):
+            return
+        if self.scratch is None:
+            self.scratch = self.once("scratch", TemporaryFolder).location
+        staged, probe_file, copies = self.source.staged(blocks, plan.batch_rows, self.scratch)
+        if copies:
+            monitor().note(
+                "The chunks are too tall for the budget, so the rows are copied once to "
+                f"{self.scratch}."
+            )
+            self.executor.check_sees(plan, "temporary folder", probe_file)
+            self.executor.call_each(plan, copies)
+        self.source = staged
+
+
+@dataclass(frozen=True)
+class _EveryRow(Reader):
+    readers: Sequence[Reader]
+
+    def batches(self, *, carry: bool) -> Iterator[Batch]:
+        for reader in self.readers:
+            yield from reader.batches(carry=carry)
+
+    def place(self, row: int) -> str:
+        return self.readers[0].place(row)
+
+
+def seed_of(block: Block, batch: Batch, offset: int = 0) -> int:
+    """The same for the same rows, wherever other files put them in the source."""
+    return int.from_bytes(digest(block.part, block.index, batch.start - block.start, offset))

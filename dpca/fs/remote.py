@@ -1,0 +1,302 @@
+"""Files behind any fsspec URL, with patience for a server that goes away."""
+
+from __future__ import annotations
+
+import ftplib
+import io
+import itertools
+import posixpath
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any, ClassVar, TypeVar
+
+from fsspec import AbstractFileSystem
+from fsspec.asyn import AsyncFileSystem
+
+from dpca.errors import InputError, StorageError
+from dpca.fs.connection import Connection
+from dpca.fs.location import Bytes, Entry, Location, Request
+from dpca.secrets import redact_url, scrub
+
+T = TypeVar("T")
+Info = Mapping[str, Any]
+"""What fsspec says of a file or a folder."""
+
+PATIENCE_SECONDS = 30.0
+_REQUESTS_IN_FLIGHT = 16
+_DEEPEST_FOLDER = 64
+_STAMP_KEYS = (
+    "ETag",
+    "etag",
+    "generation",
+    "LastModified",
+    "Last-Modified",
+    "modify",
+    "last_modified",
+    "mtime",
+    "created",
+)
+
+
+class RemoteLocation(Location):
+    """It asks only what every file system can do. Subclasses know theirs better."""
+
+    is_remote = True
+    _counts_from_end: ClassVar[bool] = False
+    """Whether a range may be given as the last so many bytes. Azure, for one, has no such range."""
+
+    def __init__(self, fs: Any, path: str, label: str, secrets: tuple[str, ...]) -> None:
+        super().__init__(path.rstrip("/"), label)
+        self._connection, self._secrets = Connection(fs), secrets
+        self._opening = uuid.uuid4().hex
+
+    @property
+    def fs(self) -> Any:
+        return self._connection.shared
+
+    @property
+    def canonical(self) -> str:
+        return redact_url(self.fs.unstrip_protocol(self.path))
+
+    @property
+    def creates_atomically(self) -> bool:
+        """fsspec's fallback for `create` looks, and then writes in place."""
+        return not _inherits(self.fs, "pipe_file")
+
+    def _ask(self, action: str, request: Callable[[Any], T]) -> T | None:
+        """The file system's answer to `request`, or None if there is no such file."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        for attempt in itertools.count():
+            try:
+                with self._connection.request() as fs:
+                    return request(fs)
+            except FileNotFoundError:
+                break
+            except Exception as error:
+                reason = scrub(str(error), self._secrets).rstrip(".") or type(error).__name__
+                advice = _lasting_fault(error)
+            # Raised out here, so that the library's error is not chained to ours.
+            what = f"Cannot {action} {self}: {' '.join(reason.split())}."
+            if advice:
+                raise InputError(f"{what} {advice}")
+            if time.monotonic() > deadline:
+                raise StorageError(f"{what} Check that the server is up, then run again.")
+            time.sleep(min(0.25 * 2**attempt, 4))
+            self._connection.renew()
+        return None
+
+    def _describe(self, fs: Any) -> Info:
+        return dict(fs.info(self.path))
+
+    def _list(self, fs: Any) -> list[Info]:
+        return list(fs.ls(self.path, detail=True))
+
+    def _fetch(self, fs: Any, start: int, stop: int | None) -> bytes:
+        return bytes(fs.cat_file(self.path, start=start or None, end=stop))
+
+    def entry(self) -> Entry | None:
+        info = self._ask("list", self._describe)
+        return None if info is None else self._entry(self.name, info)
+
+    def children(self) -> list[Entry]:
+        found = dict(self._below(self._ask("list", self._list) or []))
+        with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
+            links = {n: pool.submit(self._followed, n, i) for n, i in found.items() if _is_link(i)}
+        return [links[n].result() if n in links else self._entry(n, i) for n, i in found.items()]
+
+    def _followed(self, name: str, link: Info) -> Entry:
+        entry = (self / name).entry()
+        if link.get("to_folder") and not (entry and entry.is_folder):
+            raise InputError(f"Cannot list {self / name}, which {self} names. Check the server.")
+        return entry or Entry(name, False, 0, "")  # a broken link must not pass for no file at all
+
+    def files(self) -> Iterator[Entry]:
+        if not self._finds_at_once:
+            return self._walk(depth=0)
+        found = self._below(self._found().values())
+        return (self._entry(name, info) for name, info in found if info["type"] != "directory")
+
+    @property
+    def _finds_at_once(self) -> bool:
+        """fsspec's own `find` leaves out a folder that it cannot list, and a wrapper may use it."""
+        return not (_inherits(self.fs, "find") or hasattr(self.fs, "fs"))
+
+    def _found(self) -> dict[str, Info]:
+        found = self._ask("list", lambda fs: fs.find(self.path, detail=True))
+        return found if isinstance(found, dict) else {}  # adlfs gives a list for a file
+
+    def _walk(self, depth: int) -> Iterator[Entry]:
+        if depth > _DEEPEST_FOLDER:
+            raise InputError(f"{self} is over {_DEEPEST_FOLDER} folders deep. Do links go round?")
+        for child in self.children():
+            if child.is_folder:
+                for entry in (self / child.name)._walk(depth + 1):
+                    yield entry._replace(name=f"{child.name}/{entry.name}")
+            else:
+                yield child
+
+    def _below(self, found: Iterable[Info]) -> Iterator[tuple[str, Info]]:
+        for info in found:
+            name = posixpath.relpath(f"/{info['name']}", f"/{self.path}")
+            if name != ".":
+                yield name, info
+
+    def _entry(self, name: str, info: Info) -> Entry:
+        size = info.get("size") or 0
+        # Where the server does not say when a file was written, no later run trusts it.
+        written = next((info[key] for key in _STAMP_KEYS if info.get(key)), self._opening)
+        return Entry(name, info["type"] == "directory", size, f"{size}:{written}")
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes | None:
+        def fetch(fs: Any) -> bytes:
+            first = start
+            if start < 0 and not self._counts_from_end:
+                first = max(self._describe(fs)["size"] + start, 0)
+            try:
+                return self._fetch(fs, first, stop)
+            except Exception as error:
+                if _status(error) == 416 or "not satisfiable" in str(error):
+                    return b""  # it starts past the end
+                raise
+
+        return b"" if start == stop else self._ask("read", fetch)
+
+    def read_each(self, requests: Iterable[Request]) -> Iterator[Bytes | None]:
+        with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
+            asked = (pool.submit((self / name).read, start, stop) for name, start, stop in requests)
+            waiting = deque(itertools.islice(asked, _REQUESTS_IN_FLIGHT))
+            while waiting:
+                yield waiting.popleft().result()
+                waiting.extend(itertools.islice(asked, 1))
+
+    def open(self, size: int, buffer: int) -> IO[bytes]:
+        return io.BufferedReader(_RangeFile(self, size), buffer)
+
+    def write(self, data: Bytes, *, durable: bool = False) -> None:
+        self._written(lambda fs: self._put(fs, data))
+
+    def create(self, data: bytes) -> bool:
+        """Write this file unless it exists. Of several writers at once, one succeeds."""
+
+        def put(fs: Any) -> bool:
+            try:
+                self._put(fs, data, mode="create")
+            except OSError as error:
+                if not (isinstance(error, FileExistsError) or "pre-condition" in str(error)):
+                    raise
+                # It may be ours, from an attempt whose answer was lost.
+                return self._fetch(fs, 0, None) == data
+            return True
+
+        return self._written(put)
+
+    def _put(self, fs: Any, data: Bytes, mode: str = "overwrite") -> bool:
+        if not fs.async_impl:  # object stores have no folders to make
+            fs.makedirs(self.parent.path, exist_ok=True)
+        fs.pipe_file(self.path, bytes(data), mode=mode)
+        return True
+
+    def _written(self, put: Callable[[Any], bool]) -> bool:
+        if (done := self._ask("write", put)) is None:
+            raise InputError(f"Cannot write {self}: its bucket does not exist. Create it first.")
+        self.fs.invalidate_cache()  # so that the user's own code sees the change
+        return done
+
+    def move_to(self, target: Location) -> None:
+        def move(old: RemoteLocation, new: Location) -> None:
+            old._copy_to(new)
+            old._delete(old.path)
+
+        if (entry := self.entry()) and entry.is_folder:
+            with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
+                list(
+                    pool.map(lambda file: move(self / file.name, target / file.name), self.files())
+                )
+        elif entry:
+            move(self, target)
+
+    def _copy_to(self, target: Location) -> None:
+        # Azure may answer a copy as pending, and until it is done the target reads as empty.
+        if (data := self.read()) is not None:
+            target.write(data)
+
+    def flush(self) -> None:
+        """A write that the server has acknowledged is already durable."""
+
+    def remove(self) -> None:
+        # By name, since fsspec would take a bracket in a path for a pattern.
+        if self._finds_at_once:
+            paths = self._ask("list", lambda fs: fs.find(self.path)) or []
+        elif (entry := self.entry()) and entry.is_folder:
+            paths = [(self / file.name).path for file in self.files()]
+        else:
+            paths = [self.path]
+        with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
+            list(pool.map(self._delete, paths))
+
+    def _delete(self, path: str) -> None:
+        self._ask("delete", lambda fs: fs.rm_file(path))
+        self.fs.invalidate_cache()
+
+
+class _RangeFile(io.RawIOBase):
+    """Each read is one range request, retried like any other."""
+
+    def __init__(self, file: RemoteLocation, size: int) -> None:
+        self._file, self._size, self._position = file, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._position + len(buffer), self._size)
+        data = (self._file.read(self._position, stop) if stop > self._position else None) or b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def _inherits(fs: Any, method: str) -> bool:
+    """Whether `fs` has only fsspec's general form of `method`."""
+    base, name = (AsyncFileSystem, f"_{method}") if fs.async_impl else (AbstractFileSystem, method)
+    return getattr(type(fs), name) is getattr(base, name)
+
+
+def _is_link(info: Info) -> bool:
+    return info["type"] not in ("file", "directory")
+
+
+def _status(error: Exception) -> int | None:
+    """The HTTP status, which each library keeps under another name."""
+    if str(error).startswith("Forbidden"):  # gcsfs keeps none for this one
+        return 403
+    found = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+    return next((status for status in found if isinstance(status, int)), None)
+
+
+def _lasting_fault(error: Exception) -> str | None:
+    """Advice for a failure that waiting will not mend."""
+    status, kind = _status(error), type(error).__name__
+    if (
+        isinstance(error, PermissionError | ftplib.error_perm)
+        or status in (401, 403)
+        or any(word in kind for word in ("Credential", "Authentication"))
+    ):
+        return "Access was refused. Check the credentials in storage_options or the environment."
+    if (
+        isinstance(error, TypeError | ValueError | NotImplementedError)
+        or status in (400, 405, 410, 414, 451)
+        or "Validation" in kind
+    ):
+        return "Check the URL and storage_options."
+    return None

@@ -1,0 +1,143 @@
+"""The fitted model as users hold it: it takes any source, explains itself, and is saved."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from dpca.errors import InputError, counted
+from dpca.fs import Address, Location, locate
+from dpca.linalg import Array, varimax
+from dpca.model.files import read_fields, save
+from dpca.model.projection import Projection, score_dtype
+from dpca.settings import ReadSettings
+from dpca.sources import Expected, Reader, Source, is_table, open_source
+from dpca.sources.lazy import lazily, readers
+
+
+class Model(Projection):
+    """Principal components of d features, of which k are kept.
+
+    Scores are `((x - mean) / scale) @ components.T`, divided by `sqrt(explained_variance)` if
+    `whiten`. Each array of the model's file is an attribute of the same name.
+    """
+
+    @classmethod
+    def read(cls, file: Location) -> Self:
+        return cls(**read_fields(file))
+
+    def __repr__(self) -> str:
+        return (
+            f"<dpca.Model: {counted(self.n_components, 'component')} of {self.n_features:,} "
+            f"features, {self.cumulative_ratio[-1]:.1%} of the variance>"
+        )
+
+    def transform(self, rows: Any, **options: Any) -> Any:
+        """The scores (n, k) of any source: lazy for a Dask collection, else a NumPy array.
+
+        Named features are matched by name. `options` are those of reading, such as `missing`.
+        """
+        settings, expected = ReadSettings.parse(options), Expected(self.features)
+        if _is_dask(rows) and not options.keys() - {"missing"}:
+            open_source(np.zeros((1, *rows.shape[1:]), rows.dtype), settings, expected)
+            return _by_chunk(partial(self.transform, **options), rows, self.n_components)
+        is_plain = isinstance(rows, np.ndarray | list | tuple)
+        if is_plain and self.n_features > 1 and np.ndim(rows) == 1:
+            return self.transform([rows], **options)[0]
+        if is_plain and not len(rows):
+            return np.zeros((0, self.n_components), score_dtype(np.asarray(rows).dtype))
+        source = open_source(rows, settings, expected)
+        if is_table(rows) and hasattr(rows, "npartitions"):
+            return self.lazy_scores(source, settings.missing)
+        scores = np.empty((source.rows, self.n_components), score_dtype(source.dtype))
+        for reader in readers(source):
+            for batch in reader.batches(carry=False):
+                out = scores[batch.start :][: len(batch.values)]
+                deque(self.project(batch, out, settings.missing, reader.place), maxlen=0)
+        return scores
+
+    def lazy_scores(self, source: Source, missing: str) -> Any:
+        dtype = score_dtype(source.dtype)
+        return lazily(source, partial(_read_scores, self, missing, dtype), self.n_components, dtype)
+
+    def inverse_transform(self, scores: Any) -> Any:
+        """The rows (n, d) that `scores` (n, k) stand for, in the original units."""
+        if _is_dask(scores):
+            return _by_chunk(self.inverse_transform, scores, self.n_features)
+        names = getattr(scores, "column_names", None) or getattr(scores, "columns", ())
+        if is_table(scores) and set(self.component_names) <= set(names):
+            scores = np.column_stack([scores[name] for name in self.component_names])
+        scores = np.asarray(scores)
+        if scores.shape[-1:] != (self.n_components,) or scores.dtype.kind not in "biuf":
+            raise InputError(
+                f"The scores are {scores.dtype} of shape {scores.shape}, and the model has "
+                f"{counted(self.n_components, 'component')}. Pass one column of numbers for each."
+            )
+        rows = (scores * self.score_scale) @ self.components
+        rows *= self.scale
+        rows += self.mean_residual
+        rows += np.where(self.empty, np.nan, self.mean)
+        return rows.astype(score_dtype(scores.dtype), copy=False)
+
+    def contribution_table(self) -> Any:
+        """A data frame of each component's variance, contribution and cumulative contribution."""
+        columns = {
+            "variance": self.explained_variance,
+            "contribution": self.explained_variance_ratio,
+            "cumulative": self.cumulative_ratio,
+        }
+        return _frame(columns, index=self.component_names)
+
+    def loadings(self) -> Any:
+        """A data frame of each feature's correlation with each component."""
+        return _frame(self.correlations.T, index=self.feature_names, columns=self.component_names)
+
+    def factors(self, count: int | None = None) -> Any:
+        """A data frame of the first `count` loadings after varimax, and the communalities."""
+        loadings = self.correlations[:count].T
+        names = [f"factor{number}" for number in range(1, loadings.shape[1] + 1)]
+        table = _frame(varimax(loadings), index=self.feature_names, columns=names)
+        return table.assign(communality=np.sum(loadings**2, axis=1))
+
+    def to_sklearn(self) -> Any:
+        """A fitted scikit-learn transformer that gives the same scores and needs no dpca."""
+        from dpca.model.sklearn import to_sklearn
+
+        return to_sklearn(self)
+
+    def save(
+        self, path: Address | Location, storage_options: Mapping[str, Any] | None = None
+    ) -> str | None:
+        """Write an .npz file. A model already there is kept, under the name returned."""
+        return save(self, locate(path, storage_options))
+
+
+def _frame(values: Any, **axes: Any) -> Any:
+    import pandas as pd
+
+    return pd.DataFrame(values, **axes)
+
+
+def _is_dask(values: Any) -> bool:
+    return hasattr(values, "map_blocks") and hasattr(values, "numblocks")
+
+
+def _read_scores(model: Model, missing: str, dtype: np.dtype[Any], reader: Reader) -> Array:
+    batches = reader.batches(carry=False)
+    return np.vstack([model.scores_of(batch, missing, reader.place, dtype) for batch in batches])
+
+
+def _by_chunk(function: Callable[[Array], Array], values: Any, width: int) -> Any:
+    """`function` of each chunk of whole rows, which keep their shape."""
+    rows = values[:, None] if values.ndim == 1 else values
+    rows = rows.rechunk(dict.fromkeys(range(1, rows.ndim), -1))
+    return rows.map_blocks(
+        function,
+        chunks=(rows.chunks[0], (width,)),
+        drop_axis=range(2, rows.ndim),
+        meta=np.zeros((0, 0), score_dtype(values.dtype)),
+    )

@@ -1,0 +1,201 @@
+"""The fitted function: its arrays, and how they turn rows into scores."""
+
+from __future__ import annotations
+
+import json
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dpca.linalg import Array, Counts, Rows, Tile, cached_tile_rows, is_single, reaching
+from dpca.model.preparation import LARGEST, Place, Preparation, looks_clean
+from dpca.settings import FitSettings
+from dpca.sources import Batch, Features, digest
+
+
+def score_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float32 if is_single(stored) else np.float64)
+
+
+class Scored(NamedTuple):
+    """Some rows that have just been projected."""
+
+    tile: Tile
+    offset: Array
+    """(d,) what the tile still lacks of being centred on the mean."""
+    squared_scores: Array
+    """In float64, and not whitened."""
+    squares: Array
+    """(k,) their sums."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Projection:
+    """Of d features onto k components. Each field is stored as an array of the same name."""
+
+    mean: Array
+    """(d,)"""
+    mean_residual: Array
+    """(d,) what float64 rounds off the mean. It matters when the mean dwarfs the spread."""
+    scale: Array
+    """(d,) the standard deviations if `standardize`, else ones."""
+    components: Array
+    """(k, d) with orthonormal rows."""
+    explained_variance: Array
+    """(k,)"""
+    explained_variance_ratio: Array
+    """(k,) the contribution of each component to `total_variance`."""
+    spectrum: Array
+    """The variances of all the components that the solver found, kept or not."""
+    total_variance: float
+    feature_variance: Array
+    """(d,) before scaling."""
+    feature_missing: Array
+    """(d,) the share of each feature's values that were missing."""
+    constant: Array
+    """(d,) mask of the features that do not vary."""
+    empty: Array
+    """(d,) mask of the features that had no values. Their loadings are zero."""
+    n_samples: int
+    ddof: int
+    standardize: bool
+    whiten: bool
+    solver: str
+    solver_reason: str
+    precision: str
+    """The arithmetic that is enough for projecting float32 rows: float32 or float64."""
+    feature_shape: tuple[int, ...]
+    feature_names: tuple[str, ...] | None
+    feature_dims: tuple[str, ...] | None
+    feature_coords: str | None
+    profile_cuts: Array
+    """Quantiles of a sample of the fitted rows, against which drift is judged."""
+    profile_below: Array
+    profile_rows: int
+    feature_attributes: str | None = None
+    settings: str | None = None
+    """JSON: those that decided it, given its rows. Format 1 has none."""
+
+    def __post_init__(self) -> None:
+        for value in vars(self).values():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+
+    @property
+    def n_components(self) -> int:
+        return len(self.components)
+
+    @property
+    def n_features(self) -> int:
+        return len(self.mean)
+
+    @property
+    def cumulative_ratio(self) -> Array:
+        return np.cumsum(self.explained_variance_ratio)
+
+    @cached_property
+    def component_names(self) -> list[str]:
+        return [f"pc{number}" for number in range(1, self.n_components + 1)]
+
+    @cached_property
+    def correlations(self) -> Array:
+        """(k, d) of each component's scores with each feature; zero for one that does not vary."""
+        deviation = np.where(self.constant | self.empty, np.inf, np.sqrt(self.feature_variance))
+        correlations: Array = (
+            self.components * np.sqrt(self.explained_variance)[:, None] * (self.scale / deviation)
+        )
+        return correlations
+
+    @property
+    def features(self) -> Features:
+        return Features(
+            self.feature_shape,
+            self.feature_names,
+            self.feature_dims,
+            self.feature_coords,
+            self.feature_attributes,
+        )
+
+    @property
+    def profile(self) -> Counts:
+        return Counts(self.profile_rows, self.profile_below)
+
+    @cached_property
+    def id(self) -> str:
+        """A fingerprint of the projection."""
+        parts = (self.mean, self.mean_residual, self.scale, self.components, self.score_scale)
+        return digest(*parts, self.feature_names, self.precision).hex()
+
+    @property
+    def score_scale(self) -> Array:
+        """(k,) what the projections are divided by."""
+        return np.sqrt(self.explained_variance) if self.whiten else np.ones(self.n_components)
+
+    @cached_property
+    def _weights(self) -> dict[type, Array]:
+        weights = np.ascontiguousarray((self.components / self.scale).T)
+        return {np.float64: weights} | (
+            {np.float32: weights.astype(np.float32)} if self.precision == "float32" else {}
+        )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The settings that would fit this model again."""
+        known = {"standardize": self.standardize, "whiten": self.whiten, "ddof": self.ddof}
+        return json.loads(self.settings or "{}") or known | {"components": self.n_components}
+
+    def differences(self, settings: FitSettings) -> list[str]:
+        """The names of those of `settings` that ask for another model."""
+        own, wanted = self.options, settings.of_model()
+        if self.settings is None:  # any way to ask for what it is will do
+            own["solver"] = settings.solver if settings.solver == self.solver else "auto"
+            if self.n_components == reaching(self.spectrum, self.total_variance, settings.share):
+                own |= (
+                    {} if settings.components else {"threshold": settings.share, "components": None}
+                )
+        return [name for name, value in wanted.items() if value not in (None, own.get(name))]
+
+    def project(
+        self, batch: Batch, out: Array, missing: str, place: Place, gaps: Array | None = None
+    ) -> Iterator[Scored]:
+        """Write the scores of `batch` to `out` (n, k), and add its missing values to `gaps`."""
+        done, stop = 0, batch.start + len(out)
+        largest = min(LARGEST, float(np.finfo(out.dtype).max))
+        for scored in self._scored(Rows(batch.values), out) if looks_clean(batch) else ():
+            if not np.all(scored.squares < largest**2):
+                break
+            done += len(scored.squared_scores)
+            yield scored
+        if done < len(out):
+            limit = largest / self.n_features
+            preparation = Preparation(self.features, missing, self.mean, self.empty, limit)
+            rows, _, found = preparation.prepare(batch.between(batch.start + done, stop), place)
+            if gaps is not None:
+                gaps += found
+            out[done:] = np.nan
+            rest = replace(rows, values=batch.values, keep=done + rows.places) if done else rows
+            yield from self._scored(rest, out)
+
+    def _scored(self, rows: Rows, out: Array) -> Iterator[Scored]:
+        is_enough = self.precision == "float32" and is_single(rows.values.dtype)
+        kind = np.float32 if is_enough else np.float64
+        origin = self.mean.astype(kind)
+        offset = (self.mean - origin) + self.mean_residual
+        shift = (offset @ self._weights[np.float64]).astype(kind)
+        for tile in rows.around(origin, cached_tile_rows(self.n_features)):
+            with np.errstate(all="ignore"):
+                scores = tile.times(self._weights[kind])
+                scores -= shift
+                out[tile.places] = scores / self.score_scale if self.whiten else scores
+                squared = scores.astype(np.float64, copy=False)
+                squares = np.dot(np.ones(len(scores)), np.square(squared, out=squared))
+            yield Scored(tile, offset, squared, squares)
+
+    def scores_of(self, batch: Batch, missing: str, place: Place, dtype: np.dtype[Any]) -> Array:
+        scores = np.empty((len(batch.values), self.n_components), dtype)
+        deque(self.project(batch, scores, missing, place), maxlen=0)
+        return scores

@@ -1,0 +1,41 @@
+"""Gathering the facts that `decide` goes by."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from dpca.dest.result import Result
+from dpca.model import Model
+from dpca.runs.decision import Decision, Last, Tonight, decide, feature_changes
+from dpca.runs.projecting import projection_plan
+from dpca.runs.run import Run
+from dpca.settings import WriteSettings
+
+
+def last_of(result: Result | None) -> Last | None:
+    return Last(str(result.location), result.record, result.model) if result else None
+
+
+def decision_for(run: Run, settings: WriteSettings, model: Model | None) -> Decision:
+    """It leaves the run's source with its columns and rows in the order that the decision needs."""
+    previous, last = run.previous, last_of(run.previous)
+    if previous and last:
+        previous.check_records()
+        last = replace(last, is_whole=previous.has_all_files())
+        if model is None and not feature_changes(run.opened.features, last.model.features):
+            run.opened = run.passes.source = run.opened.conformed(last.model.features)
+    source = run.source
+    tonight = Tonight(
+        source.label, source.features, source.rows, source.fingerprint, source.meaning
+    )
+    decision = decide(last, tonight, settings, model)
+    if not (previous and decision.model and decision.action == "append"):
+        return decision
+    old, plan = (
+        previous.manifest.source,
+        projection_plan(run, settings, decision.model.n_components),
+    )
+    continued = source.continuing(old) if run.is_unchanged(old, plan) else None
+    if continued and continued.unseen(old, True) == sorted({previous.rows} ^ {source.rows}):
+        run.passes.source = continued
+    return decide(last, replace(tonight, continues=run.source is continued), settings, model)

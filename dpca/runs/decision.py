@@ -1,0 +1,164 @@
+"""What tonight's run will do, and why. Nothing here reads or writes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from dpca.dest.records import RunRecord
+from dpca.errors import InputError, counted, listed
+from dpca.model import Model
+from dpca.settings import FEATURE_OPTIONS, ROLE_OPTIONS, SCORE_OPTIONS, Settings, WriteSettings
+from dpca.solvers import Needs, named
+from dpca.sources import Expected, Features
+
+
+@dataclass(frozen=True)
+class Last:
+    """The newest version of the DEST."""
+
+    label: str
+    record: RunRecord
+    model: Model
+    is_whole: bool = True
+    """Whether all its files are there."""
+
+
+@dataclass(frozen=True)
+class Tonight:
+    """The source as it is now."""
+
+    label: str
+    features: Features
+    rows: int
+    fingerprint: str | None
+    meaning: str
+    continues: bool | None = None
+    """Whether it begins with the rows of the last version. Only an append finds out."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Literal["up to date", "append", "project", "fit"]
+    reason: str
+    settings: Any
+    """With those that a kept model hands on."""
+    model: Model | None = None
+    """The one to project with; for a fit, the one whose signs to follow."""
+    needs: Needs = Needs()  # noqa: RUF009
+    same_scores: bool = False
+    """Whether the last version holds what this run would write for the same rows."""
+
+
+def decide(
+    last: Last | None, source: Tonight, settings: WriteSettings, model: Model | None = None
+) -> Decision:
+    """`model` is the one that the user gave. Without it, `settings` are those of `reduce`."""
+    if model is not None:
+        return _projecting(last, source, settings, model)
+    assert isinstance(settings, Settings)
+    named(settings.solver)
+    if last is None:
+        return Decision("fit", "Nothing is published yet.", settings)
+    if settings.refit != "always":  # the options that were left out are the kept model's
+        settings = Settings.parse(last.model.options, settings.given())
+    roles = _changed_features(settings, last.record)
+    if roles and source.features != last.model.features:
+        return Decision("fit", _refit_for(roles, settings, last), settings)
+    if problem := feature_changes(source.features, last.model.features):
+        raise InputError(
+            f"The columns of {source.label} are not those of {last.label}: it {problem}. "
+            "Restore them, choose the features with --columns or --exclude, or use a new DEST."
+        )
+    fit, changed = last.record.fit, last.model.differences(settings)
+    needs = Needs(fit.needed_float64, None if changed else fit.needed_solver) if fit else Needs()
+    if reason := _refit_for(changed, settings, last) or _why_stale(last, source, settings):
+        return Decision("fit", reason, settings, last.model, needs)
+    return replace(_projecting(last, source, settings, last.model), needs=needs)
+
+
+def _refit_for(changed: Sequence[str], settings: Settings, last: Last) -> str:
+    if changed and settings.refit == "never":
+        raise InputError(
+            f"The model of {last.label} was fitted with another {listed(changed)}, and "
+            "--refit never keeps it. Run once with --refit always, or restore the setting."
+        )
+    return f"The last model was fitted with another {listed(changed)}." if changed else ""
+
+
+def _why_stale(last: Last, source: Tonight, settings: Settings) -> str:
+    record, fit = last.record, last.record.fit
+    if settings.refit != "always":
+        has_drifted = settings.refit == "on-drift" and record.drift and record.drift.drifted
+        return f"The last rows of {record.version} had drifted." if has_drifted else ""
+    if fit is None:
+        return f"The model of {record.version} was given, not fitted here."
+    if source.fingerprint is None:
+        return "Rows in memory cannot be recognized."
+    if source.fingerprint != fit.fingerprint:
+        return "The source has changed since the last fit."
+    return _refit_for(_changed(["missing"], settings, fit.settings), settings, last)
+
+
+def _projecting(
+    last: Last | None, source: Tonight, settings: WriteSettings, model: Model
+) -> Decision:
+    if last is None:
+        return Decision("project", "Nothing is published yet.", settings, model)
+    record, version = last.record, last.record.version
+    changed = _changed(SCORE_OPTIONS, settings, record.settings)
+    for applies, reason in (
+        (record.model != model.id, f"{version} was made with another model."),
+        (source.fingerprint is None, "Rows in memory cannot be recognized."),
+        (
+            record.source.meaning != source.meaning,
+            f"{version} read another source, or read it otherwise.",
+        ),
+        (bool(changed), f"{version} was written with another {listed(changed)}."),
+        (not last.is_whole, f"Files of {version} are missing or damaged."),
+    ):
+        if applies:
+            return Decision("project", reason, settings, model)
+    added = source.rows - record.scores.rows
+    same = Decision("project", "", settings, model, same_scores=True)
+    if source.fingerprint == record.source.fingerprint or (source.continues and not added):
+        reason = f"The source and the settings are unchanged: {version} is up to date."
+        return replace(same, action="up to date", reason=reason)
+    if record.scores.name != "scores":
+        return replace(same, reason=f"The source has changed since {version}.")
+    if source.continues is False or added < 0:
+        return replace(same, reason=f"Rows of {version} have changed, so all are projected anew.")
+    return replace(same, action="append", reason=f"Appending {counted(added, 'row')} to {version}.")
+
+
+def expected(last: Last | None, settings: Settings) -> Expected | None:
+    """A DEST goes on with the features that it was fitted on, whatever the defaults are now."""
+    if last is None or set(changed := _changed_features(settings, last.record)) - {*ROLE_OPTIONS}:
+        return None
+    return Expected(last.model.features, () if changed else last.record.source.carried)
+
+
+def feature_changes(now: Features, before: Features) -> str:
+    """In words; nothing if at most their order or their letter case differs."""
+    if not (now.names and before.names):
+        return f"has {now.grid()} features" * (now.shape != before.shape)
+    changes = {
+        "lacks": _absent(before.names, now.names),
+        "has gained": _absent(now.names, before.names),
+    }
+    return " and ".join(f"{verb} {listed(names)}" for verb, names in changes.items() if names)
+
+
+def _absent(names: Sequence[str], among: Sequence[str]) -> list[str]:
+    known = {name.casefold() for name in among}
+    return [name for name in names if name.casefold() not in known]
+
+
+def _changed(names: Iterable[str], settings: WriteSettings, before: Mapping[str, Any]) -> list[str]:
+    now = settings.public()
+    return [name for name in names if name in now and now[name] != before.get(name, now[name])]
+
+
+def _changed_features(settings: Settings, record: RunRecord) -> list[str]:
+    return _changed(FEATURE_OPTIONS, settings, dict.fromkeys(FEATURE_OPTIONS) | record.settings)

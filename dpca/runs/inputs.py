@@ -1,0 +1,73 @@
+"""What `reconstruct` was given: scores, or raw rows."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from dpca.dest.records import COMMIT, RUN
+from dpca.dest.result import Result
+from dpca.errors import InputError, counted
+from dpca.fs import Location, locate
+from dpca.model import Model
+from dpca.settings import ReconstructSettings
+from dpca.sources import Expected, Features, Source, open_source
+
+_SCORES_DIM = ("dpca:component",)
+
+
+def holds_scores(source: Source) -> bool:
+    return source.features.dims == _SCORES_DIM
+
+
+def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) -> Source:
+    scores = Features((model.n_components,), tuple(model.component_names), _SCORES_DIM)
+    if (result := _published(data, settings)) is not None:
+        if result.model.id != model.id:
+            raise InputError(
+                f"The scores in {result.location} were made by another model. Pass --model "
+                f"{result.location}."
+            )
+        return replace(result.values_source(), features=scores)
+
+    readings: dict[str, Source] = {}
+    refusals = []
+    for kind, features in (("rows", model.features), ("scores", scores)):
+        if settings.input in (None, kind):
+            try:
+                readings[kind] = open_source(data, settings, Expected(features))
+            except InputError as refusal:
+                refusals.append(refusal)
+    if not readings:
+        hint = f" As scores, it would need {counted(model.n_components, 'column')}." * (
+            len({str(r) for r in refusals}) > 1
+        )
+        raise InputError(f"{refusals[0]}{hint}")
+    if (
+        len(readings) > 1
+        and readings["scores"].features.names == scores.names
+        and model.feature_names != scores.names
+    ):
+        del readings["rows"]
+    if len(readings) > 1:
+        raise InputError(
+            f"{readings['rows'].label} could be scores or raw rows, since the model keeps as many "
+            "components as it has features. Pass --input scores or --input rows."
+        )
+    ((kind, source),) = readings.items()
+    return replace(source, features=scores) if kind == "scores" else source
+
+
+def _published(data: Any, settings: ReconstructSettings) -> Result | None:
+    """The version whose scores `data` names, as a DEST, a version's folder or the scores in it."""
+    if isinstance(data, Result) or not isinstance(data, str | os.PathLike | Location):
+        return data if isinstance(data, Result) else None
+    place = locate(data, settings.storage_options)
+    place = place.parent if place.name in ("scores.zarr", "scores.parquet") else place
+    if (place / COMMIT).entry() or (place / RUN).entry():
+        with suppress(InputError):
+            if (result := Result.open(place)).stem == "scores":
+                return result
+    return None

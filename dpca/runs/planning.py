@@ -1,0 +1,44 @@
+"""What `reduce` would do and need, without doing it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from dpca.dest.result import Result
+from dpca.fs import Location
+from dpca.runs import open_for
+from dpca.runs.deciding import decision_for
+from dpca.runs.fitting import solvers_for
+from dpca.runs.projecting import projection_plan
+from dpca.runs.run import Run
+from dpca.settings import Settings
+
+
+def plan(data: Any, dest: Location | None, settings: Settings) -> dict[str, Any]:
+    with Run(partial(open_for, data, dest, settings), settings) as run:
+        if dest is not None:
+            run.look_at(dest, settings)
+            run.previous = Result.find(dest)
+        decision = decision_for(run, settings, None)
+        if decision.model and decision.action != "fit":
+            solver, chosen = None, projection_plan(run, settings, decision.model.n_components)
+            passes = int(decision.action != "up to date")
+        else:
+            solver = solvers_for(run, decision.settings, decision.needs)[0]
+            chosen, passes = solver.plan, solver.passes + 1 + (settings.missing == "mean")
+    return {
+        **({"action": decision.action, "reason": decision.reason} if dest else {}),
+        "rows": chosen.layout.rows,
+        "features": chosen.layout.features,
+        "solver": solver and solver.name,
+        "solver_reason": solver and solver.reason,
+        "passes": passes,
+        "blocks": chosen.blocks,
+        "batch_rows": chosen.rows_at_once,
+        "decodes_per_pass": 1 if chosen.restages else chosen.decodes,
+        "restaged": chosen.restages,
+        "workers": chosen.workers,
+        "worker_bytes": chosen.worker_bytes,
+        "peak_bytes": chosen.peak_bytes,
+    }

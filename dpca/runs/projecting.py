@@ -1,0 +1,147 @@
+"""From a model to a draft of a version: its scores, and what was learned in writing them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from dpca.dest.drafts import Draft
+from dpca.dest.formats import writer_type
+from dpca.dest.history import History, ReportRows, shown_columns
+from dpca.dest.result import Result
+from dpca.dest.writer import Output, Writer
+from dpca.dest.writing import Writing, Written, merged
+from dpca.engine import Plan
+from dpca.errors import listed
+from dpca.model import Model, drift, score_dtype
+from dpca.monitor import monitor
+from dpca.runs.decision import Decision
+from dpca.runs.run import Run
+from dpca.runs.scoring import Reconstructing, Scoring, Tally
+from dpca.settings import SCORE_OPTIONS, WriteSettings
+from dpca.solvers import plan_projecting
+from dpca.sources import Features, digest
+
+
+@dataclass(frozen=True)
+class Projected:
+    action: str
+    """fit, project, append, reconstruct or denoise."""
+    model: Model
+    draft: Draft
+    writer: Writer
+    written: Written
+    base: Result | None
+    """The version that is appended to."""
+    history: History | None = None
+    drift: dict[str, Any] | None = None
+
+
+def projection_plan(run: Run, settings: WriteSettings, columns: int) -> Plan:
+    return plan_projecting(run.source.layout, columns, settings, run.passes.executor.machine())
+
+
+def project_with_kept_model(run: Run, decision: Decision) -> Projected:
+    assert decision.model is not None
+    run.begin(plan := projection_plan(run, decision.settings, decision.model.n_components))
+    return project(run, decision, plan)
+
+
+def project(run: Run, decision: Decision, plan: Plan) -> Projected:
+    return run.stage("Project", partial(_project, run, decision, plan))
+
+
+def _project(run: Run, decision: Decision, plan: Plan) -> Projected:
+    source, model, action = run.source, decision.model, decision.action
+    assert model is not None
+    standing = run.previous if decision.same_scores else None
+    base = standing if action == "append" else None
+    # Rows that were judged on earlier nights would hide the drift of tonight's.
+    unseen = source.unseen(standing.manifest.source, bool(base)) if standing else []
+    watched = (unseen or [0, source.rows]) if model.profile_rows else []
+    sampled = sum(watched[1::2]) - sum(watched[::2]) or model.n_samples
+    sampler = drift.Sampler(drift.sample_rows(model.n_features) / sampled, action == "fit")
+    no_rows, earlier = ReportRows.empty(source.rows), standing and History.of(standing)
+    before = (base and earlier) or History(0, 0, 0, no_rows, None, shown_columns(source))
+    shown, missing = before.shown or [], decision.settings.missing
+
+    def work(writer: Writer) -> Writing:
+        first_new = base.rows if base else 0
+        return Scoring(writer, first_new, model, missing, watched, sampler, no_rows, shown)
+
+    columns = Features((model.n_components,), tuple(model.component_names), ("component",))
+    scores = Output("scores", columns, score_dtype(source.dtype))
+    projected = _write(run, decision.settings, action, model, plan, base, scores, work)
+    tally: Tally = projected.written.tally
+    if action == "fit":
+        projected = replace(projected, model=drift.profiled(model, tally.sample))
+    batch = tally.sample.counts(model.profile_cuts) if tally.sample and watched else None
+    history = History(
+        before.gaps + tally.gaps,
+        before.absent_chunks + tally.absent_chunks,
+        before.dropped + projected.written.rows - tally.complete,
+        before.report_rows.merge(tally.report_rows).without_free_text(source, shown),
+        merged(earlier.since_fit if earlier and unseen else None, batch),
+        shown,
+    )
+    verdict = drift.judge(model, tally.sums, batch, history.since_fit) if tally.sums else None
+    return replace(projected, history=history, drift=verdict)
+
+
+def reconstruct(run: Run, decision: Decision, from_scores: bool) -> Projected:
+    model, settings = decision.model, decision.settings
+    assert model is not None
+
+    def work(writer: Writer) -> Writing:
+        return Reconstructing(writer, 0, model, settings.missing, from_scores)
+
+    run.begin(plan := projection_plan(run, settings, model.n_features))
+    action = "reconstruct" if from_scores else "denoise"
+    rows = Output("reconstructed", model.features, score_dtype(run.source.dtype))
+    return run.stage(
+        "Reconstruct", partial(_write, run, settings, action, model, plan, None, rows, work)
+    )
+
+
+def _write(
+    run: Run,
+    settings: WriteSettings,
+    action: str,
+    model: Model,
+    plan: Plan,
+    base: Result | None,
+    output: Output,
+    work: Callable[[Writer], Writing],
+) -> Projected:
+    passes, source, are_scores = run.passes, run.source, output.name == "scores"
+    first_new = base.rows if base else 0
+    piece_rows = base.record.scores.piece_rows if base else plan.piece_rows(len(output.features))
+    options = [getattr(settings, name, None) for name in SCORE_OPTIONS]
+    rows = source.fingerprint or run.dest.attempt  # rows in memory are never met again
+    job = digest(rows, model.id, options, action, first_new, piece_rows, plan.batch_rows).hex()
+    draft = run.dest.drafts.begin(job, base.version if base else None)
+    writer = writer_type(source, settings)(
+        draft.folder,
+        (output,),
+        piece_rows,
+        source.carried,
+        source.partition_keys,
+        source.sample_dim,
+        settings.vector_column,
+        not are_scores or settings.missing != "error" or settings.absent_chunks == "drop",
+    )
+    if clashes := writer.clashes():
+        monitor().note(f"Not carried, as the reconstruction has their names: {listed(clashes)}")
+        writer = writer.without(clashes)
+    # Which rows count as new depends on what the newest version covers.
+    key = [job, draft.version, run.previous and run.previous.record.source.fingerprint]
+    saving = passes.saving(run.dest.progress, key, 8192 + 32 * model.n_features)
+    label, edges = (
+        "Projecting" if are_scores else "Reconstructing",
+        plan.edges_from(first_new, writer.chunk_rows),
+    )
+    reduced = passes.over_rows(label, work(writer), replace(plan, is_chain=False), edges, saving)
+    passes.rows_read["scores"] += reduced.read
+    return Projected(action, model, draft, writer, reduced.value, base)

@@ -1,0 +1,120 @@
+"""The record of a run, and the commit."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from dpca import report
+from dpca.dest.history import History, rows_of
+from dpca.dest.manifest import put
+from dpca.dest.records import HISTORY, MANIFEST, MODEL, RUN, Manifest, RunRecord
+from dpca.dest.result import Result
+from dpca.fs.packing import pack
+from dpca.model import Model, to_bytes
+from dpca.runs.decision import Decision
+from dpca.runs.projecting import Projected
+from dpca.runs.run import Run
+from dpca.settings import WriteSettings
+from dpca.version import __version__
+
+
+def publish(run: Run, decision: Decision, projected: Projected, **facts: Any) -> Result:
+    """Complete the draft and commit it. `facts` join the record."""
+    facts |= {"reason": decision.reason, "seconds": dict(run.seconds)}
+    return run.stage("Publish", partial(_publish, run, decision.settings, projected, facts))
+
+
+def _publish(
+    run: Run, settings: WriteSettings, projected: Projected, facts: dict[str, Any]
+) -> Result:
+    draft, base, source, model = projected.draft, projected.base, run.source, projected.model
+    if not draft.files:  # a retry must not rewrite what may be committed already
+        files = projected.written.files | projected.writer.finish(source.rows)
+        if base is None:
+            files |= put(draft.folder, MODEL, to_bytes(model))
+        history = projected.history
+        facts = facts | (_of_all_rows(history, model, source.carried) if history else {})
+        record = RunRecord.model_validate(_record(run, settings, projected) | facts)
+        if history:
+            sample = rows_of(history.report_rows.sample, source.carried, history.shown or [])
+            files |= put(draft.folder, HISTORY, pack(history))
+            files |= put(draft.folder, "report.html", report.render(model, record.plain(), sample))
+        files |= put(draft.folder, RUN, record.to_bytes())
+        every = (base.manifest.files if base else {}) | files
+        manifest = Manifest(files=every, source=list(map(list, run.snapshot)))
+        put(draft.folder, MANIFEST, manifest.to_bytes(indent=None))
+        draft.files = [*files, MANIFEST]
+    run.dest.commit(draft, source.rows, settings.keep_versions)
+    if projected.action == "fit":
+        run.dest.summaries.keep_only(run.passes.worth_keeping)
+    return replace(Result.open(run.dest.location), is_new=True)
+
+
+def _record(run: Run, settings: WriteSettings, projected: Projected) -> dict[str, Any]:
+    source, model, writer, passes = run.source, projected.model, projected.writer, run.passes
+    return {
+        "version": projected.draft.version,
+        "action": projected.action,
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "source": {
+            "location": source.label,
+            "fingerprint": source.fingerprint,
+            "meaning": source.meaning,
+            "rows": source.rows,
+            "features": model.n_features,
+            "dtype": source.dtype.name,
+            "carried": source.carried_names,
+            "set_aside": dict(source.set_aside),
+        },
+        "settings": settings.public(),
+        "model": model.id,
+        "solver": model.solver,
+        "solver_reason": model.solver_reason,
+        "precision": model.precision,
+        "passes": passes.count,
+        "rows_read": {name: passes.rows_read[name] for name in ("fit", "scores")},
+        "scores": {
+            "name": writer.stem,
+            "format": writer.FORMAT,
+            "rows": source.rows,
+            "rows_added": projected.written.rows,
+            "components": model.n_components,
+            "dtype": writer.outputs[0].dtype.name,
+            "piece_rows": writer.piece_rows,
+            "vector_column": writer.vector_column,
+        },
+        "drift": projected.drift,
+        "fit": None,
+        "change": None,
+        "libraries": {
+            "dpca": __version__,
+            "python": platform.python_version(),
+            **{name: version(name) for name in ("numpy", "dask", "zarr", "pyarrow")},
+        },
+    }
+
+
+def _of_all_rows(history: History, model: Model, carried: Any) -> dict[str, Any]:
+    def named(mask: Any) -> list[str]:
+        return [model.features.name(column) for column in np.flatnonzero(mask).tolist()]
+
+    return {
+        "missing": {
+            "values": history.gaps,
+            "rows_dropped": history.dropped,
+            "absent_chunks": history.absent_chunks,
+            "empty_columns": named(model.empty),
+        },
+        "constant_columns": named(model.constant),
+        "worst_rows": {
+            "squared_error": rows_of(history.report_rows.by_error, carried, history.shown or []),
+            "t_squared": rows_of(history.report_rows.by_distance, carried, history.shown or []),
+        },
+    }

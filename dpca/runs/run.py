@@ -1,0 +1,128 @@
+"""One run: its source, its workers, its DEST, and what it has learned of them so far."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import TypeVar
+
+from dpca.dest.destination import Destination, check_apart
+from dpca.dest.formats import writer_type
+from dpca.dest.result import Result
+from dpca.engine import Passes, Plan, executor_for
+from dpca.errors import InputError, SourceChangedError
+from dpca.fs import Location
+from dpca.monitor import monitor
+from dpca.settings import ReadSettings, WriteSettings
+from dpca.solvers import Shortfall, without_rows
+from dpca.sources import Snapshot, Source
+from dpca.sources.source import AS_ID
+
+T = TypeVar("T")
+
+
+class Run:
+    dest: Destination
+    previous: Result | None = None
+    """The newest version of `dest` when the run began."""
+
+    def __init__(self, opening: Callable[[], Source], settings: ReadSettings) -> None:
+        self.seconds: dict[str, float] = {}
+        self.opened = self.stage("Open", opening)
+        """The source in its own order of rows. An append may read it in another."""
+        _describe(self.opened)
+        self.passes = Passes(self.opened, executor_for(settings))
+        self.snapshot: Snapshot = []
+        """The rows that this run is about."""
+        self._probe_files = {"source": self.opened.probe_file}
+        self._plan: Plan | None = None
+
+    def __enter__(self) -> Run:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.passes.executor.close()
+
+    @property
+    def source(self) -> Source:
+        return self.passes.source
+
+    def stage(self, name: str, work: Callable[[], T]) -> T:
+        def attempt() -> T | Shortfall:
+            try:
+                return work()
+            except Shortfall as shortfall:  # to whoever watches, falling back is no failure
+                return shortfall
+
+        began = time.perf_counter()
+        value = monitor().stage(name, attempt)
+        spent = self.seconds.get(name.lower(), 0) + time.perf_counter() - began
+        self.seconds[name.lower()] = round(spent, 3)
+        if isinstance(value, Shortfall):
+            raise value
+        return value
+
+    def look_at(self, location: Location, settings: WriteSettings) -> None:
+        """Refuse, before any work, a DEST that this run could not write."""
+        check_apart(self.source.location, location)
+        self.dest = Destination(location)
+        self.dest.check()
+        writer_type(self.source, settings).check(self.source, settings.vector_column)
+
+    @contextmanager
+    def holding(self, location: Location, settings: WriteSettings, stem: str) -> Iterator[None]:
+        """Hold `location`, for versions that store `stem`: scores, or reconstructed rows."""
+        self.look_at(location, settings)
+        dest, passes = self.dest, self.passes
+        passes.summaries, passes.scratch = dest.summaries, dest.scratch
+        self._probe_files["DEST"] = dest.probe_file
+        # The workers stop before the DEST is let go.
+        with dest.held(), closing(passes.executor):
+            dest.summaries.upgrade(without_rows)
+            dest.progress.upgrade(lambda _: None)
+            self.previous = previous = Result.find(location)
+            if previous and previous.stem != stem:
+                raise InputError(
+                    f"{location} holds {previous.values_location.name}, which its readers "
+                    "expect. Use another DEST."
+                )
+            try:
+                yield
+            except InputError:
+                self.check_source()  # a writer at work is the likelier cause
+                raise
+
+    def begin(self, plan: Plan) -> None:
+        """Before a first pass: note which rows there are."""
+        self.snapshot = self.source.snapshot(plan.batch_rows, self._on_a_worker(plan))
+        self._plan = plan
+
+    def is_unchanged(self, snapshot: Snapshot, plan: Plan) -> bool:
+        return self.source.is_unchanged(snapshot, plan.batch_rows, self._on_a_worker(plan))
+
+    def check_source(self) -> None:
+        if self._plan is not None and not self.is_unchanged(self.snapshot, self._plan):
+            raise SourceChangedError(
+                f"{self.source.label} changed while it was being read, so nothing was published. "
+                "Run again once the job that writes it has finished."
+            )
+
+    def _on_a_worker(self, plan: Plan) -> Callable[[Callable[[], T]], T]:
+        for what, file in self._probe_files.items():
+            self.passes.executor.check_sees(plan, what, file)
+        self._probe_files = {}
+        return partial(self.passes.executor.call, plan)
+
+
+def _describe(source: Source) -> None:
+    for note in source.describe():
+        monitor().note(note)
+    if set(source.set_aside.values()) - {AS_ID}:
+        monitor().warn(
+            f"{source.describe_set_aside()} Name the features with --columns to fit any of them, "
+            "or name them in --exclude to confirm."
+        )
+    elif source.set_aside:
+        monitor().note(source.describe_set_aside())

@@ -1,0 +1,89 @@
+"""Which solvers to try, and falling back from one to the next."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from dpca.engine import Machine
+from dpca.errors import AccuracyError, InputError
+from dpca.monitor import monitor
+from dpca.settings import FitSettings
+from dpca.solvers.solver import VERY_WIDE, Shortfall, Solver
+from dpca.solvers.table import named
+from dpca.sources import Layout
+
+T = TypeVar("T")
+
+
+class Needs(NamedTuple):
+    """What a source has made a fit fall back to. Trying less again would likely waste a pass."""
+
+    float64: bool = False
+    solver: str | None = None
+
+    def after(self, first: Solver, last: Solver) -> Needs:
+        return Needs(
+            self.float64 or (first.float32 and not last.float32),
+            self.solver if last.name == first.name else last.name,
+        )
+
+
+def candidates(
+    layout: Layout, settings: FitSettings, machine: Machine, needs: Needs
+) -> list[Solver]:
+    """The solvers to try in turn, cheapest first."""
+    layout = replace(layout, is_single=layout.is_single and not needs.float64)
+    kinds = [
+        kind for kind in named(settings.solver) if settings.solver != "auto" or kind.suits(layout)
+    ]
+    solvers, refusals = [], []
+    for kind in kinds:
+        try:
+            solvers.append(kind.planned(layout, settings, machine))
+        except InputError as refusal:
+            refusals.append(refusal)
+    if not solvers:
+        raise refusals[0 if kinds[-1].is_exact else -1]
+
+    # An iterative result is less accurate, so it has to be much cheaper, or the only one that fits.
+    handicap = 2 if layout.features > VERY_WIDE else math.inf
+    solvers.sort(key=lambda solver: solver.cost() * (1 if solver.is_exact else handicap))
+    first, rest = solvers[0], [solver for solver in solvers[1:] if solver.is_exact]
+    for place, solver in enumerate(rest):
+        if solver.name == needs.solver:
+            return [replace(solver, reason="the last fit needed it"), *rest[place + 1 :]]
+    first = replace(first, reason=_reason(first, bool(rest)))
+    return [first.in_float32() if layout.is_single and settings.threshold != 1 else first, *rest]
+
+
+def _reason(solver: Solver, has_others: bool) -> str:
+    if solver.settings.solver != "auto":
+        return "it was asked for"
+    if solver.is_exact:
+        is_wide = solver.shape[0] < solver.shape[1]
+        return f"{'with fewer rows than features, ' * is_wide}it is the cheapest exact solver"
+    return (
+        "an exact solver would take far longer"
+        if has_others
+        else "no exact solver fits the memory budget"
+    )
+
+
+def falling_back(solvers: Sequence[Solver], attempt: Callable[[Solver, bool], T], label: str) -> T:
+    """The first `attempt` without a `Shortfall`. It is told whether its solver is the last."""
+    solver, *rest = solvers
+    while True:
+        try:
+            return attempt(solver, not (solver.float32 or rest))
+        except Shortfall as error:
+            reason, advice, of_float32 = error.reason, error.advice, error.of_float32
+        if of_float32 and solver.float32:
+            solver, change = replace(solver, float32=False), "float64"
+        elif rest:
+            solver, change = replace(rest.pop(0), reason=reason), None
+        else:
+            raise AccuracyError(f"In {label}, {reason}. {advice}")
+        monitor().note(f"Falling back to {change or solver.name}: {reason}.")

@@ -1,0 +1,120 @@
+"""Passes that multiply the centred and scaled rows, once a first pass has found how to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dpca.engine import Passes, Work
+from dpca.linalg import Array, Columns, Mean, Rows, Spectrum, add_outer
+from dpca.model.preparation import Preparation
+from dpca.solvers.solver import Solver
+from dpca.solvers.summarizing import Statistics
+from dpca.sources import Batch, Block, Reader, digest
+
+_NULL = 1e-24
+"""The share of the variance that leaks into a computed null vector."""
+
+
+@dataclass(frozen=True)
+class Centring:
+    mean: Mean
+    weights: Array
+    """(d,) one over the scale, and zero for a column that does not vary."""
+    preparation: Preparation
+    has_gaps: bool
+    all_count: bool
+    tile_rows: int
+
+    @classmethod
+    def of(cls, solver: Solver, passes: Passes, found: Statistics, columns: Columns) -> Centring:
+        return cls(
+            found.summary.mean.moved(np.zeros(len(columns.mean))),
+            np.where(columns.constant, 0, 1 / columns.scale),
+            replace(solver.preparation(passes), empty=found.empty),
+            bool(found.gaps.any()),
+            found.summary.count == passes.source.rows,
+            solver.tile_rows,
+        )
+
+    @property
+    def key(self) -> str:
+        """A fingerprint of what it does to a row."""
+        parts = (self.mean.origin, self.mean.offset, self.weights, self.preparation.fill)
+        return digest(*parts, self.preparation.missing).hex()
+
+    def rows(self, reader: Reader, batch: Batch) -> Rows:
+        if self.all_count:  # as the first pass has shown
+            return Rows(batch.values, None, self.preparation.fill if self.has_gaps else None)
+        return self.preparation.prepare(batch, reader.place).rows
+
+
+class Summing(Work[Array]):
+    def merge(self, first: Array, second: Array) -> Array:
+        total: Array = first + second
+        return total
+
+
+@dataclass(frozen=True)
+class Multiplying(Summing):
+    """Y' X, (m, d), for the centred and scaled rows X.
+
+    Y is X V' for the `vectors` V (m, d), which applies the scatter to them. Or it is `left` (n, m).
+    """
+
+    centring: Centring
+    dtype: Any
+    vectors: Array | None = None
+    left: Array | None = None
+
+    def on_block(self, reader: Reader, block: Block) -> Array:
+        centring, mean = self.centring, self.centring.mean
+        origin = mean.origin.astype(self.dtype)
+        # What the origin misses of the mean is taken out of the products instead of the rows.
+        offset = (mean.origin - origin) + mean.offset
+        shift = None if self.vectors is None else self.vectors @ offset
+        width = len(self.vectors) if self.vectors is not None else np.asarray(self.left).shape[1]
+        total, sums = np.zeros((width, len(origin))), np.zeros(width)
+        for batch in reader.batches(carry=False):
+            for tile in centring.rows(reader, batch).around(origin, centring.tile_rows):
+                if self.vectors is None:
+                    left = np.asarray(self.left)[batch.start :][tile.places]
+                else:
+                    left = (tile.times(self.vectors.T) - shift).astype(self.dtype)
+                total += tile.transposed_times(left)
+                sums += left.sum(axis=0, dtype=float)
+        add_outer(total, -sums, offset)
+        total *= centring.weights
+        return total
+
+
+@dataclass(frozen=True)
+class Operator:
+    """The covariance of the columns that vary. Applying it costs a pass."""
+
+    solver: Solver
+    passes: Passes
+    centring: Centring
+    columns: Columns
+
+    def times(self, vectors: Array, label: str, dtype: type = np.float64) -> Array:
+        wide: Array = (self.columns.widened(vectors) * self.centring.weights).astype(dtype)
+        work, key = Multiplying(self.centring, dtype, wide), [digest(wide).hex(), self.centring.key]
+        product = self.solver.reduce(self.passes, label, work, key, vectors.nbytes, keep=False)
+        image: Array = product[:, self.columns.varying] / self.columns.divisor
+        return image
+
+    def past_the_rank(self, spectrum: Spectrum, first: int) -> Spectrum:
+        """`spectrum`, with its variances from `first` on measured and shown to be rounding noise.
+
+        Squaring cannot tell a very small component from none, but projecting onto it can.
+        """
+        axes, total = spectrum.axes[first:], self.columns.total
+        measured = np.vecdot(axes, self.times(axes, "Checking the rank"))
+        variances = np.concatenate([spectrum.variances[:first], np.maximum(measured, 0)])
+        checked = Spectrum(self.columns, variances, spectrum.axes, _NULL * total)
+        if checked.rank > first:
+            raise self.solver.too_small(first + 1, measured.max() / total)
+        return checked

@@ -1,0 +1,195 @@
+"""What a solver is, and what all of them share: the first pass, the refusals, the selection."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, Self, TypeVar
+
+import numpy as np
+
+from dpca.engine import Demand, Footprint, Machine, Passes, Plan, Work, make_plan
+from dpca.fs.packing import tag_of
+from dpca.linalg import Sample, Spectrum, Summary, cached_tile_rows, gram_tile_rows, tolerance
+from dpca.model.drift import sample_rows
+from dpca.model.preparation import Preparation
+from dpca.settings import FitSettings, ReadSettings
+from dpca.solvers.summarizing import Counting, Statistics, Summarizing
+from dpca.sources import Layout, Source, digest
+
+T = TypeVar("T")
+
+WIDE, VERY_WIDE = 1000, 4096
+_READ_COST = 60
+"""Decoding and centring one value takes about as long as this many multiplications."""
+
+
+class Shortfall(Exception):
+    """This solver cannot keep the promise on these rows. Another may, or this one in float64."""
+
+    def __init__(self, reason: str, advice: str = "", *, of_float32: bool = False) -> None:
+        self.reason, self.advice, self.of_float32 = reason, advice, of_float32
+
+
+@dataclass(frozen=True)
+class Solution:
+    statistics: Statistics
+    spectrum: Spectrum
+    count: int
+
+
+@dataclass(frozen=True)
+class Solver(ABC):
+    """One way to the components of one source, within one plan."""
+
+    plan: Plan
+    settings: FitSettings
+    float32: bool = False
+    """Whether it multiplies in float32."""
+    reason: str = ""
+
+    name: ClassVar[str]
+    is_exact: ClassVar[bool] = True
+    is_incremental: ClassVar[bool] = False
+    """Whether a refit builds on saved summaries."""
+
+    @classmethod
+    def suits(cls, layout: Layout) -> bool:
+        """Whether `auto` should consider it."""
+        return True
+
+    @abstractmethod
+    def cost(self) -> float:
+        """Of the fit, in multiplications at the speed of a matrix product."""
+
+    @abstractmethod
+    def footprint(self) -> Footprint | None:
+        """`self.projecting()` with what the fit adds, or None if the budget is hopeless."""
+
+    @abstractmethod
+    def solve(self, passes: Passes) -> Solution:
+        """Raises a `Shortfall` unless every kept variance is within `accuracy`."""
+
+    @property
+    def passes(self) -> int:
+        """Over the rows, as a rule, to fit."""
+        return 1
+
+    def accuracy(self, source: Source) -> float:
+        return tolerance(source.dtype)
+
+    def in_float32(self) -> Self:
+        """Itself with float32 products, if it has them and they pay."""
+        return self
+
+    def try_on_sample(self, passes: Passes) -> None:
+        """Raise the `Shortfall` that a few blocks show `solve` would raise after a whole pass."""
+        return
+
+    @classmethod
+    def planned(cls, layout: Layout, settings: FitSettings, machine: Machine) -> Self:
+        demand = Demand(
+            lambda plan: cls(plan, settings).footprint(),
+            cls.enough_rows(layout),
+            f"the {cls.name} solver on {layout.features:,} features",
+        )
+        return cls(make_plan(layout, demand, settings, machine), settings)
+
+    @classmethod
+    def enough_rows(cls, layout: Layout) -> int:
+        return min(4 * layout.features, 8192)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.plan.layout.rows, self.plan.layout.features
+
+    @property
+    def read_cost(self) -> int:
+        """Of one pass, in the unit of `cost`."""
+        return _READ_COST * math.prod(self.shape)
+
+    @property
+    def most_components(self) -> int:
+        return self.settings.components or min(self.shape)
+
+    @property
+    def tile_rows(self) -> int:
+        return min(self.plan.batch_rows, gram_tile_rows(self.shape[1]))
+
+    @property
+    def tile_bytes(self) -> int:
+        return 8 * min(self.tile_rows, self.shape[0]) * self.shape[1]
+
+    def projecting(self) -> Footprint:
+        return _projecting(self.plan, self.most_components)
+
+    def preparation(self, passes: Passes) -> Preparation:
+        features, missing = passes.source.features, self.settings.missing
+        plain = Preparation(features, missing, np.zeros(len(features)))
+        if missing != "mean":
+            return plain
+        count = partial(
+            self.reduce, passes, "Averaging", Counting(plain), "census", 16 * len(features)
+        )
+        census = passes.once("census", count)
+        # Zero where nothing is missing: saved summaries then outlive a change of those means.
+        return replace(plain, fill=np.where(census.counts < self.shape[0], census.means, 0))
+
+    def summarizing(self, passes: Passes, kind: type[Summary], rows_before: int = 0) -> Summarizing:
+        drops = "drop" in (self.settings.missing, self.settings.absent_chunks)
+        # A summary that may be saved takes no sample: the scoring pass of such a run does.
+        size = sample_rows(self.shape[1]) if passes.summaries is None else 0
+        sample = Sample.empty(size, 1 if drops else self.shape[0] + rows_before)
+        sizes = (self.tile_rows, self.plan.batch_rows)
+        return Summarizing(
+            kind.empty(self.shape[1]), sample, self.preparation(passes), *sizes, rows_before
+        )
+
+    def summarize(self, passes: Passes, work: Summarizing, size: int) -> Statistics:
+        """The pass that makes a summary, which takes `size` bytes."""
+        fill = work.preparation.fill if self.settings.missing == "mean" else None
+        key = [tag_of(type(work.nothing)), self.settings.missing, digest(fill).hex()]
+        if fill is not None and fill.any():  # those saved at format 1 count such rows
+            key.append("without empty rows")
+        return self.reduce(passes, "Summarizing", work, key, size + 4096)
+
+    def reduce(
+        self, passes: Passes, label: str, work: Work[T], key: object, size: int, keep: bool = True
+    ) -> T:
+        """A pass. `key` is whatever decides its results, apart from the rows and the plan."""
+        key = [key, passes.source.meaning, self.plan.batch_rows, self.tile_rows, self.plan.is_chain]
+        saving = passes.saving(passes.summaries, key, size, lasting=keep)
+        return passes.summarize(label, work, self.plan, saving)
+
+    def select(self, spectrum: Spectrum) -> int:
+        return self.settings.components or spectrum.reaching(self.settings.share)
+
+    def require_resolved(self, spectrum: Spectrum, count: int, source: Source) -> None:
+        """For a solver that squares the rows, and so resolves less than an SVD does."""
+        kept = spectrum.variances[:count]
+        if spectrum.noise > self.accuracy(source) * kept[-1]:
+            raise self.too_small(len(kept), kept[-1] / spectrum.columns.total)
+
+    def too_small(self, number: int, share: float) -> Shortfall:
+        return Shortfall(
+            f"component {number} holds {f'{share:.0e}' if share else 'none'} of the variance, too "
+            f"little for the {self.name} solver to resolve",
+            "Keep fewer components, or use --solver tsqr with the memory that it needs.",
+        )
+
+
+def plan_projecting(layout: Layout, columns: int, settings: ReadSettings, machine: Machine) -> Plan:
+    """For a run that only writes `columns` values a row."""
+    rows = 512 if layout.features > VERY_WIDE else Solver.enough_rows(layout)
+    demand = Demand(partial(_projecting, columns=columns), rows, "the results")
+    return make_plan(layout, demand, settings, machine)
+
+
+def _projecting(plan: Plan, columns: int) -> Footprint:
+    rows, width = plan.layout.rows, plan.layout.features
+    tile = width * min(cached_tile_rows(width), plan.rows_at_once)
+    sampled = 3 * min(sample_rows(width), rows) // 2
+    writing = 24 * plan.piece_rows(columns) * columns + 16 * tile
+    return Footprint(writing=writing, held=8 * width * max(6 * columns, sampled))

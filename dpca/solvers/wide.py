@@ -1,0 +1,62 @@
+"""What the solvers for many features share: they hold vectors of d values, never d x d."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from dpca.engine import Passes
+from dpca.errors import byte_size
+from dpca.linalg import Diagonal, cached_tile_rows
+from dpca.solvers.multiplying import Centring, Operator
+from dpca.solvers.refusals import columns_of
+from dpca.solvers.solver import VERY_WIDE, Shortfall, Solver
+from dpca.solvers.summarizing import Statistics
+from dpca.sources import Layout
+
+SUBSPACE_COPIES = 12
+
+
+class WideSolver(Solver):
+    @classmethod
+    def enough_rows(cls, layout: Layout) -> int:
+        return 512 if layout.features > VERY_WIDE else super().enough_rows(layout)
+
+    @property
+    def tile_rows(self) -> int:
+        return min(self.plan.batch_rows, max(128, cached_tile_rows(self.shape[1])))
+
+    @property
+    def capacity(self) -> int:
+        """The most vectors that it can work on within the budget."""
+        return min(self.plan.budget // (SUBSPACE_COPIES * 8 * self.shape[1]), self.shape[1])
+
+    @property
+    def most_components(self) -> int:
+        return min(super().most_components, self.capacity)
+
+    @property
+    def vectors_per_pass(self) -> int:
+        return max(1, min(self.capacity // 2, 512))
+
+    def block_size(self, count: int) -> int:
+        return min(count + max(16, count // 4), self.capacity)
+
+    @property
+    def product_bytes(self) -> int:
+        """Of what a pass makes of its vectors."""
+        return 8 * self.shape[1] * min(self.vectors_per_pass, self.block_size(self.most_components))
+
+    def survey(self, passes: Passes) -> tuple[Statistics, Operator]:
+        """The first pass, which finds how to centre and scale each column."""
+        work = self.summarizing(passes, Diagonal)
+        found = passes.once("survey", partial(self.summarize, passes, work, 32 * self.shape[1]))
+        columns = columns_of(found, passes.source, self.settings)
+        return found, Operator(self, passes, Centring.of(self, passes, found, columns), columns)
+
+    def too_many(self, count: int) -> Shortfall:
+        need = byte_size(1.05 * (count * 5 // 4 + 16) * self.plan.budget / self.capacity)
+        return Shortfall(
+            f"a threshold of {self.settings.share:g} takes at least {count:,} components, more "
+            f"than the memory budget of {byte_size(self.plan.budget)} holds",
+            f"Lower --threshold, give --components, or raise --memory to at least {need}.",
+        )

@@ -1,0 +1,1 @@
+"""Sources that are one array of any shape, with its neighbours."""

@@ -1,0 +1,167 @@
+"""The CF conventions, by which a variable's attributes say what its stored numbers stand for."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dpca.linalg import Array
+from dpca.sources.source import wide_float
+
+_PACKING_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+_VALID_KEYS = ("valid_range", "valid_min", "valid_max")
+_ABOUT_OTHER_ARRAYS = ("coordinates", "bounds", "grid_mapping")
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a variable is packed and masked."""
+
+    stored: np.dtype[Any]
+    scale: float | None
+    offset: float | None
+    missing: tuple[Any, ...]
+    """As stored."""
+    other_sign: bool
+    """Whether signed integers stand for unsigned ones, or the reverse."""
+    valid: tuple[float, float] | None
+    """Before scaling."""
+
+    @classmethod
+    def of(cls, attributes: Mapping[str, Any], stored: np.dtype[Any]) -> Packing | None:
+        if stored.kind not in "iuf":
+            return None
+        scale, offset, fill, missing, unsigned = map(attributes.get, _PACKING_KEYS)
+        other_sign = (stored.kind, str(unsigned).lower()) in (("i", "true"), ("u", "false"))
+        marks = (_as_stored(m, stored, other_sign) for m in (*_numbers(fill), *_numbers(missing)))
+        valid = _valid_range(attributes, stored, other_sign)
+        packing = cls(
+            stored, scale, offset, tuple(m for m in marks if m is not None), other_sign, valid
+        )
+        return None if packing == cls(stored, None, None, (), False, None) else packing
+
+    @property
+    def identity(self) -> str:
+        """Part of the fingerprints that DESTs hold, so its spelling is fixed."""
+        kind = self.stored.kind if self.other_sign else ""
+        return (
+            f"Packing(scale={self.scale!r}, offset={self.offset!r}, missing={self.missing!r}, "
+            f"unsigned={kind == 'i'}){'signed' * (kind == 'u')}{self.valid or ''}"
+        )
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.stored if self.scale is None and self.offset is None else np.dtype(np.float64)
+
+    def decode(self, values: Array) -> Array:
+        absent = np.isin(values, np.array(self.missing).astype(self.stored))
+        decoded = values.astype(self.dtype if self.dtype.kind == "f" else wide_float(values))
+        if self.other_sign:
+            decoded = _with_other_sign(decoded, self.stored)
+        if self.valid is not None:
+            with np.errstate(over="ignore"):
+                absent |= (decoded < self.valid[0]) | (decoded > self.valid[1])
+        decoded[absent] = np.nan
+        return self._scaled(decoded)
+
+    def _scaled(self, values: Array) -> Array:
+        if self.scale is not None:
+            values *= self.scale
+        if self.offset is not None:
+            values += self.offset
+        return values
+
+
+def unpacked_attributes(
+    attributes: Mapping[str, Any], encoding: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """Of a variable that xarray has unpacked. It leaves the valid range in the packed units."""
+    stored = np.dtype(encoding.get("dtype", float))
+    packing = Packing.of({**encoding, **attributes}, stored)
+    if packing is None or packing.valid is None or attributes.keys() & set(_PACKING_KEYS):
+        return attributes
+    edges = np.add(packing.valid, [-0.5, 0.5] if stored.kind != "f" else 0)
+    others = {key: value for key, value in attributes.items() if key not in _VALID_KEYS}
+    return others | {"valid_range": sorted(packing._scaled(edges).tolist())}
+
+
+def _numbers(attribute: Any) -> list[Any]:
+    values = np.ravel([] if attribute is None else attribute)
+    try:
+        return list(values if values.dtype.kind in "iuf" else values.astype(float))
+    except (TypeError, ValueError):
+        return []
+
+
+def _as_stored(mark: Any, stored: np.dtype[Any], other_sign: bool) -> Any:
+    """None if no stored value can equal it."""
+    if stored.kind == "f":
+        return mark if abs(float(mark)) <= float(np.finfo(stored).max) or np.isinf(mark) else None
+    if not float(mark).is_integer():
+        return None
+    low, high, span = np.iinfo(stored).min, np.iinfo(stored).max, 2 ** (8 * stored.itemsize)
+    if low <= int(mark) <= high:
+        return mark
+    return (int(mark) - low) % span + low if other_sign and -span // 2 <= int(mark) < span else None
+
+
+def _with_other_sign(values: Array, stored: np.dtype[Any]) -> Array:
+    span = 2.0 ** (8 * stored.itemsize)
+    if stored.kind == "i":
+        return np.where(values < 0, values + span, values)
+    return np.where(values >= span / 2, values - span, values)
+
+
+def _valid_range(
+    attributes: Mapping[str, Any], stored: np.dtype[Any], other_sign: bool
+) -> tuple[float, float] | None:
+    both, low, high = (_numbers(attributes.get(key)) for key in _VALID_KEYS)
+    low, high = (both[:1], both[1:]) if len(both) == 2 else (low[:1], high[:1])
+    if not (given := low + high):
+        return None
+    edges = np.array([*(low or [-np.inf]), *(high or [np.inf])], float)
+    scale, offset = attributes.get("scale_factor"), attributes.get("add_offset")
+    if stored.kind != "f" and (scale or offset) and isinstance(given[0], np.floating):
+        # Floats cannot be of the packed type, so they are in the unpacked units.
+        edges = np.sort(np.rint((edges - (offset or 0)) / (scale or 1)))
+    elif other_sign:
+        edges = _with_other_sign(edges, stored)
+    return float(edges[0]), float(edges[1])
+
+
+def own_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON can hold them, without those that name other arrays."""
+    plain = json.loads(json.dumps(dict(attributes), default=_plain))
+    return {k: v for k, v in plain.items() if k not in _ABOUT_OTHER_ARRAYS and v == v}
+
+
+def _plain(value: Any) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def is_coded(attributes: Mapping[str, Any]) -> bool:
+    """Whether the numbers stand for dates or durations, or are packed."""
+    is_time = " since " in str(attributes.get("units")) or _is_duration(attributes)
+    return is_time or any(attributes.get(key) is not None for key in _PACKING_KEYS)
+
+
+def _is_duration(attributes: Mapping[str, Any]) -> bool:
+    return str(attributes.get("dtype")).startswith("timedelta64")
+
+
+def decoded(values: Array, attributes: Mapping[str, Any]) -> Array:
+    """Labels as xarray gives them. Dates are in microseconds, which reach from year 1 to 9999."""
+    if not is_coded(attributes) or values.dtype.kind not in "iuf":
+        return values
+    import xarray as xr
+
+    coded = xr.Dataset({"labels": ("row", values, dict(attributes))})
+    times = xr.coders.CFDatetimeCoder(time_unit="us")
+    labels: Array = xr.decode_cf(
+        coded, decode_times=times, decode_timedelta=None if _is_duration(attributes) else False
+    )["labels"].to_numpy()
+    return labels

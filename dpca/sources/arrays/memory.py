@@ -1,0 +1,148 @@
+"""Arrays handed over in Python: NumPy, Dask and xarray."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dpca.errors import InputError
+from dpca.linalg import Array
+from dpca.settings import ReadSettings
+from dpca.sources.arrays.cf import Packing, unpacked_attributes
+from dpca.sources.arrays.source import ArraySource, array_source
+from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.variables import choose_variable
+from dpca.sources.features import Expected
+from dpca.sources.source import Block
+
+
+class InMemory(Stored):
+    """Anything that slices like a NumPy array, and so may be lazy."""
+
+    def __init__(self, values: Any, label: str) -> None:
+        self.values, self.label = values, label
+        self.shape, self.dtype = tuple(values.shape), values.dtype
+        self.chunks = (1,) * len(self.shape)
+        self.may_gain_nan = np.ma.isMaskedArray(values)
+
+    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
+        return partial(_computed, self.values[(slice(None),) * axis + (slice(start, stop),)], axis)
+
+
+def _computed(values: Any, axis: int) -> Array:
+    if hasattr(values, "compute"):
+        values = values.compute(scheduler="synchronous")
+    rows: Array = np.moveaxis(np.asanyarray(values), axis, 0)
+    return rows
+
+
+class DaskArray(InMemory):
+    """Its graph joins dpca's, so that a chunk is computed once a pass, on a worker."""
+
+    def __init__(self, values: Any, label: str) -> None:
+        if math.isnan(values.size):
+            values = values.copy().compute_chunk_sizes()
+        super().__init__(values, label)
+        self.chunks = tuple(max(size, 1) for size in values.chunksize)
+
+    def decode_bytes(self, axis: int) -> int:
+        row_bytes = self.values.nbytes // max(self.shape[axis], 1)
+        return int(2 * self.chunks[axis] * row_bytes)
+
+    def graph(
+        self, axis: int, blocks: Sequence[Block], batch_rows: int
+    ) -> tuple[dict[Any, Any], list[Any]]:
+        import dask.array as da
+        from dask.base import optimize
+        from dask.core import flatten
+
+        rows = da.moveaxis(self.values, axis, 0).rechunk(
+            (batch_rows, *[-1] * (len(self.shape) - 1))
+        )
+        (wanted,) = optimize(rows.blocks[[block.start // batch_rows for block in blocks]])
+        return dict(wanted.__dask_graph__()), list(flatten(wanted.__dask_keys__()))
+
+
+def open_array(values: Any, settings: ReadSettings, expected: Expected | None) -> ArraySource:
+    if isinstance(values, dict):
+        raise InputError("The source is a dict. Pass a table, such as pandas.DataFrame of it.")
+    if isinstance(values, list | tuple) and values:
+        shape = getattr(values[0], "shape", ())
+        if len(shape) > 1 and not (expected and shape == expected.features.shape):
+            raise InputError(
+                f"The source is a list of {len(values):,} arrays, each of which could be a row or "
+                "a block of rows. Pass numpy.stack of them for the one, or numpy.concatenate for "
+                "the other."
+            )
+        if isinstance(values[0], str | os.PathLike):
+            raise InputError("The source is a list of paths. Give their folder, or a pattern.")
+    return array_source(in_memory(values, "the array"), settings, expected)
+
+
+def in_memory(values: Any, label: str) -> InMemory:
+    if hasattr(values, "numblocks"):
+        return DaskArray(values, label)
+    if hasattr(values, "toarray"):
+        raise InputError("Sparse matrices are not supported. Pass a dense array, or a Dask array.")
+    if isinstance(values, np.matrix) or not (hasattr(values, "shape") and _has_dtype(values)):
+        try:
+            values = np.asarray(values)
+        except ValueError:
+            raise InputError("The rows differ in length. Pass rows of one length.") from None
+    return InMemory(values, label)
+
+
+def _has_dtype(values: Any) -> bool:
+    return isinstance(getattr(values, "dtype", None), np.dtype)
+
+
+def open_xarray(data: Any, settings: ReadSettings, expected: Expected | None) -> ArraySource:
+    """A DataArray or a Dataset. Whatever xarray has already decoded has left its attributes."""
+    is_dataset = hasattr(data, "data_vars")
+    if not is_dataset:
+        data = data.to_dataset(name="features" if data.name is None else data.name)
+    arrays = {str(name): _variable(name, variable) for name, variable in data.variables.items()}
+    name = choose_variable(
+        arrays, map(str, data.coords), settings.variable, expected, "the Dataset"
+    )
+    if "dtype" not in data[name].encoding:
+        _refuse_stale_range(arrays[name])
+    return array_source(arrays.pop(name), settings, expected, arrays)
+
+
+def _refuse_stale_range(array: Stored) -> None:
+    """xarray keeps attributes through arithmetic, after which a valid range no longer holds."""
+    packing = Packing.of(array.attributes, array.dtype)
+    if packing and packing.valid and math.prod(array.shape):
+        first = array.slab(0, 0, 1 + 2**16 * array.shape[0] // math.prod(array.shape))()
+        lost = np.isnan(packing.decode(first)) & ~np.isnan(
+            replace(packing, valid=None).decode(first)
+        )
+        if lost.mean() > 0.1:
+            raise InputError(
+                f"Of the first values of {array.label}, {lost.mean():.0%} lie outside the valid "
+                "range in its attributes, which may be left from before a calculation. Call "
+                "drop_attrs() on it, after masking any values that are truly invalid."
+            )
+
+
+def _variable(name: object, variable: Any) -> Stored:
+    from xarray.conventions import encode_cf_variable
+
+    if (
+        variable.ndim == 1
+        and variable.size
+        and hasattr(variable.values[0] if variable.dtype == object else 0, "calendar")
+    ):
+        variable = encode_cf_variable(variable.to_base_variable())
+    values = variable.data if variable.chunks else variable.to_base_variable()
+    array = in_memory(values if variable.ndim > 1 else variable.values, f"variable {str(name)!r}")
+    array.dims = tuple(map(str, variable.dims))
+    array.attributes = unpacked_attributes(variable.attrs, variable.encoding)
+    return array

@@ -1,0 +1,308 @@
+"""Any stored array as a source: rows along one axis, flattened and unpacked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise, zip_longest
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from dpca.errors import InputError
+from dpca.fs import Location, crc32c
+from dpca.linalg import Array, is_single
+from dpca.settings import ReadSettings
+from dpca.sources.arrays.cf import Packing
+from dpca.sources.arrays.coordinates import (
+    arrays_beside,
+    carried_arrays,
+    carried_schema,
+    features_of,
+    to_arrow,
+)
+from dpca.sources.arrays.stored import Copy, Stored
+from dpca.sources.features import Expected, Features
+from dpca.sources.layout import Layout
+from dpca.sources.names import find_names, is_time
+from dpca.sources.source import Batch, Block, Reader, Runner, Snapshot, Source, digest
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_MOST_BANDS = 256
+
+
+@dataclass(frozen=True)
+class ArrayReader(Reader):
+    label: str
+    start: int
+    read: Callable[[], Array]
+    packing: Packing | None
+    take: list[int] | None
+    schema: pa.Schema | None
+    carried: Sequence[Callable[[], Array]]
+    excluded: Sequence[int]
+
+    def holding(self, values: Array) -> ArrayReader:
+        return replace(self, read=lambda: values)
+
+    def batches(self, *, carry: bool) -> Iterator[Batch]:
+        # Before the rows, which share a buffer with them.
+        beside = [to_arrow(read()) for read in self.carried] if carry else []
+        values = self.read()
+        if np.ma.is_masked(values):
+            values = np.ma.filled(values.astype(np.result_type(values, np.float32)), np.nan)
+        values = np.asarray(values).reshape(len(values), -1)
+        carried = self._carried(beside, values) if carry and self.schema is not None else None
+        if self.take is not None:
+            values = values.take(self.take, axis=1)
+        absent, dropped = getattr(self.read, "absence", (0, None))
+        yield Batch(self.start, self._decoded(values), carried, "", absent, dropped)
+
+    def _decoded(self, values: Array) -> Array:
+        return values if self.packing is None else self.packing.decode(values)
+
+    def _carried(self, beside: list[pa.Array], values: Array) -> pa.Table:
+        import pyarrow as pa
+
+        excluded = map(to_arrow, self._decoded(values.take(self.excluded, axis=1)).T)
+        return pa.table([*beside, *excluded], schema=self.schema)
+
+    def place(self, row: int) -> str:
+        has_range = self.packing is not None and self.packing.valid is not None
+        return f"row {row} of {self.label}" + " (NaN outside its valid range)" * has_range
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArraySource(Source):
+    array: Stored
+    axis: int
+    packing: Packing | None
+    beside: Sequence[Stored]
+    excluded: Sequence[int]
+    """Columns of the array that are carried."""
+    stamps: Sequence[Array]
+    """Of the array and of each beside it, at opening."""
+    copy: Copy | None = None
+
+    def _arrays(self) -> list[tuple[Stored, int]]:
+        return [(self.array, self.axis), *((array, 0) for array in self.beside)]
+
+    def reader(self, start: int, stop: int, batch_rows: int) -> ArrayReader:
+        array = self.copy.array if self.copy and self.copy.covers(start, stop) else self.array
+        return ArrayReader(
+            self.label,
+            start,
+            array.slab(self.axis, start, stop),
+            self.packing,
+            self.take,
+            self.carried,
+            [array.slab(0, start, stop) for array in self.beside],
+            self.excluded,
+        )
+
+    def graph(self, blocks: Sequence[Block], batch_rows: int) -> tuple[dict[Any, Any], list[Any]]:
+        from dask.task_spec import Task, TaskRef
+
+        if (lazy := self.array.graph(self.axis, blocks, batch_rows)) is None:
+            return super().graph(blocks, batch_rows)
+        graph, keys = lazy
+        readers = (self.reader(block.start, block.stop, batch_rows) for block in blocks)
+        pairs = zip(readers, keys, strict=True)
+        return graph, [Task(None, reader.holding, TaskRef(key)) for reader, key in pairs]
+
+    def staged(
+        self, blocks: Sequence[Block], batch_rows: int, folder: Location
+    ) -> tuple[Self, Location | None, list[Callable[[], None]]]:
+        begun = self.copy or self.array.copy_in(folder, self.axis, batch_rows)
+        copy, tasks = begun.extended((block.start, block.stop) for block in blocks)
+        return replace(self, copy=copy), copy.array.probe_file, tasks
+
+    def stamp(self, start: int, stop: int) -> bytes:
+        per_file = self.array.rows_per_file(self.axis)
+        return digest(start, stop, self.stamps[0][start // per_file : -(-stop // per_file)])
+
+    def _stamp_of_all(self) -> bytes:
+        return digest(self.rows, *self.stamps)
+
+    def snapshot(self, batch_rows: int, run: Runner) -> Snapshot:
+        # An append rewrites the files that were partly filled, so those are known by content.
+        return [
+            [
+                self.rows,
+                digest(array.identity, stamps[: self.rows // array.rows_per_file(axis)]).hex(),
+                digest(stamps).hex(),
+                run(partial(_tail_digest, array, axis, self.rows, batch_rows)),
+                self._bands(self.rows)[1] if array is self.array else [],
+            ]
+            for (array, axis), stamps in zip(self._arrays(), self.stamps, strict=True)
+            if array.location is not None
+        ]
+
+    def _bands(self, rows: int) -> tuple[list[int], list[str]]:
+        """The full files of the first `rows` rows as a few bands: their edges and fingerprints."""
+        per_file = self.array.rows_per_file(self.axis)
+        files = min(rows // per_file, len(self.stamps[0]))
+        edges = [*range(0, files, files // _MOST_BANDS + 1), files]
+        stamps = [digest(self.stamps[0][a:b])[:4].hex() for a, b in pairwise(edges)]
+        return [edge * per_file for edge in edges], stamps
+
+    def is_unchanged(self, snapshot: Snapshot, batch_rows: int, run: Runner) -> bool:
+        pairs = zip(self._arrays(), snapshot, strict=False)
+        for (opened, axis), (rows, full, every, tail, *_) in pairs:
+            array = opened.reopened()
+            others = [n for a, n in enumerate(array.shape) if a != axis]
+            if array.shape[axis] < rows or others != [
+                n for a, n in enumerate(opened.shape) if a != axis
+            ]:
+                return False
+            stamps = array.stamps(axis)
+            if digest(array.identity, stamps[: rows // array.rows_per_file(axis)]).hex() != full:
+                return False
+            touched = digest(stamps).hex() != every
+            if touched and run(partial(_tail_digest, array, axis, rows, batch_rows)) != tail:
+                return False
+        return True
+
+    def unseen(self, snapshot: Snapshot, is_unchanged: bool) -> list[int]:
+        rows, *_, before = snapshot[0]
+        if is_unchanged:
+            return sorted({rows} ^ {self.rows})
+        edges, now = self._bands(min(rows, self.rows))
+        found = {edges[-1]} ^ {self.rows}
+        for span, stamps in zip(
+            pairwise(edges),
+            zip_longest(now, before if isinstance(before, list) else []),
+            strict=False,
+        ):
+            found ^= set(span) if stamps[0] != stamps[1] else set()  # neighbours join into one run
+        return sorted(found)
+
+    @property
+    def probe_file(self) -> Location | None:
+        return self.array.probe_file
+
+
+def _tail_digest(array: Stored, axis: int, rows: int, batch_rows: int) -> int:
+    """A checksum of those of the first `rows` rows that lie in partly filled files."""
+    checksum = 0
+    step = batch_rows if len(array.shape) > 1 else max(batch_rows, array.chunks[axis])
+    for start in range(rows - rows % array.rows_per_file(axis), rows, step):
+        values = array.slab(axis, start, min(start + step, rows))()
+        if values.dtype.kind in "OT":
+            values = np.frombuffer("".join(map(repr, values.tolist())).encode(), np.uint8)
+        checksum = crc32c(values, checksum)
+    return checksum
+
+
+def array_source(
+    array: Stored,
+    settings: ReadSettings,
+    expected: Expected | None,
+    others: Mapping[str, Stored] | None = None,
+    location: Location | None = None,
+) -> ArraySource:
+    """`array` as a source. `others` are its neighbours in a group, coordinates among them."""
+    others = others or {}
+    if array.dtype.kind not in "biuf":
+        raise InputError(
+            f"{array.label} holds {array.dtype} values, and PCA needs real numbers. Convert them."
+        )
+    axis = sample_axis(array, settings, expected)
+    features = features_of(array, axis, others, decode=not (expected and expected.has_raw_names))
+    rows = array.shape[axis]
+    if not (rows and len(features)):
+        raise InputError(
+            f"{array.label} has no {'features' if rows else 'rows'}: its shape is {array.shape}. "
+            "Check the job that writes it."
+        )
+    beside = arrays_beside(array, axis, others)
+    chosen, excluded = _choose(features, list(beside), settings, array.label)
+    beside = carried_arrays(array, axis, beside, settings, excluded)
+    # The cells of a grid are left out, not carried: each would become an array of its own.
+    moved = {n: at for n, at in excluded.items() if at is not None and len(features.shape) == 1}
+
+    packing = Packing.of(array.attributes, array.dtype)
+    dtype = packing.dtype if packing else array.dtype
+    widened = packing is not None or array.may_gain_nan
+    source = ArraySource(
+        label=array.label,
+        features=features,
+        dtype=dtype,
+        layout=Layout(
+            rows,
+            len(features),
+            row_bytes=len(features) * (array.dtype.itemsize + 9 * widened) + 16 * len(beside),
+            chunk_rows=array.chunks[axis],
+            decode_bytes=array.decode_bytes(axis) + sum(a.decode_bytes(0) for a in beside.values()),
+            remote=bool(array.location and array.location.is_remote),
+            is_single=is_single(dtype),
+            restageable=array.restageable,
+        ),
+        location=location or array.location,
+        identity=[
+            array.identity,
+            settings.absent_chunks,
+            axis,
+            features.shape,
+            features.names,
+            {n: a.identity for n, a in beside.items()} | moved,
+        ],
+        carried=carried_schema(beside, dict.fromkeys(moved, np.dtype(float) if widened else dtype)),
+        sample_dim=array.dims[axis] if array.dims else "row",
+        array=array,
+        axis=axis,
+        packing=packing,
+        beside=list(beside.values()),
+        excluded=list(moved.values()),
+        stamps=[array.stamps(axis), *(other.stamps(0) for other in beside.values())],
+    )
+    if packing and packing.valid:
+        source = source.noting(
+            "Values outside its valid_range, valid_min or valid_max are missing."
+        )
+    return source if chosen is None else source.narrowed(chosen, features.subset(chosen))
+
+
+def _choose(
+    features: Features, beside: list[str], settings: ReadSettings, label: str
+) -> tuple[list[int] | None, dict[str, int | None]]:
+    """The columns that are features, unless all are; and what is excluded, with its column."""
+    if not (settings.columns or settings.exclude):
+        return None, {}
+    names = [features.name(column) for column in range(len(features))]
+    index = {name: column for column, name in enumerate(names)}
+    excluded = {
+        name: None if name in beside else index[name]
+        for name in find_names(settings.exclude or (), names + beside, "--exclude", label)
+    }
+    if settings.columns:
+        chosen = [index[name] for name in find_names(settings.columns, names, "--columns", label)]
+    else:
+        chosen = list(range(len(names)))
+    if not (chosen := [column for column in chosen if names[column] not in excluded]):
+        raise InputError(f"--exclude leaves {label} with no features. Name fewer columns.")
+    return chosen if settings.columns or len(chosen) < len(names) else None, excluded
+
+
+def sample_axis(array: Stored, settings: ReadSettings, expected: Expected | None) -> int:
+    if not array.shape:
+        raise InputError(f"{array.label} is a single number. PCA needs rows of features.")
+    dims, numbers = array.dims or (), [str(axis) for axis in range(len(array.shape))]
+    if settings.features_in_rows:
+        return len(numbers) - 1
+    if settings.sample_dim is not None:
+        name = find_names([settings.sample_dim], [*dims, *numbers], "--sample-dim", array.label)[0]
+        return [*dims, *numbers].index(name) % len(numbers)
+    of_features = expected and expected.features.dims
+    if of_features and len(spare := [dim for dim in dims if dim not in of_features]) == 1:
+        return dims.index(spare[0])
+    times = [dim for dim in dims if is_time(dim)]
+    if times and times[0] != dims[0] and not (expected and expected.carried is not None):
+        raise InputError(
+            f"{array.label} has the dimensions {', '.join(dims)}, and {times[0]} is not the first. "
+            f"Say which holds the samples: --sample-dim {times[0]}, or --sample-dim {dims[0]}."
+        )
+    return 0

@@ -1,0 +1,73 @@
+"""An array of any shape as a format stores it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from dpca.fs import Location
+from dpca.linalg import Array
+from dpca.sources.source import Block
+
+
+class Copy(Protocol):
+    """Of an array, filled as its rows are needed."""
+
+    @property
+    def array(self) -> Stored: ...
+
+    def covers(self, start: int, stop: int) -> bool: ...
+
+    def extended(self, spans: Iterable[tuple[int, int]]) -> tuple[Self, list[Callable[[], None]]]:
+        """As it will be once it holds the rows `spans`, and the tasks that bring that about."""
+
+
+class Stored(ABC):
+    """An array of any shape, read in slabs along one axis."""
+
+    label: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunks: tuple[int, ...]
+    """The smallest piece that can be decoded."""
+    dims: tuple[str, ...] | None = None
+    attributes: Mapping[str, Any] = {}
+    location: Location | None = None
+    probe_file: Location | None = None
+    identity: object = None
+    restageable = False
+    may_gain_nan = False
+    """Whether a slab can hold NaN where `dtype` cannot."""
+
+    @abstractmethod
+    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
+        """A picklable function that reads start:stop of `axis`, with that axis first."""
+
+    def graph(
+        self, axis: int, blocks: Sequence[Block], batch_rows: int
+    ) -> tuple[dict[Any, Any], list[Any]] | None:
+        """For an array that is itself a Dask graph: that graph, and the key of each block."""
+        return None
+
+    def decode_bytes(self, axis: int) -> int:
+        return 0
+
+    def rows_per_file(self, axis: int) -> int:
+        return 1
+
+    def stamps(self, axis: int) -> Array:
+        """For each row of files along `axis`, a number that changes when it is written."""
+        return np.zeros(0, np.uint64)
+
+    def reopened(self) -> Stored:
+        return self
+
+    def copy_in(self, folder: Location, axis: int, batch_rows: int) -> Copy:
+        """If it is `restageable`: an empty copy, whose chunks are a batch tall."""
+        raise NotImplementedError
+
+    def whole(self) -> Array:
+        return self.slab(0, 0, self.shape[0])().copy()

@@ -1,0 +1,294 @@
+"""One Zarr array: its metadata, and slabs of it assembled from chunks."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import itertools
+import math
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dpca.errors import InputError
+from dpca.fs import Bytes, Location, Scratch
+from dpca.linalg import Array
+from dpca.sources.arrays.cf import Packing
+from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.zarr.chunks import ChunkFiles, Index, ShardFiles
+from dpca.sources.arrays.zarr.codecs import DirectDecoder, decoder, zarr_array
+from dpca.sources.arrays.zarr.restaging import Restaged, staged_metadata
+from dpca.sources.source import digest, wide_float
+
+_SHARDING = "sharding_indexed"
+
+Absence = tuple[int, Array | None]
+"""How many chunks that begin in a slab are absent, and the mask of the rows dropped for that."""
+
+_slab, _chunk = Scratch(), Scratch()
+
+
+def read_metadata(location: Location) -> dict[str, Any] | None:
+    """The metadata of an array or a group of either version, with its attributes."""
+    if (metadata := (location / "zarr.json").read_json()) is not None:
+        return {"attributes": {}, **metadata}
+    for name in (".zarray", ".zgroup"):
+        if (metadata := (location / name).read_json()) is not None:
+            return {**metadata, "attributes": (location / ".zattrs").read_json() or {}}
+    return None
+
+
+class ZarrArray(Stored):
+    location: Location
+
+    def __init__(self, location: Location, metadata: Mapping[str, Any], absent: str) -> None:
+        self.location, self.label, self._absent = location, str(location), absent
+        try:
+            self._parse(metadata)
+        except Exception as error:  # Zarr has no one class for metadata that it rejects
+            raise InputError(
+                f"Cannot read the Zarr array {location}: {str(error).rstrip('.')}. "
+                "Write it again with a regular chunk grid and standard codecs."
+            ) from None
+
+    def _parse(self, metadata: Mapping[str, Any]) -> None:
+        parsed = zarr_array(metadata)
+        self.probe_file = self.location / (
+            "zarr.json" if metadata["zarr_format"] == 3 else ".zarray"
+        )
+        self.shape, self.dtype, self.chunks = parsed.shape, parsed.dtype, parsed.chunks
+        self._stored_chunks = parsed.shards or parsed.chunks
+        self._fill = np.zeros((), self.dtype) if parsed.fill_value is None else parsed.fill_value
+        self.dims, self.attributes = dimensions(metadata), cf_attributes(metadata, parsed)
+        packing = Packing.of(self.attributes, self.dtype)
+        self._fill_is_missing = fill_is_missing(self._fill, packing)
+        self.restageable = self._absent != "drop"  # a copy would forget which rows were absent
+        self.may_gain_nan = self._absent == "drop" and self.dtype.kind != "f"
+
+        two_axes = parsed.metadata.encode_chunk_key((0, 0))
+        naming = (self.location, ("c",) if two_axes[0] == "c" else (), two_axes[-2])
+        codecs = metadata.get("codecs", [])
+        self._files = ChunkFiles(*naming)
+        if [codec["name"] for codec in codecs] == [_SHARDING]:
+            shard = codecs[0]["configuration"]
+            table = {
+                codec["name"]: codec.get("configuration", {}) for codec in shard["index_codecs"]
+            }
+            self._files = ShardFiles(
+                *naming,
+                per_shard=tuple(np.floor_divide(parsed.shards, self.chunks).tolist()),
+                table_first=shard.get("index_location") == "start",
+                table_checksummed="crc32c" in table,
+                table_dtype=">u8" if table["bytes"].get("endian") == "big" else "<u8",
+            )
+            codecs = shard["codecs"]
+        else:
+            self.chunks = self._stored_chunks
+        self._hides_chunks = any(codec["name"] == _SHARDING for codec in codecs)
+        self._decoder = decoder(metadata, codecs, self.chunks, parsed)
+        fixed = {k: v for k, v in metadata.items() if k not in ("shape", "attributes")}
+        meaning = {key: self.attributes.get(key) for key in ("units", "calendar")}
+        self.identity = digest(fixed, packing.identity if packing else "None", meaning).hex()
+
+    def reopened(self) -> Stored:
+        if (metadata := read_metadata(self.location)) is None:
+            raise InputError(f"{self.location} has gone. Restore it.")
+        return ZarrArray(self.location, metadata, self._absent)
+
+    def copy_in(self, folder: Location, axis: int, batch_rows: int) -> Restaged:
+        (folder / ".zarray").write_json(metadata := staged_metadata(self, axis, batch_rows))
+        array = ZarrArray(folder, {**metadata, "attributes": {}}, "error")
+        return Restaged(self.read, min(self.chunks[axis], self.shape[axis]), array, folder, axis)
+
+    def published(self, rows: int | None) -> ZarrArray:
+        """As dpca's own scores: no chunk may be absent, and an append may be adding to `rows`."""
+        array = copy.copy(self)
+        array.shape, array._absent = (rows or self.shape[0], *self.shape[1:]), "lost"
+        array._fill_is_missing = False
+        return array
+
+    def along(self, *dims: str) -> ZarrArray:
+        named = copy.copy(self)
+        named.dims = dims
+        return named
+
+    def as_coordinate(self) -> ZarrArray:
+        """This array as labels, which keep their type and have no rows to drop."""
+        labels = copy.copy(self)
+        # A lone level of 0 is an everyday case of a chunk that Zarr leaves out.
+        is_strict = self._absent == "error" and math.prod(self.shape) > 1
+        labels._absent = "error" if is_strict else "fill"
+        return labels
+
+    @property
+    def _chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.dtype.itemsize
+
+    def decode_bytes(self, axis: int) -> int:
+        """The stored bytes, and the decoded ones unless they land in the slab itself."""
+        copies = 1 if self._decodes_in_place(axis) else 2
+        if not isinstance(self._decoder, DirectDecoder):
+            copies = 5
+        if self.location.is_remote:
+            copies += 2
+        return copies * self._chunk_bytes
+
+    def _decodes_in_place(self, axis: int) -> bool:
+        return (
+            axis == 0
+            and self.chunks[1:] == self.shape[1:]
+            and isinstance(self._decoder, DirectDecoder)
+            and self._decoder.dtype == self.dtype
+            and list(self._decoder.order) == sorted(self._decoder.order)
+        )
+
+    def rows_per_file(self, axis: int) -> int:
+        return int(self._stored_chunks[axis])
+
+    def stamps(self, axis: int) -> Array:
+        stamps = [0] * math.ceil(self.shape[axis] / self.rows_per_file(axis))
+        is_listed = False
+        for file in self.location.files():
+            is_listed |= file.name in ("zarr.json", ".zarray")
+            index = self._files.index_of(file.name)
+            if index and len(index) == len(self.shape) and index[axis] < len(stamps):
+                stamps[index[axis]] ^= int.from_bytes(digest(file.name, file.stamp)[:8])
+        if not is_listed:
+            raise InputError(
+                f"The files of {self.label} cannot be listed, so changes to it would go unseen. "
+                "Allow listing, or copy it to a disk or an object store."
+            )
+        return np.array(stamps, np.uint64)
+
+    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
+        return _Slab(self, axis, start, stop)
+
+    def read(self, axis: int, bounds: list[tuple[int, int]]) -> tuple[Array, Absence]:
+        """The box `bounds` with `axis` first, and what is absent from it."""
+        if self._hides_chunks and self._absent != "fill":
+            raise InputError(
+                f"{self.label} has shards inside other codecs, where a lost chunk cannot be seen. "
+                "If it is complete, pass --absent-chunks fill."
+            )
+        out = self._buffer(axis, [high - low for low, high in bounds])
+        grid = [
+            range(lo // n, -(-hi // n)) for (lo, hi), n in zip(bounds, self.chunks, strict=True)
+        ]
+        dropped, absent = np.zeros(out.shape[axis], bool), 0
+        for index, data in self._files.fetch(list(itertools.product(*grid))):
+            in_out, in_chunk = _overlap(index, self.chunks, bounds)
+            target = out[in_out]
+            if data is None:
+                self._check_absence(index)
+                target[...] = self._fill
+                absent += in_chunk[axis].start == 0
+                if self._absent == "drop" and not self._fill_is_missing:
+                    dropped[in_out[axis]] = True
+            elif target.shape == self.chunks and self._decodes_in_place(axis):
+                decoded = self._decode(index, data, target.reshape(-1).view(np.uint8))
+                if out.shape == self.chunks:
+                    out = decoded  # the only chunk, so plain bytes can stay in the read buffer
+                elif not np.may_share_memory(decoded, target):
+                    target[...] = decoded
+            else:
+                target[...] = self._decode(index, data, _chunk.take(self._chunk_bytes))[in_chunk]
+        rows = np.moveaxis(out, axis, 0)
+        if not dropped.any():
+            return rows, (absent, None)
+        rows = rows if rows.dtype.kind == "f" else rows.astype(wide_float(rows))
+        rows[dropped] = np.nan
+        return rows, (absent, dropped)
+
+    def _buffer(self, axis: int, shape: list[int]) -> Array:
+        """Room for a slab, with its rows contiguous whichever axis they lie along."""
+        if self.dtype.kind not in "biuf":
+            return np.empty(shape, self.dtype)
+        rows_first = [shape[axis], *shape[:axis], *shape[axis + 1 :]]
+        room = _slab.take(math.prod(shape) * self.dtype.itemsize)
+        return np.moveaxis(room.view(self.dtype).reshape(rows_first), 0, axis)
+
+    def _check_absence(self, index: Index) -> None:
+        if self._absent == "lost":
+            raise InputError(
+                f"{self._files.describe(index)} is absent or empty. If its version was deleted, "
+                "open the DEST again; else restore it, or run the job again."
+            )
+        if self._absent == "error" and not self._fill_is_missing:
+            raise InputError(
+                f"{self._files.describe(index)} is absent or empty. Zarr leaves out a chunk that "
+                f"holds only the fill value ({self._fill}): if that is the case here, pass "
+                "--absent-chunks fill. If it was lost, restore it, or leave its rows out with "
+                "--absent-chunks drop."
+            )
+
+    def _decode(self, index: Index, data: Bytes, buffer: Array) -> Array:
+        try:
+            return self._decoder.decode(data, buffer)
+        except MemoryError:
+            raise
+        except Exception as error:  # each codec has its own
+            raise InputError(
+                f"{self._files.describe(index)} is damaged: {str(error).rstrip('.')}. "
+                "Restore it or write it again."
+            ) from None
+
+
+@dataclass
+class _Slab:
+    array: ZarrArray
+    axis: int
+    start: int
+    stop: int
+    absence: Absence = (0, None)
+
+    def __call__(self) -> Array:
+        bounds = [(0, size) for size in self.array.shape]
+        bounds[self.axis] = (self.start, self.stop)
+        values, self.absence = self.array.read(self.axis, bounds)
+        return values
+
+
+def _overlap(
+    index: Index, chunks: Index, bounds: list[tuple[int, int]]
+) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """What chunk `index` and the box `bounds` share, as slices of the box and of the chunk."""
+    in_box, in_chunk = [], []
+    for number, size, (low, high) in zip(index, chunks, bounds, strict=True):
+        corner = number * size
+        first, last = max(corner, low), min(corner + size, high)
+        in_box.append(slice(first - low, last - low))
+        in_chunk.append(slice(first - corner, last - corner))
+    return tuple(in_box), tuple(in_chunk)
+
+
+def dimensions(metadata: Mapping[str, Any]) -> tuple[str, ...] | None:
+    dims = metadata.get("dimension_names") or metadata["attributes"].get("_ARRAY_DIMENSIONS")
+    return tuple(dims) if dims and all(dims) and len(dims) == len(metadata["shape"]) else None
+
+
+def fill_is_missing(fill: Any, packing: Packing | None) -> bool:
+    """If so, an absent chunk is just missing values."""
+    value = fill if packing is None else packing.decode(np.array([fill], packing.stored))[0]
+    return bool(value != value)
+
+
+def cf_attributes(metadata: Mapping[str, Any], parsed: Any) -> dict[str, Any]:
+    """The attributes, with `_FillValue` where and as the CF conventions have it."""
+    attributes = dict(metadata["attributes"])
+    by_xarray = attributes.pop("_ARRAY_DIMENSIONS", None) is not None
+    if parsed.dtype.kind not in "iuf":
+        attributes.pop("_FillValue", None)
+    elif isinstance(attributes.get("_FillValue"), str):
+        mark = attributes["_FillValue"]
+        is_base64 = len(mark) == 12 and mark.endswith("=")
+        attributes["_FillValue"] = (
+            struct.unpack("<d", base64.b64decode(mark))[0] if is_base64 else float(mark)
+        )
+    elif by_xarray and metadata["zarr_format"] == 2 and parsed.fill_value is not None:
+        # Zero is also Zarr's default, so it marks missing values only in packed data.
+        means_missing = parsed.fill_value != 0 or "scale_factor" in attributes
+        attributes |= {"_FillValue": parsed.fill_value.item()} if means_missing else {}
+    return attributes

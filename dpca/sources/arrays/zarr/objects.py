@@ -1,0 +1,32 @@
+"""An array in a store that has no path, such as one in memory. Zarr itself reads its chunks."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import dask.array as da
+
+from dpca.errors import InputError
+from dpca.sources.arrays.cf import Packing
+from dpca.sources.arrays.memory import DaskArray
+from dpca.sources.arrays.zarr.array import cf_attributes, dimensions, fill_is_missing
+
+
+class ZarrObject(DaskArray):
+    def __init__(self, node: Any, label: str) -> None:
+        super().__init__(da.from_array(node, node.chunks, name=False), label)
+        metadata = node.metadata.to_dict()
+        self._node = node
+        self.dims, self.attributes = dimensions(metadata), cf_attributes(metadata, node)
+
+    def complete(self, absent_chunks: str) -> Self:
+        """This array, unless Zarr would read chunks that it lacks as values."""
+        node = self._node
+        if absent_chunks == "fill" or node.size == 1 or node.nchunks_initialized >= node.nchunks:
+            return self
+        if not fill_is_missing(node.fill_value or 0, Packing.of(self.attributes, self.dtype)):
+            raise InputError(
+                f"Only {node.nchunks_initialized:,} of the {node.nchunks:,} chunks of {self.label} "
+                'are stored. If the others hold only the fill value, pass absent_chunks="fill".'
+            )
+        return self

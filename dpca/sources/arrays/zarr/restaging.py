@@ -1,0 +1,78 @@
+"""An uncompressed copy of an array whose chunks are taller than a block can be."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from dpca.fs import Location
+from dpca.sources.arrays.stored import Stored
+
+
+def staged_metadata(array: Stored, axis: int, batch_rows: int) -> dict[str, Any]:
+    """Its chunks are a block tall, and as wide as lets one task hold a stored chunk's height."""
+    chunks = list(array.chunks)
+    chunks[axis] = min(chunks[axis], array.shape[axis]) + batch_rows
+    room = batch_rows * math.prod(array.shape) // array.shape[axis]
+    for other in reversed(range(len(chunks))):
+        if other != axis:
+            times = max(1, room // math.prod(chunks))
+            chunks[other] = min(chunks[other] * times, array.shape[other])
+    chunks[axis] = batch_rows
+    plain = {"order": "C", "compressor": None, "filters": None, "fill_value": None}
+    return {
+        "zarr_format": 2,
+        "shape": array.shape,
+        "chunks": chunks,
+        "dtype": array.dtype.str,
+        **plain,
+    }
+
+
+@dataclass(frozen=True)
+class Restaged:
+    read: Callable[[int, list[tuple[int, int]]], tuple[Any, Any]]
+    """A box of the original, as `ZarrArray.read`."""
+    tall: int
+    """The rows in one of its chunks."""
+    array: Stored
+    folder: Location
+    axis: int
+    done: frozenset[int] = frozenset()
+
+    def _bands(self, spans: Iterable[tuple[int, int]]) -> set[int]:
+        rows = self.array.chunks[self.axis]
+        return {band for start, stop in spans for band in range(start // rows, -(-stop // rows))}
+
+    def covers(self, start: int, stop: int) -> bool:
+        return self._bands([(start, stop)]) <= self.done
+
+    def extended(self, spans: Iterable[tuple[int, int]]) -> tuple[Self, list[Callable[[], None]]]:
+        wanted, chunks = sorted(self._bands(spans) - self.done), self.array.chunks
+        grid = [range(-(-n // size)) for n, size in zip(self.array.shape, chunks, strict=True)]
+        grid[self.axis] = range(1)
+        together = itertools.groupby(wanted, lambda band: band * chunks[self.axis] // self.tall)
+        tasks: list[Callable[[], None]] = [
+            partial(self._copy, bands, at)
+            for bands in (list(bands) for _, bands in together)
+            for at in itertools.product(*grid)
+        ]
+        return replace(self, done=self.done.union(wanted)), tasks
+
+    def _copy(self, bands: list[int], at: tuple[int, ...]) -> None:
+        copy, axis, rows = self.array, self.axis, self.array.chunks[self.axis]
+        sides = zip(at, copy.chunks, copy.shape, strict=True)
+        bounds = [(i * n, min((i + 1) * n, size)) for i, n, size in sides]
+        bounds[axis] = (bands[0] * rows, min((bands[-1] + 1) * rows, copy.shape[axis]))
+        values, chunk = self.read(axis, bounds)[0], np.zeros(copy.chunks, copy.dtype)
+        for band in bands:
+            part = values[(band - bands[0]) * rows :][:rows]
+            np.moveaxis(chunk, axis, 0)[tuple(map(slice, part.shape))] = part
+            name = ".".join(str(band if a == axis else i) for a, i in enumerate(at))
+            (self.folder / name).write(chunk.reshape(-1).view(np.uint8).data)

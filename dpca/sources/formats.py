@@ -1,0 +1,79 @@
+"""The table of formats, and the one way in."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+from dpca.errors import listed
+from dpca.fs import Location, locate
+from dpca.settings import ReadSettings
+from dpca.sources.features import Expected
+from dpca.sources.files import Format, Listing
+from dpca.sources.source import Source
+
+_PACKED = r"(\.(gz|bz2|xz|zst|zip))?"
+
+FORMATS = [
+    Format("Zarr", "arrays.zarr:open_store"),
+    Format("Parquet", "tables.parquet:open_parquet", r"parquet|parq|pq", magic=b"PAR1"),
+    Format("CSV", "tables.csv:open_csv", f"(csv|tsv|tab|psv){_PACKED}", f"(txt|dat|data){_PACKED}"),
+    Format(".npy", "arrays.npy:open_npy", "npy", is_table=False),
+]
+
+
+def _has(*attributes: str) -> Callable[[Any], bool]:
+    return lambda data: any(hasattr(type(data), name) for name in attributes)
+
+
+def is_table(data: Any) -> bool:
+    """Whether an object has columns: pandas, Dask, polars, or anything that speaks Arrow."""
+    marks = ("iloc", "to_frame", "collect_schema", "scanner", "projected_schema")
+    return _has(*marks, "__arrow_c_stream__")(data) and not _is_xarray(data)
+
+
+def _is_xarray(data: Any) -> bool:
+    return _has("coords")(data) and _has("dims")(data)
+
+
+_OBJECTS: list[tuple[Callable[[Any], bool], str]] = [
+    (_is_xarray, "arrays.memory:open_xarray"),
+    (_has("store_path"), "arrays.zarr:open_object"),
+    (is_table, "tables.frames:open_frame"),
+    (lambda _: True, "arrays.memory:open_array"),
+]
+
+
+def open_source(data: Any, settings: ReadSettings, expected: Expected | None = None) -> Source:
+    """Open a path, a URL or an object. For a given model, its features are put in that order."""
+    source: Source
+    if isinstance(data, str | os.PathLike | Location):
+        source = _open_stored(locate(data, settings.storage_options), settings, expected)
+    else:
+        opener = next(opener for is_it, opener in _OBJECTS if is_it(data))
+        source = _imported(opener)(data, settings, expected)
+    is_for_model = expected is not None and expected.carried is None
+    return source.conformed(expected.features) if expected and is_for_model else source
+
+
+def _open_stored(location: Location, settings: ReadSettings, expected: Expected | None) -> Source:
+    entry = location.entry()
+    if not (entry and not entry.is_folder and any(f.names(location.name) for f in FORMATS)):
+        for store in (format for format in FORMATS if not format.suffixes):
+            source: Source | None = _imported(store.opener)(location, settings, expected)
+            if source is not None:
+                return source
+    listing = Listing.of(location, FORMATS, tables_first=bool(expected and expected.features.names))
+    files: Source = _imported(listing.format.opener)(listing, settings, expected)
+    if listing.passed_over:
+        return files.noting(
+            f"Passed over, as not {listing.format.name}: {listed(listing.passed_over)}"
+        )
+    return files
+
+
+def _imported(opener: str) -> Any:
+    """Only now, since a format's libraries take longer to load than a small job takes to run."""
+    return resolve_name(f"dpca.sources.{opener}")

@@ -1,0 +1,143 @@
+"""The one type and shape of each column, across the parts of a table."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import pyarrow as pa
+
+from dpca.errors import InputError, listed, suggestion
+from dpca.sources.tables.arrow import can_be_feature, is_numeric, is_text, item_type, stored_index
+from dpca.sources.tables.table import Part
+from dpca.sources.tables.vectors import Shape, usual_shape, without_blanks
+
+_SEARCHED_PARTS, _SEARCHED_ROWS = 4, 2**16
+"""How far to look for the first value of a column that may have none."""
+
+
+class Kinds:
+    """The types that each column has across the parts, each with a part that has it."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+        self._samples = list({id(part.schema): part for part in reversed(parts)}.values())[::-1]
+        self._kinds: dict[str, dict[pa.DataType, Part]] = {}
+        for part in self._samples:
+            if repeated := sorted(
+                {n for n in part.schema.names if part.schema.get_field_index(n) < 0}
+            ):
+                raise InputError(f"{part.label} repeats column {listed(repeated)}. Rename it.")
+            for column in part.schema:
+                self._kinds.setdefault(column.name, {}).setdefault(column.type, part)
+        self._keys = {key: _key_type([part.keys[key] for part in parts]) for key in parts[0].keys}
+        self.keys: Collection[str] = {*stored_index(parts[0].schema), *parts[0].index, *self._keys}
+        # A numeric type if any part has it, so that none hides as text.
+        self.types = {
+            name: max(kinds, key=lambda kind: (is_numeric(kind), not pa.types.is_null(kind)))
+            for name, kinds in self._kinds.items()
+        } | {key: pa.string() for key in self._keys if key not in self._kinds}
+
+    def head(self, name: str) -> pa.Array:
+        parts = self._having(name)
+        spread = parts[:: max(len(parts) // (_SEARCHED_PARTS - 1), 1)] + parts[-1:]
+        found = _values(name, spread if len(parts) > 1 else parts, _SEARCHED_ROWS)
+        return next(found, pa.nulls(0, pa.string()))
+
+    def _having(self, name: str) -> list[Part]:
+        schemas = {
+            id(part.schema)
+            for part in self._samples
+            if name in part.schema.names and part.schema.field(name).type != pa.null()
+        }
+        return [part for part in self._parts if id(part.schema) in schemas]
+
+    def of_feature(self, name: str) -> dict[pa.DataType, Part]:
+        kinds = self._kinds[name]
+        for part in self._samples:
+            if part.schema.get_field_index(name) < 0:
+                raise InputError(
+                    f"{part.label} lacks column {name!r}, which {next(iter(kinds.values())).label} "
+                    f"has.{suggestion(name, set(part.schema.names) - {name})} Give every part the "
+                    "same features, or name this column in --exclude."
+                )
+        return kinds
+
+    def shape(self, name: str) -> Shape:
+        """Of a feature's cells: () for a number, else the usual one among its first vectors."""
+        kinds = self._kinds[name]
+        typed = [kind for kind in kinds if item_type(kind) != pa.null()]
+        are_vectors = {is_text(kind) or item_type(kind) != kind for kind in typed}
+        if len(are_vectors) > 1 or not all(is_text(k) or can_be_feature(k) for k in typed):
+            raise _mixed_types(name, kinds)
+        if not any(are_vectors):
+            return ()
+        if shape := next(filter(None, map(usual_shape, _values(name, self._having(name)))), None):
+            return shape
+        raise InputError(f"Column {name!r} holds no values in any row. Name it in --exclude.")
+
+    def widest(self, name: str) -> pa.Field:
+        if name in self._keys:
+            return pa.field(name, self._keys[name])
+        kinds = self._kinds[name]
+        try:
+            schemas = [
+                pa.schema([(name, _ordinary(kind, alone=len(kinds) == 1))]) for kind in kinds
+            ]
+            return pa.unify_schemas(schemas, promote_options="permissive").field(0)
+        except pa.ArrowException:
+            raise _mixed_types(name, kinds) from None
+
+
+def _values(name: str, parts: Sequence[Part], most: int = 2**63) -> Iterator[pa.Array]:
+    """Those among the first `most` rows of each part, a few at a time."""
+    for part in parts:
+        for batch in part.probe(name, min(part.edges[-1], most)):
+            if len(values := without_blanks(batch.column(name)).drop_null()):
+                yield values
+
+
+def _ordinary(kind: pa.DataType, *, alone: bool) -> pa.DataType:
+    """The same values in a type that Arrow can pick rows from, and widen to another part's."""
+    if pa.types.is_dictionary(kind) and not alone:
+        return kind.value_type
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+
+
+def _mixed_types(name: str, kinds: Mapping[pa.DataType, Part]) -> InputError:
+    found = listed([f"{kind} in {part.label}" for kind, part in kinds.items()])
+    return InputError(f"Column {name!r} holds {found}. Write every part with one type.")
+
+
+def _key_type(values: Sequence[str | None]) -> pa.DataType:
+    whole = all(
+        v and v.isascii() and v.isdecimal() and len(v) < 19 and str(int(v)) == v for v in values
+    )
+    return pa.int64() if whole else pa.string()
+
+
+def carried_schema(names: Sequence[str], kinds: Kinds, first: Part) -> pa.Schema | None:
+    if not names:
+        return None
+    schema = pa.schema([kinds.widest(name) for name in names])
+    same = set(names) & set(first.schema.names) - set(first.keys)
+    return with_pandas_metadata(
+        schema,
+        first.schema,
+        {n for n in same if first.schema.field(n).type == schema.field(n).type},
+    )
+
+
+def with_pandas_metadata(schema: pa.Schema, origin: pa.Schema, names: Collection[str]) -> pa.Schema:
+    """With what pandas needs to restore the index and the nullable types among `names`."""
+    if (described := origin.pandas_metadata) is None:
+        return schema
+    described = {
+        **described,
+        "index_columns": [name for name in stored_index(origin) if name in names],
+        "columns": [column for column in described["columns"] if column["field_name"] in names],
+        "column_indexes": [],
+    }
+    return schema.with_metadata({"pandas": json.dumps(described)})

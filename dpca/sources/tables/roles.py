@@ -1,0 +1,257 @@
+"""Which columns of a table are features, and which are carried beside the scores."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from dpca.errors import InputError, listed
+from dpca.settings import ReadSettings
+from dpca.sources.features import Expected, column_of
+from dpca.sources.names import find_names, is_identifier, is_label
+from dpca.sources.source import AS_ID
+from dpca.sources.tables.arrow import (
+    as_text,
+    can_be_feature,
+    holds_numbers,
+    is_bytes,
+    is_numeric,
+    is_text,
+    item_type,
+    to_numpy,
+)
+from dpca.sources.tables.vectors import text_shapes, without_blanks
+
+_FEWEST_COUNTED = 20
+_LONGEST_TUPLE = 3
+_LETTER = r"[^][(){}\d\s.,:+*\"-]"
+_QUANTITY = re.compile(
+    r"[-+(<>~=\" ]*(?P<before>[A-Z]{0,2}[^\w\s#.,+-]|[A-Z]{3}(?= ))?[-+ ]*"
+    r"[.,]?\d(?:[\d.,' ]*\d)?(?:[deDE][-+]?\d+)?"
+    rf"(?P<after>{_LETTER}{{1,4}}|\s{_LETTER}{{1,8}})?[)\"]?"
+)
+
+
+class Columns(Protocol):
+    """What there is to go by."""
+
+    types: dict[str, pa.DataType]
+    keys: Collection[str]
+    """The index and the partition keys: they identify rows, whatever their names."""
+
+    def head(self, name: str) -> pa.Array:
+        """Some of a column's first values, without nulls."""
+
+
+@dataclass(frozen=True)
+class Roles:
+    features: list[str]
+    carried: list[str]
+    set_aside: dict[str, str]
+    """Columns of numbers that dpca itself judged not to be features, each with the reason."""
+
+    @classmethod
+    def assign(
+        cls, columns: Columns, settings: ReadSettings, expected: Expected | None, label: str
+    ) -> Roles:
+        for name in ("features_in_rows", "sample_dim", "variable"):
+            if getattr(settings, name):
+                raise InputError(
+                    f"{label} is a table, and --{name.replace('_', '-')} is for arrays. "
+                    "Choose its features with --columns."
+                )
+        names = list(columns.types)
+        kept = find_names(settings.keep or (), names, "--keep", label)
+        excluded = set(find_names(settings.exclude or (), names, "--exclude", label))
+        defaults = _Defaults(columns, {*kept, *excluded, *columns.keys})
+        set_aside: dict[str, str] = {}
+        if settings.columns:
+            chosen = find_names(settings.columns, names, "--columns", label)
+        elif expected and expected.features.names and expected.carried is None:
+            chosen = _holding(expected.features.names, names)
+        else:
+            chosen = defaults.given(expected) if expected else defaults.checked(label)
+            set_aside = {n: why for n, why in defaults.reasons.items() if n not in set(chosen)}
+        features = [name for name in chosen if name not in excluded]
+        _check(features, columns, expected, label)
+
+        rest = set(names) - set(features)
+        if settings.keep is not None:
+            rest = {n for n in rest if n in excluded or n in columns.keys or defaults.is_id(n)}
+        return cls(features, [n for n in names if n in rest or n in kept], set_aside)
+
+
+@dataclass(frozen=True)
+class _Defaults:
+    """The features of a table whose user has not named them."""
+
+    columns: Columns
+    taken: Collection[str]
+    """Columns that have a role already."""
+
+    def is_id(self, name: str) -> bool:
+        kinds = self.columns.types
+        is_first = name == next(iter(kinds)) and _is_scalar(kinds[name])
+        return is_identifier(name) or (is_first and _counts_rows(self.columns.head(name)))
+
+    @cached_property
+    def _heads(self) -> dict[str, pa.Array]:
+        """Of the text and binary columns that may hold features."""
+        return {
+            name: self.columns.head(name)
+            for name, kind in self.columns.types.items()
+            if (is_text(kind) or is_bytes(kind))
+            and not (name in self.taken or is_identifier(name) or is_label(name))
+        }
+
+    @cached_property
+    def _cells(self) -> dict[str, list[str]]:
+        return {n: _text_cells(head) for n, head in self._heads.items() if is_text(head.type)}
+
+    @cached_property
+    def _numeric(self) -> list[str]:
+        kinds = {n: kind for n, kind in self.columns.types.items() if n not in self.taken}
+        scalars = [n for n in kinds if _is_scalar(kinds[n]) and not (self.is_id(n) or is_label(n))]
+        in_text = [n for n in self._cells if _mostly_vectors(self._heads[n])]
+        if len(scalars) > 1:
+            in_text = [name for name in in_text if not self._is_tuple(name)]
+        return [name for name in kinds if is_numeric(kinds[name]) or name in in_text]
+
+    def _is_tuple(self, name: str) -> bool:
+        """A place or a list of tags in brackets does not oust a table's real columns."""
+        shapes = text_shapes(self._heads[name])
+        are_tags = len(shapes) > 1 and not any("." in cell for cell in self._cells[name])
+        return are_tags or max(map(math.prod, shapes)) <= _LONGEST_TUPLE
+
+    @cached_property
+    def features(self) -> list[str]:
+        measures = [name for name in self._numeric if not (self.is_id(name) or is_label(name))]
+        return [name for name in measures if not _is_scalar(self.columns.types[name])] or measures
+
+    @cached_property
+    def reasons(self) -> dict[str, str]:
+        """For each column that looks numeric, why it would not be a feature."""
+        reasons, numeric, features = {}, set(self._numeric), set(self.features)
+        for name, kind in self.columns.types.items():
+            if name in features:
+                reasons[name] = "not among the features of the DEST's model"
+            elif name in numeric and is_identifier(name):
+                reasons[name] = "named as an id" if name[:3].lower() in ("id_", "id ") else AS_ID
+            elif name in numeric and self.is_id(name):
+                reasons[name] = "counts the rows"
+            elif name in numeric:
+                reasons[name] = "named as a label or date" if is_label(name) else "beside a vector"
+            elif name in self._heads and _looks_numeric(self._heads[name]):
+                reasons[name] = f"stored as {'text' if is_text(kind) else 'bytes'}"
+            elif name not in self.taken and item_type(kind) == pa.bool_():
+                reasons[name] = "true or false"
+            elif name not in self.taken and holds_numbers(kind):
+                reasons[name] = "stored in a struct, a map or a category"
+        return reasons
+
+    def checked(self, label: str) -> list[str]:
+        """The features, unless a column that was meant to be one has units in its cells."""
+        if all(_is_scalar(self.columns.types[name]) for name in self.features):
+            for name, cells in self._cells.items():
+                if (unit := _common_unit(cells)) is not None:
+                    example = next(cell for cell in cells if unit in cell)
+                    raise InputError(
+                        f"Column {name!r} of {label} holds numbers with the unit sign {unit!r}, "
+                        f"such as {example[:40]!r}. Remove the sign to make it a feature, or name "
+                        "the column in --exclude."
+                    )
+        return self.features
+
+    def given(self, expected: Expected) -> list[str]:
+        """The features, as far as a model that exists tells them."""
+        if expected.features.names is None:
+            return self.features
+        # Columns that the DEST has not met are offered too, and refused as a change.
+        fitted = _holding(expected.features.names, list(self.columns.types))
+        chosen = {*fitted, *(set(self.features) - set(expected.carried or ()))}
+        spoken_for = set(self.taken) - set(self.columns.keys)
+        return [name for name in self.columns.types if name in chosen and name not in spoken_for]
+
+
+def _check(features: list[str], columns: Columns, expected: Expected | None, label: str) -> None:
+    kinds = columns.types
+    if not features:
+        names = expected and expected.features.names
+        wanted = f"none of the model's features ({listed(names)})" if names else None
+        raise InputError(
+            f"{label} has {wanted or 'no numeric features'}. Its columns are: "
+            f"{listed([f'{name} ({kind})' for name, kind in kinds.items()], 20)}. "
+            "Name the features with --columns."
+        )
+    for name in (name for name in features if not can_be_feature(kinds[name])):
+        head = columns.head(name) if is_text(kinds[name]) else pa.nulls(0, pa.string())
+        if not _mostly_vectors(head):
+            cells = _text_cells(head)
+            found = f"text, such as {cells[0][:40]!r}" if cells else f"{kinds[name]} values"
+            raise InputError(
+                f"Column {name!r} of {label} holds {found}, not numbers. Convert it, or leave it "
+                "out of the features."
+            )
+
+
+def _counts_rows(head: pa.Array) -> bool:
+    with suppress(pa.ArrowInvalid):
+        steps = np.diff(to_numpy(head.cast(pa.float64(), safe=False)))
+        return len(head) >= _FEWEST_COUNTED and bool(np.all(steps == 1))
+    return False
+
+
+def _is_scalar(kind: pa.DataType) -> bool:
+    return is_numeric(kind) and item_type(kind) == kind
+
+
+def _text_cells(head: pa.Array) -> list[str]:
+    cells: list[str] = without_blanks(as_text(head)).drop_null().to_pylist()
+    return cells
+
+
+def _mostly_vectors(head: pa.Array) -> bool:
+    cells = without_blanks(head).drop_null()[:16]
+    return 2 * text_shapes(cells).total() > len(cells)
+
+
+def _looks_numeric(head: pa.Array) -> bool:
+    if is_bytes(head.type):  # as an embedding's floats are packed
+        sizes = set(map(len, head.to_pylist()))
+        return len(sizes) == 1 and min(sizes) >= 64 and min(sizes) % 4 == 0
+    cells = _text_cells(head)
+    return _mostly_vectors(head) or 10 * len(_units(cells)) >= max(len(cells), 1)
+
+
+def _units(cells: list[str]) -> list[str]:
+    """For each cell that is a number, the sign before or after it, if any."""
+    matches = (_QUANTITY.fullmatch(cell) for cell in cells if len(cell) < 40)
+    return [(match["before"] or match["after"] or "").strip() for match in matches if match]
+
+
+def _common_unit(cells: list[str]) -> str | None:
+    """Letters must follow nearly all of many numbers, or they are labels such as 3rd or 5G."""
+    for unit, count in Counter(filter(None, _units(cells))).most_common(1):
+        is_symbol = unit[-1] in "%‰°" or unicodedata.category(unit[-1]) == "Sc"
+        is_varied = len(set(cells)) > min(len(cells) / 2, 12)
+        if count >= (0.25 if is_symbol else 0.8) * len(cells) and (is_symbol or is_varied):
+            return unit
+    return None
+
+
+def _holding(features: tuple[str, ...], names: list[str]) -> list[str]:
+    """The columns that hold `features`, as far as there are any."""
+    known = {name.casefold(): name for name in names} | {name: name for name in names}
+    columns = (name if name in known else column_of(name) for name in features)
+    found = (known.get(name, known.get(name.casefold())) for name in columns)
+    return [name for name in dict.fromkeys(found) if name is not None]

@@ -1,0 +1,196 @@
+"""What all tables share: parts matched by column name, and rows streamed through them."""
+
+from __future__ import annotations
+
+import itertools
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from dpca.errors import InputError
+from dpca.fs import Location
+from dpca.linalg import is_single
+from dpca.sources.features import Features, item_names
+from dpca.sources.layout import Layout
+from dpca.sources.names import is_identifier
+from dpca.sources.source import Batch, Reader, Runner, Snapshot, Source, digest
+from dpca.sources.tables.arrow import is_text, numpy_type
+from dpca.sources.tables.kinds import Kinds, carried_schema
+from dpca.sources.tables.matrix import to_matrix
+from dpca.sources.tables.roles import Columns, Roles
+from dpca.sources.tables.table import Part, Table
+from dpca.sources.tables.vectors import Shape
+
+
+@dataclass(frozen=True)
+class TableReader(Reader):
+    parts: Sequence[tuple[int, Part]]
+    """Each with the row of the source at which it begins."""
+    start: int
+    stop: int
+    batch_rows: int
+    shapes: Mapping[str, Shape]
+    dtype: np.dtype[Any]
+    take: list[int] | None
+    carried: pa.Schema | None
+
+    def batches(self, *, carry: bool) -> Iterator[Batch]:
+        carried = self.carried if carry else None
+        wanted = dict.fromkeys([*self.shapes, *([] if carried is None else carried.names)])
+        for first, part in self.parts:
+            row, stored = max(self.start, first), set(part.schema.names)
+            stop = min(self.stop - first, part.edges[-1])
+            columns = [name for name in wanted if name in stored]
+            for batch in part.read(columns, row - first, stop, self.batch_rows):
+                values = to_matrix(batch, self.shapes, self.dtype, partial(self._place_after, row))
+                if self.take is not None:
+                    values = values.take(self.take, axis=1)
+                beside = None if carried is None else _carry(batch, part, carried)
+                yield Batch(row, values, beside, part.partition)
+                row += len(batch)
+
+    def _place_after(self, start: int, offset: int) -> str:
+        return self.place(start + offset)
+
+    def place(self, row: int) -> str:
+        first, part = self.parts[bisect_right(self.parts, row, key=lambda pair: pair[0]) - 1]
+        return part.place(row - first)
+
+
+def _carry(batch: pa.RecordBatch, part: Part, schema: pa.Schema) -> pa.Table:
+    columns = []
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        if name in part.keys:
+            column = pa.repeat(pa.scalar(part.keys[name], pa.string()), len(batch))
+            if name in batch.schema.names and len(batch.column(name).unique()) > 1:
+                raise InputError(
+                    f"Column {name!r} of {part.label} varies, although its folder gives it one "
+                    "value. Rename the column or the folders."
+                )
+        elif name in batch.schema.names:
+            column = batch.column(name)
+        else:
+            column = pa.nulls(len(batch), kind)
+        try:
+            columns.append(column if column.type == kind else column.cast(kind))
+        except pa.ArrowException as error:
+            raise InputError(
+                f"Column {name!r} of {part.label} cannot be widened to the {kind} of the other "
+                f"parts: {error}. Write every part with one type."
+            ) from None
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSource(Source):
+    table: Table
+    parts: Sequence[Part]
+    """Those that have rows, in the order of the rows."""
+    starts: Sequence[int]
+    shapes: Mapping[str, Shape]
+
+    def _covering(self, start: int, stop: int) -> list[tuple[int, Part]]:
+        span = range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop))
+        return [(self.starts[index], self.parts[index]) for index in span]
+
+    def part_at(self, row: int) -> str:
+        return self.parts[bisect_right(self.starts, row) - 1].name
+
+    def reader(self, start: int, stop: int, batch_rows: int) -> TableReader:
+        parts = self._covering(start, stop)
+        return TableReader(
+            parts, start, stop, batch_rows, self.shapes, self.dtype, self.take, self.carried
+        )
+
+    def stamp(self, start: int, stop: int) -> bytes:
+        parts = self._covering(start, stop)
+        return digest(start - parts[0][0], stop - start, [(p.name, p.stamp) for _, p in parts])
+
+    def snapshot(self, batch_rows: int, run: Runner) -> Snapshot:
+        stamps = self.table.stamps
+        return [(part.name, stamps[part.name]) for part in self.parts if stamps]
+
+    def is_unchanged(self, snapshot: Snapshot, batch_rows: int, run: Runner) -> bool:
+        now = self.table.stamps_now()
+        return all(now.get(name) == stamp for name, stamp in snapshot)
+
+    def unseen(self, snapshot: Snapshot, is_unchanged: bool) -> list[int]:
+        seen, edges = set(map(tuple, snapshot)), set[int]()
+        for start, part in zip(self.starts, self.parts, strict=True):
+            if (part.name, self.table.stamps[part.name]) not in seen:
+                edges ^= {start, start + part.edges[-1]}  # neighbours join into one run
+        return sorted(edges)
+
+    def continuing(self, snapshot: Snapshot) -> Self | None:
+        known = {name: place for place, (name, _) in enumerate(snapshot)}
+        parts = sorted(self.parts, key=lambda part: known.get(part.name, len(known)))
+        in_place = all(a is b for a, b in zip(parts, self.parts, strict=True))
+        # Without ids, a row's position is all that joins its scores back to it.
+        if not (in_place or any(map(is_identifier, self.carried_names))):
+            return None
+        layout = replace(self.layout, groups=_groups(parts))
+        return replace(self, parts=parts, starts=_starts(parts), layout=layout)
+
+    def _stamp_of_all(self) -> bytes:
+        return digest(sorted((part.name, part.stamp) for part in self.parts))
+
+    @property
+    def probe_file(self) -> Location | None:
+        return self.parts[0].probe_file
+
+
+def _starts(parts: Sequence[Part]) -> list[int]:
+    return list(itertools.accumulate((part.edges[-1] for part in parts[:-1]), initial=0))
+
+
+def _groups(parts: Sequence[Part]) -> list[list[int]]:
+    pairs = zip(_starts(parts), parts, strict=True)
+    return [[start + edge for edge in part.edges] for start, part in pairs]
+
+
+def table_source(
+    table: Table, assign: Callable[[Columns], Roles], kind: type[TableSource] = TableSource
+) -> TableSource:
+    """`table` as a source, with the roles that `assign` gives its columns."""
+    label, parts = table.label, [part for part in table.parts if part.edges[-1]]
+    if not parts:
+        raise InputError(f"{label} has no rows. Check the job that writes it.")
+    kinds = Kinds(parts)
+    roles = assign(kinds)
+    types = {each for name in roles.features for each in kinds.of_feature(name)}
+    shapes = {name: kinds.shape(name) for name in roles.features}
+    dtype = np.result_type(*map(numpy_type, types))
+    names = [feature for column in shapes.items() for feature in item_names(*column)]
+    shape = shapes[roles.features[0]] if len(shapes) == 1 else ()
+    carried = carried_schema(roles.carried, kinds, parts[0])
+    longest = max(parts, key=lambda part: part.edges[-1])
+    # A value is decoded by Arrow, with its levels, and may then be copied into the matrix.
+    value_bytes = 3 * max(dtype.itemsize, 4) + 100 * any(map(is_text, types))
+    return kind(
+        label=label,
+        features=Features(shape or (len(names),), tuple(names)),
+        dtype=dtype,
+        layout=Layout(
+            sum(part.edges[-1] for part in parts),
+            len(names),
+            row_bytes=len(names) * value_bytes + 2 * longest.row_bytes(roles.carried),
+            decode_bytes=longest.decode_bytes([*roles.features, *roles.carried]),
+            groups=_groups(parts),
+            remote=table.location is not None and table.location.is_remote,
+            is_single=is_single(dtype),
+        ),
+        location=table.location,
+        identity=[names, dtype.str, None if carried is None else list(map(str, carried))],
+        carried=carried,
+        partition_keys=tuple(parts[0].keys),
+        table=table,
+        parts=parts,
+        starts=_starts(parts),
+        shapes=shapes,
+        set_aside=roles.set_aside,
+    )

@@ -1,0 +1,70 @@
+"""A table as it is at one moment: its parts, each with an identity and its live rows."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from dpca.fs import Location
+from dpca.sources.files import Listing
+
+PROBE_ROWS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part(ABC):
+    """One file of a table. `edges` count, and `read` gives, only the rows that are live."""
+
+    label: str
+    schema: pa.Schema
+    edges: Sequence[int]
+    """Of its row groups, from 0 to its number of rows."""
+    name: str = ""
+    stamp: str = ""
+    """Changes whenever its live rows do."""
+    partition: str = ""
+    keys: Mapping[str, str | None] = field(default_factory=dict)
+    index: Sequence[str] = ()
+    """Columns that identify its rows, beside `keys` and a pandas index."""
+
+    @abstractmethod
+    def read(
+        self, columns: Sequence[str], start: int, stop: int, batch_rows: int
+    ) -> Iterator[pa.RecordBatch]: ...
+
+    def probe(self, column: str, rows: int) -> Iterator[pa.RecordBatch]:
+        """The first `rows` rows, for a caller that will likely want only a few."""
+        return self.read([column], 0, rows, PROBE_ROWS)
+
+    @property
+    def probe_file(self) -> Location | None:
+        return None
+
+    def row_bytes(self, columns: Sequence[str]) -> int:
+        """Roughly what `columns` take per row once decoded."""
+        return 0
+
+    def decode_bytes(self, columns: Sequence[str]) -> int:
+        return 0
+
+    def place(self, row: int) -> str:
+        return f"row {row} of {self.label}"
+
+
+@dataclass(frozen=True)
+class Table:
+    label: str
+    parts: Sequence[Part]
+    location: Location | None = None
+    """None for one in memory."""
+    stamps: Mapping[str, str] = field(default_factory=dict)
+    """By the name of a part, what identified it at this moment."""
+    stamps_now: Callable[[], Mapping[str, str]] = dict
+
+    @classmethod
+    def of_files(cls, listing: Listing, parts: Sequence[Part]) -> Table:
+        stamps = {file.name: file.stamp for file in listing.files}
+        return cls(str(listing.location), parts, listing.location, stamps, listing.stamps_now)

@@ -1,0 +1,196 @@
+"""Columns with many numbers in a cell: lists at any depth, Spark's vectors and bracketed text."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from contextlib import suppress
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dpca.linalg import Array
+from dpca.sources.tables.arrow import (
+    as_text,
+    from_numpy,
+    is_list,
+    is_spark_vector,
+    is_text,
+    is_valid,
+    to_numpy,
+    unwrapped,
+)
+
+Shape = tuple[int, ...]
+
+_OPENS, _CLOSES = r"[\[({]", r"[\])}]"
+_ITEM = r"([-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)|null|none|\.\.\.)"
+# Wider than what can be read, so that a vector is refused rather than taken for a label.
+_BRACKETED = re.compile(
+    rf"(?!\([\d.,]*\)$)(?=.*\d){_OPENS}(?:[][(){{}},;\s]|{_ITEM}(?![-+.\w]))++",
+    re.IGNORECASE | re.DOTALL,
+)
+_WRAPPERS = {
+    r"np\.\w+\(([^()]*)\)": r"\1",
+    r"(?s)^(?:array|tensor)\((.*\])[^]]*\)$": r"\1",
+    r"^c\(": "(",
+    r"['\"]": "",
+}
+"""What Python, NumPy, PyTorch and R print around the numbers."""
+
+
+class Misfit(Exception):
+    """The vector in `row` is not like the others. `reason` completes "the column holds"."""
+
+    def __init__(self, row: int, reason: str) -> None:
+        self.row, self.reason = row, reason
+
+
+def looks_like_vector(cell: str) -> bool:
+    """As `[1, 2]` or `(1, 2)` do, but not the interval `(1, 2]` or the accountant's `(1,234)`."""
+    for pattern, kept in _WRAPPERS.items():
+        cell = re.sub(pattern, kept, cell.strip())
+    return cell[:1] + cell[-1:] in ("[]", "()", "{}") and _BRACKETED.fullmatch(cell) is not None
+
+
+def _bare(cells: pa.Array) -> pa.Array:
+    if pc.match_substring_regex(cells, "[('\"]").true_count:
+        for pattern, kept in _WRAPPERS.items():
+            cells = pc.replace_substring_regex(cells, pattern, kept)
+    return cells
+
+
+def text_shapes(column: pa.Array) -> Counter[Shape]:
+    """Of those among its first cells that look like vectors."""
+    cells = _bare(as_text(column)[:16]).to_pylist()
+    return Counter(map(_text_shape, filter(looks_like_vector, cells)))
+
+
+def usual_shape(column: pa.Array) -> Shape | None:
+    """That of most of the vectors in `column`, which has no nulls. None if all are empty."""
+    column = unwrapped(column)
+    if is_text(column.type):
+        return _commonest(text_shapes(column))
+    if not (is_spark_vector(column.type) or is_list(column.type)):
+        return ()
+    lengths = _spark_sizes(column) if is_spark_vector(column.type) else _lengths(column)
+    if (outer := _commonest(Counter((n,) for n in lengths.tolist() if n))) is None:
+        return None
+    inner = usual_shape(column.flatten().drop_null()) if is_list(column.type) else ()
+    return None if inner is None else outer + inner
+
+
+def _commonest(shapes: Counter[Shape]) -> Shape | None:
+    return shapes.most_common(1)[0][0] if shapes else None
+
+
+def without_blanks(column: pa.Array) -> pa.Array:
+    """With null for text that is empty, which is how a missing vector is often written."""
+    if not is_text(column.type):
+        return unwrapped(column)
+    cells = pc.utf8_trim_whitespace(as_text(column))
+    return pc.if_else(pc.equal(cells, ""), None, cells)
+
+
+def items_of(column: pa.Array, shape: Shape) -> pa.Array:
+    """The values of `column`, which has no nulls, row after row."""
+    if is_spark_vector(column.type):
+        return _spark_items(column, math.prod(shape))
+    if is_text(column.type):
+        return _text_items(_bare(column), shape)
+    for depth, size in enumerate(shape):
+        if not is_list(column.type):
+            break
+        _require_length(_lengths(column), size, math.prod(shape[:depth]))
+        column = unwrapped(column.flatten())
+    else:
+        if not is_list(column.type):
+            return column
+    raise Misfit(0, "lists that are nested otherwise than in other rows")
+
+
+def _lengths(lists: pa.Array) -> Array:
+    return to_numpy(pc.list_value_length(lists))
+
+
+def _require_length(lengths: Array, size: int, per_row: int = 1) -> None:
+    if len(odd := np.flatnonzero(lengths != size)):
+        reason = f"a list of {lengths[odd[0]]} values, where other rows have {size}"
+        raise Misfit(int(odd[0]) // per_row, reason)
+
+
+def _is_sparse(vectors: pa.Array) -> Array:
+    sparse: Array = to_numpy(vectors.field("type")) == 0
+    return sparse
+
+
+def _spark_sizes(vectors: pa.Array) -> Array:
+    stated, stored = to_numpy(vectors.field("size")), _lengths(vectors.field("values"))
+    return np.where(_is_sparse(vectors), stated, stored)
+
+
+def _spark_items(vectors: pa.Array, width: int) -> pa.Array:
+    _require_length(_spark_sizes(vectors), width)
+    sparse, items = _is_sparse(vectors), vectors.field("values").flatten().cast(pa.float64())
+    if not sparse.any():
+        return items
+    counts, indexed = _lengths(vectors.field("values")), _lengths(vectors.field("indices"))
+    if len(odd := np.flatnonzero(indexed != counts * sparse)):
+        raise Misfit(int(odd[0]), "a vector whose indices and values differ in number")
+    rows = np.repeat(np.arange(len(vectors)), indexed)
+    indices = to_numpy(vectors.field("indices").flatten())
+    if len(odd := np.flatnonzero((indices < 0) | (indices >= width))):
+        raise Misfit(int(rows[odd[0]]), f"index {indices[odd[0]]} in a vector of {width} values")
+    values = np.where(is_valid(items), to_numpy(items), np.nan)
+    out, of_sparse = np.zeros((len(vectors), width)), np.repeat(sparse, counts)
+    out[~sparse] = values[~of_sparse].reshape(-1, width)
+    np.add.at(out, (rows, indices), values[of_sparse])
+    return from_numpy(out)
+
+
+def _text_shape(cell: str) -> Shape:
+    brackets, depth, opened = re.sub(r"[^][(){}]", "", cell), 0, Counter[int]()
+    for bracket in brackets:
+        depth += 1 if bracket in "[({" else -1
+        opened[depth] += bracket in "[({"
+    counts = [*filter(None, opened.values()), len(re.findall(r"[^][(){},\s]+", cell))]
+    return tuple(max(inner // outer, 1) for outer, inner in pairwise(counts))
+
+
+def _text_pattern(shape: Shape) -> str:
+    """What is left of a regular vector's text when only brackets and items, as x, remain."""
+    return f"[{_text_pattern(shape[1:]) * shape[0]}]" if shape else "x"
+
+
+def _text_items(cells: pa.Array, shape: Shape) -> pa.Array:
+    bare = pc.utf8_trim(cells, "[](){} \t\r\n")
+    if len(shape) > 1:
+        outline = pc.replace_substring_regex(cells, r"[^][(){},\s]+", "x")
+        for pattern, mark in ((r"[,\s]", ""), (_OPENS, "["), (_CLOSES, "]")):
+            outline = pc.replace_substring_regex(outline, pattern, mark)
+        bare = pc.replace_substring_regex(bare, r"[][(){}]", "")
+        is_regular = pc.equal(outline, _text_pattern(shape))
+    else:
+        is_regular = pc.match_substring_regex(cells, rf"(?s)^{_OPENS}.*{_CLOSES}$")
+    if (row := pc.index(is_regular, False).as_py()) >= 0:
+        problem = "which is not a dense list of numbers, closed and shaped like the others"
+        raise Misfit(row, f"{cells[row].as_py()[:60]!r}, {problem}")
+    has_commas = pc.any(pc.match_substring(bare, ",")).as_py()
+    lists = pc.split_pattern(bare, ",") if has_commas else pc.ascii_split_whitespace(bare)
+    items = pc.ascii_trim_whitespace(lists.flatten())
+    with suppress(pa.ArrowInvalid):
+        numbers = items.cast(pa.float64())
+        _require_length(_lengths(lists), math.prod(shape))
+        return numbers
+    items = pc.replace_substring_regex(items, "(?i)^(null|none)$", "nan")
+    is_number = pc.match_substring_regex(items, rf"(?i)^{_ITEM}$")
+    if (odd := pc.index(pc.and_not(is_number, pc.equal(items, "...")), False).as_py()) >= 0:
+        item = items[odd].as_py()
+        cause = "so values were left out in printing" if "..." in item else "which is not a number"
+        row = pc.list_parent_indices(lists)[odd].as_py()
+        raise Misfit(row, f"a list with {item[:40]!r} in it, {cause}")
+    _require_length(_lengths(lists), math.prod(shape))
+    return items.cast(pa.float64())
