@@ -1,15 +1,21 @@
-"""Runs in real processes that are killed at a chosen moment."""
+"""Runs in real processes that are killed or stalled at a chosen moment."""
 
 import itertools
 import multiprocessing
 import os
 import signal
+import sys
+from contextlib import contextmanager, suppress
+
+import psutil
 
 import dpca.api
 from dpca.dest import locks
 from dpca.engine import sizing
+from dpca.errors import BusyError
 from dpca.fs.local import LocalLocation
 from dpca.fs.remote import RemoteLocation
+from dpca.fs.systems import BucketLocation
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -24,30 +30,71 @@ _context.set_forkserver_preload(
 )
 
 
-def _run(step, folder, source, dest, options):
+def _run(step, stop, folder, source, dest, options):
     os.chdir(folder)
     sizing.BLOCK_BYTES = 1
     locks.BEAT_SECONDS, locks.LEASE_SECONDS = 0.1, 0.5
     steps = itertools.count()
 
-    def dying(operation):
+    def stopping(operation):
         def wrapped(self, *arguments, **keywords):
             if "/lock/" not in self.path and next(steps) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), stop)
             return operation(self, *arguments, **keywords)
 
         return wrapped
 
-    for kind in (LocalLocation, RemoteLocation):
-        for name in ("write", "move_to", "remove", "flush"):
-            setattr(kind, name, dying(getattr(kind, name)))
-    dpca.api.reduce(source, dest, **options)
+    for name in ("write", "move_to", "remove", "flush"):
+        setattr(LocalLocation, name, stopping(getattr(LocalLocation, name)))
+    for kind, name in [
+        (RemoteLocation, "_put"),
+        (RemoteLocation, "_delete"),
+        (BucketLocation, "_copy_to"),
+    ]:
+        setattr(kind, name, stopping(getattr(kind, name)))
+    try:
+        dpca.api.reduce(source, dest, **options)
+    except BusyError as error:
+        sys.exit(10 + ("published nothing" in str(error)))
+
+
+def _start(step, stop, source, dest, options):
+    process = _context.Process(target=_run, args=(step, stop, os.getcwd(), source, dest, options))
+    process.start()
+    return process
 
 
 def killed_at(step, source, dest, **options):
     """Run until the `step`-th change to storage, then kill -9. False if the run finished first."""
-    process = _context.Process(target=_run, args=(step, os.getcwd(), source, dest, options))
-    process.start()
+    process = _start(step, signal.SIGKILL, source, dest, options)
     process.join(120)
     assert process.exitcode in (0, -signal.SIGKILL)
     return process.exitcode != 0
+
+
+@contextmanager
+def stalled_at(step, source, dest, **options):
+    """As `killed_at`, but yields a function that lets the run go on; None if it finished first.
+
+    That function returns whether the run says that it published nothing.
+    """
+    process = _start(step, signal.SIGSTOP, source, dest, options)
+
+    def wake():
+        os.kill(process.pid, signal.SIGCONT)
+        process.join(120)
+        assert process.exitcode in (0, 10, 11)
+        return process.exitcode == 11
+
+    try:
+        while process.is_alive() and not _is_stopped(process.pid):
+            process.join(0.01)
+        assert process.exitcode in (None, 0)
+        yield wake if process.is_alive() else None
+    finally:
+        process.kill()
+
+
+def _is_stopped(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED

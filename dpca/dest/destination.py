@@ -16,7 +16,7 @@ from dpca.dest.manifest import damaged
 from dpca.dest.records import COMMIT, MANIFEST, VERSION, Commit, Manifest
 from dpca.dest.result import Result
 from dpca.engine import Checkpoints
-from dpca.errors import AccuracyError, DpcaError, InputError, SourceChangedError, listed
+from dpca.errors import AccuracyError, BusyError, DpcaError, InputError, SourceChangedError, listed
 from dpca.fs import Location
 from dpca.fs.local import PARTIAL_SUFFIX
 
@@ -73,7 +73,8 @@ class Destination:
         with hold(location, location / WORK / "lock") as confirm:
             self.drafts = Drafts(location, confirm)
             try:
-                self.drafts.take_over()
+                if self.drafts.take_over():
+                    self._drop_drafts()
                 self._mend_link()
                 self._clear(self.scratch.parent)
                 self.probe_file.write(self.attempt.encode())
@@ -93,10 +94,14 @@ class Destination:
                     with suppress(OSError):
                         os.rmdir((self._work / folder).path)
 
-    def commit(self, draft: Draft, rows: int, keep: int | None) -> None:
+    def commit(self, draft: Draft, rows: int, keep: int | None, summaries: set[str] | None) -> None:
+        """Publish `draft`, with `keep` versions in all. After a fit, only its `summaries` stay."""
         self.drafts.commit(draft, rows, keep)
         self._mend_link()
-        self._drop_drafts()
+        with suppress(BusyError):  # it is published, and the run that took over tidies up
+            self._drop_drafts()
+            if summaries is not None:
+                self.summaries.keep_only(summaries)
 
     def _abandon(self, *, everything: bool, folder_too: bool) -> None:
         self._drop_drafts()

@@ -23,15 +23,14 @@ from dpca.fs import Location
 
 WORK = ".dpca"
 _JOURNAL = "journal.json"
-_DRAFTS_KEPT = 2
-"""A run that refits on drift has two: the append that showed it, and the refit."""
 
 
 @dataclass
 class Draft:
     """Where the files of a version, or of an append to it, are written before they count."""
 
-    name: str
+    path: str
+    """Of `folder`, within the DEST."""
     folder: Location
     version: str
     is_append: bool
@@ -45,80 +44,75 @@ class Drafts:
     confirm: Callable[[], None] = lambda: None
     """Fails if this run no longer holds `dest`."""
 
-    @property
-    def _folder(self) -> Location:
-        return self.dest / WORK / "drafts"
-
-    def _names(self) -> list[str]:
+    def _homes(self) -> list[Location]:
         """Oldest first. They are listed before the hold is confirmed, so none is a successor's."""
-        names = [c.name for c in self._folder.children() if re.match(r"\d+-", c.name)]
+        folder = self.dest / WORK / "drafts"
+        names = [child.name for child in folder.children() if re.match(r"\d+-", child.name)]
         self.confirm()
-        return sorted(names)
+        return [folder / name for name in sorted(names)]
 
     def begin(self, job: str, append_to: str | None) -> Draft:
         """A new draft, with whatever earlier attempts at `job` wrote."""
         numbers = [int(c.name[1:]) for c in self.dest.children() if re.fullmatch(VERSION, c.name)]
-        earlier = self._names()
-        turn = int(earlier[-1].partition("-")[0]) + 1 if earlier else 0
-        name = f"{turn:09}-{job}-{uuid.uuid4().hex}"
-        folder = self._folder / name / "files"
-        for old in reversed([old for old in earlier if f"-{job}-" in old]):
-            if not (folder.entry() and not folder.is_remote):
-                (self._folder / old / "files").move_to(folder)
-        others = [old for old in earlier if f"-{job}-" not in old]
-        for old in set(earlier) - set(others[1 - _DRAFTS_KEPT :]):
-            (self._folder / old).remove()
-        return Draft(name, folder, append_to or f"v{max(numbers, default=0) + 1}", bool(append_to))
+        earlier = self._homes()
+        turn = int(earlier[-1].name.partition("-")[0]) + 1 if earlier else 0
+        path = f"{WORK}/drafts/{turn:09}-{job}-{uuid.uuid4().hex}/files"
+        folder, others = self.dest / path, [home for home in earlier if job not in home.name]
+        for home in reversed(earlier):
+            if job in home.name and (folder.is_remote or not folder.entry()):
+                (home / "files").move_to(folder)
+            if home not in others[-1:]:  # a refit on drift follows an append that may be resumed
+                home.remove()
+        return Draft(path, folder, append_to or f"v{max(numbers, default=0) + 1}", bool(append_to))
 
     def commit(self, draft: Draft, rows: int, keep: int | None) -> None:
         """Once the journal is written the commit is certain: this run or the next finishes it."""
-        home = self._folder / draft.name
+        home = draft.folder.parent
         if Journal.find(home / _JOURNAL) is None:  # else this is a retry
             last = Commit.find(self.dest / COMMIT)
             versions = list(dict.fromkeys([*(last.versions if last else ()), draft.version]))
             kept = versions[-(keep or len(versions)) :]
             commit = Commit(version=draft.version, rows=rows, versions=kept)
             ends = [f"/{name}" for name in draft.files] if draft.is_append else [""]
-            moves = [[f"{WORK}/drafts/{draft.name}/files{e}", draft.version + e] for e in ends]
-            (home / COMMIT).write(commit.to_bytes())
-            home.flush()
+            moves = [[draft.path + end, draft.version + end] for end in ends]
+            draft.folder.flush()
+            (home / COMMIT).write(commit.to_bytes(), durable=True)
             self.confirm()
             journal = Journal(moves=moves, commit=commit.plain(), prune=versions[: -len(kept)])
             if not (home / _JOURNAL).create(journal.to_bytes()):
                 self.confirm()
         try:
             self.confirm()
-            self._finish(home)
-            self.confirm()
         except BusyError:
             raise BusyError(
                 f"Another dpca run took over {self.dest} while this one was stalled in its commit, "
                 "which the other completes or cancels. Let it finish."
             ) from None
+        self._finish(home)
 
     def is_committing(self) -> bool:
-        homes = [self._folder / name for name in self._names()]
-        is_begun = any((home / _JOURNAL).entry() and (home / COMMIT).entry() for home in homes)
+        is_begun = any((h / _JOURNAL).entry() and (h / COMMIT).entry() for h in self._homes())
         return is_begun or (self.dest / WORK / _JOURNAL).entry() is not None
 
-    def take_over(self) -> None:
-        """Finish each commit that an earlier run began, and rule out those that it did not."""
+    def take_over(self) -> bool:
+        """Rule out the commits that earlier runs did not begin. True if there was one to finish."""
         self._upgrade()
-        void = Journal(moves=[], commit=None, prune=[]).to_bytes()
-        for home in (self._folder / name for name in self._names()):
+        void, homes = Journal(moves=[], commit=None, prune=[]), self._homes()
+        for home in homes:
             if (home / COMMIT).entry():
-                (home / _JOURNAL).create(void)
-            self._finish(home)
+                (home / _JOURNAL).create(void.to_bytes())
+        return any([self._finish(home) for home in homes])  # noqa: C419
 
-    def _finish(self, home: Location) -> None:
+    def _finish(self, home: Location) -> bool:
         if (journal := Journal.find(home / _JOURNAL)) is None:
-            return
+            return False
         if journal.commit is None:
             (home / COMMIT).remove()
         elif Commit.find(home / COMMIT):
             self._move(journal)
             (home / COMMIT).move_to(self.dest / COMMIT)
         self._prune(journal)
+        return journal.commit is not None
 
     def _move(self, journal: Journal) -> None:
         for old, new in journal.moves:
@@ -138,8 +132,8 @@ class Drafts:
                     os.rmdir(path)
 
     def drop(self) -> None:
-        for name in self._names():
-            (self._folder / name).remove()
+        for home in self._homes():
+            home.remove()
 
     def _upgrade(self) -> None:
         """Before 0.3 a DEST had one journal, and one list of drafts."""

@@ -1,4 +1,4 @@
-"""Saved results of finished segments: what resuming and appending both build on."""
+"""Saved results of finished subtrees: what resuming and appending both build on."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dpca.sources import digest
 
 _SUFFIX = f".v{FORMAT}.npz"
 """A listing shows which files are of an earlier format."""
-_LONGEST_SEGMENT_BYTES = 4 * 2**30
+_LONGEST_SPACING_BYTES = 4 * 2**30
 _SMALL_BYTES = 64 * 2**20
 FEWEST_SAVED_ROWS = 4
 """A result of fewer would give them away."""
@@ -82,7 +82,7 @@ class Saved:
         self._stored = saving.checkpoints.keys() if saving else set()
         self._row_bytes = row_bytes
         total = tree.rows(tree.root) * self._row_bytes
-        self._segment = min(total // (24 * plan.workers * plan.lanes), _LONGEST_SEGMENT_BYTES)
+        self._spacing = min(total // (24 * plan.workers * plan.lanes), _LONGEST_SPACING_BYTES)
 
     def key(self, node: Node) -> str:
         return digest(self._job, self._tree.stamp(node)).hex()
@@ -111,8 +111,8 @@ class Saved:
             and covered >= 64 * size
         ):
             return True
-        # Of a line of nodes that each add little, one per segment is enough.
-        step = max(self._segment, 32 * size)
+        # Of a line of nodes that each add little, one every so often is enough.
+        step = max(self._spacing, 32 * size)
         inner = max(map(tree.rows, tree.children(node)), default=0) * self._row_bytes
         return covered // step > inner // step
 

@@ -72,11 +72,12 @@ class Preparation:
         if row is not None and len(row) > 1 and np.isnan(row).all():
             return InputError(
                 f"Every value is missing (NaN or empty) at {place}. Delete the row if it is not "
-                "data, such as a row of units, or give such rows missing scores with --missing drop."
+                "data, such as a row of units, or give such rows missing scores with --missing "
+                "drop."
             )
         return InputError(
-            f"A value is missing (NaN or empty) at {place}, {self.features.describe(column)}. Leave "
-            "such rows out with --missing drop, or fill the gaps with --missing mean."
+            f"A value is missing (NaN or empty) at {place}, {self.features.describe(column)}. "
+            "Leave such rows out with --missing drop, or fill the gaps with --missing mean."
         )
 
     def reject_extremes(self, batch: Batch, place: Place) -> None:

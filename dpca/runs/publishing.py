@@ -51,9 +51,8 @@ def _publish(
         manifest = Manifest(files=every, source=list(map(list, run.snapshot)))
         put(draft.folder, MANIFEST, manifest.to_bytes(indent=None))
         draft.files = [*files, MANIFEST]
-    run.dest.commit(draft, source.rows, settings.keep_versions)
-    if projected.action == "fit":
-        run.dest.summaries.keep_only(run.passes.worth_keeping)
+    summaries = run.passes.worth_keeping if projected.action == "fit" else None
+    run.dest.commit(draft, source.rows, settings.keep_versions, summaries)
     return replace(Result.open(run.dest.location), is_new=True)
 
 

@@ -16,7 +16,7 @@ from helpers import assert_fits, assert_reduces, columns, lists, parquet, rows
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dpca
-from dpca.sources import tables
+from dpca.sources.tables import source as tables
 
 X = rows(300, 4)
 FRAME = pd.DataFrame(columns(X))

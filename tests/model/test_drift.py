@@ -4,8 +4,8 @@ from helpers import append, rows, store
 from numpy.testing import assert_allclose
 
 import dpca
-from dpca.engine.plan import sample_rows
 from dpca.model import drift
+from dpca.model.drift import sample_rows
 
 D = 20
 MIXING = (
@@ -108,7 +108,7 @@ def test_few_rows_per_feature(n, d, k):
     model = dpca.fit(draw(axes, n), components=k)
     assert not dpca.transform(draw(axes, 1000), "same", model).drift["drifted"]
     turned = dpca.transform(draw(axes * random.choice([-1, 1], d), 1000), "turned", model)
-    assert turned.drift["drifted"] or n < 2 * k
+    assert turned.drift["drifted"]
 
 
 @pytest.mark.parametrize("vanishes", [True, False])

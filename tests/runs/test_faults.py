@@ -115,7 +115,7 @@ def test_a_rerun_skips_what_was_finished(long_job, monkeypatch, work, left):
     assert sum(map(len, snapshot("out/.dpca").values())) < 0.1 * 600_000 * 8 * 4
 
 
-@pytest.mark.parametrize("what", ["summaries", "progress", "draft-*/scores.zarr/scores/c/*"])
+@pytest.mark.parametrize("what", ["summaries", "progress", "drafts/*/files/scores.zarr/scores/c/*"])
 def test_damaged_work_is_done_again(long_job, monkeypatch, what):
     interrupt(monkeypatch, Scoring, 300_000)
     files = list(Path("out/.dpca").glob(f"{what}/*"))
@@ -221,7 +221,7 @@ def test_a_signal_leaves_no_process(number, scheduler):
         ExitStack() as cleanup,
     ):
         cleanup.callback(run.kill)  # or a failure would wait for it for ever
-        wait_for(Path("out/.dpca/run").exists)
+        wait_for(lambda: any(Path("out/.dpca").glob("staged/*/run")))
         family = psutil.Process(run.pid)
         wait_for(lambda: waits_on_a_fifo(family) or not Path("/proc").exists())
         children = family.children(recursive=True)

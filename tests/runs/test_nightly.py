@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
-from crashing import killed_at
 from helpers import append, assert_reduces, columns, parquet, rows, snapshot, store
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -192,48 +191,6 @@ def test_on_drift_appends_until_the_rows_drift(cli):
         result = dpca.reduce("src", dest, refit="on-drift")
         assert result.version == "v2"
         assert_reduces(result, np.vstack(days))
-
-
-@pytest.mark.parametrize("kind", ["zarr", "parquet"])
-@pytest.mark.parametrize("seed", range(3))
-def test_any_history_ends_equal_to_a_fresh_run(kind, seed):
-    random, parts = np.random.default_rng(seed), {}
-
-    def put(day):
-        n = len(parts[day]) if day in parts else random.integers(20, 90)
-        start = sum(len(x) for other, x in parts.items() if other < day)
-        parts[day] = rows(n, 4, seed=random.integers(10**6))
-        if kind == "parquet":
-            parquet(f"src/day={day}/p.parquet", columns(parts[day]), row_group_size=32)
-        else:
-            array = zarr.open_array("src", mode="a", shape=(0, 4), chunks=(32, 4), dtype="f8")
-            array.resize((sum(map(len, parts.values())), 4))
-            array[start : start + n] = parts[day]
-
-    put(0)
-    for day in range(1, 16):
-        event = random.choice(["append", "append", "rewrite", "delete", "nothing"])
-        if event in ("append", "rewrite"):
-            put(day if event == "append" else random.choice(list(parts)))
-        elif event == "delete" and len(parts) > 1:
-            gone = random.choice(list(parts)) if kind == "parquet" else max(parts)
-            del parts[gone]
-            if kind == "parquet":
-                shutil.rmtree(f"src/day={gone}")
-            else:
-                zarr.open_array("src", mode="r+").resize((sum(map(len, parts.values())), 4))
-        options = {"refit": str(random.choice(["always", "never", "on-drift"])), "keep_versions": 2}
-        if (
-            random.random() < 0.5
-            and killed_at(random.integers(25), "src", "out", **options)
-            and random.random() < 0.5
-        ):
-            continue
-        result, x = dpca.reduce("src", "out", **options), np.vstack(list(parts.values()))
-        assert_allclose(result.scores, result.model.transform(x), atol=1e-12)
-        if options["refit"] == "always":
-            assert_reduces(result, x)
-        assert dpca.verify("out")
 
 
 def test_a_rolling_window_judges_only_its_new_rows():

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from dpca.engine.packing import pack, unpack
 from helpers import (
     append,
     assert_fits,
@@ -16,6 +15,7 @@ from helpers import (
 )
 
 import dpca
+from dpca.fs.packing import pack, unpack
 from dpca.linalg import Float32Moments, Mean, Rows
 from dpca.linalg.products import Products, byte_products
 
@@ -117,7 +117,7 @@ def test_a_saved_summary_with_outliers_in_float32_is_doubted():
     products = Products.of(Rows(x).tiles(origin, 2048))
     mean = Mean(origin.astype(float), products.total / len(x))
     summary = Float32Moments(len(x), mean, products.centred(len(x)), products.rounding)
-    summary = unpack(pack(summary.audited_on(Rows(x[-2048:]))))
+    summary = unpack(pack(summary.audited_on(Rows(x[-2048:]))), "it")
     error = np.abs(summary.squares() - len(x) * x.var(axis=0, dtype="f8"))
     assert np.all(error < summary.doubt(np.eye(2)))
 

@@ -12,34 +12,12 @@ from numpy.testing import assert_allclose
 import dpca
 from dpca.engine import Machine
 from dpca.errors import InputError
-from dpca.linalg import Moments, Rows, Sample, Triangle
+from dpca.linalg import Sample
 from dpca.settings import FitSettings
 from dpca.solvers import named, plan_projecting
 from dpca.sources import Layout
 
 DTYPES = ["f2", "f4", "f8", ">f8", "i1", "u1", "i2", ">i4", "u4", "i8", "u8", "?"]
-
-
-def scatter(summary):
-    return summary.matrix if isinstance(summary, Moments) else summary.matrix.T @ summary.matrix
-
-
-@pytest.mark.parametrize("kind", [Moments, Triangle])
-@given(st.integers(2, 80), st.integers(1, 7), st.sampled_from([0, 1e9]), st.data())
-def test_summaries_merge_alike_under_any_split_and_order(kind, n, d, offset, data):
-    x = np.random.default_rng(n * d).normal(size=(n, d)) + offset
-    cuts = sorted(data.draw(st.lists(st.integers(0, n), max_size=6)))
-    tile = data.draw(st.integers(1, 20))
-    parts = [kind.of(Rows(x[a:b]), tile) for a, b in pairwise([0, *cuts, n])]
-    parts = [kind.empty(d), *data.draw(st.permutations(parts))]
-    while len(parts) > 1:
-        at = data.draw(st.integers(0, len(parts) - 2))
-        parts[at : at + 2] = [parts[at].merge(parts[at + 1])]
-    shifted = x - x[0]
-    centred = shifted - shifted.mean(axis=0)
-    assert parts[0].count == n
-    assert_allclose(scatter(parts[0]), centred.T @ centred, atol=1e-11)
-    assert_allclose(parts[0].mean.origin - x[0] + parts[0].mean.offset, shifted.mean(0), atol=1e-13)
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -119,7 +119,7 @@ def test_a_null_embedding_shifts_nothing(kind):
     cells[0] = cells[41] = None
     cells[70][2] = None
     parquet("t.parquet", {"id": range(100), "e": pa.array(cells, kind)}, row_group_size=60)
-    refused(r"row (0|70) of t.parquet, column 'e\[[02]\]'", "t.parquet")
+    refused(r"Every value .* row 0 of t.parquet|row 70 of t.parquet, column .e\[2\]", "t.parquet")
     result = dpca.reduce("t.parquet", "kept", missing="drop")
     complete = np.delete(np.arange(100), [0, 41, 70])
     assert_fits(result.model, x[complete])

@@ -26,17 +26,17 @@ def to_matrix(
     place: Callable[[int], str],
 ) -> Array:
     """The columns in `shapes` side by side, with NaN for null. `place` describes a row."""
-    panels = [_panel(batch.column(name), name, shape, place) for name, shape in shapes.items()]
-    if len(panels) == 1 and panels[0][1] is None:
-        return panels[0][0]
+    columns = [_values_of(batch.column(name), name, shape, place) for name, shape in shapes.items()]
+    if len(columns) == 1 and columns[0][1] is None:
+        return columns[0][0]
     if not is_single(dtype):
-        dtype = wide_float(*(values for values, _ in panels))
-    width = sum(values.shape[1] for values, _ in panels)
+        dtype = wide_float(*(values for values, _ in columns))
+    width = sum(values.shape[1] for values, _ in columns)
     room = _matrix.take(len(batch) * width * dtype.itemsize).view(dtype)
     # Scalar columns copy fastest into a matrix that is stored by column.
-    out = room.reshape((len(batch), width), order="F" if width < 4 * len(panels) else "C")
+    out = room.reshape((len(batch), width), order="F" if width < 4 * len(columns) else "C")
     left = 0
-    for values, present in panels:
+    for values, present in columns:
         target = out[:, left : left + values.shape[1]]
         target[...] = values
         if present is not None:
@@ -45,7 +45,7 @@ def to_matrix(
     return out
 
 
-def _panel(
+def _values_of(
     column: pa.Array, name: str, shape: Shape, place: Callable[[int], str]
 ) -> tuple[Array, Array | None]:
     """The values (n, width), and which of them are present unless all are."""

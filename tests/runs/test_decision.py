@@ -1,0 +1,149 @@
+"""What a run will do, and why, as a table."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import zarr
+from helpers import append, rows, snapshot, store
+
+import dpca
+from dpca.dest.records import FitRecord, RunRecord, ScoresRecord, SourceRecord, Verdict
+from dpca.runs.decision import Last, Tonight, decide
+from dpca.settings import Settings, TransformSettings
+from dpca.sources import Features
+
+OPTIONS = {"components": 2, "whiten": True}
+MODEL, OTHER = dpca.fit(rows(), **OPTIONS), dpca.fit(rows(seed=1))
+RECORD = RunRecord.model_construct(
+    version="v1",
+    model=MODEL.id,
+    drift=None,
+    settings=Settings(**OPTIONS).public(),
+    source=SourceRecord.model_construct(fingerprint="monday", meaning="x"),
+    scores=ScoresRecord.model_construct(name="scores", rows=300),
+    fit=FitRecord(
+        fingerprint="monday",
+        settings=Settings(**OPTIONS).public(),
+        needed_float64=True,
+        needed_solver="tsqr",
+    ),
+)
+FITTED = Last("out/v1", RECORD, MODEL)
+GIVEN = replace(FITTED, record=RECORD.model_copy(update={"fit": None}))
+DRIFTED = replace(
+    FITTED, record=RECORD.model_copy(update={"drift": Verdict.model_construct(drifted=True)})
+)
+DAMAGED = replace(FITTED, is_whole=False)
+SAME = Tonight("x", MODEL.features, 300, "monday", "x")
+GROWN = replace(SAME, rows=400, fingerprint="tuesday", continues=True)
+REWRITTEN, TOUCHED = replace(GROWN, continues=False), replace(GROWN, rows=300)
+MOVED, IN_MEMORY = replace(GROWN, meaning="y"), replace(SAME, fingerprint=None)
+WIDER = replace(GROWN, features=Features((7,)))
+NEVER, ON_DRIFT = {"refit": "never"}, {"refit": "on-drift"}
+
+
+@pytest.mark.parametrize(
+    ("last", "source", "options", "action", "reason"),
+    [
+        (None, SAME, NEVER, "fit", "Nothing is published"),
+        (FITTED, SAME, OPTIONS, "up to date", "unchanged"),
+        (FITTED, SAME, {**OPTIONS, "workers": 3, "max_passes": 9}, "up to date", "unchanged"),
+        (FITTED, SAME, {"components": 2}, "fit", "another whiten"),
+        (FITTED, SAME, {**OPTIONS, "missing": "drop"}, "fit", "another missing"),
+        (FITTED, SAME, {**OPTIONS, "format": "parquet"}, "project", "another format"),
+        (FITTED, GROWN, OPTIONS, "fit", "source has changed"),
+        (FITTED, IN_MEMORY, OPTIONS, "fit", "in memory"),
+        (FITTED, WIDER, {"columns": "*"}, "fit", "another columns"),
+        (FITTED, SAME, NEVER, "up to date", "unchanged"),
+        (FITTED, TOUCHED, NEVER, "up to date", "unchanged"),
+        (FITTED, GROWN, NEVER, "append", "100 rows"),
+        (FITTED, GROWN, ON_DRIFT, "append", "100 rows"),
+        (FITTED, REWRITTEN, NEVER, "project", "Rows of v1 have changed"),
+        (FITTED, MOVED, NEVER, "project", "another source"),
+        (FITTED, IN_MEMORY, NEVER, "project", "in memory"),
+        (FITTED, GROWN, {**NEVER, "missing": "drop"}, "project", "another missing"),
+        (DAMAGED, SAME, OPTIONS, "project", "missing or damaged"),
+        (DRIFTED, SAME, ON_DRIFT, "fit", "had drifted"),
+        (DRIFTED, GROWN, NEVER, "append", "100 rows"),
+        (GIVEN, SAME, OPTIONS, "fit", "was given"),
+        (GIVEN, GROWN, ON_DRIFT, "append", "100 rows"),
+        (GIVEN, SAME, {**ON_DRIFT, "components": 5}, "fit", "another components"),
+        (GIVEN, SAME, {**ON_DRIFT, "threshold": 0.5}, "fit", "another threshold"),
+    ],
+)
+def test_reduce(last, source, options, action, reason):
+    decision = decide(last, source, Settings(**options))
+    assert decision.action == action
+    assert reason in decision.reason
+
+
+@pytest.mark.parametrize(
+    ("last", "source", "model", "action"),
+    [
+        (None, SAME, MODEL, "project"),
+        (FITTED, SAME, MODEL, "up to date"),
+        (DRIFTED, GROWN, MODEL, "append"),
+        (FITTED, SAME, OTHER, "project"),
+    ],
+)
+def test_transform(last, source, model, action):
+    decision = decide(last, source, TransformSettings(), model)
+    assert (decision.action, decision.model) == (action, model)
+
+
+@pytest.mark.parametrize(
+    ("last", "source", "options", "message"),
+    [
+        (GIVEN, SAME, {**NEVER, "components": 5}, "another components, and --refit never"),
+        (FITTED, WIDER, {**NEVER, "columns": "*"}, "another columns, and --refit never"),
+        (FITTED, WIDER, {}, "it has 7 features"),
+        (None, SAME, {"solver": "tsqe"}, "Did you mean 'tsqr'"),
+    ],
+)
+def test_refusals(last, source, options, message):
+    with pytest.raises(dpca.InputError, match=message):
+        decide(last, source, Settings(**options))
+
+
+def test_a_refit_begins_with_the_solver_that_the_same_job_needed():
+    assert decide(FITTED, GROWN, Settings(**OPTIONS)).needs == (True, "tsqr")
+    assert decide(FITTED, GROWN, Settings(components=1)).needs == (True, None)
+
+
+def test_the_settings_of_a_model_travel_with_it():
+    dpca.fit(store(rows(2000)), "m.npz", **OPTIONS)
+    dpca.transform("x.zarr", "out", "m.npz")
+    append("x.zarr", rows(1000, seed=1) + 100)
+    model = dpca.reduce("x.zarr", "out", **ON_DRIFT).model
+    assert (model.n_samples, model.n_components, model.whiten) == (3000, 2, True)
+
+
+def test_rewritten_rows_are_judged_too():
+    dpca.reduce(store(rows(2000)), "out")
+    zarr.open_array("x.zarr", mode="r+")[:] = rows(2000) + 100
+    append("x.zarr", rows(100, seed=1))
+    run = dpca.reduce("x.zarr", "out", **ON_DRIFT).run
+    assert (run["action"], run["drift_before_refit"]["rows"]) == ("fit", 2100)
+
+
+def test_plan_says_what_the_run_then_does(cli):
+    store(rows())
+    for grows, flags, action in [
+        (False, [], "fit"),
+        (False, [], "up to date"),
+        (True, ["--refit", "never"], "append"),
+        (False, ["--refit", "never", "--format", "parquet"], "project"),
+        (False, [], "fit"),
+    ]:
+        append("x.zarr", rows(70)) if grows else None
+        before = snapshot(".")
+        (line,) = [
+            n for n in cli("plan", "x.zarr", "out", *flags).out.splitlines() if "Action" in n
+        ]
+        assert line.startswith(f"Action: {action}. ")
+        assert snapshot(".") == before
+        run, reason = cli("reduce", "x.zarr", "out", *flags), line.partition(". ")[2]
+        assert reason in run.out + run.err or reason == "Nothing is published yet."
+        assert action == "up to date" or dpca.open("out").run["reason"] == reason
+    assert np.shape(dpca.open("out").scores)[0] == 370
