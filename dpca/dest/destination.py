@@ -90,7 +90,7 @@ class Destination:
             finally:
                 with suppress(DpcaError):  # it is a copy of rows
                     self.scratch.remove()
-                for folder in () if location.is_remote else ("staged", "drafts"):
+                for folder in () if location.is_remote else ("staged", "drafts", "progress"):
                     with suppress(OSError):
                         os.rmdir((self._work / folder).path)
 

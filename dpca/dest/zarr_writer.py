@@ -128,7 +128,7 @@ def _dims(features: Features) -> list[str]:
 
 
 def _is_file_name(name: str) -> bool:
-    return not re.search(r"^__|[/\\\x00-\x1f]", name) and len(name.encode(errors="replace")) <= 200
+    return not re.search(r"[/\\\x00-\x1f]", name) and len(name.encode(errors="replace")) <= 200
 
 
 def _fill(dtype: np.dtype[Any]) -> Any:

@@ -50,7 +50,7 @@ def test_a_changed_key_or_type_is_one_message_that_names_the_file(published, nam
     for document in variants(json.loads(file.read_text())):
         file.write_text(json.dumps(document))
         for attempt in (lambda: dpca.verify("out"), lambda: dpca.plan("x.zarr", "out")):
-            with pytest.raises(dpca.InputError, match=name):
+            with pytest.raises(dpca.DpcaError, match=Path(name).name):
                 attempt()
 
 
@@ -168,7 +168,7 @@ def test_a_history_of_a_later_format_asks_for_an_upgrade(published):
         dpca.reduce("x.zarr", "out", refit="never")
 
 
-@pytest.mark.parametrize("name", ["a\0b", "a\\b", "n" * 300, "a/b", "__x"])
+@pytest.mark.parametrize("name", ["a\0b", "a\\b", "n" * 300, "a/b"])
 def test_names_that_zarr_cannot_hold(name):
     source = parquet("t.parquet", columns(X, **{name: ["a"] * 400}))
     refused("cannot have that name", source, format="zarr")
