@@ -18,7 +18,7 @@ from dpca.runs import fitting
 from dpca.runs.run import Run
 from dpca.settings import FitSettings
 from dpca.solvers import add_rows
-from dpca.sources import Expected, Features, Source, is_table, open_source
+from dpca.sources import Expected, Features, Source, is_lazy, is_table, open_source
 
 
 class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -74,7 +74,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self if model is None else self._adopt(model)
 
     def transform(self, X: Any) -> Any:
-        """The scores: a lazy Dask array for a Dask collection, a Zarr array or a path."""
+        """The scores: a lazy Dask array for a path, a Dask collection or a stored array."""
         check_is_fitted(self)
         model = self.model_
         if _is_plain(X):
@@ -187,8 +187,7 @@ def _is_plain(X: Any) -> bool:
 
 
 def _is_stored(X: Any) -> bool:
-    """A Zarr array or an HDF5 dataset."""
-    return hasattr(X, "store_path") or hasattr(X, "read_direct")
+    return hasattr(X, "store_path") or is_lazy(X)
 
 
 def _is_numbered(X: Any) -> bool:

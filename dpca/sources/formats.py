@@ -34,6 +34,13 @@ def is_table(data: Any) -> bool:
     return _has(*marks, "__arrow_c_stream__")(data) and not _is_xarray(data)
 
 
+def is_lazy(data: Any) -> bool:
+    """Whether it is an array that is read by slicing it, as an HDF5 dataset is."""
+    is_other = _has("__dlpack__", "toarray", "compute")(data) or is_table(data)
+    is_array = hasattr(data, "dtype") and bool(getattr(data, "shape", ()))
+    return is_array and _has("__getitem__")(data) and not is_other
+
+
 def _is_xarray(data: Any) -> bool:
     return _has("coords")(data) and _has("dims")(data)
 

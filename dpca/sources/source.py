@@ -35,10 +35,11 @@ def digest(*parts: object) -> bytes:
     hasher = hashlib.blake2b(digest_size=16)
     for part in parts:
         if isinstance(part, np.ndarray):
-            part = part.tobytes()
-        if not isinstance(part, bytes):
+            part = part.ravel().view(np.uint8).data  # the stamps of many chunks are not copied
+        elif not isinstance(part, bytes):
             part = json.dumps(part, sort_keys=True, default=str).encode()
-        hasher.update(len(part).to_bytes(8, "little") + part)
+        hasher.update(len(part).to_bytes(8, "little"))
+        hasher.update(part)
     return hasher.digest()
 
 

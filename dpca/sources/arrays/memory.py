@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from dpca.sources.arrays.source import ArraySource, array_source
 from dpca.sources.arrays.stored import Stored
 from dpca.sources.arrays.variables import choose_variable
 from dpca.sources.features import Expected
+from dpca.sources.formats import is_lazy
+from dpca.sources.limits import check_limit
 from dpca.sources.source import Block
 
 
@@ -32,7 +34,37 @@ class InMemory(Stored):
         self.may_gain_nan = np.ma.isMaskedArray(values)
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
-        return partial(_computed, self.values[(slice(None),) * axis + (slice(start, stop),)], axis)
+        index = (slice(None),) * axis + (slice(start, stop),)
+        if is_lazy(self.values):
+            return _LazySlab(self.values, index, axis)
+        return partial(_computed, self.values[index], axis)
+
+
+@dataclass(frozen=True)
+class _LazySlab:
+    """To slice such an array is to read it, so that is left to the worker."""
+
+    values: Any
+    index: tuple[slice, ...]
+    axis: int
+
+    def __call__(self) -> Array:
+        return _computed(self.values[self.index], self.axis)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not hasattr(self.values, "read_direct"):
+            return _LazySlab, (self.values, self.index, self.axis)
+        # HDF5 datasets do not pickle, and a file that is open for writing is locked.
+        file = self.values.file
+        if file.mode != "r" or not os.path.isfile(file.filename):
+            return partial, (np.asarray, self())
+        path = os.path.abspath(file.filename)
+        return partial, (_from_hdf5, type(file), path, self.values.name, self.index, self.axis)
+
+
+def _from_hdf5(opener: Any, path: str, name: str, index: tuple[slice, ...], axis: int) -> Array:
+    with opener(path, "r") as file:
+        return _computed(file[name][index], axis)
 
 
 def _computed(values: Any, axis: int) -> Array:
@@ -46,6 +78,7 @@ class DaskArray(InMemory):
     """Its graph joins dpca's, so that a chunk is computed once a pass, on a worker."""
 
     def __init__(self, values: Any, label: str) -> None:
+        check_limit(label, math.prod(values.numblocks), "chunks", "Give it larger chunks")
         if math.isnan(values.size):
             values = values.copy().compute_chunk_sizes()
         super().__init__(values, label)

@@ -48,9 +48,14 @@ class NpyArray(Stored):
             old = npy.read_magic(head) == (1, 0)
             read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
             self.shape, self._fortran, self.dtype = read_header(head)
+            if min(self.shape, default=0) < 0:
+                raise ValueError(f"its shape is {self.shape}")
         except ValueError as error:
             raise InputError(f"{location} is not a .npy file: {error}. Save it again.") from None
         self._data_start = head.tell()
+        size = self._data_start + math.prod(self.shape) * self.dtype.itemsize
+        if entry and entry.size < size and not self.dtype.hasobject:
+            raise InputError(f"{location} is cut short of its shape {self.shape}. Copy it again.")
         self.chunks = (1,) * len(self.shape)
         sampled = [] if location.is_remote or entry is None else [self._sampled(entry.size)]
         self.identity = [self.dtype.str, entry and entry.stamp, *sampled]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +26,7 @@ from dpca.sources.arrays.coordinates import (
 from dpca.sources.arrays.stored import Copy, Stored
 from dpca.sources.features import Expected, Features
 from dpca.sources.layout import Layout
+from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import find_names, is_time
 from dpca.sources.source import Batch, Block, Reader, Runner, Snapshot, Source, digest
 
@@ -210,9 +212,11 @@ def array_source(
         raise InputError(
             f"{array.label} holds {array.dtype} values, and PCA needs real numbers. Convert them."
         )
+    check_limit(array.label, len(array.shape), "dimensions", "Flatten its rows")
     axis = sample_axis(array, settings, expected)
-    features = features_of(array, axis, others, decode=not (expected and expected.has_raw_names))
     rows = array.shape[axis]
+    check_matrix(array.label, rows, math.prod(array.shape[:axis] + array.shape[axis + 1 :]))
+    features = features_of(array, axis, others, decode=not (expected and expected.has_raw_names))
     if not (rows and len(features)):
         raise InputError(
             f"{array.label} has no {'features' if rows else 'rows'}: its shape is {array.shape}. "

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dpca.linalg import Array
 
@@ -82,6 +83,14 @@ def unwrapped(column: pa.Array) -> pa.Array:
 
 def as_text(column: pa.Array) -> pa.Array:
     return unwrapped(column).cast(pa.large_string())
+
+
+def longest_cell(column: pa.Array) -> int:
+    """In bytes, among a dictionary's values whether used or not. If it is nested, a bound."""
+    values = unwrapped(getattr(column, "dictionary", column))
+    if not (is_text(values.type) or is_bytes(values.type)):
+        return int(values.nbytes)
+    return int(pc.max(pc.binary_length(values.cast(pa.large_binary()))).as_py() or 0)
 
 
 def is_valid(column: pa.Array) -> Array:

@@ -21,10 +21,10 @@ from dpca.fs import Entry, Location
 from dpca.settings import ReadSettings
 from dpca.sources.features import Expected
 from dpca.sources.files import Listing
-from dpca.sources.tables.arrow import stored_index
+from dpca.sources.tables.arrow import longest_cell, stored_index
 from dpca.sources.tables.roles import Roles
 from dpca.sources.tables.source import TableSource, table_source
-from dpca.sources.tables.table import Part, Table
+from dpca.sources.tables.table import LONG_TEXT_BYTES, PROBE_ROWS, Part, Table
 
 _BUFFER_BYTES = 8 * 2**20
 _PAGE_BYTES = 2 * 2**20
@@ -93,9 +93,9 @@ class ParquetPart(Part):
         name, start, step = self.counter
         return batch.append_column(name, pa.array(start + step * np.arange(row, row + len(batch))))
 
-    def _leaves(self, columns: Sequence[str]) -> list[Any]:
-        """The stored column chunks behind `columns`, in the longest row group."""
-        group = _footer(self.file).row_group(int(np.argmax(np.diff(self.edges))))
+    def _leaves(self, columns: Sequence[str], at: int | None = None) -> list[Any]:
+        """The stored column chunks behind `columns` in a row group, by default the longest."""
+        group = _footer(self.file).row_group(np.argmax(np.diff(self.edges)) if at is None else at)
         leaves, wanted = map(group.column, range(group.num_columns)), set(columns)
         return [
             leaf
@@ -106,6 +106,26 @@ class ParquetPart(Part):
     def row_bytes(self, columns: Sequence[str]) -> int:
         stored = sum(leaf.total_uncompressed_size for leaf in self._leaves(columns))
         return int(8 * len(columns) + stored // np.diff(self.edges).max())
+
+    def text_bytes(self, columns: Sequence[str], group: int) -> int:
+        start, stop = self.edges[group : group + 2]
+        leaves = [c for c in self._leaves(columns, group) if c.physical_type == "BYTE_ARRAY"]
+        stored = int(sum(leaf.total_uncompressed_size for leaf in leaves) // max(stop - start, 1))
+        # In these encodings a value that repeats is stored once, so the footer tells too little.
+        deltas = [c.path_in_schema for c in leaves if "DELTA_BYTE_ARRAY" in c.encodings]
+        coded = {c.path_in_schema for c in leaves if "DICTIONARY" in str(c.encodings)} - {*deltas}
+        if start == stop or not (coded or deltas):
+            return stored
+        options = {"metadata": _footer(self.file), "buffer_size": 2**16}
+        with self.file.opened(read_dictionary=list(coded), **options) as file:
+            paths = [leaf.path_in_schema for leaf in leaves]
+            first = next(file.iter_batches(PROBE_ROWS, [group], paths, use_threads=False))
+        if (most := sum(map(longest_cell, first.columns))) <= max(LONG_TEXT_BYTES, 2 * stored):
+            return stored
+        batches = self.read(first.schema.names, start, stop, max(_BUFFER_BYTES // most, PROBE_ROWS))
+        cells = (column for batch in batches for column in batch.columns)
+        sizes = ((c.dictionary_decode() if hasattr(c, "dictionary") else c).nbytes for c in cells)
+        return int(sum(sizes) // (stop - start))
 
     def decode_bytes(self, columns: Sequence[str]) -> int:
         sizes = [leaf.total_uncompressed_size for leaf in self._leaves(columns)]
@@ -134,8 +154,14 @@ def parquet_part(file: ParquetFile) -> dict[str, Any]:
     footer = _footer(file)
     with file.opened(metadata=footer) as opened:
         schema = with_instants(opened.schema_arrow, footer)
-    sizes = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))
-    return {"file": file, "schema": schema, "edges": list(itertools.accumulate(sizes, initial=0))}
+    groups = list(map(footer.row_group, range(footer.num_row_groups)))
+    edges = [0, *itertools.accumulate(group.num_rows for group in groups)]
+    texts = list(_of_type(footer, "BYTE_ARRAY").values())
+    stored_text = [
+        sum(group.column(at).total_uncompressed_size for at in texts) // max(group.num_rows, 1)
+        for group in (groups if texts else ())
+    ]
+    return {"file": file, "schema": schema, "edges": edges, "stored_text": stored_text}
 
 
 def staged_part(file: Location) -> dict[str, Any]:
@@ -146,8 +172,12 @@ def staged_part(file: Location) -> dict[str, Any]:
 
 
 def int96_columns(footer: pq.FileMetaData) -> list[str]:
-    leaves = map(footer.schema.column, range(footer.num_columns))
-    return [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
+    return list(_of_type(footer, "INT96"))
+
+
+def _of_type(footer: pq.FileMetaData, physical: str) -> dict[str, int]:
+    leaves = enumerate(map(footer.schema.column, range(footer.num_columns)))
+    return {leaf.path: at for at, leaf in leaves if leaf.physical_type == physical}
 
 
 def with_instants(schema: pa.Schema, footer: pq.FileMetaData) -> pa.Schema:

@@ -81,7 +81,8 @@ class Roles:
             chosen = _holding(expected.features.names, names)
         else:
             chosen = defaults.given(expected) if expected else defaults.checked(label)
-            set_aside = {n: why for n, why in defaults.reasons.items() if n not in set(chosen)}
+            taken = set(chosen)
+            set_aside = {n: why for n, why in defaults.reasons.items() if n not in taken}
         features = [name for name in chosen if name not in excluded]
         _check(features, columns, expected, label)
 

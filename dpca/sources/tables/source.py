@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,14 +18,18 @@ from dpca.fs import Location
 from dpca.linalg import is_single
 from dpca.sources.features import Features, item_names
 from dpca.sources.layout import Layout
+from dpca.sources.limits import check_matrix
 from dpca.sources.names import is_identifier
 from dpca.sources.source import Batch, Reader, Runner, Snapshot, Source, digest
 from dpca.sources.tables.arrow import is_text, numpy_type
 from dpca.sources.tables.kinds import Kinds, carried_schema
 from dpca.sources.tables.matrix import to_matrix
 from dpca.sources.tables.roles import Columns, Roles
-from dpca.sources.tables.table import Part, Table
+from dpca.sources.tables.table import LONG_TEXT_BYTES, Part, Table
 from dpca.sources.tables.vectors import Shape
+
+_TEXT_COPIES = 6
+"""Alive at once while text is decoded, sampled for the report, encoded and compressed."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +158,17 @@ def _groups(parts: Sequence[Part]) -> list[list[int]]:
     return [[start + edge for edge in part.edges] for start, part in pairs]
 
 
+def _long_text(parts: Sequence[Part], columns: Sequence[str]) -> int:
+    """Its bytes a row in the worst of a few row groups: the heaviest, and some from end to end."""
+    groups = [(size, p, group) for p in parts for group, size in enumerate(p.stored_text)]
+    heaviest = sorted(range(len(groups)), key=lambda at: groups[at][0])[-4:]
+    spread = np.linspace(0, len(groups) - 1, min(len(groups), 4)).astype(int)
+    picked = (groups[at] for at in {*heaviest, *spread})
+    size = max((part.text_bytes(columns, group) for _, part, group in picked), default=0)
+    # Short text must not count: saved summaries are found again by the size of a batch.
+    return size if size > LONG_TEXT_BYTES else 0
+
+
 def table_source(
     table: Table, assign: Callable[[Columns], Roles], kind: type[TableSource] = TableSource
 ) -> TableSource:
@@ -164,6 +180,8 @@ def table_source(
     roles = assign(kinds)
     types = {each for name in roles.features for each in kinds.of_feature(name)}
     shapes = {name: kinds.shape(name) for name in roles.features}
+    rows = sum(part.edges[-1] for part in parts)
+    check_matrix(label, rows, sum(map(math.prod, shapes.values())))
     dtype = np.result_type(*map(numpy_type, types))
     names = [feature for column in shapes.items() for feature in item_names(*column)]
     shape = shapes[roles.features[0]] if len(shapes) == 1 else ()
@@ -171,15 +189,19 @@ def table_source(
     longest = max(parts, key=lambda part: part.edges[-1])
     # A value is decoded by Arrow, with its levels, and may then be copied into the matrix.
     value_bytes = 3 * max(dtype.itemsize, 4) + 100 * any(map(is_text, types))
+    text = _long_text(parts, roles.carried)
+    carried_bytes = 2 * longest.row_bytes(roles.carried) + _TEXT_COPIES * text
+    # Writers end a page only every 1,024 values. One is held packed, unpacked and as a dictionary.
+    pages = min(3 * 1024 * text, 2**25)
     return kind(
         label=label,
         features=Features(shape or (len(names),), tuple(names)),
         dtype=dtype,
         layout=Layout(
-            sum(part.edges[-1] for part in parts),
+            rows,
             len(names),
-            row_bytes=len(names) * value_bytes + 2 * longest.row_bytes(roles.carried),
-            decode_bytes=longest.decode_bytes([*roles.features, *roles.carried]),
+            row_bytes=len(names) * value_bytes + carried_bytes,
+            decode_bytes=longest.decode_bytes([*roles.features, *roles.carried]) + pages,
             groups=_groups(parts),
             remote=table.location is not None and table.location.is_remote,
             is_single=is_single(dtype),

@@ -12,6 +12,7 @@ from dpca.fs import Location
 from dpca.sources.files import Listing
 
 PROBE_ROWS = 256
+LONG_TEXT_BYTES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,8 @@ class Part(ABC):
     keys: Mapping[str, str | None] = field(default_factory=dict)
     index: Sequence[str] = ()
     """Columns that identify its rows, beside `keys` and a pandas index."""
+    stored_text: Sequence[int] = ()
+    """For each row group, the bytes of text a row as encoded, if that is known."""
 
     @abstractmethod
     def read(
@@ -45,6 +48,10 @@ class Part(ABC):
 
     def row_bytes(self, columns: Sequence[str]) -> int:
         """Roughly what `columns` take per row once decoded."""
+        return 0
+
+    def text_bytes(self, columns: Sequence[str], group: int) -> int:
+        """What the text in `columns` takes per row of a row group, once decoded."""
         return 0
 
     def decode_bytes(self, columns: Sequence[str]) -> int:

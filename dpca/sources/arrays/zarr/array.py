@@ -21,6 +21,7 @@ from dpca.sources.arrays.stored import Stored
 from dpca.sources.arrays.zarr.chunks import ChunkFiles, Index, ShardFiles
 from dpca.sources.arrays.zarr.codecs import DirectDecoder, decoder, zarr_array
 from dpca.sources.arrays.zarr.restaging import Restaged, staged_metadata
+from dpca.sources.limits import check_chunks
 from dpca.sources.source import digest, wide_float
 
 _SHARDING = "sharding_indexed"
@@ -61,6 +62,8 @@ class ZarrArray(Stored):
         )
         self.shape, self.dtype, self.chunks = parsed.shape, parsed.dtype, parsed.chunks
         self._stored_chunks = parsed.shards or parsed.chunks
+        if all(self.shape) and not all((*self.chunks, *self._stored_chunks)):
+            raise ValueError("a chunk size is 0")
         self._fill = np.zeros((), self.dtype) if parsed.fill_value is None else parsed.fill_value
         self.dims, self.attributes = dimensions(metadata), cf_attributes(metadata, parsed)
         packing = Packing.of(self.attributes, self.dtype)
@@ -149,7 +152,8 @@ class ZarrArray(Stored):
         return int(self._stored_chunks[axis])
 
     def stamps(self, axis: int) -> Array:
-        stamps = [0] * math.ceil(self.shape[axis] / self.rows_per_file(axis))
+        check_chunks(self.label, self.shape, self._stored_chunks)
+        stamps = np.zeros(math.ceil(self.shape[axis] / self.rows_per_file(axis)), np.uint64)
         is_listed = False
         for file in self.location.files():
             is_listed |= file.name in ("zarr.json", ".zarray")
@@ -161,7 +165,7 @@ class ZarrArray(Stored):
                 f"The files of {self.label} cannot be listed, so changes to it would go unseen. "
                 "Allow listing, or copy it to a disk or an object store."
             )
-        return np.array(stamps, np.uint64)
+        return stamps
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
         return _Slab(self, axis, start, stop)

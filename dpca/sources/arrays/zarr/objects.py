@@ -10,10 +10,12 @@ from dpca.errors import InputError
 from dpca.sources.arrays.cf import Packing
 from dpca.sources.arrays.memory import DaskArray
 from dpca.sources.arrays.zarr.array import cf_attributes, dimensions, fill_is_missing
+from dpca.sources.limits import check_chunks
 
 
 class ZarrObject(DaskArray):
     def __init__(self, node: Any, label: str) -> None:
+        check_chunks(label, node.shape, node.chunks)
         super().__init__(da.from_array(node, node.chunks, name=False), label)
         metadata = node.metadata.to_dict()
         self._node = node

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from dpca.errors import InputError
 from dpca.fs import Entry, Location
 from dpca.settings import ReadSettings
+from dpca.sources.limits import MOST, check_limit
 from dpca.sources.tables.csv.head import Head, read_head
 from dpca.sources.tables.csv.numbers import Evidence, looks_numeric
 from dpca.sources.tables.csv.text import CELL, find_delimiter, read_lines, split
@@ -39,10 +40,17 @@ def parse(
 ) -> ParsedFile | None:
     """Parse `file` into `target`. None if it is blank."""
     lines, label = read_lines(file, entry, settings.encoding), str(file)
-    first = list(islice(lines, _HEAD_LINES))
+    first: list[str] = []
+    for line in islice(lines, _HEAD_LINES):
+        # The first long line is judged at once, for all of them could take gigabytes.
+        if len(line) > MOST["columns"] >= max(map(len, first), default=0):
+            guess = settings.delimiter or find_delimiter([*first, line])
+            _check_width(split([line], guess, label), label)
+        first.append(line)
     delimiter = settings.delimiter or find_delimiter(first)
     records = split(chain(first, lines), delimiter, label)
     top = list(islice(records, _HEAD_LINES))
+    _check_width(top, label)
     if not (rows := [(n, _cells(text)) for n, text in top if text.strip(_BLANK)]):
         return None
     head = read_head(rows, settings.header, known, label)
@@ -56,6 +64,11 @@ def parse(
                 column.add(batch.column(name))
             out.write_batch(batch)
     return parsed
+
+
+def _check_width(records: Iterable[tuple[int, str]], label: str) -> None:
+    for _, text in records:
+        check_limit(label, text.count(CELL) + 1, "columns", "Store it as Zarr or .npy")
 
 
 def _cells(record: str) -> list[str]:
