@@ -4,17 +4,18 @@ import gc
 import io
 import json
 import threading
+import weakref
 import zipfile
 from pathlib import Path
 
 import dask
 import dask.array as da
 import dask.dataframe as dd
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 import zarr
+from distributed import LocalCluster
 from helpers import assert_fits, assert_reduces, columns, parquet, refused, rows
 from numpy.lib import format as npy
 from numpy.testing import assert_allclose
@@ -171,27 +172,21 @@ def test_lazy_scores_outlast_the_estimator_of_a_csv():
 
 
 def test_a_dask_frame_is_never_whole():
-    x, alive, most = rows(2000), set(), []
-
-    class Token:
-        def __del__(self):
-            alive.discard(id(self))
+    x, made, alive = rows(2000), [], []
 
     def partition(start):
-        # The partition's buffer keeps the token for as long as anything refers to its rows.
-        values, token = np.asfortranarray(x[start : start + 100]), Token()
-        alive.add(id(token))
-        most.append(len(alive))
-        buffer = pa.foreign_buffer(values.ctypes.data, values.nbytes, (values, token))
-        held = np.frombuffer(buffer).reshape(6, 100).T
-        return pd.DataFrame(held, columns=list("abcdef"), copy=False)
+        values = x[start : start + 100].T.copy()  # by column, so that Arrow too refers to it
+        made.append(weakref.ref(values))
+        alive.append(sum(ref() is not None for ref in made))
+        return pd.DataFrame(values.T, columns=list("abcdef"), copy=False)
 
+    partition.__dask_tokenize__ = lambda: "partition"
     frame = dd.from_map(partition, range(0, 2000, 100), meta=partition(0).iloc[:0].copy())
     with dask.config.set(num_workers=2):
         scores = dpca.PCA(2, workers=2).fit_transform(frame)
         assert scores.numblocks[0] == 20
         assert_allclose(scores.compute(), dpca.PCA(2).fit_transform(x), atol=1e-12)
-    assert max(most) < 10
+    assert max(alive) < 10
 
 
 class Sliced:
@@ -222,6 +217,8 @@ def test_hdf5_reaches_other_processes(mode):
     h5py, x = pytest.importorskip("h5py"), rows()
     with h5py.File("x.h5", "w") as file:
         file["group/x"] = x
-    with h5py.File("x.h5", mode) as file:
+    cluster = LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None)
+    with cluster, h5py.File("x.h5", mode) as file:
+        assert_fits(dpca.fit(file["group/x"], scheduler=cluster.scheduler_address), x)
         scores = dpca.PCA(2).fit_transform(file["group/x"]).compute(scheduler="processes")
     assert_allclose(scores, dpca.PCA(2).fit_transform(x), atol=1e-12)

@@ -51,6 +51,9 @@ class _LazySlab:
     def __call__(self) -> Array:
         return _computed(self.values[self.index], self.axis)
 
+    def __dask_tokenize__(self) -> object:
+        return id(self.values), str(self.index)
+
     def __reduce__(self) -> tuple[Any, ...]:
         if not hasattr(self.values, "read_direct"):
             return _LazySlab, (self.values, self.index, self.axis)
