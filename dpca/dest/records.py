@@ -5,7 +5,15 @@ from __future__ import annotations
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from dpca.errors import InputError
 from dpca.fs import Location
@@ -95,8 +103,16 @@ class Journal(Record):
 class Manifest(Record):
     KIND, FORMAT = "manifest", 3
     files: dict[Inside, Annotated[list[Count], Field(min_length=2, max_length=3)]]
-    source: list[Annotated[list[Any], Field(min_length=2, max_length=5)]]
+    source: list[list[Any]]
     """The snapshot of the rows that the version covers."""
+
+    @field_validator("source")
+    @classmethod
+    def _of_files_or_arrays(cls, entries: list[list[Any]]) -> list[list[Any]]:
+        known = [(str, str), (int, str, str, int), (int, str, str, int, list)]
+        if any(tuple(map(type, entry)) not in known for entry in entries):
+            raise ValueError("an entry is not that of a file or an array")
+        return entries
 
 
 class SourceRecord(Strict):

@@ -86,6 +86,8 @@ class Result:
         """Before they are built on. No commit may be under way."""
         if self.rows != self.record.scores.rows:
             raise _disagree(self.location.parent / COMMIT, self.location / RUN, "their rows differ")
+        if self.record.source.fingerprint and not self.manifest.source:
+            raise damaged_file(self.location / MANIFEST, "it lists nothing of the source")
         for name in (RUN, MODEL):
             if name not in self.manifest.files:
                 raise damaged_file(self.location / MANIFEST, f"it lacks {name}")

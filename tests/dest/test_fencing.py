@@ -1,6 +1,7 @@
 """A run that has lost its lease on S3 changes nothing that readers see, wherever it stood."""
 
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import dpca
 from dpca.dest import locks
 
 pytestmark = [pytest.mark.usefixtures("small_blocks"), pytest.mark.xdist_group("s3")]
+STRIDE = 1 if os.environ.get("DPCA_TEST_EVERYTHING") else 5
 
 
 @pytest.mark.parametrize("stalled_run", ["first fit", "append"])
@@ -21,7 +23,7 @@ def test_a_stalled_run_wakes_after_two_others(s3, monkeypatch, stalled_run):
     x, access = rows(90, 2), {"storage_options": s3.options}
     options = {**access, "refit": "never", "components": 1, "workers": 1}
     outcomes = set()
-    for step in itertools.count():
+    for step in itertools.count(0, STRIDE):
         source, dest = store(x[:60], f"{step}.zarr"), f"{s3.url}/{step}"
         if stalled_run == "append":
             dpca.reduce(source, dest, **options)

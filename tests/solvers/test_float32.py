@@ -17,7 +17,8 @@ from helpers import (
 import dpca
 from dpca.fs.packing import pack, unpack
 from dpca.linalg import Float32Moments, Mean, Rows
-from dpca.linalg.products import Products, byte_products
+from dpca.linalg.products import Products
+from dpca.linalg.summaries import byte_products
 
 N = 100_000
 
