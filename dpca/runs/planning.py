@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from dpca.dest.result import Result
+from dpca.errors import BusyError
 from dpca.fs import Location
 from dpca.runs import open_for
 from dpca.runs.deciding import decision_for
@@ -19,6 +20,11 @@ def plan(data: Any, dest: Location | None, settings: Settings) -> dict[str, Any]
     with Run(partial(open_for, data, dest, settings), settings) as run:
         if dest is not None:
             run.look_at(dest, settings)
+            if run.dest.drafts.is_committing():
+                raise BusyError(
+                    f"A run is in the middle of a commit to {dest}. Wait for it; if it has died, "
+                    "dpca verify completes the commit."
+                )
             run.previous = Result.find(dest)
         decision = decision_for(run, settings, None)
         if decision.model and decision.action != "fit":

@@ -9,6 +9,7 @@ MOST = {
     "dimensions": 32,
     "rows": 10**12,
     "features": 10**7,
+    "features in its columns": 10**6,
     "values": 10**13,
     "chunks": 2 * 10**7,
     "columns": 10**5,

@@ -110,6 +110,8 @@ def test_the_commit_that_a_run_of_0_2_began_is_finished(published):
     journal = {"moves": [[".dpca/draft-a", "v2"]], "commit": commit, "prune": ["v1"]}
     Path("out/.dpca/drafts.json").write_text(json.dumps({"format": 1, "drafts": drafts}))
     Path("out/.dpca/journal.json").write_text(json.dumps({"format": 1, **journal}))
+    with pytest.raises(dpca.DpcaError, match="middle of a commit"):
+        dpca.plan("x.zarr", "out")
     assert dpca.verify("out")
     assert_array_equal(dpca.open("out").scores, later.scores)
     assert sorted(os.listdir("out")) == [".dpca", "latest", "latest.json", "v2"]

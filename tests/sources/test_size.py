@@ -86,9 +86,10 @@ def test_objects_beyond_a_limit():
     refused("chunks", zarr.create_array({}, shape=(10**10, 4), chunks=(20, 4), dtype="f8"))
 
 
-def test_a_vector_beyond_a_limit():
-    vector = {"type": 0, "size": 2 * 10**9, "indices": [1], "values": [1.0]}
-    refused("x.parquet has 2,000,000,000 features", parquet("x.parquet", {"v": [vector] * 5}))
+@pytest.mark.parametrize("size", [2 * 10**6, 2 * 10**9])
+def test_a_vector_beyond_a_limit(size):
+    vector = {"type": 0, "size": size, "indices": [1], "values": [1.0]}
+    refused(f"x.parquet has {size:,} features", parquet("x.parquet", {"v": [vector] * 5}))
 
 
 @pytest.mark.parametrize("title", ["", "Survey\n"])

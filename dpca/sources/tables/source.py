@@ -18,7 +18,7 @@ from dpca.fs import Location
 from dpca.linalg import is_single
 from dpca.sources.features import Features, item_names
 from dpca.sources.layout import Layout
-from dpca.sources.limits import check_matrix
+from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import is_identifier
 from dpca.sources.source import Batch, Reader, Runner, Snapshot, Source, digest
 from dpca.sources.tables.arrow import is_text, numpy_type
@@ -181,7 +181,8 @@ def table_source(
     types = {each for name in roles.features for each in kinds.of_feature(name)}
     shapes = {name: kinds.shape(name) for name in roles.features}
     rows = sum(part.edges[-1] for part in parts)
-    check_matrix(label, rows, sum(map(math.prod, shapes.values())))
+    check_matrix(label, rows, width := sum(map(math.prod, shapes.values())))
+    check_limit(label, width, "features in its columns", "Store it as Zarr or .npy")
     dtype = np.result_type(*map(numpy_type, types))
     names = [feature for column in shapes.items() for feature in item_names(*column)]
     shape = shapes[roles.features[0]] if len(shapes) == 1 else ()
