@@ -4,8 +4,8 @@ import numpy as np
 from measure import heading, row
 
 import dpca
-from dpca.engine.plan import sample_rows
 from dpca.model import drift
+from dpca.model.drift import sample_rows
 
 D, MODELS, BATCHES = 40, 20, 25
 SIZES = (50, 500, 2048)

@@ -87,6 +87,21 @@ def never_copied(request):
 
 
 @pytest.mark.xdist_group("azure")
+@pytest.mark.parametrize("target_exists", [False, True])
+def test_a_late_move_on_azure_undoes_no_newer_write(azure, monkeypatch, target_exists):
+    with proxy(azure.address) as front:
+        folder = locate(f"az://c{uuid.uuid4().hex}", azure.options(front.url))
+        folder.fs.mkdir(folder.path)
+        draft, target = folder / "draft", folder / "target"
+        draft.write(b"monday")
+        if target_exists:
+            target.write(b"sunday")
+        monkeypatch.setattr(draft, "read", lambda: target.write(b"tuesday") or b"monday")
+        draft.move_to(target)
+        assert target.read() == b"tuesday"
+
+
+@pytest.mark.xdist_group("azure")
 def test_azure_night_after_night(azure):
     with proxy(azure.address, never_copied) as front:
         options = {"storage_options": azure.options(front.url)}
