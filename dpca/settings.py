@@ -214,6 +214,9 @@ class WriteSettings(ReadSettings):
     keep_versions: Annotated[int | None, Number] = Field(default=None, ge=1)
     """Delete all but this many of the newest versions. By default all are kept."""
 
+    def format_for(self, *, is_table: bool) -> str:
+        return self.format or ("parquet" if is_table else "zarr")
+
 
 class ReconstructSettings(WriteSettings):
     """Settings for going back to the features."""

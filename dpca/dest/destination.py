@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from dpca.dest.drafts import WORK, Draft, Drafts
+from dpca.dest.drafts import OLD_DRAFTS, WORK, Draft, Drafts
 from dpca.dest.locks import file_lock, lease
 from dpca.dest.manifest import damaged
-from dpca.dest.records import COMMIT, MANIFEST, VERSION, Commit, Manifest
+from dpca.dest.records import COMMIT, MANIFEST, RUN, VERSION, Commit, Manifest
 from dpca.dest.result import Result
 from dpca.engine import Checkpoints
 from dpca.errors import AccuracyError, BusyError, DpcaError, InputError, SourceChangedError, listed
@@ -52,6 +52,12 @@ class Destination:
         if entry is not None and not entry.is_folder:
             raise InputError(f"{self.location} is a file. Give a new or empty folder as DEST.")
         names = {c.name for c in self.location.children() if not _HARMLESS.fullmatch(c.name)}
+        versions = sorted(n for n in names if re.fullmatch(VERSION, n))
+        if COMMIT not in names and versions and self._has_lost_commit(versions[0]):
+            raise InputError(
+                f"{self.location} holds {listed(versions)}, but its {COMMIT} is missing. Restore it, "
+                "or use a new DEST: a version's model.npz serves as --model."
+            )
         if WORK in names or (COMMIT in names and Result.find(self.location)):
             names -= {WORK, COMMIT, "latest"}
             names = {
@@ -62,6 +68,11 @@ class Destination:
                 f"{self.location} holds files that dpca did not write: {listed(sorted(names), 5)}. "
                 "Give a new or empty folder as DEST."
             )
+
+    def _has_lost_commit(self, version: str) -> bool:
+        is_under_way = self.drafts.is_committing() or (self._work / OLD_DRAFTS).entry()
+        is_ours = (self.location / version / RUN).entry() is not None
+        return is_ours and not (is_under_way or (self.location / COMMIT).entry())
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -143,7 +154,8 @@ class Destination:
     def _require_copy(self, folder: Location) -> None:
         """Copying a DEST can turn the link into a copy of a version. Nothing else is deleted."""
         manifest = Manifest.find(folder / MANIFEST)
-        names = {entry.name for entry in folder.files()} - {MANIFEST}
+        names = {e.name for e in folder.files() if not _HARMLESS.fullmatch(e.name.split("/")[-1])}
+        names.discard(MANIFEST)
         if not manifest or any(
             n not in manifest.files or damaged(folder, n, manifest.files[n]) for n in names
         ):

@@ -2,7 +2,7 @@
 
 A run that has lost its lease may wake at any line, and must then change nothing that readers see:
 
-- No two attempts share a draft, and a run writes nowhere else.
+- No two attempts share a draft, and a run writes nothing else that readers see.
 - Its journal is written only if there is none. Whoever takes over writes a void one first.
 - Publishing only moves files out of the draft, latest.json last. Whoever takes over finishes those
   moves before anything else, so that a late one finds nothing to move.
@@ -16,13 +16,28 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Annotated
 
-from dpca.dest.records import COMMIT, MANIFEST, VERSION, Commit, Journal, Manifest, Owned, Record
-from dpca.errors import BusyError
+from pydantic import Field
+
+from dpca.dest.records import (
+    COMMIT,
+    MANIFEST,
+    RUN,
+    VERSION,
+    Commit,
+    Journal,
+    Manifest,
+    Record,
+    RunRecord,
+    Strict,
+    Version,
+)
+from dpca.errors import BusyError, DpcaError, InputError
 from dpca.fs import Location
 
 WORK = ".dpca"
-_JOURNAL = "journal.json"
+_JOURNAL, OLD_DRAFTS = "journal.json", "drafts.json"
 
 
 @dataclass
@@ -51,44 +66,57 @@ class Drafts:
         self.confirm()
         return [folder / name for name in sorted(names)]
 
+    def _new_home(self, job: str, earlier: Sequence[Location]) -> str:
+        turn = int(earlier[-1].name.partition("-")[0]) + 1 if earlier else 0
+        return f"{WORK}/drafts/{turn:09}-{job}-{uuid.uuid4().hex}"
+
     def begin(self, job: str, append_to: str | None) -> Draft:
         """A new draft, with whatever earlier attempts at `job` wrote."""
         numbers = [int(c.name[1:]) for c in self.dest.children() if re.fullmatch(VERSION, c.name)]
         earlier = self._homes()
-        turn = int(earlier[-1].name.partition("-")[0]) + 1 if earlier else 0
-        path = f"{WORK}/drafts/{turn:09}-{job}-{uuid.uuid4().hex}/files"
-        folder, others = self.dest / path, [home for home in earlier if job not in home.name]
-        for home in reversed(earlier):
-            if job in home.name and (folder.is_remote or not folder.entry()):
-                (home / "files").move_to(folder)
-            if home not in others[-1:]:  # a refit on drift follows an append that may be resumed
-                home.remove()
-        return Draft(path, folder, append_to or f"v{max(numbers, default=0) + 1}", bool(append_to))
+        path = f"{self._new_home(job, earlier)}/files"
+        attempts = [home for home in earlier if f"-{job}-" in home.name]
+        others = [home for home in earlier if home not in attempts]
+        if attempts:
+            (attempts[-1] / "files").move_to(self.dest / path)
+        # The newest of another job stays: it may be the append that led to this refit.
+        for home in [*attempts, *others[:-1]]:
+            home.remove()
+        version = append_to or f"v{max(numbers, default=0) + 1}"
+        return Draft(path, self.dest / path, version, bool(append_to))
 
     def commit(self, draft: Draft, rows: int, keep: int | None) -> None:
+        last = Commit.find(self.dest / COMMIT)
+        versions = list(dict.fromkeys([*(last.versions if last else ()), draft.version]))
+        kept = versions[-(keep or len(versions)) :]
+        commit = Commit(version=draft.version, rows=rows, versions=kept)
+        ends = [f"/{name}" for name in draft.files] if draft.is_append else [""]
+        moves = [[draft.path + end, draft.version + end] for end in ends]
+        draft.folder.flush()
+        self._publish(
+            draft.folder.parent, Journal(moves=moves, commit=commit, prune=versions[: -len(kept)])
+        )
+
+    def _publish(self, home: Location, journal: Journal) -> None:
         """Once the journal is written the commit is certain: this run or the next finishes it."""
-        home = draft.folder.parent
-        if Journal.find(home / _JOURNAL) is None:  # else this is a retry
-            last = Commit.find(self.dest / COMMIT)
-            versions = list(dict.fromkeys([*(last.versions if last else ()), draft.version]))
-            kept = versions[-(keep or len(versions)) :]
-            commit = Commit(version=draft.version, rows=rows, versions=kept)
-            ends = [f"/{name}" for name in draft.files] if draft.is_append else [""]
-            moves = [[draft.path + end, draft.version + end] for end in ends]
-            draft.folder.flush()
-            (home / COMMIT).write(commit.to_bytes(), durable=True)
+        assert journal.commit is not None
+        if (home / _JOURNAL).entry() is None:  # else this is a retry
+            (home / COMMIT).write(journal.commit.to_bytes(), durable=True)
             self.confirm()
-            journal = Journal(moves=moves, commit=commit.plain(), prune=versions[: -len(kept)])
             if not (home / _JOURNAL).create(journal.to_bytes()):
                 self.confirm()
         try:
             self.confirm()
+            if not self._finish(home):
+                self.confirm()
+                raise DpcaError(
+                    f"Files of {home} were deleted, so nothing was published. Run again."
+                )
         except BusyError:
             raise BusyError(
                 f"Another dpca run took over {self.dest} while this one was stalled in its commit, "
                 "which the other completes or cancels. Let it finish."
             ) from None
-        self._finish(home)
 
     def is_committing(self) -> bool:
         is_begun = any((h / _JOURNAL).entry() and (h / COMMIT).entry() for h in self._homes())
@@ -96,64 +124,73 @@ class Drafts:
 
     def take_over(self) -> bool:
         """Rule out the commits that earlier runs did not begin. True if there was one to finish."""
-        self._upgrade()
         void, homes = Journal(moves=[], commit=None, prune=[]), self._homes()
         for home in homes:
             if (home / COMMIT).entry():
                 (home / _JOURNAL).create(void.to_bytes())
-        return any([self._finish(home) for home in homes])  # noqa: C419
+        return any([*map(self._finish, homes), self._upgrade(homes)])
 
     def _finish(self, home: Location) -> bool:
         if (journal := Journal.find(home / _JOURNAL)) is None:
             return False
-        if journal.commit is None:
-            (home / COMMIT).remove()
-        elif Commit.find(home / COMMIT):
-            self._move(journal)
-            (home / COMMIT).move_to(self.dest / COMMIT)
-        self._prune(journal)
-        return journal.commit is not None
-
-    def _move(self, journal: Journal) -> None:
-        for old, new in journal.moves:
-            (self.dest / old).move_to(self.dest / new)
-
-    def _prune(self, journal: Journal) -> None:
-        """Delete the files that dpca wrote, and the folders that this leaves empty."""
+        if journal.commit and Commit.find(home / COMMIT):
+            for old, new in journal.moves:
+                (self.dest / old).move_to(self.dest / new)
+            if self._has_arrived(journal.commit):
+                (home / COMMIT).move_to(self.dest / COMMIT)
+        (home / COMMIT).remove()
         commit = Commit.find(self.dest / COMMIT)
-        for folder in (self.dest / v for v in journal.prune if commit and v not in commit.versions):
-            manifest = Manifest.find(folder / MANIFEST)
-            present = {entry.name for entry in folder.files()}
-            for name in [*manifest.files, MANIFEST] if manifest else ():
-                if name in present:
-                    (folder / name).remove()
-            for path, _, _ in () if folder.is_remote else os.walk(folder.path, topdown=False):
-                with suppress(OSError):
-                    os.rmdir(path)
+        for version in journal.prune:
+            if commit and version not in commit.versions:
+                _prune(self.dest / version)
+        return commit is not None and commit == journal.commit
+
+    def _has_arrived(self, commit: Commit) -> bool:
+        """A file that someone has deleted from the draft looks as if it had been moved."""
+        folder = self.dest / commit.version
+        manifest, run = Manifest.find(folder / MANIFEST), RunRecord.find(folder / RUN)
+        names = {entry.name for entry in folder.files()}
+        return bool(
+            manifest and run and run.scores.rows == commit.rows and names >= {*manifest.files}
+        )
 
     def drop(self) -> None:
         for home in self._homes():
             home.remove()
 
-    def _upgrade(self) -> None:
-        """Before 0.3 a DEST had one journal, and one list of drafts."""
+    def _upgrade(self, homes: Sequence[Location]) -> bool:
+        """Before 0.3 a DEST had one journal and one list of drafts, some of them in place."""
         work = self.dest / WORK
-        journal, listed = Journal.find(work / _JOURNAL), _OldDrafts.find(work / "drafts.json")
+        journal, listed = Journal.find(work / _JOURNAL), _OldDrafts.find(work / OLD_DRAFTS)
         if journal and journal.commit:
-            self._move(journal)
-            (self.dest / COMMIT).write_json(journal.commit)
-            self._prune(journal)
-        if journal or listed:
-            commit = Commit.find(self.dest / COMMIT)
-            for draft in listed.drafts.values() if listed else ():
-                if (folder := draft.get("folder")) and not (
-                    commit and folder.partition("/")[0] in commit.versions
-                ):
-                    (self.dest / folder).remove()
-            (work / "drafts.json").remove()
+            self._publish(self.dest / self._new_home("upgrade", homes), journal)
             (work / _JOURNAL).remove()
+        if listed and (commit := Commit.find(self.dest / COMMIT)):
+            folders = {draft.folder for draft in listed.drafts.values()} - {*commit.versions}
+            # A version's folder stays until its number is passed, so that none is used twice.
+            if all(f[0] != "v" or int(f[1:]) < int(commit.version[1:]) for f in folders):
+                for folder in folders:
+                    (self.dest / folder).remove()
+                (work / OLD_DRAFTS).remove()
+        return journal is not None
+
+
+def _prune(folder: Location) -> None:
+    """Delete the files that dpca wrote, if it can tell, and the folders that this leaves empty."""
+    with suppress(InputError):
+        written, present = Manifest.read(folder / MANIFEST).files, {e.name for e in folder.files()}
+        for name in [*present.intersection(written), MANIFEST]:
+            (folder / name).remove()
+    for path, _, _ in () if folder.is_remote else os.walk(folder.path, topdown=False):
+        with suppress(OSError):
+            os.rmdir(path)
+
+
+class _OldDraft(Strict):
+    version: Version
+    folder: Annotated[str, Field(pattern=rf"^({VERSION}|\.dpca/draft-\w+)$")]
 
 
 class _OldDrafts(Record):
     KIND = "drafts"
-    drafts: dict[str, dict[str, Owned]]
+    drafts: dict[str, _OldDraft]

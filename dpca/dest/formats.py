@@ -10,6 +10,6 @@ _WRITERS = {"zarr": "zarr_writer:ZarrWriter", "parquet": "parquet_writer:Parquet
 
 
 def writer_type(source: Source, settings: WriteSettings) -> type[Writer]:
-    name = settings.format or ("parquet" if source.is_table else "zarr")
+    name = settings.format_for(is_table=source.is_table)
     writer: type[Writer] = resolve_name(f"dpca.dest.{_WRITERS[name]}")
     return writer

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -91,12 +92,19 @@ class Commit(Record):
         return self
 
 
+def _untagged(commit: object) -> object:
+    """Before 0.3 a journal held its commit with the format."""
+    return (
+        {k: v for k, v in commit.items() if k != "format"} if isinstance(commit, dict) else commit
+    )
+
+
 class Journal(Record):
     """The steps that publish a draft. Without a `commit`, the draft can never be published."""
 
     KIND = "journal"
     moves: list[Annotated[list[Owned], Field(min_length=2, max_length=2)]]
-    commit: dict[str, Any] | None
+    commit: Annotated[Commit, BeforeValidator(_untagged)] | None
     prune: list[Version]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -94,9 +94,15 @@ class Result:
             if fault := damaged(self.location, name, self.manifest.files[name]):
                 raise damaged_file(self.location / name, f"it {fault} in {MANIFEST}")
 
-    def has_all_files(self) -> bool:
+    def is_whole(self) -> bool:
         sizes = {entry.name: entry.size for entry in self.location.files()}
-        return all(sizes.get(name) == size for name, (size, *_) in self.manifest.files.items())
+        has_all = all(sizes.get(name) == size for name, (size, *_) in self.manifest.files.items())
+        return has_all and not self.strays(sizes)
+
+    def strays(self, names: Iterable[str]) -> list[str]:
+        """Those of its folder's files that are not its own, and that pandas would read as rows."""
+        parts = (n for n in names if re.fullmatch(rf"{self.stem}\.parquet/.*\.parquet", n))
+        return [name for name in parts if "/._" not in name and name not in self.manifest.files]
 
     @cached_property
     def run(self) -> Mapping[str, Any]:

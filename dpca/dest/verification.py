@@ -30,15 +30,8 @@ def verify_version(place: Location) -> int:
         ):
             faults += [f"{name} {fault}"] if fault else []
             advance(1)
-    # pandas would read a stray part as more rows.
-    faults += [
-        f"{entry.name} is not one of its files"
-        for entry in folder.files()
-        if entry.name.startswith(f"{result.stem}.parquet/")
-        and entry.name.endswith(".parquet")
-        and "/._" not in entry.name
-        and entry.name not in files
-    ]
+    strays = result.strays(entry.name for entry in folder.files())
+    faults += [f"{name} is not one of its files" for name in strays]
     if (place / COMMIT).entry() and not dest.link_is_current(result.version):
         faults.append(f"{place / 'latest'} is not the link to it, which the next run mends")
     if faults:

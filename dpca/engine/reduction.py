@@ -16,6 +16,7 @@ from dpca.engine.checkpoints import Saved, Saving
 from dpca.engine.executor import Executor
 from dpca.engine.plan import Plan
 from dpca.engine.tree import Node, Tree
+from dpca.errors import StorageError
 from dpca.monitor import monitor
 from dpca.sources import Block, Reader
 
@@ -172,8 +173,12 @@ def _saving(shared: Shared[T], name: str | None, compute: Callable[..., T], *inp
 
 
 def _load(shared: Shared[T], name: str) -> Any:
-    return shared[1].load(name)
+    if (value := shared[1].load(name)) is None:
+        raise StorageError(
+            f"Saved work in {shared[1].folder} was deleted during the run. Run again."
+        )
+    return value
 
 
 def _is_sound(shared: Shared[T], name: str) -> bool:
-    return (value := _load(shared, name)) is not None and shared[0].restore(value)
+    return (value := shared[1].load(name)) is not None and shared[0].restore(value)

@@ -78,7 +78,7 @@ def unpack(data: bytes | None, label: object) -> Any:
             if (version := int(file["format"])) <= FORMAT:
                 return json.loads(file["outline"].tobytes(), object_hook=rebuilt)
     except NPZ_ERRORS:
-        raise InputError(f"{label} is missing or damaged. Restore it, or use a new DEST.") from None
+        raise InputError(f"{label} is damaged. Restore it, or delete it and run again.") from None
     raise from_the_future(label, version)
 
 

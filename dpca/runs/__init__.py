@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,10 +18,16 @@ from dpca.runs import fitting, projecting
 from dpca.runs.checking import check
 from dpca.runs.deciding import decision_for, last_of
 from dpca.runs.decision import Decision, expected
-from dpca.runs.inputs import holds_scores, open_scores_or_rows
+from dpca.runs.inputs import open_scores_or_rows
 from dpca.runs.publishing import publish
 from dpca.runs.run import Run
-from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformSettings
+from dpca.settings import (
+    FitSettings,
+    ReconstructSettings,
+    Settings,
+    TransformSettings,
+    WriteSettings,
+)
 from dpca.solvers import Shortfall
 from dpca.sources import Expected, Source, open_source
 
@@ -87,22 +94,28 @@ def fit(data: Any, file: Location | None, settings: FitSettings) -> Model:
 def transform(data: Any, dest: Location, model: Model, settings: TransformSettings) -> Result:
     """Project the rows that need it with a given model, and publish."""
     opening = partial(open_source, data, settings, Expected(model.features))
-    with Run(opening, settings) as run, run.holding(dest, settings, "scores"):
-        decision = _decided(run, settings, model)
-        if run.previous and decision.action == "up to date":
-            return run.previous
-        projection = projecting.project_with_kept_model(run, decision)
-        return publish(run, decision, projection, checks=check(run, projection))
+    return _with_model(opening, dest, model, settings, "scores", projecting.project_with_kept_model)
 
 
 def reconstruct(data: Any, dest: Location, model: Model, settings: ReconstructSettings) -> Result:
     """Publish the rows that scores stand for, or what the model makes of raw rows."""
     opening = partial(open_scores_or_rows, data, model, settings)
-    with Run(opening, settings) as run, run.holding(dest, settings, "reconstructed"):
+    return _with_model(opening, dest, model, settings, "reconstructed", projecting.reconstruct)
+
+
+def _with_model(
+    opening: Callable[[], Source],
+    dest: Location,
+    model: Model,
+    settings: WriteSettings,
+    stem: str,
+    write: Callable[[Run, Decision], projecting.Projected],
+) -> Result:
+    with Run(opening, settings) as run, run.holding(dest, settings, stem):
         decision = _decided(run, settings, model)
         if run.previous and decision.action == "up to date":
             return run.previous
-        projection = projecting.reconstruct(run, decision, holds_scores(run.source))
+        projection = write(run, decision)
         return publish(run, decision, projection, checks=check(run, projection))
 
 
@@ -112,7 +125,7 @@ def open_for(data: Any, dest: Location | None, settings: Settings) -> Source:
     return open_source(data, settings, expected(last, settings))
 
 
-def _decided(run: Run, settings: Any, model: Model | None) -> Decision:
+def _decided(run: Run, settings: WriteSettings, model: Model | None) -> Decision:
     decision = decision_for(run, settings, model)
     if run.previous:
         monitor().note(decision.reason + " Refitting." * (decision.action == "fit"))

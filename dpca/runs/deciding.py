@@ -21,12 +21,17 @@ def decision_for(run: Run, settings: WriteSettings, model: Model | None) -> Deci
     previous, last = run.previous, last_of(run.previous)
     if previous and last:
         previous.check_records()
-        last = replace(last, is_whole=previous.has_all_files())
+        last = replace(last, is_whole=previous.is_whole())
         if model is None and not feature_changes(run.opened.features, last.model.features):
             run.opened = run.passes.source = run.opened.conformed(last.model.features)
     source = run.source
     tonight = Tonight(
-        source.label, source.features, source.rows, source.fingerprint, source.meaning
+        source.label,
+        source.features,
+        source.rows,
+        source.fingerprint,
+        source.meaning,
+        source.is_table,
     )
     decision = decide(last, tonight, settings, model)
     if not (previous and decision.model and decision.action == "append"):
@@ -36,6 +41,7 @@ def decision_for(run: Run, settings: WriteSettings, model: Model | None) -> Deci
         projection_plan(run, settings, decision.model.n_components),
     )
     continued = source.continuing(old) if run.is_unchanged(old, plan) else None
-    if continued and continued.unseen(old, True) == sorted({previous.rows} ^ {source.rows}):
-        run.passes.source = continued
-    return decide(last, replace(tonight, continues=run.source is continued), settings, model)
+    new_rows = [previous.rows, source.rows] if source.rows > previous.rows else []
+    continues = continued is not None and continued.unseen(old, True) == new_rows
+    run.passes.source = continued if continued and continues else source
+    return decide(last, replace(tonight, continues=continues), settings, model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -22,7 +23,7 @@ class Last:
     record: RunRecord
     model: Model
     is_whole: bool = True
-    """Whether all its files are there."""
+    """Whether all its files are there, and no others."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Tonight:
     rows: int
     fingerprint: str | None
     meaning: str
+    is_table: bool = False
     continues: bool | None = None
     """Whether it begins with the rows of the last version. Only an append finds out."""
 
@@ -71,20 +73,21 @@ def decide(
             f"The columns of {source.label} are not those of {last.label}: it {problem}. "
             "Restore them, choose the features with --columns or --exclude, or use a new DEST."
         )
-    fit, changed = last.record.fit, last.model.differences(settings)
+    fit, names = last.record.fit, last.model.differences(settings)
+    changed = _changed(names, settings.public(), dict.fromkeys(names) | last.model.options)
     needs = Needs(fit.needed_float64, None if changed else fit.needed_solver) if fit else Needs()
     if reason := _refit_for(changed, settings, last) or _why_stale(last, source, settings):
         return Decision("fit", reason, settings, last.model, needs)
     return replace(_projecting(last, source, settings, last.model), needs=needs)
 
 
-def _refit_for(changed: Sequence[str], settings: Settings, last: Last) -> str:
+def _refit_for(changed: Mapping[str, str], settings: Settings, last: Last) -> str:
     if changed and settings.refit == "never":
         raise InputError(
-            f"The model of {last.label} was fitted with another {listed(changed)}, and "
+            f"The model of {last.label} was fitted with another {_in_words(changed)}, and "
             "--refit never keeps it. Run once with --refit always, or restore the setting."
         )
-    return f"The last model was fitted with another {listed(changed)}." if changed else ""
+    return f"The last model was fitted with another {_in_words(changed)}." if changed else ""
 
 
 def _why_stale(last: Last, source: Tonight, settings: Settings) -> str:
@@ -98,7 +101,7 @@ def _why_stale(last: Last, source: Tonight, settings: Settings) -> str:
         return "Rows in memory cannot be recognized."
     if source.fingerprint != fit.fingerprint:
         return "The source has changed since the last fit."
-    return _refit_for(_changed(["missing"], settings, fit.settings), settings, last)
+    return _refit_for(_changed(["missing"], settings.public(), fit.settings), settings, last)
 
 
 def _projecting(
@@ -107,7 +110,8 @@ def _projecting(
     if last is None:
         return Decision("project", "Nothing is published yet.", settings, model)
     record, version = last.record, last.record.version
-    changed = _changed(SCORE_OPTIONS, settings, record.settings)
+    now = settings.public() | {"format": settings.format_for(is_table=source.is_table)}
+    changed = _changed(SCORE_OPTIONS, now, record.settings | {"format": record.scores.format})
     for applies, reason in (
         (record.model != model.id, f"{version} was made with another model."),
         (source.fingerprint is None, "Rows in memory cannot be recognized."),
@@ -115,8 +119,8 @@ def _projecting(
             record.source.meaning != source.meaning,
             f"{version} read another source, or read it otherwise.",
         ),
-        (bool(changed), f"{version} was written with another {listed(changed)}."),
-        (not last.is_whole, f"Files of {version} are missing or damaged."),
+        (bool(changed), f"{version} was written with another {_in_words(changed)}."),
+        (not last.is_whole, f"Files of {version} are missing, damaged or not its own."),
     ):
         if applies:
             return Decision("project", reason, settings, model)
@@ -155,10 +159,22 @@ def _absent(names: Sequence[str], among: Sequence[str]) -> list[str]:
     return [name for name in names if name.casefold() not in known]
 
 
-def _changed(names: Iterable[str], settings: WriteSettings, before: Mapping[str, Any]) -> list[str]:
-    now = settings.public()
-    return [name for name in names if name in now and now[name] != before.get(name, now[name])]
+def _changed(
+    names: Iterable[str], now: Mapping[str, Any], before: Mapping[str, Any]
+) -> dict[str, str]:
+    """For each of `names` whose value differs, both values."""
+    pairs = {name: (before[name], now[name]) for name in names if name in before and name in now}
+    return {n: f"{_spelled(a)}, now {_spelled(b)}" for n, (a, b) in pairs.items() if a != b}
 
 
-def _changed_features(settings: Settings, record: RunRecord) -> list[str]:
-    return _changed(FEATURE_OPTIONS, settings, dict.fromkeys(FEATURE_OPTIONS) | record.settings)
+def _changed_features(settings: Settings, record: RunRecord) -> dict[str, str]:
+    before = dict.fromkeys(FEATURE_OPTIONS) | record.settings
+    return _changed(FEATURE_OPTIONS, settings.public(), before)
+
+
+def _spelled(value: object) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _in_words(changed: Mapping[str, str]) -> str:
+    return listed([f"{name} ({values})" for name, values in changed.items()])

@@ -33,8 +33,10 @@ def plan(data: Any, dest: Location | None, settings: Settings) -> dict[str, Any]
         else:
             solver = solvers_for(run, decision.settings, decision.needs)[0]
             chosen, passes = solver.plan, solver.passes + 1 + (settings.missing == "mean")
+    may_refit = settings.refit == "on-drift" and decision.action in ("append", "project")
+    reason = decision.reason + " A refit follows if the rows have drifted." * may_refit
     return {
-        **({"action": decision.action, "reason": decision.reason} if dest else {}),
+        **({"action": decision.action, "reason": reason} if dest else {}),
         "rows": chosen.layout.rows,
         "features": chosen.layout.features,
         "solver": solver and solver.name,

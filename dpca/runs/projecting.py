@@ -18,6 +18,7 @@ from dpca.errors import listed
 from dpca.model import Model, drift, score_dtype
 from dpca.monitor import monitor
 from dpca.runs.decision import Decision
+from dpca.runs.inputs import holds_scores
 from dpca.runs.run import Run
 from dpca.runs.scoring import Reconstructing, Scoring, Tally
 from dpca.settings import SCORE_OPTIONS, WriteSettings
@@ -90,8 +91,8 @@ def _project(run: Run, decision: Decision, plan: Plan) -> Projected:
     return replace(projected, history=history, drift=verdict)
 
 
-def reconstruct(run: Run, decision: Decision, from_scores: bool) -> Projected:
-    model, settings = decision.model, decision.settings
+def reconstruct(run: Run, decision: Decision) -> Projected:
+    model, settings, from_scores = decision.model, decision.settings, holds_scores(run.source)
     assert model is not None
 
     def work(writer: Writer) -> Writing:

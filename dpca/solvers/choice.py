@@ -39,14 +39,14 @@ def candidates(
     kinds = [
         kind for kind in named(settings.solver) if settings.solver != "auto" or kind.suits(layout)
     ]
-    solvers, refusals = [], []
+    solvers, refusals = [], {}
     for kind in kinds:
         try:
             solvers.append(kind.planned(layout, settings, machine))
         except InputError as refusal:
-            refusals.append(refusal)
+            refusals[kind] = refusal
     if not solvers:
-        raise refusals[0 if kinds[-1].is_exact else -1]
+        raise refusals[min(kinds, key=lambda kind: kind.is_exact)]  # an iterative one needs least
 
     # An iterative result is less accurate, so it has to be much cheaper, or the only one that fits.
     handicap = 2 if layout.features > VERY_WIDE else math.inf

@@ -40,7 +40,8 @@ class OnePass(Solver):
         spectrum = Spectrum.of(statistics.summary, columns_of(statistics, source, self.settings))
         return Solution(statistics, spectrum, self.select(spectrum))
 
-    def _footprint(self, size: int, tiles: float, copies: int, levels: int) -> Footprint:
+    def footprint_of(self, size: int, tiles: float, copies: int, levels: int) -> Footprint:
+        """For summaries of `size` bytes, of which a task holds `copies` and `levels` wait."""
         reducing = int(tiles * self.tile_bytes + copies * size)
         return self.projecting()._replace(
             result=size, reducing=reducing, waiting=levels * size, finishing=6 * size
@@ -56,7 +57,7 @@ class Tsqr(OnePass):
 
     def footprint(self) -> Footprint:
         (n, d), levels = self.shape, self.plan.levels
-        return self._footprint(8 * d * min(n, d), 4, 8, min(levels, 1) if n < d else levels)
+        return self.footprint_of(8 * d * min(n, d), 4, 8, min(levels, 1) if n < d else levels)
 
     @property
     def tile_rows(self) -> int:
@@ -76,7 +77,7 @@ class Covariance(OnePass):
 
     def footprint(self) -> Footprint:
         more = 1.5 if self.float32 else 1
-        return self._footprint(int(8 * self.shape[1] ** 2 * more), more, 4, self.plan.levels)
+        return self.footprint_of(int(8 * self.shape[1] ** 2 * more), more, 4, self.plan.levels)
 
     @property
     def kind(self) -> type[Moments]:

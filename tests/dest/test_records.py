@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from helpers import append, assert_reduces, columns, parquet, refused, rows, sna
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dpca
+from dpca.fs import LocalLocation
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 X = rows(400)
@@ -116,6 +118,52 @@ def test_the_commit_that_a_run_of_0_2_began_is_finished(published):
     assert_array_equal(dpca.open("out").scores, later.scores)
     assert sorted(os.listdir("out")) == [".dpca", "latest", "latest.json", "v2"]
     assert sorted(os.listdir("out/.dpca")) == ["lock", "summaries"]
+
+
+def test_a_version_that_0_2_left_in_place_keeps_its_number(published):
+    shutil.copytree("out/v1/scores.zarr", "out/v2/scores.zarr")
+    drafts = {"a": {"version": "v2", "folder": "v2"}}
+    Path("out/.dpca/drafts.json").write_text(json.dumps({"format": 1, "drafts": drafts}))
+    assert dpca.reduce("x.zarr", "out").versions == ("v1", "v3")
+    assert not dpca.reduce("x.zarr", "out").is_new
+    assert sorted(os.listdir("out")) == [".dpca", "latest", "latest.json", "v1", "v3"]
+
+
+@pytest.mark.parametrize("refit", ["always", "never"])
+def test_a_commit_whose_files_were_deleted_is_cancelled(published, monkeypatch, refit):
+    options = {"components": 2, "refit": refit, "keep_versions": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalLocation, "move_to", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            dpca.reduce("x.zarr", "out", **options)
+    shutil.rmtree(next(Path("out/.dpca/drafts").glob("*/files")))
+    assert dpca.verify("out")
+    assert_reduces(dpca.open("out"), X[:300])
+    assert dpca.reduce("x.zarr", "out", **options).rows == 400
+    assert dpca.verify("out")
+
+
+def test_versions_without_their_commit(published):
+    os.unlink("out/latest.json")
+    for attempt in (dpca.plan, dpca.reduce):
+        with pytest.raises(dpca.InputError, match="holds v1, but its latest.json is missing"):
+            attempt("x.zarr", "out", refit="never")
+
+
+def test_a_stray_part_is_never_built_on():
+    parquet("t/a.parquet", columns(X[:300]))
+    dpca.reduce("t", "out")
+    parquet("t/b.parquet", columns(X[300:]))
+    shutil.copy(next(Path("out/v1").rglob("*.parquet/*")), "out/v1/scores.parquet/part-9.parquet")
+    assert dpca.reduce("t", "out", refit="never").version == "v2"
+    assert dpca.verify("out")
+
+
+def test_a_damaged_version_does_not_stop_pruning(published):
+    dpca.reduce("x.zarr", "out")
+    Path("out/v1/manifest.json").write_text("")
+    assert dpca.reduce("x.zarr", "out", components=1, keep_versions=1).versions == ("v3",)
+    assert not Path("out/v2").exists()
 
 
 @pytest.mark.parametrize("output", ["zarr", "parquet"])

@@ -21,7 +21,7 @@ RECORD = RunRecord.model_construct(
     drift=None,
     settings=Settings(**OPTIONS).public(),
     source=SourceRecord.model_construct(fingerprint="monday", meaning="x"),
-    scores=ScoresRecord.model_construct(name="scores", rows=300),
+    scores=ScoresRecord.model_construct(name="scores", format="zarr", rows=300),
     fit=FitRecord(
         fingerprint="monday",
         settings=Settings(**OPTIONS).public(),
@@ -52,6 +52,7 @@ NEVER, ON_DRIFT = {"refit": "never"}, {"refit": "on-drift"}
         (FITTED, SAME, {"components": 2}, "fit", "another whiten"),
         (FITTED, SAME, {**OPTIONS, "missing": "drop"}, "fit", "another missing"),
         (FITTED, SAME, {**OPTIONS, "format": "parquet"}, "project", "another format"),
+        (FITTED, SAME, {**OPTIONS, "format": "zarr"}, "up to date", "unchanged"),
         (FITTED, GROWN, OPTIONS, "fit", "source has changed"),
         (FITTED, IN_MEMORY, OPTIONS, "fit", "in memory"),
         (FITTED, WIDER, {"columns": "*"}, "fit", "another columns"),
@@ -63,7 +64,7 @@ NEVER, ON_DRIFT = {"refit": "never"}, {"refit": "on-drift"}
         (FITTED, MOVED, NEVER, "project", "another source"),
         (FITTED, IN_MEMORY, NEVER, "project", "in memory"),
         (FITTED, GROWN, {**NEVER, "missing": "drop"}, "project", "another missing"),
-        (DAMAGED, SAME, OPTIONS, "project", "missing or damaged"),
+        (DAMAGED, SAME, OPTIONS, "project", "missing, damaged"),
         (DRIFTED, SAME, ON_DRIFT, "fit", "had drifted"),
         (DRIFTED, GROWN, NEVER, "append", "100 rows"),
         (GIVEN, SAME, OPTIONS, "fit", "was given"),
@@ -95,8 +96,13 @@ def test_transform(last, source, model, action):
 @pytest.mark.parametrize(
     ("last", "source", "options", "message"),
     [
-        (GIVEN, SAME, {**NEVER, "components": 5}, "another components, and --refit never"),
-        (FITTED, WIDER, {**NEVER, "columns": "*"}, "another columns, and --refit never"),
+        (
+            GIVEN,
+            SAME,
+            {**NEVER, "components": 5},
+            r"another components \(2, now 5\), and --refit never",
+        ),
+        (FITTED, WIDER, {**NEVER, "columns": "*"}, "another columns .*, and --refit never"),
         (FITTED, WIDER, {}, "it has 7 features"),
         (None, SAME, {"solver": "tsqe"}, "Did you mean 'tsqr'"),
     ],
