@@ -142,6 +142,7 @@ def _metadata(
     dims: list[str],
     attributes: dict[str, Any],
 ) -> dict[str, Any]:
+    """As Zarr would write it. Loading Zarr for this would slow a small run by a tenth."""
     is_text = dtype.kind == "O"
     if dtype.kind == "f" and "_FillValue" in attributes:  # as xarray spells it in Zarr v3
         mark = base64.b64encode(struct.pack("<d", attributes["_FillValue"])).decode()
