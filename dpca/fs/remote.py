@@ -6,7 +6,6 @@ import ftplib
 import io
 import itertools
 import posixpath
-import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,6 +14,8 @@ from typing import IO, Any, ClassVar, TypeVar
 
 from fsspec import AbstractFileSystem
 from fsspec.asyn import AsyncFileSystem
+from fsspec.spec import AbstractBufferedFile
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
 from dpca.errors import InputError, StorageError
 from dpca.fs.connection import Connection
@@ -68,24 +69,28 @@ class RemoteLocation(Location):
 
     def _ask(self, action: str, request: Callable[[Any], T]) -> T | None:
         """The file system's answer to `request`, or None if there is no such file."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        for attempt in itertools.count():
-            try:
-                with self._connection.request() as fs:
-                    return request(fs)
-            except FileNotFoundError:
-                break
-            except Exception as error:
-                reason = scrub(str(error), self._secrets).rstrip(".") or type(error).__name__
-                advice = _lasting_fault(error)
-            # Raised out here, so that the library's error is not chained to ours.
-            what = f"Cannot {action} {self}: {' '.join(reason.split())}."
-            if advice:
-                raise InputError(f"{what} {advice}")
-            if time.monotonic() > deadline:
+        for attempt in Retrying(
+            retry=retry_if_exception_type(StorageError),
+            stop=stop_after_delay(PATIENCE_SECONDS),
+            wait=wait_exponential(0.25, max=4),
+            reraise=True,
+        ):
+            with attempt:
+                if attempt.retry_state.attempt_number > 1:
+                    self._connection.renew()
+                try:
+                    with self._connection.request() as fs:
+                        return request(fs)
+                except FileNotFoundError:
+                    break
+                except Exception as error:
+                    reason = scrub(str(error), self._secrets).rstrip(".") or type(error).__name__
+                    advice = _lasting_fault(error)
+                # Raised out here, so that the library's error is not chained to ours.
+                what = f"Cannot {action} {self}: {' '.join(reason.split())}."
+                if advice:
+                    raise InputError(f"{what} {advice}")
                 raise StorageError(f"{what} Check that the server is up, then run again.")
-            time.sleep(min(0.25 * 2**attempt, 4))
-            self._connection.renew()
         return None
 
     def _describe(self, fs: Any) -> Info:
@@ -173,7 +178,7 @@ class RemoteLocation(Location):
                 waiting.extend(itertools.islice(asked, 1))
 
     def open(self, size: int, buffer: int) -> IO[bytes]:
-        return io.BufferedReader(_RangeFile(self, size), buffer)
+        return io.BufferedReader(_RangeFile(None, self, cache_type="none", size=size), buffer)
 
     def write(self, data: Bytes, *, durable: bool = False) -> None:
         self._written(lambda fs: self._put(fs, data))
@@ -242,28 +247,17 @@ class RemoteLocation(Location):
         self.fs.invalidate_cache()
 
 
-class _RangeFile(io.RawIOBase):
+class _RangeFile(AbstractBufferedFile):  # type: ignore[misc]
     """Each read is one range request, retried like any other."""
 
-    def __init__(self, file: RemoteLocation, size: int) -> None:
-        self._file, self._size, self._position = file, size, 0
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self.path.read(start, min(end, self.size)) or b""
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        stop = min(self._position + len(buffer), self._size)
-        data = (self._file.read(self._position, stop) if stop > self._position else None) or b""
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+    def seek(self, loc: int, whence: int = io.SEEK_SET) -> int:
+        try:
+            return int(super().seek(loc, whence))
+        except ValueError as error:  # zipfile knows a file that is too short by an OSError
+            raise OSError(error) from None
 
 
 def _inherits(fs: Any, method: str) -> bool:

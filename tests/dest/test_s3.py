@@ -215,7 +215,7 @@ def test_a_listing_that_fails_is_never_taken_for_empty(
 ):
     s3.fs.pipe_file(f"{s3.url}/t/day=2/p", b"rows")
     monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0.1 if outcome else 60)
-    monkeypatch.setattr(remote.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
     left = iter(range(failures))
     code = {503: "ServiceUnavailable", 403: "AccessDenied"}[status]
 

@@ -3,6 +3,7 @@
 import re
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -120,6 +121,24 @@ def test_a_passing_fault_is_not_a_missing_file():
     faults = iter([True])
     with web_server(answering(503, lambda path: next(faults, False))) as url:
         assert_reduces(dpca.reduce(f"{url}/t.npy", "out"), X)
+
+
+def test_patience_grows_and_ends_without_the_librarys_error(monkeypatch):
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    monkeypatch.setattr("time.monotonic", lambda: sum(waits))
+    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 10)
+    with pytest.raises(StorageError, match="Cannot read .*: gone") as failure:
+        locate("memory://file")._ask("read", Mock(side_effect=OSError("gone")))
+    assert waits == [0.25, 0.5, 1, 2, 4, 4]
+    assert failure.value.__context__ is failure.value.__cause__ is None
+
+
+@pytest.mark.parametrize("name", ["t.csv.zip", "t.zarr.zip", "t.parquet"])
+def test_a_file_too_short_for_its_footer(name):
+    Path(name).write_bytes(b"PK")
+    with web_server(ServesRanges) as url:
+        refused(f"Cannot read .*{name}", f"{url}/{name}")
 
 
 def test_true_causes():
