@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from zoneinfo import available_timezones
 
+from dask.utils import parse_timedelta
 from prefect import get_client
 from prefect.client.schemas.actions import GlobalConcurrencyLimitUpdate
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
@@ -29,7 +30,6 @@ from dpca.flows.servers import a_server
 from dpca.monitor import monitor
 from dpca.sources import digest
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _USUAL_PORT = 4200
 
 
@@ -111,11 +111,9 @@ def _ticks(cron: str | None, interval: str | float | timedelta | None, timezone:
                 f"{cron!r} is not a cron expression. For 02:00 every night, give '0 2 * * *'."
             ) from None
     text = f"{interval.total_seconds() if isinstance(interval, timedelta) else interval}".lower()
-    match = re.fullmatch(
-        r"(\d+(?:\.\d+)?) *(s|sec|seconds?|m|min|minutes?|h|hours?|d|days?|)", text.strip()
-    )
-    if match is None or (seconds := float(match[1]) * _UNITS[match[2][:1] or "s"]) < 10:
-        raise InputError(
-            f"The interval is {text!r}. Give one of 10s or more, such as 30m, 6h or 1d."
-        )
-    return Interval(timedelta(seconds=seconds), timezone=timezone)
+    # Dask knows no "sec" or "min", and without the 0 it reads ".5h" as 1.5 hours.
+    spelled = "0" + re.sub(r"(?<=s)ec$|(?<=m)in$", "", text.strip())
+    with suppress(ValueError, KeyError, OverflowError):
+        if (seconds := parse_timedelta(spelled)) >= 10:
+            return Interval(timedelta(seconds=seconds), timezone=timezone)
+    raise InputError(f"The interval is {text!r}. Give one of 10s or more, such as 30m, 6h or 1d.")

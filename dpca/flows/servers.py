@@ -7,12 +7,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import httpx
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from tenacity import RetryError, Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from dpca.errors import DpcaError
 from dpca.monitor import monitor
@@ -51,19 +51,17 @@ def a_server(*, full: bool = False, port: int = 0) -> Iterator[str]:
         f"{settings.home}"
     )
     environment = {**os.environ, **settings.to_environment_variables(exclude_unset=True)}
-    environment |= {"PREFECT__SERVER_FINAL": "1", "PREFECT_API_URL": url}
+    environment["PREFECT_API_URL"] = url
     environment.setdefault("PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT", "false")
-    if not full:
-        environment |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_UI_ENABLED": "0"}
-    command = [sys.executable, "-P", "-c", _LEASH, sys.executable, "-P", "-m", "uvicorn"]
-    command += ["--factory", "prefect.server.api.server:create_app", "--lifespan", "on"]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error"]
+    command = [sys.executable, "-P", "-c", _LEASH, sys.executable, "-P", "-m", "prefect"]
+    command += ["--no-prompt", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+    command += [] if full else ["--no-ui", "--no-scheduler", "--no-late-runs"]
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
-            stdout=log,
+            stdout=subprocess.DEVNULL,  # a greeting and a farewell, which would hide the cause
             stderr=log,
             env=environment,
             start_new_session=True,
@@ -74,7 +72,7 @@ def a_server(*, full: bool = False, port: int = 0) -> Iterator[str]:
                 log.seek(0)
                 last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
                 raise DpcaError(
-                    f"The Prefect server did not start: {last or 'it timed out'}. "
+                    f"The Prefect server did not start: {last or 'it gave no answer'}. "
                     f"Check {settings.home}, or set PREFECT_API_URL. `dpca reduce` needs no server."
                 )
             with temporary_settings({PREFECT_API_URL: url}):
@@ -83,9 +81,7 @@ def a_server(*, full: bool = False, port: int = 0) -> Iterator[str]:
                 finally:
                     _flush()
         finally:
-            assert server.stdin is not None
-            server.stdin.close()
-            server.wait()
+            server.communicate()  # closes its input, and waits even after Ctrl-C
 
 
 def _free_port(port: int) -> int:
@@ -99,13 +95,13 @@ def _free_port(port: int) -> int:
 
 
 def _comes_up(url: str, server: subprocess.Popen[bytes]) -> bool:
-    deadline = time.monotonic() + _START_SECONDS
-    with httpx.Client(trust_env=False) as client:
-        while server.poll() is None and time.monotonic() < deadline:
-            with suppress(httpx.TransportError):
-                client.get(f"{url}/health")
-                return True
-            time.sleep(0.1)
+    patiently = Retrying(
+        retry=retry_if_exception_type(httpx.TransportError),
+        stop=stop_after_delay(_START_SECONDS),
+        wait=wait_fixed(0.1),
+    )
+    with httpx.Client(trust_env=False) as client, suppress(RetryError):
+        return patiently(lambda: server.poll() is None and bool(client.get(f"{url}/health")))
     return False
 
 

@@ -8,6 +8,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import httpx
@@ -48,7 +49,7 @@ def servers_of(home):
     found = []
     for process in psutil.process_iter(["cmdline", "environ"]):
         is_ours = (process.info["environ"] or {}).get("PREFECT_HOME") == str(home)
-        found += [process] if is_ours and "uvicorn" in (process.info["cmdline"] or []) else []
+        found += [process] if is_ours and "server" in (process.info["cmdline"] or []) else []
     return found
 
 
@@ -92,6 +93,33 @@ def test_the_embedded_server_goes_with_its_run(home, number):
         run.send_signal(number)
         assert "Traceback" not in run.communicate(timeout=60)[1]
     wait_for(lambda: not servers_of(home), 20)
+
+
+def test_a_server_that_cannot_start_gives_the_cause(home):
+    unusable = {"PREFECT_SERVER_DATABASE_CONNECTION_URL": "nonsense://"}
+    run = command("demo", env={**os.environ, **unusable})
+    assert run.returncode == 1
+    assert re.search("dpca: The Prefect server did not start: .*nonsense", run.stderr)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "intervals"),
+    [
+        (10, [10, 10.0, "10", "10s", "10 sec", "10 seconds", timedelta(seconds=10)]),
+        (1800, ["30m", "30min", " 30 MIN ", "30 minutes", "0.5h", ".5h", "0.5 hour"]),
+        (86400, ["1d", "1D", "1 day", "24 hours", timedelta(days=1)]),
+        (None, ["", "h", "9s", "-5m", "30ms", "30in", "1,5h", "1h30", "1 month", "inf", "1e99d"]),
+    ],
+)
+def test_intervals(home, seconds, intervals):
+    from dpca.flows.scheduling import _ticks
+
+    for interval in intervals:
+        if seconds:
+            assert _ticks(None, interval, "UTC").interval == timedelta(seconds=seconds)
+        else:
+            with pytest.raises(dpca.InputError, match="Give one of 10s or more"):
+                _ticks(None, interval, "UTC")
 
 
 @pytest.fixture(scope="class")
@@ -152,6 +180,11 @@ class TestOnAServer:
         assert deployment["global_concurrency_limit"]["limit"] == 1
         assert "threshold" in json.dumps(deployment["parameter_openapi_schema"])
         served.post(f"/deployments/{deployment['id']}/pause_deployment")
+
+    def test_it_keeps_to_loopback_and_reports_nothing_home(self, served, home):
+        sockets = [found for server in servers_of(home) for found in server.net_connections()]
+        assert {found.laddr.ip for found in sockets} == {"127.0.0.1"}
+        assert served.get("/admin/settings").json()["server"]["analytics_enabled"] is False
 
     def test_retries_only_for_passing_faults_and_no_credentials(self, api, home):
         store(rows())
