@@ -93,11 +93,13 @@ class Drafts:
         ends = [f"/{name}" for name in draft.files] if draft.is_append else [""]
         moves = [[draft.path + end, draft.version + end] for end in ends]
         draft.folder.flush()
-        self._publish(
-            draft.folder.parent, Journal(moves=moves, commit=commit, prune=versions[: -len(kept)])
-        )
+        journal = Journal(moves=moves, commit=commit, prune=versions[: -len(kept)])
+        if not self._publish(draft.folder.parent, journal):
+            raise DpcaError(
+                f"Files of {draft.folder} were deleted, so nothing was published. Run again."
+            )
 
-    def _publish(self, home: Location, journal: Journal) -> None:
+    def _publish(self, home: Location, journal: Journal) -> bool:
         """Once the journal is written the commit is certain: this run or the next finishes it."""
         assert journal.commit is not None
         if (home / _JOURNAL).entry() is None:  # else this is a retry
@@ -107,16 +109,14 @@ class Drafts:
                 self.confirm()
         try:
             self.confirm()
-            if not self._finish(home):
+            if not (is_published := self._finish(home)):
                 self.confirm()
-                raise DpcaError(
-                    f"Files of {home} were deleted, so nothing was published. Run again."
-                )
         except BusyError:
             raise BusyError(
                 f"Another dpca run took over {self.dest} while this one was stalled in its commit, "
                 "which the other completes or cancels. Let it finish."
             ) from None
+        return is_published
 
     def is_committing(self) -> bool:
         is_begun = any((h / _JOURNAL).entry() and (h / COMMIT).entry() for h in self._homes())

@@ -84,10 +84,10 @@ def decide(
 def _refit_for(changed: Mapping[str, str], settings: Settings, last: Last) -> str:
     if changed and settings.refit == "never":
         raise InputError(
-            f"The model of {last.label} was fitted with another {_in_words(changed)}, and "
+            f"The model of {last.label} was fitted with {_in_words(changed)}, and "
             "--refit never keeps it. Run once with --refit always, or restore the setting."
         )
-    return f"The last model was fitted with another {_in_words(changed)}." if changed else ""
+    return f"The last model was fitted with {_in_words(changed)}." if changed else ""
 
 
 def _why_stale(last: Last, source: Tonight, settings: Settings) -> str:
@@ -119,7 +119,7 @@ def _projecting(
             record.source.meaning != source.meaning,
             f"{version} read another source, or read it otherwise.",
         ),
-        (bool(changed), f"{version} was written with another {_in_words(changed)}."),
+        (bool(changed), f"{version} was written with {_in_words(changed)}."),
         (not last.is_whole, f"Files of {version} are missing, damaged or not its own."),
     ):
         if applies:
@@ -164,7 +164,7 @@ def _changed(
 ) -> dict[str, str]:
     """For each of `names` whose value differs, both values."""
     pairs = {name: (before[name], now[name]) for name in names if name in before and name in now}
-    return {n: f"{_spelled(a)}, now {_spelled(b)}" for n, (a, b) in pairs.items() if a != b}
+    return {n: f"{_spelled(a)} (now {_spelled(b)})" for n, (a, b) in pairs.items() if a != b}
 
 
 def _changed_features(settings: Settings, record: RunRecord) -> dict[str, str]:
@@ -173,8 +173,8 @@ def _changed_features(settings: Settings, record: RunRecord) -> dict[str, str]:
 
 
 def _spelled(value: object) -> str:
-    return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _in_words(changed: Mapping[str, str]) -> str:
-    return listed([f"{name} ({values})" for name, values in changed.items()])
+    return listed([f"{name} {values}" for name, values in changed.items()])

@@ -1,6 +1,7 @@
 """A run that has lost its lease on S3 changes nothing that readers see, wherever it stood."""
 
 import itertools
+import json
 import os
 
 import numpy as np
@@ -46,6 +47,28 @@ def test_a_stalled_run_wakes_after_two_others(s3, monkeypatch, stalled_run):
     assert outcomes == {False, True}
     assert dpca.verify(result.path, **access)
     assert_allclose(np.asarray(result.scores), result.model.transform(x), atol=1e-12)
+
+
+def test_a_run_stalls_while_it_finishes_the_commit_of_an_earlier_release(s3, monkeypatch):
+    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.05)
+    source, options = store(rows(40, 3)), {"storage_options": s3.options, "keep_versions": 1}
+    commit = {"format": 1, "version": "v1", "rows": 40, "versions": ["v1"]}
+    left = {
+        "journal.json": {"moves": [], "commit": commit, "prune": []},
+        "drafts.json": {"drafts": {"a": {"version": "v2", "folder": "v2"}}},
+    }
+    for step in range(0, 8, min(STRIDE, 2)):
+        dpca.reduce(source, dest := f"{s3.url}/{step}", components=1, **options)
+        s3.fs.pipe_file(f"{dest}/v2/model.npz", b"unfinished")
+        for name, record in left.items():
+            s3.fs.pipe_file(f"{dest}/.dpca/{name}", json.dumps({"format": 1, **record}).encode())
+        with stalled_at(step, source, dest, components=2, **options) as wake:
+            assert dpca.reduce(source, dest, components=3, **options).versions == ("v3",)
+            before = visible(s3, dest)
+            wake()
+        assert not dpca.reduce(source, dest, components=3, **options).is_new
+        assert visible(s3, dest) == {k: v for k, v in before.items() if "/v2/" not in k}, step
 
 
 def visible(s3, dest):

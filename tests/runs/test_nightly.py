@@ -170,7 +170,7 @@ def test_changed_columns_leave_dest_as_it_was(refit, change):
 def test_never_does_not_refit_for_a_changed_setting():
     dpca.reduce(store(rows()), "out", components=2)
     assert not dpca.reduce("x.zarr", "out", refit="never").is_new
-    with pytest.raises(dpca.InputError, match="another components"):
+    with pytest.raises(dpca.InputError, match="fitted with components"):
         dpca.reduce("x.zarr", "out", refit="never", components=3)
 
 
@@ -207,7 +207,7 @@ def test_a_kept_model_keeps_its_options():
     night(0, 2000)
     dpca.reduce("src", "default")
     assert not dpca.reduce("src", "default", refit="never", threshold=0.9).is_new
-    with pytest.raises(dpca.InputError, match="another columns"):
+    with pytest.raises(dpca.InputError, match="fitted with columns"):
         dpca.reduce("src", "default", refit="never", columns="f0,f1")
     dpca.reduce("src", "out", components=2, whiten=True)
     parquet("src/day=1/p.parquet", columns(rows(500, 4) + 5, id=np.arange(500)))
