@@ -17,6 +17,9 @@ from dpca.fs.local import LocalLocation
 from dpca.fs.remote import RemoteLocation
 from dpca.fs.systems import BucketLocation
 
+STRIDE = 1 if os.environ.get("DPCA_TEST_EVERYTHING") else 5
+"""CI stops a run at every step, and `make test` at some."""
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [

@@ -2,11 +2,10 @@
 
 import itertools
 import json
-import os
 
 import numpy as np
 import pytest
-from crashing import stalled_at
+from crashing import STRIDE, stalled_at
 from helpers import append, rows, store
 from numpy.testing import assert_allclose
 
@@ -14,7 +13,6 @@ import dpca
 from dpca.dest import locks
 
 pytestmark = [pytest.mark.usefixtures("small_blocks"), pytest.mark.xdist_group("s3")]
-STRIDE = 1 if os.environ.get("DPCA_TEST_EVERYTHING") else 5
 
 
 @pytest.mark.parametrize("stalled_run", ["first fit", "append"])

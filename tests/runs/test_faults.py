@@ -14,7 +14,7 @@ import psutil
 import pytest
 import xarray as xr
 import zarr
-from crashing import killed_at
+from crashing import STRIDE, killed_at
 from helpers import (
     DPCA,
     append,
@@ -62,7 +62,7 @@ def test_killed_before_every_change_to_storage(kind, refit):
     shutil.copytree("before", "unbroken", symlinks=True)
     unbroken = dpca.reduce("src", "unbroken", **options)
     new = unbroken.scores.compute()
-    for step in itertools.count():
+    for step in itertools.count(0, STRIDE):
         shutil.rmtree("out", ignore_errors=True)
         shutil.copytree("before", "out", symlinks=True)
         if not killed_at(step, "src", "out", **options):
