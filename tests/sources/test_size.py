@@ -215,7 +215,7 @@ def test_a_lazy_array_is_sliced_on_the_workers():
 
 @pytest.mark.parametrize("mode", ["r", "r+"])
 def test_hdf5_reaches_other_processes(mode):
-    h5py, x = pytest.importorskip("h5py"), rows()
+    x = rows()
     with h5py.File("x.h5", "w") as file:
         file["group/x"] = x
     cluster = LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None)
