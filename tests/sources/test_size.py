@@ -11,6 +11,7 @@ from pathlib import Path
 import dask
 import dask.array as da
 import dask.dataframe as dd
+import h5py
 import pandas as pd
 import pyarrow as pa
 import pytest
