@@ -177,9 +177,12 @@ class Drafts:
 
 def _prune(folder: Location) -> None:
     """Delete the files that dpca wrote, if it can tell, and the folders that this leaves empty."""
+    written: list[str] = []
     with suppress(InputError):
-        written, present = Manifest.read(folder / MANIFEST).files, {e.name for e in folder.files()}
-        for name in [*present.intersection(written), MANIFEST]:
+        written = [*Manifest.read(folder / MANIFEST).files, MANIFEST]
+    present = {entry.name for entry in folder.files()}
+    for name in written:
+        if name in present:
             (folder / name).remove()
     for path, _, _ in () if folder.is_remote else os.walk(folder.path, topdown=False):
         with suppress(OSError):

@@ -1,5 +1,6 @@
 """Whatever is changed in a DEST's records, there is one message, and nothing is lost."""
 
+import errno
 import io
 import json
 import os
@@ -157,6 +158,22 @@ def test_a_stray_part_is_never_built_on():
     shutil.copy(next(Path("out/v1").rglob("*.parquet/*")), "out/v1/scores.parquet/part-9.parquet")
     assert dpca.reduce("t", "out", refit="never").version == "v2"
     assert dpca.verify("out")
+
+
+def test_a_version_that_may_not_be_deleted_is_an_error(published, monkeypatch):
+    unlink = os.unlink
+
+    def denying(path, **options):
+        if str(path).endswith("v1/model.npz"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        unlink(path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", denying)
+        with pytest.raises(dpca.InputError, match="Cannot delete out/v1/model.npz"):
+            dpca.reduce("x.zarr", "out", keep_versions=1)
+    assert dpca.reduce("x.zarr", "out", keep_versions=1).versions == ("v2",)
+    assert not Path("out/v1").exists()
 
 
 def test_a_damaged_version_does_not_stop_pruning(published):
