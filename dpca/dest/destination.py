@@ -59,10 +59,8 @@ class Destination:
                 "it, or use a new DEST: a version's model.npz serves as --model."
             )
         if WORK in names or (COMMIT in names and Result.find(self.location)):
-            names -= {WORK, COMMIT, "latest"}
-            names = {
-                n for n in names if not (re.fullmatch(VERSION, n) or n.endswith(PARTIAL_SUFFIX))
-            }
+            names -= {WORK, COMMIT, "latest", *versions}
+            names = {name for name in names if not name.endswith(PARTIAL_SUFFIX)}
         if names:
             raise InputError(
                 f"{self.location} holds files that dpca did not write: {listed(sorted(names), 5)}. "

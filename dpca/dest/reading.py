@@ -13,7 +13,7 @@ from dpca.fs import Entry, Location
 from dpca.linalg import Array
 from dpca.model import Model
 from dpca.settings import ReadSettings
-from dpca.sources import Features, Reader, Source
+from dpca.sources import Reader, Source
 from dpca.sources.files import Format, Listing
 from dpca.sources.lazy import lazily, readers
 
@@ -37,7 +37,7 @@ def open_values(
         return int(file.name.rpartition("part-")[2].removesuffix(".parquet"))
 
     files = sorted((present[n] for n in names if first_row(present[n]) < rows), key=first_row)
-    scores = Features((model.n_components,), tuple(model.component_names))
+    scores = model.score_features()
     features = scores if stored.name == "scores" else model.features
     columns = (stored.vector_column,) if stored.vector_column else tuple(features.by_column())
     listing = Listing(folder, folder, Format("Parquet", ""), tuple(files), ())

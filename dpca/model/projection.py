@@ -120,6 +120,10 @@ class Projection:
             self.feature_attributes,
         )
 
+    def score_features(self, dim: str | None = None) -> Features:
+        """What a row of scores consists of."""
+        return Features((self.n_components,), tuple(self.component_names), (dim,) if dim else None)
+
     @property
     def profile(self) -> Counts:
         return Counts(self.profile_rows, self.profile_below)

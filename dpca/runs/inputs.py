@@ -13,17 +13,17 @@ from dpca.errors import InputError, counted
 from dpca.fs import Location, locate
 from dpca.model import Model
 from dpca.settings import ReconstructSettings
-from dpca.sources import Expected, Features, Source, open_source
+from dpca.sources import Expected, Source, open_source
 
-_SCORES_DIM = ("dpca:component",)
+_SCORES_DIM = "dpca:component"
 
 
 def holds_scores(source: Source) -> bool:
-    return source.features.dims == _SCORES_DIM
+    return source.features.dims == (_SCORES_DIM,)
 
 
 def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) -> Source:
-    scores = Features((model.n_components,), tuple(model.component_names), _SCORES_DIM)
+    scores = model.score_features(_SCORES_DIM)
     if (result := _published(data, settings)) is not None:
         if result.model.id != model.id:
             raise InputError(

@@ -23,7 +23,7 @@ from dpca.runs.run import Run
 from dpca.runs.scoring import Reconstructing, Scoring, Tally
 from dpca.settings import SCORE_OPTIONS, WriteSettings
 from dpca.solvers import plan_projecting
-from dpca.sources import Features, digest
+from dpca.sources import digest
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,7 @@ def _project(run: Run, decision: Decision, plan: Plan) -> Projected:
         first_new = base.rows if base else 0
         return Scoring(writer, first_new, model, missing, watched, sampler, no_rows, shown)
 
-    columns = Features((model.n_components,), tuple(model.component_names), ("component",))
-    scores = Output("scores", columns, score_dtype(source.dtype))
+    scores = Output("scores", model.score_features("component"), score_dtype(source.dtype))
     projected = _write(run, decision.settings, action, model, plan, base, scores, work)
     tally: Tally = projected.written.tally
     if action == "fit":
