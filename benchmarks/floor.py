@@ -1,5 +1,8 @@
-"""The least that the job can cost: two bare decodes, the symmetric product, the projection and
-the write, each timed alone with its data in place. Prints the seconds as JSON."""
+"""The least that a `reduce` can cost: floor.py KIND SOURCE COMPONENTS.
+
+Two bare decodes, the symmetric product, the eigenvectors, the projection and the write, each timed
+alone on every core with its data in place. CSV is parsed once. Prints the seconds as JSON.
+"""
 
 import json
 import os
@@ -14,74 +17,86 @@ import numcodecs
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-TILE_ROWS = 2048
+TILE_ROWS, SLAB_BYTES = 4096, 2**22
+local = threading.local()
 
 
-def parquet_reader(path):
-    import pyarrow.parquet as pq
+def buffer(name, size):
+    if len(getattr(local, name, ())) < size:
+        setattr(local, name, np.empty(size + 2**20, np.uint8))
+    return getattr(local, name)[:size]
+
+
+def read(file, start=0, size=None):
+    with open(file, "rb") as stream:
+        stream.seek(start)
+        room = buffer("stored", size or os.path.getsize(file))
+        return room[: stream.readinto(room)]
+
+
+def arrays(path):
+    """Its shape and type, and a function for each piece that decodes it."""
+    if path.suffix == ".npy":
+        x = np.load(path, mmap_mode="r")
+        starts = range(0, x.nbytes, SLAB_BYTES)
+        return x.shape, x.dtype, [lambda at=at: read(path, at, SLAB_BYTES) for at in starts]
+    metadata = json.loads((path / "zarr.json").read_text())
+    dtype = np.dtype(metadata["data_type"])
+    size = np.prod(metadata["chunk_grid"]["configuration"]["chunk_shape"]) * dtype.itemsize
 
     def decode(file):
-        column = pq.ParquetFile(file).read(["embedding"], use_threads=False)["embedding"].chunk(0)
-        return np.from_dlpack(column.values).reshape(len(column), -1)
+        numcodecs.Zstd().decode(read(file), buffer("values", size))
 
-    return sorted(path.glob("*.parquet")), decode
-
-
-def zarr_reader(path):
-    metadata, local = json.loads((path / "zarr.json").read_text()), threading.local()
-    shape = metadata["chunk_grid"]["configuration"]["chunk_shape"]
-
-    def decode(file):
-        if not hasattr(local, "values"):
-            local.values = np.empty(shape, metadata["data_type"])
-            local.stored = np.empty(local.values.nbytes + 2**20, np.uint8)
-        with open(file, "rb") as stream:
-            if len(metadata["codecs"]) == 1:
-                stream.readinto(local.values.data.cast("B"))
-            else:
-                numcodecs.Zstd().decode(local.stored[: stream.readinto(local.stored)], local.values)
-        return local.values
-
-    return sorted(path.glob("c/*/0"), key=lambda file: int(file.parent.name)), decode
+    return metadata["shape"], dtype, [lambda f=file: decode(f) for file in path.glob("c/*/*")]
 
 
-def main(path, components, workers):
-    files, decode = (zarr_reader if (path / "zarr.json").exists() else parquet_reader)(path)
-    block = decode(files[0]).copy()
-    # Bytes are multiplied exactly in float32, and their scores are float64.
-    kinds = (block.dtype, block.dtype) if block.dtype.kind == "f" else ("f4", "f8")
-    tiles, projected = (
-        np.array_split(block.astype(kind), range(TILE_ROWS, len(block), TILE_ROWS))
-        for kind in kinds
-    )
-    weights = np.linalg.qr(np.cov(block[:TILE_ROWS].T)[:, :components])[0].astype(kinds[1])
-    scores = np.vstack([(tile - tile.mean(axis=0)) @ weights for tile in projected])
-    blosc = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
+def tables(path, kind):
+    """With polars, the fastest decoder that we know, which uses every core by itself."""
+    import polars as pl
+
+    scan = pl.scan_csv if kind == "csv" else pl.scan_parquet
+    table = scan(f"{path}/*.{kind}").drop("id")
+    head = table.head(1).collect()
+    row = head.to_numpy()[0] if head.width > 1 else head.item().to_numpy()
+    shape = table.select(pl.len()).collect().item(), len(row)
+    return shape, row.dtype, [lambda: [None for _ in table.collect_batches()]]
+
+
+def main(kind, path, components):
+    (rows, width), dtype, decoders = arrays(path) if kind == "array" else tables(path, kind)
+    tile = np.random.default_rng(0).standard_normal((TILE_ROWS, width), dtype)
+    weights, tiles = tile[:components].T.copy(), round(rows / TILE_ROWS)
+    scores, scatter = tile @ weights, (tile.T @ tile).astype(float)
+
+    def into(name, shape):
+        return buffer(name, np.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
 
-        def write(_):
+        def write():
             # Over the thread's last file, so that neither fresh pages nor the disk count.
             file = os.open(f"{folder}/{threading.get_ident()}", os.O_WRONLY | os.O_CREAT)
-            os.write(file, blosc.encode(scores))
+            os.write(file, scores)
             os.close(file)
 
         steps = {
-            "decode": decode,
-            "product": lambda _: [tile.T @ tile for tile in tiles] and None,
-            "decode again": decode,
-            "project": lambda _: [tile @ weights for tile in projected] and None,
-            "write": write,
+            "decode": decoders,
+            "product": [lambda: np.matmul(tile.T, tile, out=into("gram", scatter.shape))] * tiles,
+            "decode again": [] if kind == "csv" else decoders,
+            "project": [lambda: np.matmul(tile, weights, out=into("scores", scores.shape))] * tiles,
+            "write": [write] * tiles,
         }
         seconds = {}
-        with ThreadPoolExecutor(workers) as pool, threadpool_limits(1):
-            for name, step in steps.items():
+        with ThreadPoolExecutor(os.cpu_count()) as pool, threadpool_limits(1):
+            for name, tasks in steps.items():
                 began = time.perf_counter()
-                for _ in pool.map(lambda file, step=step: step(file) is None, files):
+                for _ in pool.map(lambda task: task() is None, tasks):
                     pass
                 seconds[name] = time.perf_counter() - began
-    print(json.dumps(seconds))
+    began = time.perf_counter()
+    np.linalg.eigh(scatter)
+    print(json.dumps(seconds | {"eigenvectors": time.perf_counter() - began}))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else os.cpu_count())
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))

@@ -3,13 +3,12 @@
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -35,12 +34,12 @@ class Measured:
     output: str = ""
     error: float = np.nan
     failure: str = ""
-    median: float = np.nan
 
-    def cells(self):
+    def __str__(self):
         if self.failure:
-            return [self.failure, "", ""]
-        return [cell(self.seconds, ".2f"), cell(self.peak / 1e9, ".2f"), cell(self.error, ".0e")]
+            return self.failure
+        facts = filter(None, [cell(self.peak / 1e9, ".2f"), cell(self.error, ".0e")])
+        return f"{self.seconds:.3g} ({', '.join(facts)})"
 
 
 def cell(number, style):
@@ -80,8 +79,11 @@ def clear():
 
 def warm(path):
     """Put a store in the page cache."""
-    for file in {file.stat().st_ino: file for file in path.rglob("*") if file.is_file()}.values():
-        file.read_bytes()
+    files = {file.stat().st_ino: file for file in [path, *path.rglob("*")] if file.is_file()}
+    for file in files.values():
+        with open(file, "rb") as stream:
+            while stream.read(2**24):
+                pass
 
 
 def worst_error(variances, truth):
@@ -103,20 +105,13 @@ def last_run():
     return json.loads((OUT / "latest/run.json").read_text())
 
 
-def floor(source, components, workers=None):
-    output = process(
-        [sys.executable, HERE / "floor.py", source, components, workers or os.cpu_count()]
-    ).output
-    return Measured(sum(json.loads(output).values()), output=output)
+def floor(kind, source, components):
+    run = process([sys.executable, HERE / "floor.py", kind, source, components])
+    return sum(json.loads(run.output).values())
 
 
 def best(repeats, measure):
-    """The fastest of several runs in a row, of which none begins after 100 seconds."""
-    runs = [measure()]
-    while len(runs) < repeats and sum(run.seconds for run in runs) < 100 and not runs[0].failure:
-        runs.append(measure())
-    fastest = min(runs, key=lambda run: run.seconds)
-    return replace(fastest, median=statistics.median(run.seconds for run in runs))
+    return min((measure() for _ in range(repeats)), key=lambda run: run.seconds)
 
 
 def row(*cells):

@@ -1,134 +1,182 @@
-"""The whole job with each peer: peers.py NAME SOURCE OUT COMPONENTS [ITERATIONS].
+"""A job with a peer: peers.py PEER DOOR KIND SOURCE OUT COMPONENTS [MODEL].
 
-Prints the variances as JSON. It runs in an environment of its own, without dpca.
+Prints the variances as JSON. It runs in an environment of its own, without dpca, and imports only
+what the job needs.
 """
 
 import json
+import os
+import pickle
 import sys
-from pathlib import Path
 
 import numpy as np
-import zarr
+
+LOOP_BYTES = 2**29
+ITERATIONS = 9
+"""Of scikit-learn's randomized solver: with its default of 7, wide data is not within 1e-4."""
 
 
-def parquet_block(file):
-    import pyarrow.parquet as pq
+class Faiss:
+    def __init__(self, k):
+        self.k = k
 
-    column = pq.read_table(file, columns=["embedding"])["embedding"].combine_chunks()
-    return column.flatten().to_numpy().reshape(len(column), -1)
+    def fit(self, x):
+        import faiss
+
+        self.pca = faiss.PCAMatrix(x.shape[1], self.k)
+        self.pca.max_points_per_d = len(x)  # by default it fits on a sample
+        self.pca.train(x)
+        squares = faiss.vector_to_array(self.pca.eigenvalues)[: self.k]
+        self.explained_variance_ = squares / (len(x) - 1)
+        return self
+
+    def transform(self, x):
+        return self.pca.apply(x)
+
+    def inverse_transform(self, scores):
+        return self.pca.reverse_transform(scores)
+
+    def __getstate__(self):
+        import faiss
+
+        faiss.write_VectorTransform(self.pca, writer := faiss.VectorIOWriter())
+        return vars(self) | {"pca": faiss.vector_to_array(writer.data)}
+
+    def __setstate__(self, state):
+        import faiss
+
+        faiss.copy_array_to_vector(state["pca"], (reader := faiss.VectorIOReader()).data)
+        vars(self).update(state, pca=faiss.read_VectorTransform(reader))
 
 
-def parquet_files(source):
-    return sorted(Path(source).glob("*.parquet"))
+def estimator(peer, k, shape):
+    if peer == "FAISS":
+        return Faiss(k)
+    if peer == "intelex loop":
+        from sklearnex.preview.decomposition import IncrementalPCA
+
+        return IncrementalPCA(k)
+    if peer == "intelex":
+        from sklearnex.decomposition import PCA
+    else:
+        from sklearn.decomposition import PCA
+    if shape[1] > 4096:
+        return PCA(k, svd_solver="randomized", iterated_power=ITERATIONS, random_state=0)
+    return PCA(k, svd_solver="covariance_eigh")
 
 
-def lazy(source):
-    import dask
-    import dask.array as da
+class Arrays:
+    def __init__(self, source, out):
+        self.out, self.is_npy = out, source.endswith(".npy")
+        if self.is_npy:
+            self.array = np.load(source, mmap_mode="r")
+        else:
+            import zarr
 
-    if not (files := parquet_files(source)):
-        return da.from_zarr(source)
-    import pyarrow.parquet as pq
+            self.array = zarr.open_array(source, mode="r")
 
-    first = parquet_block(files[0])
-    shapes = [(pq.read_metadata(file).num_rows, first.shape[1]) for file in files]
-    blocks = map(dask.delayed(parquet_block), files)
-    return da.concatenate(
-        [da.from_delayed(b, s, first.dtype) for b, s in zip(blocks, shapes, strict=True)]
-    )
+    def read(self):
+        return self.array[:]
+
+    def blocks(self):
+        chunk = 1 if self.is_npy else self.array.chunks[0]
+        step = max(1, LOOP_BYTES * self.array.shape[0] // self.array.nbytes // chunk)
+        starts = range(0, self.array.shape[0], step * chunk)
+        return (self.array[start : start + step * chunk] for start in starts)
+
+    def write(self, values, number=0):
+        if self.is_npy:
+            os.makedirs(self.out, exist_ok=True)
+            np.save(f"{self.out}/{number}.npy", values)
+        else:
+            stored(f"{self.out}/{number}", values.shape, values.dtype)[:] = values
 
 
-def blocks(source):
-    if files := parquet_files(source):
-        return map(parquet_block, files)
-    array = zarr.open_array(source, mode="r")
-    return (array[i : i + array.chunks[0]] for i in range(0, array.shape[0], array.chunks[0]))
-
-
-def output(out, rows, columns, chunk_rows, dtype):
+def stored(out, shape, dtype, rows=32768):
     """With the same fast codec as dpca's scores."""
+    import zarr
+
     blosc = zarr.codecs.BloscCodec(cname="lz4", shuffle="shuffle")
-    return zarr.create_array(
-        out, shape=(rows, columns), chunks=(chunk_rows, columns), dtype=dtype, compressors=blosc
-    )
+    chunks = (rows, shape[1])
+    return zarr.create_array(out, shape=shape, chunks=chunks, dtype=dtype, compressors=blosc)
 
 
-def score_type(x):
-    """As in dpca and scikit-learn."""
-    return x.dtype if x.dtype.kind == "f" else np.dtype("f8")
+class Tables:
+    def __init__(self, source, out, kind):
+        self.source, self.out, self.kind = source, out, kind
+
+    def read(self, files=None):
+        import polars as pl
+
+        scan = pl.scan_csv if self.kind == "csv" else pl.scan_parquet
+        table = scan(files or f"{self.source}/*.{self.kind}").collect()
+        self.ids, table = table.select("id"), table.drop("id")
+        if table.width > 1:
+            return table.to_numpy(order="c")
+        return table.to_series().explode().to_numpy().reshape(len(table), -1)
+
+    def blocks(self):
+        files = sorted(entry.path for entry in os.scandir(self.source))
+        step = max(1, LOOP_BYTES // os.path.getsize(files[0]))
+        return (self.read(files[start : start + step]) for start in range(0, len(files), step))
+
+    def write(self, values, number=0):
+        import polars as pl
+
+        if "://" not in self.out:
+            os.makedirs(self.out, exist_ok=True)
+        table = self.ids.hstack(pl.from_numpy(values))
+        table.write_parquet(f"{self.out}/{number}.parquet", compression="uncompressed")
 
 
-def store(scores, out, dtype):
-    import dask.array as da
-
-    da.store(
-        scores.astype(dtype), output(out, *scores.shape, scores.chunks[0][0], dtype), lock=False
-    )
-
-
-def by_hand(source, out, k):
+def with_dask(source, out, k, is_cluster):
     import dask
     import dask.array as da
     from threadpoolctl import threadpool_limits
 
-    x = lazy(source)
+    if is_cluster:
+        from distributed import Client
+
+        client = Client(host="127.0.0.1", dashboard_address="127.0.0.1:0", threads_per_worker=1)
+    x = da.from_zarr(source)
     with threadpool_limits(1):
         mean, covariance = dask.compute(x.mean(axis=0, dtype="f8"), da.cov(x, rowvar=False))
         variances, axes = np.linalg.eigh(covariance)
-        dtype = score_type(x)
-        store((x - mean.astype(dtype)) @ axes[:, ::-1][:, :k].astype(dtype), out, dtype)
+        scores = (x - mean.astype(x.dtype)) @ axes[:, ::-1][:, :k].astype(x.dtype)
+        da.store(scores, stored(out, scores.shape, x.dtype, x.chunks[0][0]), lock=False)
+    if is_cluster:
+        client.close()
     return variances[::-1][:k]
 
 
-def dask_ml(source, out, k, iterations=None):
-    from dask_ml.decomposition import PCA
-    from threadpoolctl import threadpool_limits
+def main(peer, door, kind, source, out, k, model=None):
+    if peer == "Dask by hand":
+        return with_dask(source, out, int(k), door == "cluster")
+    data = Arrays(source, out) if kind == "array" else Tables(source, out, kind)
+    if door in ("transform", "reconstruct"):
+        with open(model, "rb") as file:
+            pca = pickle.load(file)
+        data.write((pca.transform if door == "transform" else pca.inverse_transform)(data.read()))
+    elif peer.endswith("loop"):
+        pca = estimator(peer, int(k), None)
+        for block in data.blocks():
+            pca.partial_fit(block)
+        for number, block in enumerate(data.blocks()):
+            data.write(pca.transform(block), number)
+    else:
+        if door == "dask":
+            import dask.array as da
 
-    x = lazy(source)
-    options = (
-        {"svd_solver": "randomized", "iterated_power": iterations}
-        if iterations
-        else {"svd_solver": "full"}
-    )
-    with threadpool_limits(1):
-        pca = PCA(k, random_state=0, **options)
-        pca.power_iteration_normalizer = "auto"  # its transform asks scikit-learn for this
-        store(pca.fit(x).transform(x), out, score_type(x))
-    return pca.explained_variance_
-
-
-def incremental(source, out, k):
-    from sklearn.decomposition import IncrementalPCA
-
-    pca, sizes = IncrementalPCA(k, copy=False), []
-    for block in blocks(source):
-        pca.partial_fit(block)
-        sizes.append(len(block))
-    scores = output(out, sum(sizes), k, sizes[0], score_type(block))
-    for index, block in enumerate(blocks(source)):
-        scores[index * sizes[0] : index * sizes[0] + len(block)] = pca.transform(block)
-    return pca.explained_variance_
-
-
-def in_memory(source, out, k, iterations=None):
-    from sklearn.decomposition import PCA
-
-    x = (
-        np.vstack(list(blocks(source)))
-        if parquet_files(source)
-        else zarr.open_array(source, mode="r")[:]
-    )
-    options = (
-        {"svd_solver": "randomized", "iterated_power": iterations}
-        if iterations
-        else {"svd_solver": "covariance_eigh"}
-    )
-    pca = PCA(k, copy=False, random_state=0, **options)
-    scores = pca.fit_transform(x)
-    output(out, *scores.shape, 32768, scores.dtype)[:] = scores
+            data.read = da.from_zarr(source).compute
+        x = data.read()
+        pca = estimator(peer, int(k), x.shape).fit(x)
+        if door == "fit":
+            with open(model, "wb") as file:
+                pickle.dump(pca, file)
+        else:
+            data.write(pca.transform(x))
     return pca.explained_variance_
 
 
 if __name__ == "__main__":
-    name, source, out, *numbers = sys.argv[1:]
-    print(json.dumps(globals()[name](source, out, *map(int, numbers)).tolist()))
+    print(json.dumps(main(*sys.argv[1:]).tolist()))

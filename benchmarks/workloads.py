@@ -1,32 +1,43 @@
-"""The stores that the benchmarks read, and their exact variances."""
+"""The inputs of the benchmarks, and their exact variances."""
 
+import hashlib
 import json
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import zarr
 
 DATA = Path(os.environ.get("DPCA_BENCHMARK_DATA", Path(__file__).parent / "data"))
-COMPONENTS = 32
 CHUNK_BYTES = 2**25
+TABLES = ("list", "columns", "csv")
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Normal rows whose variances fall as i^-decay along random axes, with means of order 1."""
+    """Normal rows whose variances fall as i^-decay along random axes."""
 
     rows: int
     columns: int
     dtype: str = "float32"
     storage: str = "zstd"
-    distinct: int = 0
-    """If not zero, the store is this many chunks, hard-linked over and over."""
-    chunks: tuple[int, int] | None = None
-    components: int = COMPONENTS
+    """Zarr as zstd, raw, sharded or in its default chunks; npy; or one of `TABLES`."""
+    components: int = 32
     decay: float = 1.4
+    offset: float = 1.0
+    """The size of the means, where the first component has a deviation of 1."""
+    chunks: tuple[int, int] | None = None
+    files: int = 1
+    writer: str = "pyarrow"
+    """Of a table: pyarrow or polars, each with its default row groups and compression."""
+    copies: int = 1
+    """The store holds the rows so many times over, as hard links where the format allows."""
+    seed: int = 0
+
+    @property
+    def size(self):
+        return self.copies * self.rows * self.columns * np.dtype(self.dtype).itemsize
 
     @property
     def chunk_rows(self):
@@ -34,109 +45,150 @@ class Workload:
             return self.chunks[0]
         return 2 ** round(np.log2(CHUNK_BYTES / self.columns / np.dtype(self.dtype).itemsize))
 
-    def blocks(self, rows):
-        random, d = np.random.default_rng(0), self.columns
-        rank = d if d <= 2048 else 1000
+    def matrix(self):
+        random, d = np.random.default_rng(self.seed), self.columns
+        rank = d if d <= 3500 else 1000
         axes = np.linalg.qr(random.standard_normal((d, rank), np.float32))[0].T
-        floats = np.result_type(self.dtype, np.float32)
-        mixing = (np.arange(1, rank + 1)[:, None] ** (-self.decay / 2) * axes).astype(floats)
-        mean = random.standard_normal(d).astype(floats)
-        for start in range(0, rows, self.chunk_rows):
-            scores = random.standard_normal((min(self.chunk_rows, rows - start), rank), floats)
-            block = scores @ mixing + mean
-            yield block if block.dtype == self.dtype else _quantized(block - mean)
+        mixing = (np.arange(1, rank + 1)[:, None] ** (-self.decay / 2) * axes).astype(self.dtype)
+        mean, x = self.offset * random.standard_normal(d), np.empty((self.rows, d), self.dtype)
+        for block in np.array_split(x, -(-x.nbytes // CHUNK_BYTES)):
+            block[:] = random.standard_normal((len(block), rank), self.dtype) @ mixing + mean
+        return x.round(6) if self.storage == "csv" else x
 
-    def make(self, name):
+    def variances(self, x):
+        """By plain float64 arithmetic that shares nothing with dpca."""
+        mean, blocks = x.mean(axis=0, dtype=float), np.array_split(x, -(-x.nbytes // CHUNK_BYTES))
+        if self.columns > 4096:
+            squares = _by_subspace_iteration(blocks, mean, self.components)
+        else:
+            scatter = sum((rows := block - mean).T @ rows for block in blocks)
+            squares = np.linalg.eigvalsh(scatter)[::-1][: self.components]
+        return self.copies * squares / (self.copies * len(x) - 1)
+
+    @property
+    def folder(self):
+        return DATA / f"{self.storage}-{hashlib.sha1(repr(self).encode()).hexdigest()[:8]}"
+
+    def make(self):
         """The path of the store, and its true variances. Both are made once."""
-        path, truth = DATA / name, DATA / f"{name}.json"
-        if not truth.exists():
-            shutil.rmtree(path, ignore_errors=True)
-            path.mkdir(parents=True)
-            write = self._parquet if self.storage == "parquet" else self._zarr
-            truth.write_text(json.dumps(self._variances(write(path))[: self.components].tolist()))
+        path = self.folder / ("source.npy" if self.storage == "npy" else "source")
+        if not (truth := self.folder / "variances.json").exists():
+            shutil.rmtree(self.folder, ignore_errors=True)
+            (path if self.storage in TABLES else self.folder).mkdir(parents=True)
+            write = self._tables if self.storage in TABLES else self._array
+            write(x := self.matrix(), path)
+            truth.write_text(json.dumps(self.variances(x).tolist()))
         return path, np.array(json.loads(truth.read_text()))
 
-    def _zarr(self, path):
-        array = zarr.create_array(
-            path,
-            shape=(self.rows, self.columns),
-            dtype=self.dtype,
-            chunks=self.chunks or (self.chunk_rows, self.columns),
-            shards=(4 * self.chunk_rows, self.columns) if self.storage == "sharded" else None,
-            compressors=None if self.storage == "raw" else "auto",
-        )
-        count = -(-self.rows // self.chunk_rows)
-        distinct = self.distinct or count
-        for index, block in enumerate(self.blocks(min(self.rows, distinct * self.chunk_rows))):
-            array[index * self.chunk_rows : index * self.chunk_rows + len(block)] = block
-            copies = range(index + distinct, count, distinct)
-            for copy in copies:
-                (path / f"c/{copy}").mkdir()
-                os.link(path / f"c/{index}/0", path / f"c/{copy}/0")
-            yield block, 1 + len(copies)
+    def _array(self, x, path):
+        import zarr
 
-    def _parquet(self, path):
+        shape, chunks = (self.copies * len(x), self.columns), (self.chunk_rows, self.columns)
+        if self.storage == "npy":
+            array = np.lib.format.open_memmap(path, "w+", x.dtype, shape)
+        else:
+            array = zarr.create_array(
+                path,
+                shape=shape,
+                dtype=x.dtype,
+                chunks="auto" if self.storage == "default" else self.chunks or chunks,
+                shards=(4 * self.chunk_rows, self.columns) if self.storage == "sharded" else None,
+                compressors=None if self.storage == "raw" else "auto",
+            )
+        count, rest = divmod(len(x), self.chunk_rows)
+        can_link = self.storage in ("zstd", "raw") and not rest
+        for copy in range(self.copies):
+            if not (copy and can_link):
+                array[copy * len(x) : (copy + 1) * len(x)] = x
+                continue
+            for index in range(count):
+                first, again = path / f"c/{index}", path / f"c/{copy * count + index}"
+                shutil.copytree(first, again, copy_function=os.link)
+
+    def _tables(self, x, path):
+        import polars as pl
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        for index, block in enumerate(self.blocks(self.rows)):
-            offsets = np.arange(0, block.size + 1, self.columns, dtype=np.int32)
-            ids = index * self.chunk_rows + np.arange(len(block))
-            table = {"id": ids, "embedding": pa.ListArray.from_arrays(offsets, block.ravel())}
-            pq.write_table(pa.table(table), path / f"part-{index:05}.parquet")
-            yield block, 1
-
-    def _variances(self, blocks):
-        """By plain float64 arithmetic that shares nothing with dpca."""
-        if self.columns > 4096:
-            return _by_subspace_iteration(
-                np.vstack([block for block, _ in blocks]), self.components
-            )
-        origin, total, scatter = None, 0, 0
-        for block, copies in blocks:
-            origin = block.mean(axis=0, dtype=np.float64) if origin is None else origin
-            shifted = block - origin
-            total, scatter = (
-                total + copies * shifted.sum(0),
-                scatter + copies * (shifted.T @ shifted),
-            )
-        covariance = (scatter - np.outer(total, total) / self.rows) / (self.rows - 1)
-        return np.linalg.eigvalsh(covariance)[::-1]
+        suffix = "csv" if self.storage == "csv" else "parquet"
+        for index, ids in enumerate(np.array_split(np.arange(len(x)), self.files)):
+            block, file = x[ids], path / f"part-0-{index:05}.{suffix}"
+            if self.storage == "list":
+                ends = np.arange(0, block.size + 1, self.columns, dtype=np.int32)
+                vectors = pa.ListArray.from_arrays(ends, block.ravel())
+                table = pa.table({"id": [f"doc-{i:08}" for i in ids], "embedding": vectors})
+            else:
+                table = pa.table({"id": ids, **{f"x{j}": c for j, c in enumerate(block.T)}})
+            if self.storage == "csv":
+                pl.from_arrow(table).write_csv(file)
+            elif self.writer == "polars":
+                pl.from_arrow(table).write_parquet(file)
+            else:
+                pq.write_table(table, file)
+            for copy in range(1, self.copies):
+                os.link(file, path / f"part-{copy}-{index:05}.{suffix}")
 
 
-def _quantized(block):
-    return (300 * block + 128).clip(0, 255).astype(np.uint8)
-
-
-def _by_subspace_iteration(x, count):
-    """Run until the variances stand still at 1e-9."""
-    mean, before = x.mean(axis=0, dtype=np.float64), np.inf
-    image = np.random.default_rng(1).standard_normal((x.shape[1], 3 * count))
+def _by_subspace_iteration(blocks, mean, count):
+    """Run until the sums of squares stand still at 1e-9."""
+    image, before = np.random.default_rng(1).standard_normal((len(mean), 3 * count)), np.inf
     while True:
         basis = np.linalg.qr(image)[0]
-        centred = (x[start : start + 250] - mean for start in range(0, len(x), 250))
-        image = sum(rows.T @ (rows @ basis) for rows in centred) / (len(x) - 1)
-        variances = np.linalg.eigvalsh(basis.T @ image)[::-1][:count]
-        if np.max(np.abs(before / variances - 1)) < 1e-9:
-            return variances
-        before = variances
+        image = sum((rows := block - mean).T @ (rows @ basis) for block in blocks)
+        squares = np.linalg.eigvalsh(basis.T @ image)[::-1][:count]
+        if np.max(np.abs(before / squares - 1)) < 1e-9:
+            return squares
+        before = squares
 
 
 def linked(chunks, **options):
-    return Workload(chunks * 32768, 256, distinct=32, **options)
+    """So many chunks of 32 MB, of which 32 are distinct."""
+    return Workload(32 * 32768, 256, copies=round(chunks / 32), **options)
 
 
-WORKLOADS = {
-    "256": Workload(2_000_000, 256),
-    "64": Workload(8_000_000, 64),
-    "768": Workload(666_667, 768),
-    "2048": Workload(250_000, 2048),
-    "float64": Workload(1_000_000, 256, "float64"),
-    "uint8": Workload(2_000_000, 256, "uint8", chunks=(65536, 256)),
-    "raw": Workload(2_000_000, 256, storage="raw"),
-    "parquet": Workload(2_000_000, 256, storage="parquet"),
-    "20GB": linked(600),
-    "steep": linked(600, decay=3),
+JOBS = {
+    "embeddings": Workload(160_000, 1536, storage="list", components=256, files=8),
+    "columns": Workload(600_000, 200, "float64", "columns", 20, files=6),
+    "small files": Workload(600_000, 40, "float64", "columns", 10, files=3000),
+    "csv": Workload(600_000, 50, "float64", "csv", 10),
+    "npy": Workload(400_000, 768, storage="npy", components=128),
+    "zarr": Workload(400_000, 768, components=128),
+    "default chunks": Workload(400_000, 384, storage="default", components=64),
+}
+WIDE = {
     "wide": Workload(2_500, 60_000, chunks=(125, 60_000)),
     "large": Workload(50_000, 20_000, chunks=(500, 20_000)),
 }
+SHAPES = {
+    "digits' shape": Workload(1_797, 64, "float64", components=21),
+    "20k x 100": Workload(20_000, 100, "float64", components=10),
+    "100k x 128": Workload(100_000, 128, components=32),
+    "1M x 256": Workload(1_000_000, 256, components=32),
+    "100k x 768": Workload(100_000, 768, components=128),
+    "20k x 3,072": Workload(20_000, 3072, components=256),
+    "wide": WIDE["wide"],
+}
+
+
+def drawn(workload, seed):
+    """A workload of the same kind and about the same size, with all else drawn afresh."""
+    random = np.random.default_rng([seed, workload.rows, workload.columns, len(workload.storage)])
+
+    def near(number, spread):
+        return max(1, round(number * spread ** random.uniform(-1, 1)))
+
+    rows, columns = near(workload.rows, 1.2), near(workload.columns, 1.15)
+    chunk_rows = near(workload.chunk_rows, 3)
+    is_chunked = workload.storage == "zstd"
+    return replace(
+        workload,
+        rows=rows - rows % chunk_rows * (is_chunked and rows > 10 * chunk_rows),
+        columns=columns,
+        components=near(workload.components, 1.15),
+        decay=round(random.uniform(0.8, 1.4), 2),
+        offset=round(10 ** random.uniform(-2, 0), 2),
+        chunks=(chunk_rows, columns) if is_chunked else None,
+        files=near(workload.files, 1.3 if workload.files > 100 else min(workload.files, 8)),
+        writer=str(random.choice(["pyarrow", "polars"])),
+        seed=seed,
+    )

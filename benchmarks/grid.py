@@ -1,0 +1,203 @@
+"""dpca through each door, on each input, beside the fastest peer. The worst ratio comes first."""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+
+import measure
+import minio
+import numpy as np
+import psutil
+from measure import HERE, OUT, Measured, cell, heading, row
+from threadpoolctl import threadpool_info
+from workloads import DATA, JOBS, SHAPES, TABLES, WIDE, Workload, drawn
+
+PACKAGES = "dask[array,distributed] faiss-cpu polars s3fs scikit-learn scikit-learn-intelex zarr"
+PEERS = ["FAISS", "intelex", "scikit-learn"]
+LATENCY_SECONDS = 0.03
+THROUGH_DASK = """
+import sys, dask.array as da, dpca
+dpca.reduce(da.from_zarr(sys.argv[1]), sys.argv[2], components=int(sys.argv[3]))
+"""
+
+
+@dataclass
+class Cell:
+    door: str
+    name: str
+    workload: Workload
+    runs: dict[str, Measured] = field(default_factory=dict)
+    floor: float = np.nan
+
+    @property
+    def fastest(self):
+        peers = {n: run for n, run in self.runs.items() if n != "dpca" and not run.failure}
+        return min(peers, key=lambda name: peers[name].seconds, default="dpca")
+
+    @property
+    def ratio(self):
+        ours = self.runs["dpca"]
+        return np.inf if ours.failure else ours.seconds / self.runs[self.fastest].seconds
+
+    def show(self):
+        w, others = self.workload, (pair for pair in self.runs.items() if pair[0] != "dpca")
+        files = f", {w.files * w.copies:,} files" if w.storage in TABLES else ""
+        row(
+            f"{self.ratio:.2f}",
+            self.door,
+            f"{self.name}: {w.rows * w.copies:,} x {w.columns:,}, k {w.components}{files}",
+            self.runs["dpca"],
+            "; ".join(f"{n} {run}" for n, run in sorted(others, key=lambda pair: pair[1].seconds)),
+            cell(self.floor, ".3g"),
+        )
+
+
+@cache
+def peers_python():
+    folder = DATA / "peers"
+    if not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        install = [folder / "bin/python", "-m", "pip", "install", "-q", *PACKAGES.split()]
+        subprocess.run(install, check=True)
+        (folder / "ready").touch()
+    return folder / "bin/python"
+
+
+def kind_of(workload):
+    return {"csv": "csv", "list": "parquet", "columns": "parquet"}.get(workload.storage, "array")
+
+
+def peer(name, door, workload, source, out, **options):
+    script = [peers_python(), HERE / "peers.py", name, door, kind_of(workload), source, out]
+    model = workload.folder / f"{name}.pickle"
+    measured = measure.process([*script, workload.components, model], **options)
+    if not measured.failure:
+        measured.error = measure.worst_error(json.loads(measured.output), workload.make()[1])
+    return measured
+
+
+def ours(door, workload, source, out, **options):
+    k, model = ["--components", workload.components], workload.folder / "dpca.npz"
+    command = {
+        "fit": ["-m", "dpca", "fit", source, model, *k],
+        "transform": ["-m", "dpca", "transform", source, out, "--model", model],
+        "reconstruct": ["-m", "dpca", "reconstruct", source, out, "--model", model],
+        "cluster": ["-m", "dpca", "reduce", source, out, *k, "--scheduler", "processes"],
+        "dask": ["-c", THROUGH_DASK, source, out, workload.components],
+    }.get(door, ["-m", "dpca", "reduce", source, out, *k])
+    measured = measure.process([sys.executable, *command], **options)
+    if not (measured.failure or door == "S3"):
+        fitted = np.load(model if door == "fit" else out / "latest/model.npz")
+        measured.error = measure.worst_error(fitted["explained_variance"], workload.make()[1])
+    return measured
+
+
+def peers_for(door, workload):
+    if door == "cluster":
+        return ["Dask by hand"]
+    if workload.columns > 4096:
+        return ["scikit-learn"]  # the others would form a matrix of the features or the rows
+    # polars holds a table twice on its way to NumPy.
+    copies = 3 if workload.storage in TABLES else 1.5
+    if copies * workload.size > psutil.virtual_memory().total:
+        return ["intelex loop"]
+    return PEERS + ["intelex loop"] * (workload.copies > 1) + ["Dask by hand"] * (door == "dask")
+
+
+def whole_job(door, name, workload, arguments):
+    """Contenders take turns, since the machine's speed wanders."""
+    source, found = workload.make()[0], Cell(door, name, workload)
+    peers = [name for name in peers_for(door, workload) if re.search(arguments.peers, name)]
+    contenders = {"dpca": ours, **{name: partial(peer, name) for name in peers}}
+    sources = dict.fromkeys(contenders, source)
+    for who, run in contenders.items() if door in ("transform", "reconstruct") else ():
+        run("fit", workload, source, OUT)
+        if door == "reconstruct":
+            shutil.rmtree(scores := workload.folder / f"scores of {who}", ignore_errors=True)
+            run("transform", workload, source, scores)
+            is_table = workload.storage in TABLES
+            sources[who] = scores if who == "dpca" or is_table else next(scores.iterdir())
+
+    def once(who, **options):
+        measure.clear()
+        if door == "S3":
+            places = "s3://lake/source", f"s3://lake/{np.random.randint(2**62)}"
+            return contenders[who](door, workload, *places, **options)
+        return contenders[who](door, workload, sources[who], OUT, **options)
+
+    repeats = 1 if workload.size > 2.5e9 else arguments.repeats
+    measure.warm(source)
+    with minio.behind_latency(source, LATENCY_SECONDS if door == "S3" else None) as environment:
+        for _ in range(repeats):
+            for who in contenders:
+                run = once(who, limit=arguments.limit, environment=environment)
+                found.runs[who] = min(found.runs.get(who, run), run, key=lambda run: run.seconds)
+    if door.startswith("reduce") and workload.columns <= 4096 and peers:
+        found.floor = measure.floor(kind_of(workload), source, workload.components)
+    measure.clear()
+    if workload.size > 2.5e9:
+        shutil.rmtree(workload.folder)
+    return [found]
+
+
+def in_memory(door, name, workload, arguments):
+    file, truth = (workload := replace(workload, storage="npy")).make()
+    peers = ["IncrementalPCA"] if door == "partial_fit" else peers_for(door, workload)
+    cells = {}
+    for who in ["dpca", *(name for name in peers if re.search(arguments.peers, name))]:
+        python = sys.executable if who == "dpca" else peers_python()
+        script = [python, HERE / "in_memory.py", who, door, file, workload.components]
+        run = measure.process(script, arguments.limit)
+        steps, variances = ({door: run.seconds}, []) if run.failure else json.loads(run.output)
+        for step, seconds in steps.items():
+            error = measure.worst_error(variances, truth) if step == "PCA.fit" else np.nan
+            found = cells.setdefault(step, Cell(step, name, workload))
+            found.runs[who] = replace(run, seconds=seconds, error=error)
+    return list(cells.values())
+
+
+def grid():
+    """The door, how it is measured, and its inputs."""
+    few = {name: JOBS[name] for name in ("embeddings", "columns", "zarr")}
+    return [
+        ("reduce", whole_job, JOBS | WIDE),
+        ("reduce x10", whole_job, {name: replace(job, copies=10) for name, job in JOBS.items()}),
+        *((door, whole_job, few) for door in ("fit", "transform", "reconstruct", "S3")),
+        *((door, whole_job, {"zarr": JOBS["zarr"]}) for door in ("dask", "cluster")),
+        ("PCA", in_memory, SHAPES),
+        ("one row", in_memory, {"256": Workload(200_000, 256)}),
+        ("partial_fit", in_memory, {"128": Workload(100_000, 128)}),
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cells", nargs="?", default="", help="a pattern for 'door: input'")
+    parser.add_argument("--seed", type=int, default=1, help="0 for the nominal shapes")
+    parser.add_argument("--peers", default="", help="a pattern for their names")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--limit", type=int, default=300, help="seconds before a run is stopped")
+    arguments = parser.parse_args()
+    print(f"Seed {arguments.seed}. BLAS kernel: {threadpool_info()[0].get('architecture')}.")
+    columns = ("dpca / fastest peer", "Door", "Input", "dpca", "Peers", "Floor")
+    cells = []
+    for door, how, inputs in grid():
+        for name, workload in inputs.items():
+            if re.search(arguments.cells, f"{door}: {name}"):
+                workload = drawn(workload, arguments.seed) if arguments.seed else workload
+                for found in how(door, name, workload, arguments):
+                    print(f"{found.door}: {name}: {found.ratio:.2f}", file=sys.stderr, flush=True)
+                    cells.append(found)
+    print("Each run is seconds (peak GB, error).")
+    heading(*columns)
+    for found in sorted(cells, key=lambda found: -found.ratio):
+        found.show()
+
+
+if __name__ == "__main__":
+    main()
