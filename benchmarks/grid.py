@@ -125,6 +125,7 @@ def whole_job(door, name, workload, arguments):
 
     def once(who, **options):
         measure.clear()
+        measure.touch_memory(min(3 * workload.size, 2**32))
         if door == "S3":
             places = "s3://lake/source", f"s3://lake/{np.random.randint(2**62)}"
             return contenders[who](door, workload, *places, **options)

@@ -86,6 +86,12 @@ def warm(path):
                 pass
 
 
+def touch_memory(size):
+    """A virtual machine can take seconds for each GB that its host has reclaimed. That would
+    punish the peers, which use the most, and at random."""
+    np.ones(size, np.uint8)
+
+
 def worst_error(variances, truth):
     return float(np.max(np.abs(np.asarray(variances) / truth[: len(variances)] - 1)))
 

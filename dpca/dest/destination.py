@@ -6,7 +6,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ from dpca.engine import Checkpoints
 from dpca.errors import AccuracyError, BusyError, DpcaError, InputError, SourceChangedError, listed
 from dpca.fs import Location
 from dpca.fs.local import PARTIAL_SUFFIX
+from dpca.version import __version__
 
 _HARMLESS = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|lost\+found")
 """What systems leave in any folder."""
@@ -45,6 +46,15 @@ class Destination:
         self.scratch = self._work / "staged" / self.attempt
         self.probe_file = self.scratch / "run"
         """It is this run's alone, so a worker that reads it sees this very folder."""
+
+    def remembered(self) -> Mapping[str, Any]:
+        """The `memo` of the last source. Another release may read files otherwise."""
+        return Checkpoints(self._work / "source").load(__version__) or {}
+
+    def remember(self, memo: Mapping[str, Any]) -> None:
+        if memo:
+            (memos := Checkpoints(self._work / "source")).save(__version__, memo)
+            memos.keep_only([__version__])
 
     def check(self) -> None:
         """Refuse a place that holds anything of someone else's."""

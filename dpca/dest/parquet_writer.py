@@ -51,6 +51,10 @@ class ParquetWriter(Writer):
         return super().room(rows, "C" if self.vector_column else order)
 
     def write(self, piece: Piece) -> Files:
+        files = (self._file(folder, rows) for folder, rows in piece.by_partition())
+        return {name: signature for file in files for name, signature in file.items()}
+
+    def _file(self, partition: str, piece: Piece) -> Files:
         carried = [
             to_parquet(column, piece.carried)
             for column in self.carried or ()
@@ -74,7 +78,7 @@ class ParquetWriter(Writer):
             compression=dict.fromkeys(names, "snappy"),
             write_page_checksum=True,
         )
-        name = posixpath.join(self.name, piece.partition, f"part-{piece.start:013}.parquet")
+        name = posixpath.join(self.name, partition, f"part-{piece.start:013}.parquet")
         return put(self.folder, name, memoryview(file.getvalue()))
 
     def _cells(self, values: Array, column: Column) -> pa.Array:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -28,22 +29,25 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
-    """The rows of one stored chunk or file. Only one task writes it, always with the same bytes."""
+    """The rows of one stored chunk, or of one file a partition. Only one task writes them."""
 
     start: int
     values: Mapping[str, Array]
     carried: pa.Table | None
-    partition: str
+    partitions: Sequence[tuple[int, str]]
+    """As in a `Batch`."""
 
-    @classmethod
-    def of(
-        cls, start: int, values: Mapping[str, Array], carried: Sequence[Any], partition: str
-    ) -> Piece:
-        if carried[0] is None:
-            return cls(start, values, None, partition)
-        import pyarrow as pa
-
-        return cls(start, values, pa.concat_tables(carried), partition)
+    def by_partition(self) -> Iterator[tuple[str, Piece]]:
+        stop = self.start + len(next(iter(self.values.values())))
+        for (first, folder), (last, _) in pairwise([*(self.partitions or [(0, "")]), (stop, "")]):
+            low, high = max(first, self.start), min(last, stop)
+            if low < high:
+                span = slice(low - self.start, high - self.start)
+                values = {name: rows[span] for name, rows in self.values.items()}
+                yield (
+                    folder,
+                    Piece(low, values, None if self.carried is None else self.carried[span], ()),
+                )
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import groupby
+from itertools import pairwise
 from typing import Any
 
 from dpca.dest.manifest import Files, damaged
@@ -44,6 +43,8 @@ class Writing(Work[Written]):
     first_new: int
     """Rows before this one are written again only to complete their chunk."""
 
+    carries = True
+
     @abstractmethod
     def convert(self, reader: Reader, block: Block, batch: Batch, out: Mapping[str, Array]) -> Any:
         """Fill each output from `batch`, and return its tally."""
@@ -52,40 +53,23 @@ class Writing(Work[Written]):
         """Rows at which a batch must end."""
         return [self.first_new]
 
-    def on_block(self, reader: Reader, block: Block) -> Written:
-        size = self.writer.piece_rows
-        pieces = groupby(
-            self._cut(reader, block), lambda batch: (batch.start - block.start) // size
-        )
-        return reduce(self.merge, (self._on_piece(reader, block, *piece) for piece in pieces))
+    def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Written:
+        stop = batch.start + len(batch.values)
+        edges = [*range(batch.start, stop, self.writer.piece_rows), stop]
+        pieces = (self._on_piece(reader, block, batch.between(*span)) for span in pairwise(edges))
+        return reduce(self.merge, pieces)
 
-    def _cut(self, reader: Reader, block: Block) -> Iterator[Batch]:
-        """The batches, cut so that each lies in one piece and between two `cuts`."""
-        size, cuts = self.writer.piece_rows, sorted([*self.cuts(), block.stop])
-        for batch in reader.batches(carry=True):
-            start, stop = batch.start, batch.start + len(batch.values)
-            while start < stop:
-                end = min(stop, start + size - (start - block.start) % size)
-                end = min(end, cuts[bisect_right(cuts, start)])
-                yield batch.between(start, end)
-                start = end
-
-    def _on_piece(
-        self, reader: Reader, block: Block, index: int, batches: Iterator[Batch]
-    ) -> Written:
-        start = block.start + index * self.writer.piece_rows
-        values = self.writer.room(min(self.writer.piece_rows, block.stop - start))
-        done, carried, partition = Written(0, {}, None), [], ""
-        for batch in batches:
-            span = slice(batch.start - start, batch.start - start + len(batch.values))
-            tally = self.convert(reader, block, batch, {n: v[span] for n, v in values.items()})
-            if batch.start >= self.first_new:
-                done = done.merge(Written(len(batch.values), {}, tally))
-            carried.append(batch.carried)
-            partition = batch.partition
-        return Written(
-            done.rows, self.writer.write(Piece.of(start, values, carried, partition)), done.tally
-        )
+    def _on_piece(self, reader: Reader, block: Block, rows: Batch) -> Written:
+        values, done = self.writer.room(len(rows.values)), Written(0, {}, None)
+        start, stop = rows.start, rows.start + len(rows.values)
+        cuts = sorted({start, *(cut for cut in self.cuts() if start < cut < stop), stop})
+        for low, high in pairwise(cuts):
+            out = {name: room[low - start : high - start] for name, room in values.items()}
+            tally = self.convert(reader, block, rows.between(low, high), out)
+            if low >= self.first_new:
+                done = done.merge(Written(high - low, {}, tally))
+        files = self.writer.write(Piece(start, values, rows.carried, rows.partitions))
+        return Written(done.rows, files, done.tally)
 
     def merge(self, first: Written, second: Written) -> Written:
         return first.merge(second)

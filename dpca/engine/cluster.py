@@ -40,6 +40,7 @@ class Cluster(Executor):
     """A cluster that someone else runs: `given` is its address, or a client of it."""
 
     blocks_per_task = 8  # a task costs the scheduler and a worker several milliseconds
+    is_local = False
 
     def __init__(self, given: str | Client | None, patience: float) -> None:
         super().__init__()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task
 
 from dpca.engine.plan import Machine, Plan
+from dpca.engine.threads import Pool
 from dpca.fs import Location
 
 _CONTAINER_LIMITS = ("memory.max", "memory.high", "memory/memory.limit_in_bytes")
@@ -40,10 +40,11 @@ class Executor:
     """Threads that last the whole run, and with them their buffers."""
 
     blocks_per_task = 1
+    is_local = True
+    """Whether tasks run in this process."""
 
     def __init__(self) -> None:
-        self._pool: ThreadPoolExecutor | None = None
-        self._size = 0
+        self._pool: Pool | None = None
 
     def machine(self) -> Machine:
         return this_machine()
@@ -64,10 +65,9 @@ class Executor:
         advance: Callable[[int], None],
     ) -> list[Any]:
         """The values of `keys`. `advance` is told the weight of each task that finishes."""
-        if self._pool is None or self._size != plan.workers * plan.lanes:
+        if self._pool is None or self._pool.size != plan.workers * plan.lanes:
             self.close()
-            self._size = plan.workers * plan.lanes
-            self._pool = ThreadPoolExecutor(self._size, "dpca")
+            self._pool = Pool(plan.workers * plan.lanes)
 
         def after(key: Any, *_: object) -> None:
             if key in weights:

@@ -9,8 +9,9 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from dask.task_spec import DataNode
+from dask.task_spec import DataNode, Task
 
+from dpca.engine.cache import BlockCache, CachingReader
 from dpca.engine.checkpoints import Checkpoints, Saving
 from dpca.engine.executor import Executor
 from dpca.engine.plan import Plan
@@ -18,7 +19,7 @@ from dpca.engine.reduction import Input, Reduced, Work, reduce_blocks
 from dpca.fs import Location
 from dpca.fs.temporary import TemporaryFolder
 from dpca.monitor import monitor
-from dpca.sources import Batch, Block, Reader, Source, digest
+from dpca.sources import Batch, Block, Reader, Reading, Source, digest
 
 T = TypeVar("T")
 
@@ -35,6 +36,19 @@ class Passes:
     worth_keeping: set[str] = field(default_factory=set)
     """The summaries that the next run can build on."""
     _known: dict[str, Any] = field(default_factory=dict)
+    _cache: BlockCache | None = None
+
+    def expect(self, count: int, *, carry: bool) -> None:
+        """There will be `count` passes, of which the last may need the carried columns."""
+        is_slow = self.source.layout.reading * (count - 1) >= Reading.SLOW
+        if is_slow and self.executor.is_local and self._cache is None:
+            # Within the page cache, for a slow disk or a tmpfs would make more a burden.
+            self._cache = BlockCache(self.executor.machine().memory // 4, carry=carry)
+
+    def close(self) -> None:
+        self.executor.close()
+        if self._cache is not None:
+            self._cache.close()
 
     def once(self, name: str, compute: Callable[[], T]) -> T:
         """For a result that every solver of a run would find the same."""
@@ -87,7 +101,17 @@ class Passes:
 
     def _rows(self, plan: Plan, blocks: Sequence[Block]) -> Input:
         def graph(wanted: Sequence[Block]) -> tuple[dict[Any, Any], list[Any]]:
-            return self.source.graph(wanted, plan.batch_rows)
+            if (cache := self._cache) is None:
+                return self.source.graph(wanted, plan.batch_rows)
+            keys = {block: (block.start, block.stamp, plan.batch_rows) for block in wanted}
+            unread = [block for block in wanted if keys[block] not in cache.blocks]
+            graph, nodes = self.source.graph(unread, plan.batch_rows) if unread else ({}, [])
+            readers = dict(zip(unread, nodes, strict=True))
+            for block in keys.keys() - readers.keys():
+                reader = self.source.reader(block.start, block.stop, plan.batch_rows)
+                readers[block] = DataNode(None, reader)
+            caching = {block: partial(CachingReader, cache, key) for block, key in keys.items()}
+            return graph, [Task(None, caching[block], readers[block]) for block in wanted]
 
         begin, is_stored = partial(self._stage, plan), self.source.location is not None
         return Input(blocks, graph, begin, "rows", 4 * plan.layout.features, is_stored)

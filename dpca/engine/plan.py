@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from dpca.sources import Layout
@@ -59,7 +60,7 @@ class Plan:
     lanes: int = 1
     """Blocks that each worker has in hand, so that one is fetched while another is computed."""
 
-    @property
+    @cached_property
     def edges(self) -> Sequence[int]:
         return self.layout.edges(self.batch_rows)
 
@@ -100,9 +101,11 @@ class Plan:
     def piece_rows(self, columns: int) -> int:
         """Rows of results in one stored chunk or file. For an array it divides a block."""
         most = max(1, PIECE_BYTES // max(8 * columns, 64))
-        if self.layout.groups is not None or self.batch_rows >= self.layout.rows:
+        if self.batch_rows >= self.layout.rows:
             return min(most, self.batch_rows)
         fewest = math.ceil(self.batch_rows / most)
+        if self.layout.groups is not None:
+            return math.ceil(self.batch_rows / fewest)
         pieces = next((n for n in range(fewest, 8 * fewest) if self.batch_rows % n == 0), 1)
         return self.batch_rows // pieces
 

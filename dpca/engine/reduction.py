@@ -5,9 +5,10 @@ from __future__ import annotations
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from dask.task_spec import DataNode, Task, TaskRef
 
@@ -15,10 +16,11 @@ from dpca.engine.blas import one_blas_thread
 from dpca.engine.checkpoints import Saved, Saving
 from dpca.engine.executor import Executor
 from dpca.engine.plan import Plan
+from dpca.engine.threads import helped_map
 from dpca.engine.tree import Node, Tree
 from dpca.errors import StorageError
 from dpca.monitor import monitor
-from dpca.sources import Block, Reader
+from dpca.sources import Batch, Block, Reader
 
 T = TypeVar("T")
 
@@ -30,8 +32,15 @@ _TURNS = 16
 class Work(ABC, Generic[T]):
     """What to do with the blocks. It is sent to each worker once."""
 
-    @abstractmethod
-    def on_block(self, reader: Reader, block: Block) -> T: ...
+    carries: ClassVar[bool] = False
+    """Whether it needs the carried columns."""
+
+    def on_block(self, reader: Reader, block: Block) -> T:
+        batches = reader.batches(carry=self.carries)
+        return reduce(self.merge, helped_map(partial(self.on_batch, reader, block), batches))
+
+    def on_batch(self, reader: Reader, block: Block, batch: Batch) -> T:
+        raise NotImplementedError
 
     @abstractmethod
     def merge(self, first: T, second: T) -> T: ...
@@ -86,7 +95,7 @@ def reduce_blocks(
     slots = plan.workers * plan.lanes
     most = executor.blocks_per_task if source.is_stored else 1
     blocks_per_task = max(1, min(most, len(to_read) // (_TURNS * slots)))
-    graphs = _Graphs(tree, saved, source, shared, blocks_per_task)
+    graphs = _Graphs(tree, saved, source, shared, blocks_per_task, to_read[:1])
     nodes = tree.walk(lambda node: saved.has(node) or graphs.is_one_task(node))
     stack: list[Any] = []
     with monitor().progress(label, rows, source.unit) as advance:
@@ -103,6 +112,7 @@ class _Graphs:
     source: Input
     shared: Any
     blocks_per_task: int
+    first: Sequence[Block]
 
     def is_one_task(self, node: Node) -> bool:
         """Whether one task reads and merges all the blocks of `node`."""
@@ -139,10 +149,14 @@ class _Graphs:
 
     def _steps(self, top: Node) -> DataNode:
         steps = [
-            (self.saved.name(node), self.tree.blocks[node.low] if node.size == 1 else None)
+            (self.saved.name(node), self._block(node) if node.size == 1 else None)
             for node in self.tree.walk(top=top)
         ]
         return DataNode(None, steps)
+
+    def _block(self, node: Node) -> Block:
+        block = self.tree.blocks[node.low]
+        return replace(block, is_first=True) if block in self.first else block
 
 
 Shared = tuple[Work[T], Any]

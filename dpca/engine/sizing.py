@@ -42,7 +42,10 @@ def make_plan(layout: Layout, demand: Demand, settings: ReadSettings, machine: M
         raise _too_large(layout, demand, settings, budgets[-1])
 
     affordable = max(1, room // (plan.worker_bytes + machine.process_bytes))
-    tasks = max(plan.blocks, plan.footprint.fewest_tasks)
+    batches = (
+        0 if machine.process_bytes else layout.rows // plan.batch_rows
+    )  # threads share a block
+    tasks = max(plan.blocks, batches, plan.footprint.fewest_tasks)
     workers = min(settings.workers or min(machine.cores, affordable), tasks)
     if machine.is_shared:
         workers, affordable = machine.cores, 0

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpca.sources import Block, digest
+from dpca.sources import Block, rank_of
 
 
 class Node(NamedTuple):
@@ -38,6 +38,7 @@ class Tree:
         )
         self._ends = [0, *accumulate(block.stop - block.start for block in blocks)]
         self._stamps = b"".join(block.stamp for block in blocks)
+        self._stamp_ends = [0, *accumulate(len(block.stamp) for block in blocks)]
 
     def children(self, node: Node) -> tuple[Node, ...]:
         if node.size == 1:
@@ -66,12 +67,11 @@ class Tree:
         return all(block.index == 0 for edge in edges for block in edge)
 
     def stamp(self, node: Node) -> bytes:
-        size = len(self._stamps) // len(self.blocks)
-        return self._stamps[node.low * size : node.high * size]
+        return self._stamps[self._stamp_ends[node.low] : self._stamp_ends[node.high]]
 
 
 def _strength(block: Block) -> int:
     """Of the cut before `block`. Within a file the tree is binary; files join as a treap."""
     if block.index:
         return (block.index & -block.index).bit_length()
-    return 64 + int.from_bytes(digest(block.part)[:7])
+    return 64 + rank_of(block.part)

@@ -1,7 +1,7 @@
 """Array mathematics: a block of rows becomes a small summary, and summaries merge."""
 
 from dpca.linalg.factors import varimax
-from dpca.linalg.float32 import AUDIT_EVERY, Float32Moments
+from dpca.linalg.float32 import AUDIT_EVERY, AUDITED_ROWS, Float32Moments
 from dpca.linalg.krylov import Estimate, Subspace
 from dpca.linalg.products import Array, add_outer
 from dpca.linalg.profile import Counts, Marginals, chance_distance
@@ -20,6 +20,7 @@ from dpca.linalg.spectrum import (
 from dpca.linalg.summaries import Diagonal, Moments, Summary, Triangle
 
 __all__ = [
+    "AUDITED_ROWS",
     "AUDIT_EVERY",
     "ROUNDING",
     "Array",

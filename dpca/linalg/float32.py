@@ -11,11 +11,13 @@ from dpca.linalg.products import Array, Products
 from dpca.linalg.rows import Mean, Rows
 from dpca.linalg.summaries import Moments
 
-AUDIT_EVERY = 64
-"""Of so many tiles, about one is audited."""
+AUDITED_ROWS, AUDIT_EVERY = 2048, 64
+"""So many rows are audited at a time, about once in that many times as many."""
 _ROUNDOFF = 2.0**-24
-# A product over a tile is off by about four roundoffs, in either of two symmetric entries.
-_SIX_SIGMA = 6 * 4 * 2**0.5
+# A tile's product of two columns is off by up to about so many roundoffs of its own size. Its
+# partial sums are no smaller than if the columns had a correlation of 1/16.
+_ROUNDOFFS, _LEAST_CORRELATION = 2.5, 1 / 16
+_SIGMAS = 6
 _AUDIT_MARGIN = 4
 # BLAS adds up some hundreds of terms in a row. At worst each addition rounds the same way.
 _WORST_ROUNDOFFS = 512
@@ -33,7 +35,7 @@ class Float32Moments(Moments):
     """Tiles are centred and multiplied in float32, and summed in float64.
 
     Independent roundings average out, which `rounding` bounds. Those of repeated values do not, so
-    some tiles are audited: done again in float64. Nor do those after an outlier, which an audit
+    some rows are audited: done again in float64. Nor do those after an outlier, which an audit
     would seldom meet, so rows with outliers are summarized in float64.
     """
 
@@ -42,6 +44,8 @@ class Float32Moments(Moments):
     audit: Array | float = 0.0
     """(d, d) by how much the scatter of the audited rows was off."""
     audited: int = 0
+    agreement: Array | float = 0.0
+    """(2,) how far the errors in the two halves of each audit agree, and how far they could."""
 
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
@@ -58,30 +62,45 @@ class Float32Moments(Moments):
         return cls(count, mean, products.centred(count), products.rounding)
 
     def audited_on(self, rows: Rows) -> Self:
-        """With the error that float32 makes on `rows`, which are one tile of those summarized."""
-        if not len(rows):
-            return self
-        origin = self.mean.origin
-        with np.errstate(all="ignore"):
-            single = self if len(rows) == self.count else self._around(rows, origin, len(rows))
-        if not np.any(single.rounding):
-            return self  # a tile that float32 did not round says nothing of the others
-        error = Moments._around(rows, origin, len(rows)).matrix
-        np.subtract(single.matrix, error, out=error)
-        fits_float32 = _units(rows, origin) is None
-        return replace(self, audit=error.astype("f4") if fits_float32 else error, audited=len(rows))
+        """With the error that float32 makes on the first few of the `rows` that it summarizes."""
+        half, origin = min(len(rows), AUDITED_ROWS) // 2, self.mean.origin.astype(np.float32)
+        if not (half and np.any(self.rounding)):
+            return self  # rows that float32 did not round say nothing of the others
+        units, errors = _units(rows, origin), []
+        for tile in rows.first(2 * half).tiles(origin, half):
+            tile /= 1 if units is None else units
+            exact = tile.astype(float)
+            exact = exact.T @ exact
+            errors.append(np.subtract(tile.T @ tile, exact, out=exact).astype(np.float32))
+        audit = errors[0] + errors[1]
+        if units is not None:
+            audit = audit * units.astype(float) * units[:, None]
+        squares = (
+            self.squares()
+            * (half / self.count)
+            / (1 if units is None else np.square(units, dtype=float))
+        )
+        weights = np.divide(1, np.sqrt(squares), np.zeros(rows.width), where=squares > 0)
+        for error in errors:
+            error *= weights.astype(np.float32) / np.float32(_ROUNDOFF)
+            error *= weights.astype(np.float32)[:, None]
+        first, second = errors
+        agreement = [np.vdot(first, second), (np.vdot(first, first) + np.vdot(second, second)) / 2]
+        return replace(self, audit=audit, audited=2 * half, agreement=np.array(agreement, float))
 
     def merge(self, other: Self) -> Self:
+        audits = [each.audit for each in (self, other) if each.audited] or [0.0]
         evidence = (
             self.rounding + other.rounding,
-            self.audit + other.audit,
+            sum(audits[1:], audits[0]),
             self.audited + other.audited,
+            self.agreement + other.agreement,
         )
         merged = super().merge(other)
         return type(self)(merged.count, merged.mean, merged.matrix, *evidence)
 
     def extrapolated(self, times: float) -> Self:
-        """With one tile in `AUDIT_EVERY` audited, and roundings that average out."""
+        """With one row in `AUDIT_EVERY` audited, and roundings that average out."""
         more_audits = self.count * times / AUDIT_EVERY / max(self.audited, 1)
         return replace(
             super().extrapolated(times),
@@ -94,15 +113,40 @@ class Float32Moments(Moments):
         """How far off the sum of squares along each of `directions` (k, d) can be."""
         if not self.audited:
             return np.full(len(directions), np.inf if np.any(self.rounding) else 0)
+        weights, squares = directions**2 * np.sqrt(self.rounding), self.squares()
+        chance, times = self._deviation(weights), self.count / self.audited
+        seen = times * np.abs(np.vecdot(directions @ np.asarray(self.audit), directions))
+        # What an audit shows is mostly chance, unless it is too large for that, or repeats.
+        lasting = np.maximum(seen - 3 * chance * times**0.5, seen * self._repeating(weights))
         # If tiles are alike, count * rounding / squares**2 is their length. Where it is far more, a
         # few of them hold the column's variance, and the audit does not speak for those.
-        squares = self.squares()
         is_uneven = self.count * self.rounding > _UNEVEN_ROWS * squares**2
-        roundoffs = _SIX_SIGMA * np.sqrt(self.rounding) + _WORST_ROUNDOFFS * squares * is_uneven
-        chance = _ROUNDOFF * np.sum(directions**2 * roundoffs, axis=1)
-        seen = np.abs(np.sum(directions @ np.asarray(self.audit) * directions, axis=1))
-        doubt: Array = chance + _AUDIT_MARGIN * seen * self.count / self.audited
+        worst = _WORST_ROUNDOFFS * _ROUNDOFF * directions**2 @ (squares * is_uneven)
+        doubt: Array = _SIGMAS * chance + _AUDIT_MARGIN * lasting + worst
         return doubt
+
+    def _deviation(self, weights: Array) -> Array:
+        """Of the error along directions, if each product in each tile is rounded independently."""
+        squares = self.squares()
+        scale = np.divide(1, np.sqrt(squares), np.zeros(len(squares)), where=squares > 0)
+        correlations = self.matrix * scale
+        correlations *= scale[:, None]
+        sizes = np.vecdot(weights @ np.square(correlations, out=correlations), weights)
+        sizes += (_LEAST_CORRELATION * weights.sum(axis=1)) ** 2
+        deviation: Array = _ROUNDOFFS * _ROUNDOFF * np.sqrt(2 * sizes)
+        return deviation
+
+    def _repeating(self, weights: Array) -> Array:
+        """The part of the errors that may be the same in every tile.
+
+        The halves of an audit show it over all the products, which says the less of a direction
+        the fewer columns it has. Summaries from before 0.3 have no halves.
+        """
+        agreed, most = np.broadcast_to(self.agreement, 2)
+        shares = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
+        known = abs(agreed) / most if 0 < most < np.inf else 1
+        part: Array = np.sqrt(np.minimum(known + 4 * np.vecdot(shares, shares), 1))
+        return part
 
 
 def _units(rows: Rows, origin: Array) -> Array | None:

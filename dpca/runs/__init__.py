@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from dpca.dest.destination import check_apart
+from dpca.dest.destination import Destination, check_apart
 from dpca.dest.records import FitRecord
 from dpca.dest.result import Result
 from dpca.errors import AccuracyError
@@ -93,7 +93,9 @@ def fit(data: Any, file: Location | None, settings: FitSettings) -> Model:
 
 def transform(data: Any, dest: Location, model: Model, settings: TransformSettings) -> Result:
     """Project the rows that need it with a given model, and publish."""
-    opening = partial(open_source, data, settings, Expected(model.features))
+    opening = partial(
+        open_source, data, settings, Expected(model.features), Destination(dest).remembered
+    )
     return _with_model(opening, dest, model, settings, "scores", projecting.project_with_kept_model)
 
 
@@ -122,7 +124,8 @@ def _with_model(
 def open_for(data: Any, dest: Location | None, settings: Settings) -> Source:
     """The source of a `reduce` into `dest`."""
     last = last_of(Result.find(dest)) if dest else None
-    return open_source(data, settings, expected(last, settings))
+    remembered = Destination(dest).remembered if dest else dict
+    return open_source(data, settings, expected(last, settings), remembered)
 
 
 def _decided(run: Run, settings: WriteSettings, model: Model | None) -> Decision:

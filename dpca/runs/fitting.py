@@ -49,6 +49,8 @@ def fit(
     run.begin(first.plan)
 
     def work(solver: Solver, is_last: bool) -> Fit:
+        writes = run.passes.summaries is not None
+        run.passes.expect(solver.passes + (settings.missing == "mean") + writes, carry=writes)
         if earlier and solver is first:
             _note_if_all_is_read(run, solver)
         is_small = len(run.source.features) < _THREADS_PAY_FROM_FEATURES

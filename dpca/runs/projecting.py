@@ -142,6 +142,9 @@ def _write(
         "Projecting" if are_scores else "Reconstructing",
         plan.edges_from(first_new, writer.chunk_rows),
     )
+    # No stored chunk may lie in two batches of a table.
+    batch_rows = max(plan.batch_rows // writer.chunk_rows, 1) * writer.chunk_rows
+    plan = replace(plan, batch_rows=batch_rows if source.is_table else plan.batch_rows)
     reduced = passes.over_rows(label, work(writer), replace(plan, is_chain=False), edges, saving)
     passes.rows_read["scores"] += reduced.read
     return Projected(action, model, draft, writer, reduced.value, base)

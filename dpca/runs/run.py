@@ -43,7 +43,7 @@ class Run:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.passes.executor.close()
+        self.passes.close()
 
     @property
     def source(self) -> Source:
@@ -88,6 +88,7 @@ class Run:
                     f"{location} holds {previous.values_location.name}, which its readers "
                     "expect. Use another DEST."
                 )
+            dest.remember(self.opened.memo)
             try:
                 yield
             except InputError:

@@ -69,7 +69,7 @@ class Multiplying(Summing):
     vectors: Array | None = None
     left: Array | None = None
 
-    def on_block(self, reader: Reader, block: Block) -> Array:
+    def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Array:
         centring, mean = self.centring, self.centring.mean
         origin = mean.origin.astype(self.dtype)
         # What the origin misses of the mean is taken out of the products instead of the rows.
@@ -77,14 +77,13 @@ class Multiplying(Summing):
         shift = None if self.vectors is None else self.vectors @ offset
         width = len(self.vectors) if self.vectors is not None else np.asarray(self.left).shape[1]
         total, sums = np.zeros((width, len(origin))), np.zeros(width)
-        for batch in reader.batches(carry=False):
-            for tile in centring.rows(reader, batch).around(origin, centring.tile_rows):
-                if self.vectors is None:
-                    left = np.asarray(self.left)[batch.start :][tile.places]
-                else:
-                    left = (tile.times(self.vectors.T) - shift).astype(self.dtype)
-                total += tile.transposed_times(left)
-                sums += left.sum(axis=0, dtype=float)
+        for tile in centring.rows(reader, batch).around(origin, centring.tile_rows):
+            if self.vectors is None:
+                left = np.asarray(self.left)[batch.start :][tile.places]
+            else:
+                left = (tile.times(self.vectors.T) - shift).astype(self.dtype)
+            total += tile.transposed_times(left)
+            sums += left.sum(axis=0, dtype=float)
         add_outer(total, -sums, offset)
         total *= centring.weights
         return total

@@ -142,10 +142,8 @@ class Solver(ABC):
         # A summary that may be saved takes no sample: the scoring pass of such a run does.
         size = sample_rows(self.shape[1]) if passes.summaries is None else 0
         sample = Sample.empty(size, 1 if drops else self.shape[0] + rows_before)
-        sizes = (self.tile_rows, self.plan.batch_rows)
-        return Summarizing(
-            kind.empty(self.shape[1]), sample, self.preparation(passes), *sizes, rows_before
-        )
+        nothing, preparation = kind.empty(self.shape[1]), self.preparation(passes)
+        return Summarizing(nothing, sample, preparation, self.tile_rows, rows_before)
 
     def summarize(self, passes: Passes, work: Summarizing, size: int) -> Statistics:
         """The pass that makes a summary, which takes `size` bytes."""

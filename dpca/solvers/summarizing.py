@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from dpca.engine import FEWEST_SAVED_ROWS, Work, seed_of
 from dpca.fs.packing import stored_as
 from dpca.linalg import (
     AUDIT_EVERY,
+    AUDITED_ROWS,
     Array,
     Diagonal,
     Float32Moments,
@@ -85,26 +85,22 @@ class Summarizing(Work[Statistics]):
     no_sample: Sample
     preparation: Preparation
     tile_rows: int
-    batch_rows: int
     seed: int = 0
     audits_all: bool = False
-    """Whether every block, and not one in several, has a tile of its float32 products audited."""
+    """Whether every block, and not one in several, has some of its float32 products audited."""
 
-    def on_block(self, reader: Reader, block: Block) -> Statistics:
-        batches = reader.batches(carry=False)
-        return reduce(self.merge, (self._on_batch(reader, block, batch) for batch in batches))
-
-    def _on_batch(self, reader: Reader, block: Block, batch: Batch) -> Statistics:
+    def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Statistics:
         rows, present, gaps = as_it_is(batch)
         summary = self.nothing.of(rows, self.tile_rows) if looks_clean(batch) else None
         if summary is None or not summary.is_within(LARGEST):
             rows, present, gaps = self.preparation.prepare(batch, reader.place)
             summary = self.nothing.of(rows, self.tile_rows)
-        every = 1 if self.audits_all else max(1, AUDIT_EVERY * self.tile_rows // self.batch_rows)
-        is_due = block.index % every == 0 and batch.start == block.start
-        if isinstance(summary, Float32Moments) and is_due:
-            summary = summary.audited_on(rows.first(self.tile_rows))
-        tickets, picks = self.no_sample.draw(len(rows), seed_of(block, batch, -self.seed))
+        seed = seed_of(block, batch, -self.seed)
+        is_first = batch.start == block.start and (block.is_first or self.audits_all)
+        is_drawn = seed % (AUDIT_EVERY * AUDITED_ROWS) < len(rows)
+        if isinstance(summary, Float32Moments) and (is_first or is_drawn):
+            summary = summary.audited_on(rows)
+        tickets, picks = self.no_sample.draw(len(rows), seed)
         sample = self.no_sample.holding(tickets, batch.values[rows.places[picks]])
         first = 0 if batch.dropped is None else int(batch.dropped.argmin())
         start = reader.place(batch.start + first) if np.any(gaps == present) else ""
@@ -149,10 +145,7 @@ class Counting(Work[Census]):
 
     preparation: Preparation
 
-    def on_block(self, reader: Reader, block: Block) -> Census:
-        return reduce(self.merge, (self._on_batch(reader, b) for b in reader.batches(carry=False)))
-
-    def _on_batch(self, reader: Reader, batch: Batch) -> Census:
+    def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Census:
         values = batch.values
         self.preparation.reject_extremes(batch, reader.place)
         present = values == values

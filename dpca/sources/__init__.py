@@ -2,8 +2,8 @@
 
 from dpca.sources.features import Expected, Features
 from dpca.sources.formats import is_lazy, is_table, open_source
-from dpca.sources.layout import Layout
-from dpca.sources.source import Batch, Block, Reader, Snapshot, Source, digest
+from dpca.sources.layout import Layout, Reading
+from dpca.sources.source import Batch, Block, Reader, Snapshot, Source, digest, rank_of
 
 __all__ = [
     "Batch",
@@ -12,10 +12,12 @@ __all__ = [
     "Features",
     "Layout",
     "Reader",
+    "Reading",
     "Snapshot",
     "Source",
     "digest",
     "is_lazy",
     "is_table",
     "open_source",
+    "rank_of",
 ]

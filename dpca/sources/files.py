@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from dpca.errors import InputError, listed
 from dpca.fs import Entry, Location
 from dpca.sources.logs import refuse_logs
+
+T = TypeVar("T")
 
 _COPY = re.compile(
     r"(\.tmp|\.bak|\.inprogress|~)$|\.parquet[._-](?!(gz|gzip|snappy|zstd?|lz4|br)$)"
@@ -52,6 +55,8 @@ class Listing:
     files: tuple[Entry, ...]
     """In the order of their rows."""
     passed_over: tuple[str, ...]
+    remembered: Callable[[], Mapping[str, Any]] = dict
+    """The `memo` of an earlier opening."""
 
     @classmethod
     def of(
@@ -94,6 +99,14 @@ class Listing:
     def is_one_file(self) -> bool:
         """Whether the user named a file, and not a folder or a pattern."""
         return (self.root / self.files[0].name).path == self.location.path
+
+    def each(self, function: Callable[[Entry], T]) -> list[T]:
+        """Of every file, several at a time."""
+        threads = 32 if self.root.is_remote else 2
+        turns = [self.files[first::threads] for first in range(min(threads, len(self.files)))]
+        with ThreadPoolExecutor(threads) as pool:  # a task for each would cost as much as a footer
+            found = list(pool.map(lambda files: list(map(function, files)), turns))
+        return [found[at % threads][at // threads] for at in range(len(self.files))]
 
     def stamps_now(self) -> dict[str, str]:
         return {file.name: file.stamp for file in _find(self.location)[1]}

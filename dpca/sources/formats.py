@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
@@ -13,6 +14,8 @@ from dpca.settings import ReadSettings
 from dpca.sources.features import Expected
 from dpca.sources.files import Format, Listing
 from dpca.sources.source import Source
+
+Remembered = Callable[[], Mapping[str, Any]]
 
 _PACKED = r"(\.(gz|bz2|xz|zst|zip))?"
 
@@ -53,11 +56,18 @@ _OBJECTS: list[tuple[Callable[[Any], bool], str]] = [
 ]
 
 
-def open_source(data: Any, settings: ReadSettings, expected: Expected | None = None) -> Source:
+def open_source(
+    data: Any,
+    settings: ReadSettings,
+    expected: Expected | None = None,
+    remembered: Remembered = dict,
+) -> Source:
     """Open a path, a URL or an object. For a given model, its features are put in that order."""
     source: Source
     if isinstance(data, str | os.PathLike | Location):
-        source = _open_stored(locate(data, settings.storage_options), settings, expected)
+        source = _open_stored(
+            locate(data, settings.storage_options), settings, expected, remembered
+        )
     else:
         opener = next(opener for is_it, opener in _OBJECTS if is_it(data))
         source = _imported(opener)(data, settings, expected)
@@ -65,7 +75,9 @@ def open_source(data: Any, settings: ReadSettings, expected: Expected | None = N
     return source.conformed(expected.features) if expected and is_for_model else source
 
 
-def _open_stored(location: Location, settings: ReadSettings, expected: Expected | None) -> Source:
+def _open_stored(
+    location: Location, settings: ReadSettings, expected: Expected | None, remembered: Remembered
+) -> Source:
     entry = location.entry()
     if not (entry and not entry.is_folder and any(f.names(location.name) for f in FORMATS)):
         for store in (format for format in FORMATS if not format.suffixes):
@@ -73,7 +85,9 @@ def _open_stored(location: Location, settings: ReadSettings, expected: Expected 
             if source is not None:
                 return source
     listing = Listing.of(location, FORMATS, tables_first=bool(expected and expected.features.names))
-    files: Source = _imported(listing.format.opener)(listing, settings, expected)
+    files: Source = _imported(listing.format.opener)(
+        replace(listing, remembered=remembered), settings, expected
+    )
     if listing.passed_over:
         return files.noting(
             f"Passed over, as not {listing.format.name}: {listed(listing.passed_over)}"

@@ -2,8 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+_MOST_FILES = 512
+"""In one block."""
+
+
+class Reading(IntEnum):
+    """About how many times as long as caching the rows it takes to read them again."""
+
+    PLAIN = 0
+    DECODED = 1
+    SLOW = 3
 
 
 @dataclass(frozen=True)
@@ -18,19 +32,39 @@ class Layout:
     """What a read needs whatever its length."""
     groups: Sequence[Sequence[int]] | None = None
     """For a source that streams: the edges of each file's row groups, as rows of the source."""
+    ranks: Sequence[int] | None = None
+    """The `rank_of` each of those files, if small ones may share a block."""
     remote: bool = False
+    reading: Reading = Reading.PLAIN
     is_single: bool = False
     """Whether its values are float32 or shorter floats."""
     restageable: bool = False
     """Whether it can be copied into shorter chunks."""
 
     def edges(self, batch_rows: int) -> list[int]:
-        """Block i is rows edges[i]:edges[i + 1]. No block of a table spans two files."""
+        """Block i is rows edges[i]:edges[i + 1]: row groups of one file, or whole small files."""
         if self.groups is None:
             return [*range(0, self.rows, batch_rows), self.rows]
         edges = [0]
-        for file in self.groups:
+        for file in self._joined(self.groups, batch_rows):
             for edge in file[1:]:
                 if edge - edges[-1] >= batch_rows or edges[-1] < edge == file[-1]:
                     edges.append(edge)
         return edges
+
+    def _joined(self, files: Sequence[Sequence[int]], most: int) -> Iterator[Sequence[int]]:
+        """Runs of files are cut where the merge tree cuts them, until each has `most` rows."""
+        if self.ranks is None:
+            yield from files
+            return
+        runs, ranks = [(0, len(files))], np.asarray(self.ranks)
+        while runs:
+            low, high = runs.pop()
+            start, stop = files[low][0], files[high - 1][-1]
+            if high - low == 1:
+                yield files[low]
+            elif stop - start <= most and high - low <= _MOST_FILES:
+                yield start, stop
+            else:
+                cut = low + 1 + int(ranks[low + 1 : high].argmax())
+                runs += [(cut, high), (low, cut)]

@@ -43,6 +43,11 @@ def digest(*parts: object) -> bytes:
     return hasher.digest()
 
 
+def rank_of(part: str) -> int:
+    """A run of files is cut in two before the one of the highest rank, whatever comes or goes."""
+    return int.from_bytes(digest(part)[:7])
+
+
 @dataclass(frozen=True, slots=True)
 class Block:
     """Rows start:stop of a source: the unit of work."""
@@ -55,6 +60,8 @@ class Block:
     """Its place among the blocks of that part."""
     stamp: bytes
     """Changes whenever the stored rows do, and not when other rows come or go."""
+    is_first: bool = False
+    """Whether it is the first that its pass reads."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +71,8 @@ class Batch:
     start: int
     values: Array
     carried: pa.Table | None = None
-    partition: str = ""
-    """The hive folders that the rows lie in, such as `day=2026-01-01`."""
+    partitions: Sequence[tuple[int, str]] = ()
+    """The hive folders of the rows, such as `day=2026-01-01`, each with its first row."""
     absent_chunks: int = 0
     dropped: Array | None = None
     """A mask of the rows that are NaN because their chunk is absent and is to be dropped."""
@@ -75,7 +82,7 @@ class Batch:
         carried = None if self.carried is None else self.carried[span]
         absent = self.absent_chunks if stop == self.start + len(self.values) else 0
         dropped = None if self.dropped is None else self.dropped[span]
-        return Batch(start, self.values[span], carried, self.partition, absent, dropped)
+        return Batch(start, self.values[span], carried, self.partitions, absent, dropped)
 
 
 class Reader(ABC):
@@ -110,6 +117,8 @@ class Source(ABC):
     """Columns of numbers that were judged not to be features, each with the reason."""
     keep_alive: object = None
     """Whatever must last as long as its rows may be read, such as a folder of staged files."""
+    memo: Mapping[str, object] = field(default_factory=dict)
+    """Plain values, none of them a cell, that would spare the next opening some work."""
     notes: tuple[str, ...] = ()
 
     @property

@@ -81,9 +81,9 @@ def test_it_is_refitted(job):
 def test_its_saved_summary_still_spares_a_pass(job):
     result = dpca.reduce("frozen://x", "out", **job.options | {"components": 1})
     assert_same(result.scores, job.first[:, :1])
-    # The others keep none, or one that may count rows with no values.
+    # The others keep none, or one that may count rows with no values. CSV is cut up otherwise.
     assert (result.run["rows_read"]["fit"] == 0) == (
-        job.name not in ("gram", "randomized", "filled")
+        job.name not in ("gram", "randomized", "filled", "csv")
     )
 
 

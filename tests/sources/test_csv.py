@@ -14,6 +14,13 @@ from helpers import assert_fits, assert_reduces, refused, rows, snapshot
 import dpca
 from dpca.sources.tables.totals import Totals
 
+
+@pytest.fixture(autouse=True, params=["one chunk", "many chunks"])
+def chunking(request, monkeypatch):
+    if request.param == "many chunks" and "far_down" not in request.node.name:
+        monkeypatch.setattr("dpca.sources.tables.csv.file.CHUNK_BYTES", 100)
+
+
 X = np.round(rows(40, 3) * 700, 2)
 IDS = [f"{i:04}" for i in range(40)]
 
@@ -319,8 +326,7 @@ def test_rows_are_not_taken_for_totals_by_chance():
             tables += [random.integers(-3, 4, (n, d)), random.poisson(0.1, (n, d))]
             tables += [random.lognormal(0, 2, (n, d))]
     for table in map(pd.DataFrame, tables):
-        totals = Totals()
-        totals.add(pa.table(table.add_prefix("x")).columns, range(len(table)))
+        totals = Totals.of(pa.record_batch(table.add_prefix("x")), range(len(table)))
         assert totals.find() is None, table
 
 

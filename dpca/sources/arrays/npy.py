@@ -7,7 +7,6 @@ import itertools
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -96,8 +95,7 @@ class Shards(Stored):
     def __init__(self, listing: Listing, axis_of: Callable[[Stored], int]) -> None:
         self.location, self.label, self._axis_of = listing.location, str(listing.location), axis_of
         self._format = listing.format
-        with ThreadPoolExecutor(16 if listing.root.is_remote else 1) as pool:
-            shards = list(pool.map(NpyArray, (listing.root / file.name for file in listing.files)))
+        shards = listing.each(lambda file: NpyArray(listing.root / file.name))
         first, axis = shards[0], axis_of(shards[0])
         self._row = _row_shape(first, axis)
         for shard in shards:

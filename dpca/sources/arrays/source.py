@@ -25,7 +25,7 @@ from dpca.sources.arrays.coordinates import (
 )
 from dpca.sources.arrays.stored import Copy, Stored
 from dpca.sources.features import Expected, Features
-from dpca.sources.layout import Layout
+from dpca.sources.layout import Layout, Reading
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import find_names, is_time
 from dpca.sources.source import Batch, Block, Reader, Runner, Snapshot, Source, digest
@@ -61,7 +61,7 @@ class ArrayReader(Reader):
         if self.take is not None:
             values = values.take(self.take, axis=1)
         absent, dropped = getattr(self.read, "absence", (0, None))
-        yield Batch(self.start, self._decoded(values), carried, "", absent, dropped)
+        yield Batch(self.start, self._decoded(values), carried, (), absent, dropped)
 
     def _decoded(self, values: Array) -> Array:
         return values if self.packing is None else self.packing.decode(values)
@@ -231,6 +231,7 @@ def array_source(
     packing = Packing.of(array.attributes, array.dtype)
     dtype = packing.dtype if packing else array.dtype
     widened = packing is not None or array.may_gain_nan
+    is_remote = bool(array.location and array.location.is_remote)
     source = ArraySource(
         label=array.label,
         features=features,
@@ -241,7 +242,8 @@ def array_source(
             row_bytes=len(features) * (array.dtype.itemsize + 9 * widened) + 16 * len(beside),
             chunk_rows=array.chunks[axis],
             decode_bytes=array.decode_bytes(axis) + sum(a.decode_bytes(0) for a in beside.values()),
-            remote=bool(array.location and array.location.is_remote),
+            remote=is_remote,
+            reading=Reading.SLOW if is_remote else array.reading,
             is_single=is_single(dtype),
             restageable=array.restageable,
         ),

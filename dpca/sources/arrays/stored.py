@@ -10,6 +10,7 @@ import numpy as np
 
 from dpca.fs import Location
 from dpca.linalg import Array
+from dpca.sources.layout import Reading
 from dpca.sources.source import Block
 
 
@@ -39,6 +40,7 @@ class Stored(ABC):
     probe_file: Location | None = None
     identity: object = None
     restageable = False
+    reading = Reading.PLAIN
     may_gain_nan = False
     """Whether a slab can hold NaN where `dtype` cannot."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,8 @@ def numpy_type(kind: pa.DataType) -> np.dtype[Any]:
     item = item_type(kind)
     if pa.types.is_decimal(item) or is_text(item):
         return np.dtype(np.float64)
-    return np.dtype(bool if pa.types.is_null(item) else item.to_pandas_dtype())
+    names = {"null": "bool", "halffloat": "float16", "float": "float32"}  # without pandas
+    return np.dtype(names.get(str(item), str(item)))
 
 
 def unwrapped(column: pa.Array) -> pa.Array:
@@ -93,6 +95,14 @@ def longest_cell(column: pa.Array) -> int:
     return int(pc.max(pc.binary_length(values.cast(pa.large_binary()))).as_py() or 0)
 
 
+def null_where(mask: pa.Array, column: pa.Array) -> pa.Array:
+    return pc.if_else(mask, pa.nulls(1, column.type)[0], column) if mask.true_count else column
+
+
+def without_empty(text: pa.Array) -> pa.Array:
+    return null_where(pc.equal(text, from_texts([""]).cast(text.type)[0]), text)
+
+
 def is_valid(column: pa.Array) -> Array:
     return to_numpy(column.is_valid()).view(bool)
 
@@ -104,15 +114,23 @@ def to_numpy(items: pa.Array) -> Array:
     elif pa.types.is_boolean(items.type) or pa.types.is_null(items.type):
         items = items.cast(pa.uint8())
     if items.null_count and pa.types.is_integer(items.type):
-        items = items.fill_null(0)
+        items = items.fill_null(from_numpy(np.zeros(1, numpy_type(items.type)))[0])
     dtype = numpy_type(items.type)
     return np.frombuffer(
         items.buffers()[1] or b"", dtype, len(items), items.offset * dtype.itemsize
     )
 
 
+def from_texts(texts: Sequence[str]) -> pa.Array:
+    """Likewise without pandas, which Arrow imports to convert any Python value."""
+    encoded = [text.encode() for text in texts]
+    ends = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    buffers = [None, pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.string(), len(texts), buffers)
+
+
 def from_numpy(values: Array) -> pa.Array:
-    """Numbers without a copy, and likewise without pandas."""
+    """Numbers without a copy."""
     values = np.ascontiguousarray(values).reshape(-1)
     kind = pa.from_numpy_dtype(values.dtype)
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])

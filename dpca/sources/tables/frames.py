@@ -24,13 +24,13 @@ from dpca.sources.source import Block
 from dpca.sources.tables.parquet import (
     ParquetPart,
     int96_columns,
-    rows_between,
     staged_part,
     with_instants,
 )
+from dpca.sources.tables.reader import TableReader
 from dpca.sources.tables.roles import Roles
-from dpca.sources.tables.source import TableReader, TableSource, table_source
-from dpca.sources.tables.table import PROBE_ROWS, Part, Table
+from dpca.sources.tables.source import TableSource, table_source
+from dpca.sources.tables.table import PROBE_ROWS, Part, Table, rows_between
 
 _GROUP_ROWS = 4096
 _LABEL = "the table"

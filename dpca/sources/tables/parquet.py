@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -21,11 +20,15 @@ from dpca.fs import Entry, Location
 from dpca.settings import ReadSettings
 from dpca.sources.features import Expected
 from dpca.sources.files import Listing
-from dpca.sources.tables.arrow import longest_cell, stored_index
+from dpca.sources.layout import Reading
+from dpca.sources.tables.arrow import from_numpy, longest_cell, stored_index
 from dpca.sources.tables.roles import Roles
 from dpca.sources.tables.source import TableSource, table_source
-from dpca.sources.tables.table import LONG_TEXT_BYTES, PROBE_ROWS, Part, Table
+from dpca.sources.tables.table import LONG_TEXT_BYTES, PROBE_ROWS, Part, Table, rows_between
 
+_SMALL_BYTES = 2**20
+_SMALL_CHUNK_BYTES = 2**12
+"""Of a column in a row group. Setting out to read one costs more than decoding so much."""
 _BUFFER_BYTES = 8 * 2**20
 _PAGE_BYTES = 2 * 2**20
 _FETCH_WHOLE_BYTES = 64 * 2**20
@@ -36,15 +39,24 @@ class ParquetFile:
     location: Location
     entry: Entry
 
+    @property
+    def is_small(self) -> bool:
+        """Whether one read of it all beats several of its parts."""
+        return self.entry.size <= _SMALL_BYTES
+
     @contextmanager
-    def opened(self, **options: Any) -> Iterator[pq.ParquetFile]:
-        location = self.location
+    def opened(self, handle: Any = None, **options: Any) -> Iterator[pq.ParquetReader]:
+        """Through the reader behind Arrow's ParquetFile, which is slow to open a small file."""
+        location, reader = self.location, pq.ParquetReader()
         try:
-            handle = location.open(self.entry.size, 2**12) if location.is_remote else location.path
+            if handle is None:
+                is_remote = location.is_remote
+                handle = location.open(self.entry.size, 2**12) if is_remote else location.path
             # In nanoseconds, the default, dates before 1677 or after 2262 wrap around.
             options |= {"coerce_int96_timestamp_unit": "us", "page_checksum_verification": True}
-            with pq.ParquetFile(handle, **options) as file:
-                yield file
+            reader.open(handle, arrow_extensions_enabled=True, **options)
+            with closing(reader):
+                yield reader
         except (DpcaError, MemoryError):
             raise
         except (pa.ArrowException, OSError) as error:
@@ -64,6 +76,8 @@ def _footer(file: ParquetFile) -> pq.FileMetaData:
 @dataclass(frozen=True, kw_only=True)
 class ParquetPart(Part):
     file: ParquetFile
+    leaves: Mapping[str, Sequence[int]]
+    """By column, the stored column chunks behind it."""
     counter: tuple[str, int, int] | None = None
     """The name, start and step of a pandas index that is stored as a formula."""
 
@@ -71,18 +85,28 @@ class ParquetPart(Part):
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int
     ) -> Iterator[pa.RecordBatch]:
         counted = self.counter is not None and self.counter[0] in columns
-        stored = [name for name in columns if not (self.counter and name == self.counter[0])]
+        stored = [leaf for name in columns for leaf in self.leaves.get(name, ())]
         groups = range(bisect_right(self.edges, start) - 1, bisect_left(self.edges, stop))
-        footer = _footer(self.file)
-        size = sum(footer.row_group(group).total_byte_size for group in groups)
-        # From a server, a few large requests beat one for each page of each column.
-        whole = self.file.location.is_remote and size <= _FETCH_WHOLE_BYTES
-        buffer = 0 if whole else max(_BUFFER_BYTES // max(len(stored), 1), 2**16)
-        with self.file.opened(metadata=footer, pre_buffer=whole, buffer_size=buffer) as file:
+        with self.file.opened(**self._options(groups, len(stored))) as file:
             batches = file.iter_batches(batch_rows, groups, stored, use_threads=False)
             for batch in rows_between(batches, self.edges[groups[0]], start, stop, self.label):
                 yield self._counted(batch, start) if counted else batch
                 start += len(batch)
+
+    def _options(self, groups: Sequence[int], leaves: int) -> dict[str, Any]:
+        if self.file.is_small:
+            return {"handle": pa.py_buffer(self.file.location.read() or b"")}
+        footer = _footer(self.file)
+        size = sum(footer.row_group(group).total_byte_size for group in groups)
+        # From a server, a few large requests beat one for each page of each column.
+        if self.is_remote and size <= _FETCH_WHOLE_BYTES:
+            return {"metadata": footer, "pre_buffer": True}
+        return {"metadata": footer, "buffer_size": max(_BUFFER_BYTES // max(leaves, 1), 2**16)}
+
+    @property
+    def reading(self) -> Reading:
+        is_small = self.file.entry.size <= _SMALL_CHUNK_BYTES * len(self.leaves) * len(self.edges)
+        return Reading.SLOW if is_small else Reading.DECODED
 
     @property
     def probe_file(self) -> Location:
@@ -91,25 +115,24 @@ class ParquetPart(Part):
     def _counted(self, batch: pa.RecordBatch, row: int) -> pa.RecordBatch:
         assert self.counter is not None
         name, start, step = self.counter
-        return batch.append_column(name, pa.array(start + step * np.arange(row, row + len(batch))))
+        return batch.append_column(
+            name, from_numpy(start + step * np.arange(row, row + len(batch)))
+        )
 
-    def _leaves(self, columns: Sequence[str], at: int | None = None) -> list[Any]:
+    def _chunks(self, columns: Sequence[str], at: int | None = None) -> dict[int, Any]:
         """The stored column chunks behind `columns` in a row group, by default the longest."""
         group = _footer(self.file).row_group(np.argmax(np.diff(self.edges)) if at is None else at)
-        leaves, wanted = map(group.column, range(group.num_columns)), set(columns)
-        return [
-            leaf
-            for leaf in leaves
-            if {leaf.path_in_schema, leaf.path_in_schema.split(".")[0]} & wanted
-        ]
+        return {leaf: group.column(leaf) for name in columns for leaf in self.leaves.get(name, ())}
 
     def row_bytes(self, columns: Sequence[str]) -> int:
-        stored = sum(leaf.total_uncompressed_size for leaf in self._leaves(columns))
+        stored = sum(leaf.total_uncompressed_size for leaf in self._chunks(columns).values())
         return int(8 * len(columns) + stored // np.diff(self.edges).max())
 
     def text_bytes(self, columns: Sequence[str], group: int) -> int:
         start, stop = self.edges[group : group + 2]
-        leaves = [c for c in self._leaves(columns, group) if c.physical_type == "BYTE_ARRAY"]
+        chunks = self._chunks(columns, group)
+        texts = [at for at, chunk in chunks.items() if chunk.physical_type == "BYTE_ARRAY"]
+        leaves = [chunks[at] for at in texts]
         stored = int(sum(leaf.total_uncompressed_size for leaf in leaves) // max(stop - start, 1))
         # In these encodings a value that repeats is stored once, so the footer tells too little.
         deltas = [c.path_in_schema for c in leaves if "DELTA_BYTE_ARRAY" in c.encodings]
@@ -118,8 +141,7 @@ class ParquetPart(Part):
             return stored
         options = {"metadata": _footer(self.file), "buffer_size": 2**16}
         with self.file.opened(read_dictionary=list(coded), **options) as file:
-            paths = [leaf.path_in_schema for leaf in leaves]
-            first = next(file.iter_batches(PROBE_ROWS, [group], paths, use_threads=False))
+            first = next(file.iter_batches(PROBE_ROWS, [group], texts, use_threads=False))
         if (most := sum(map(longest_cell, first.columns))) <= max(LONG_TEXT_BYTES, 2 * stored):
             return stored
         batches = self.read(first.schema.names, start, stop, max(_BUFFER_BYTES // most, PROBE_ROWS))
@@ -128,7 +150,7 @@ class ParquetPart(Part):
         return int(sum(sizes) // (stop - start))
 
     def decode_bytes(self, columns: Sequence[str]) -> int:
-        sizes = [leaf.total_uncompressed_size for leaf in self._leaves(columns)]
+        sizes = [leaf.total_uncompressed_size for leaf in self._chunks(columns).values()]
         fetched = min(2 * sum(sizes), 2 * _FETCH_WHOLE_BYTES) if self.file.location.is_remote else 0
         return int(
             max(fetched, min(_BUFFER_BYTES, sum(sizes)))
@@ -136,39 +158,45 @@ class ParquetPart(Part):
         )
 
 
-def rows_between(
-    batches: Iterable[pa.RecordBatch], row: int, start: int, stop: int, label: str
-) -> Iterator[pa.RecordBatch]:
-    """Rows start:stop of a file, from `batches` that begin at `row`."""
-    for batch in batches:
-        first, last = max(start - row, 0), min(stop - row, len(batch))
-        if first < last:
-            yield batch.slice(first, last - first)
-        if (row := row + len(batch)) >= stop:
-            return
-    raise InputError(f"{label} holds fewer rows than it says. Write it again.")
+class _Schemas:
+    """What a footer says of the columns, worked out once for all the files that agree."""
+
+    def __init__(self) -> None:
+        self._known: list[tuple[Any, dict[Any, Any]]] = []
+
+    def of(self, file: pq.ParquetReader) -> tuple[pa.Schema, dict[str, list[int]], list[int]]:
+        """The schema, the leaves of each column, and the leaves of text."""
+        footer = file.metadata
+        found = next((found for s, found in self._known[-4:] if s.equals(footer.schema)), None)
+        if found is None:
+            leaves: dict[str, list[int]] = {}
+            for leaf, path in enumerate(file.column_paths):
+                leaves.setdefault(path[0], []).append(leaf)
+            found = {None: (leaves, list(_of_type(footer, "BYTE_ARRAY").values()))}
+            self._known.append((footer.schema, found))
+        if (key := tuple((footer.metadata or {}).items())) not in found:
+            found[key] = with_instants(file.schema_arrow, footer)
+        return found[key], *found[None]
 
 
-def parquet_part(file: ParquetFile) -> dict[str, Any]:
+def parquet_part(file: ParquetFile, schemas: _Schemas) -> dict[str, Any]:
     """The fields of a `ParquetPart` that its footer gives."""
-    footer = _footer(file)
-    with file.opened(metadata=footer) as opened:
-        schema = with_instants(opened.schema_arrow, footer)
+    with file.opened(metadata=None if file.is_small else _footer(file)) as opened:
+        footer, (schema, leaves, texts) = opened.metadata, schemas.of(opened)
     groups = list(map(footer.row_group, range(footer.num_row_groups)))
     edges = [0, *itertools.accumulate(group.num_rows for group in groups)]
-    texts = list(_of_type(footer, "BYTE_ARRAY").values())
-    stored_text = [
+    sizes = [
         sum(group.column(at).total_uncompressed_size for at in texts) // max(group.num_rows, 1)
         for group in (groups if texts else ())
     ]
-    return {"file": file, "schema": schema, "edges": edges, "stored_text": stored_text}
+    return {"file": file, "schema": schema, "leaves": leaves, "edges": edges, "stored_text": sizes}
 
 
 def staged_part(file: Location) -> dict[str, Any]:
     """The same, of a file that this run has just written."""
     entry = file.entry()
     assert entry is not None
-    return parquet_part(ParquetFile(file, entry))
+    return parquet_part(ParquetFile(file, entry), _Schemas())
 
 
 def int96_columns(footer: pq.FileMetaData) -> list[str]:
@@ -191,12 +219,13 @@ def with_instants(schema: pa.Schema, footer: pq.FileMetaData) -> pa.Schema:
 def open_parquet(
     listing: Listing, settings: ReadSettings, expected: Expected | None
 ) -> TableSource:
-    schemas: dict[bytes, pa.Schema] = {}
+    known, shared = _Schemas(), dict[bytes, pa.Schema]()
+    by_identity: dict[int, pa.Schema] = {}
 
     def part(entry: Entry) -> ParquetPart:
         file = listing.root / entry.name
         partition, keys = listing.partition(entry)
-        fields = parquet_part(ParquetFile(file, entry))
+        fields = parquet_part(ParquetFile(file, entry), known)
         return ParquetPart(
             label=str(file),
             name=entry.name,
@@ -207,11 +236,13 @@ def open_parquet(
         )
 
     def sharing_schema(part: ParquetPart) -> ParquetPart:
-        key = part.schema.remove_metadata().serialize().to_pybytes()
-        return replace(part, schema=schemas.setdefault(key, part.schema))
+        if (schema := by_identity.get(id(part.schema))) is None:
+            key = part.schema.remove_metadata().serialize().to_pybytes()
+            schema = by_identity[id(part.schema)] = shared.setdefault(key, part.schema)
+        return part if schema is part.schema else replace(part, schema=schema)
 
-    with ThreadPoolExecutor(16 if listing.root.is_remote else 1) as pool:
-        parts = [(_range_index(p), sharing_schema(p)) for p in pool.map(part, listing.files)]
+    found = listing.each(part)
+    parts = [(_range_index(part), sharing_schema(part)) for part in found]
     label = str(listing.location)
     assign = partial(Roles.assign, settings=settings, expected=expected, label=label)
     return table_source(Table.of_files(listing, _with_range_index(parts)), assign)
@@ -235,7 +266,8 @@ def _with_range_index(
         and (index["name"] or index["step"] != 1 or index["start"] not in (0, start))
         for (index, part), start in zip(parts, starts, strict=False)
     )
-    if not (is_telling or any(stored_index(part.schema) for _, part in parts)):
+    distinct = {id(part.schema): part.schema for _, part in parts}
+    if not (is_telling or any(map(stored_index, distinct.values()))):
         return [part for _, part in parts]
     schemas: dict[int, pa.Schema] = {}
     found = []

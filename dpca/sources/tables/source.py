@@ -5,90 +5,29 @@ from __future__ import annotations
 import itertools
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import pyarrow as pa
 
 from dpca.errors import InputError
 from dpca.fs import Location
 from dpca.linalg import is_single
 from dpca.sources.features import Features, item_names
-from dpca.sources.layout import Layout
+from dpca.sources.layout import Layout, Reading
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import is_identifier
-from dpca.sources.source import Batch, Reader, Runner, Snapshot, Source, digest
+from dpca.sources.source import Runner, Snapshot, Source, digest, rank_of
 from dpca.sources.tables.arrow import is_text, numpy_type
 from dpca.sources.tables.kinds import Kinds, carried_schema
-from dpca.sources.tables.matrix import to_matrix
+from dpca.sources.tables.reader import TableReader
 from dpca.sources.tables.roles import Columns, Roles
 from dpca.sources.tables.table import LONG_TEXT_BYTES, Part, Table
 from dpca.sources.tables.vectors import Shape
 
 _TEXT_COPIES = 6
 """Alive at once while text is decoded, sampled for the report, encoded and compressed."""
-
-
-@dataclass(frozen=True)
-class TableReader(Reader):
-    parts: Sequence[tuple[int, Part]]
-    """Each with the row of the source at which it begins."""
-    start: int
-    stop: int
-    batch_rows: int
-    shapes: Mapping[str, Shape]
-    dtype: np.dtype[Any]
-    take: list[int] | None
-    carried: pa.Schema | None
-
-    def batches(self, *, carry: bool) -> Iterator[Batch]:
-        carried = self.carried if carry else None
-        wanted = dict.fromkeys([*self.shapes, *([] if carried is None else carried.names)])
-        for first, part in self.parts:
-            row, stored = max(self.start, first), set(part.schema.names)
-            stop = min(self.stop - first, part.edges[-1])
-            columns = [name for name in wanted if name in stored]
-            for batch in part.read(columns, row - first, stop, self.batch_rows):
-                values = to_matrix(batch, self.shapes, self.dtype, partial(self._place_after, row))
-                if self.take is not None:
-                    values = values.take(self.take, axis=1)
-                beside = None if carried is None else _carry(batch, part, carried)
-                yield Batch(row, values, beside, part.partition)
-                row += len(batch)
-
-    def _place_after(self, start: int, offset: int) -> str:
-        return self.place(start + offset)
-
-    def place(self, row: int) -> str:
-        first, part = self.parts[bisect_right(self.parts, row, key=lambda pair: pair[0]) - 1]
-        return part.place(row - first)
-
-
-def _carry(batch: pa.RecordBatch, part: Part, schema: pa.Schema) -> pa.Table:
-    columns = []
-    for name, kind in zip(schema.names, schema.types, strict=True):
-        if name in part.keys:
-            column = pa.repeat(pa.scalar(part.keys[name], pa.string()), len(batch))
-            if name in batch.schema.names and len(batch.column(name).unique()) > 1:
-                raise InputError(
-                    f"Column {name!r} of {part.label} varies, although its folder gives it one "
-                    "value. Rename the column or the folders."
-                )
-        elif name in batch.schema.names:
-            column = batch.column(name)
-        else:
-            column = pa.nulls(len(batch), kind)
-        try:
-            columns.append(column if column.type == kind else column.cast(kind))
-        except pa.ArrowException as error:
-            raise InputError(
-                f"Column {name!r} of {part.label} cannot be widened to the {kind} of the other "
-                f"parts: {error}. Write every part with one type."
-            ) from None
-    return pa.Table.from_arrays(columns, schema=schema)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,8 +52,11 @@ class TableSource(Source):
         )
 
     def stamp(self, start: int, stop: int) -> bytes:
-        parts = self._covering(start, stop)
-        return digest(start - parts[0][0], stop - start, [(p.name, p.stamp) for _, p in parts])
+        stamps = []
+        for first, part in self._covering(start, stop):
+            low, high = max(start - first, 0), min(stop - first, part.edges[-1])
+            stamps.append(digest(low, high - low, [(part.name, part.stamp)]))
+        return b"".join(stamps)
 
     def snapshot(self, batch_rows: int, run: Runner) -> Snapshot:
         stamps = self.table.stamps
@@ -138,7 +80,7 @@ class TableSource(Source):
         # Without ids, a row's position is all that joins its scores back to it.
         if not (in_place or any(map(is_identifier, self.carried_names))):
             return None
-        layout = replace(self.layout, groups=_groups(parts))
+        layout = replace(self.layout, groups=_groups(parts), ranks=_ranks(parts))
         return replace(self, parts=parts, starts=_starts(parts), layout=layout)
 
     def _stamp_of_all(self) -> bytes:
@@ -156,6 +98,10 @@ def _starts(parts: Sequence[Part]) -> list[int]:
 def _groups(parts: Sequence[Part]) -> list[list[int]]:
     pairs = zip(_starts(parts), parts, strict=True)
     return [[start + edge for edge in part.edges] for start, part in pairs]
+
+
+def _ranks(parts: Sequence[Part]) -> list[int]:
+    return [rank_of(part.name) for part in parts]
 
 
 def _long_text(parts: Sequence[Part], columns: Sequence[str]) -> int:
@@ -194,6 +140,7 @@ def table_source(
     carried_bytes = 2 * longest.row_bytes(roles.carried) + _TEXT_COPIES * text
     # Writers end a page only every 1,024 values. One is held packed, unpacked and as a dictionary.
     pages = min(3 * 1024 * text, 2**25)
+    is_remote = parts[0].is_remote
     return kind(
         label=label,
         features=Features(shape or (len(names),), tuple(names)),
@@ -204,7 +151,9 @@ def table_source(
             row_bytes=len(names) * value_bytes + carried_bytes,
             decode_bytes=longest.decode_bytes([*roles.features, *roles.carried]) + pages,
             groups=_groups(parts),
-            remote=table.location is not None and table.location.is_remote,
+            ranks=_ranks(parts) if table.location else None,
+            remote=is_remote,
+            reading=Reading.SLOW if is_remote else parts[len(parts) // 2].reading,
             is_single=is_single(dtype),
         ),
         location=table.location,

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from dpca.errors import InputError
 from dpca.fs import Location
 from dpca.sources.files import Listing
+from dpca.sources.layout import Reading
 
 PROBE_ROWS = 256
 LONG_TEXT_BYTES = 256
@@ -46,6 +48,14 @@ class Part(ABC):
     def probe_file(self) -> Location | None:
         return None
 
+    @property
+    def is_remote(self) -> bool:
+        return self.probe_file is not None and self.probe_file.is_remote
+
+    @property
+    def reading(self) -> Reading:
+        return Reading.PLAIN
+
     def row_bytes(self, columns: Sequence[str]) -> int:
         """Roughly what `columns` take per row once decoded."""
         return 0
@@ -75,3 +85,16 @@ class Table:
     def of_files(cls, listing: Listing, parts: Sequence[Part]) -> Table:
         stamps = {file.name: file.stamp for file in listing.files}
         return cls(str(listing.location), parts, listing.location, stamps, listing.stamps_now)
+
+
+def rows_between(
+    batches: Iterable[pa.RecordBatch], row: int, start: int, stop: int, label: str
+) -> Iterator[pa.RecordBatch]:
+    """Rows start:stop of a file, from `batches` that begin at `row`."""
+    for batch in batches:
+        first, last = max(start - row, 0), min(stop - row, len(batch))
+        if first < last:
+            yield batch.slice(first, last - first)
+        if (row := row + len(batch)) >= stop:
+            return
+    raise InputError(f"{label} holds fewer rows than it says. Write it again.")

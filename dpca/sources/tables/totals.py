@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,39 +13,53 @@ from dpca.linalg import Array
 from dpca.sources.tables.arrow import is_numeric
 
 _ROUNDED = 0.005
+_SUBTOTAL_ROWS = 2048
 _SUMMARY_ROWS = 4
 """How many rows of sums, means and counts may stand together."""
 
 
+@dataclass(frozen=True)
 class Totals:
-    """Follows the rows of one table."""
+    """Of some consecutive rows of one table."""
 
-    def __init__(self) -> None:
-        self._rows, self._sums = 0, np.zeros((2, 1))
-        self._first: list[tuple[Any, Array]] = []
-        self._last: list[tuple[Any, Array]] = []
+    rows: int
+    sums: Array
+    first: Sequence[tuple[Any, Array]]
+    last: Sequence[tuple[Any, Array]]
+    """From the end. Each is a row's place and values."""
+    tail: Array
 
-    def add(self, columns: Sequence[pa.Array], places: Sequence[Any]) -> None:
-        numbers = [column.to_numpy(False) for column in columns if is_numeric(column.type)]
-        self._batch = values = np.array(numbers, float).reshape(len(numbers), len(places))
-        self._rows, self._sums = self._rows + len(places), self._sums + _sums(values)
+    @classmethod
+    def of(cls, cells: pa.RecordBatch, places: Sequence[Any]) -> Totals:
+        numbers = cells.select([f.name for f in cells.schema if is_numeric(f.type)])
+        values = np.zeros((0, len(places)))
+        if numbers.num_columns and len(places):
+            matrix = numbers.to_tensor(null_to_nan=True, row_major=False).to_numpy()
+            values = matrix.T.astype(float, copy=False)
         ends = range(min(len(places), _SUMMARY_ROWS))
-        self._first += [
-            (places[i], values[:, i]) for i in ends if i < _SUMMARY_ROWS - len(self._first)
-        ]
-        self._last = [*((places[-1 - i], values[:, -1 - i]) for i in ends), *self._last]
-        del self._last[_SUMMARY_ROWS:]
+        first, last = (
+            [(places[i], values[:, i].copy()) for i in at] for at in (ends, [-1 - i for i in ends])
+        )
+        return cls(len(places), _sums(values), first, last, values[:, -_SUBTOTAL_ROWS:])
+
+    def merge(self, other: Totals) -> Totals:
+        if not (self.rows and other.rows):
+            return self if self.rows else other
+        first, last = [*self.first, *other.first], [*other.last, *self.last]
+        ends = first[:_SUMMARY_ROWS], last[:_SUMMARY_ROWS]
+        tail = np.hstack([self.tail, other.tail])[:, -_SUBTOTAL_ROWS:]
+        return Totals(self.rows + other.rows, self.sums + other.sums, *ends, tail)
 
     def find(self) -> Any | None:
         """The place of a row at either end that adds up the rows between, or the last few."""
         with np.errstate(all="ignore"):
-            for end in (self._last, self._first):
+            for end in (self.last, self.first):
                 for count in range(1, len(end) + 1):
-                    rest = self._sums - _sums(np.column_stack([row for _, row in end[:count]]))
-                    for place, row in end[:count] if count == 1 or self._rows > 4 * count else ():
-                        if _adds_up(row, rest[0], rest[1], self._rows - count):
+                    rest = self.sums - _sums(np.column_stack([row for _, row in end[:count]]))
+                    for place, row in end[:count] if count == 1 or self.rows > 4 * count else ():
+                        if _adds_up(row, rest[0], rest[1], self.rows - count):
                             return place
-            return self._last[0][0] if self._last and _is_subtotal(self._batch) else None
+            return self.last[0][0] if self.last and _is_subtotal(self.tail) else None
 
 
 def _sums(values: Array) -> Array:

@@ -22,6 +22,7 @@ from dpca.sources.tables.arrow import (
     is_valid,
     to_numpy,
     unwrapped,
+    without_empty,
 )
 
 Shape = tuple[int, ...]
@@ -91,8 +92,7 @@ def without_blanks(column: pa.Array) -> pa.Array:
     """With null for text that is empty, which is how a missing vector is often written."""
     if not is_text(column.type):
         return unwrapped(column)
-    cells = pc.utf8_trim_whitespace(as_text(column))
-    return pc.if_else(pc.equal(cells, ""), None, cells)
+    return without_empty(pc.utf8_trim_whitespace(as_text(column)))
 
 
 def items_of(column: pa.Array, shape: Shape) -> pa.Array:

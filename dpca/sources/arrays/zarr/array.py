@@ -21,6 +21,7 @@ from dpca.sources.arrays.stored import Stored
 from dpca.sources.arrays.zarr.chunks import ChunkFiles, Index, ShardFiles
 from dpca.sources.arrays.zarr.codecs import DirectDecoder, decoder, zarr_array
 from dpca.sources.arrays.zarr.restaging import Restaged, staged_metadata
+from dpca.sources.layout import Reading
 from dpca.sources.limits import check_chunks
 from dpca.sources.source import digest, wide_float
 
@@ -92,6 +93,8 @@ class ZarrArray(Stored):
             self.chunks = self._stored_chunks
         self._hides_chunks = any(codec["name"] == _SHARDING for codec in codecs)
         self._decoder = decoder(metadata, codecs, self.chunks, parsed)
+        is_plain = isinstance(self._decoder, DirectDecoder) and self._decoder.compressor is None
+        self.reading = Reading.PLAIN if is_plain else Reading.DECODED
         fixed = {k: v for k, v in metadata.items() if k not in ("shape", "attributes")}
         meaning = {key: self.attributes.get(key) for key in ("units", "calendar")}
         self.identity = digest(fixed, packing.identity if packing else "None", meaning).hex()

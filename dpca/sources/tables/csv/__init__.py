@@ -1,136 +1,219 @@
-"""CSV and TSV files: parsed once, typed on the evidence of every cell, and staged as Parquet."""
+"""CSV and TSV files: parsed once, side by side, and typed on the evidence of every cell."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import reduce
+from itertools import accumulate, islice
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from dpca.errors import InputError, counted, listed
-from dpca.fs import Entry, LocalLocation
+from dpca.fs import Entry
 from dpca.fs.temporary import TemporaryFolder
 from dpca.settings import ReadSettings
 from dpca.sources.features import Expected
 from dpca.sources.files import Listing
 from dpca.sources.names import is_identifier
+from dpca.sources.source import digest
+from dpca.sources.tables.arrow import from_texts
 from dpca.sources.tables.csv import numbers
-from dpca.sources.tables.csv.cells import LINE, ParsedFile, parse
-from dpca.sources.tables.parquet import ParquetPart, staged_part
+from dpca.sources.tables.csv.file import CsvFile
+from dpca.sources.tables.csv.part import CsvPart
+from dpca.sources.tables.csv.survey import Survey, side_by_side, survey
 from dpca.sources.tables.roles import Roles
 from dpca.sources.tables.source import TableSource, table_source
 from dpca.sources.tables.table import Table
 from dpca.sources.tables.totals import Totals
 
 
-@dataclass(frozen=True, kw_only=True)
-class StagedPart(ParquetPart):
-    def place(self, row: int) -> str:
-        return f"line {next(self.read([LINE], row, row + 1, 2**16))[LINE][0]} of {self.label}"
-
-
-class _Columns:
-    """Those of all the files, as their cells look."""
-
-    def __init__(self, files: Collection[ParsedFile], keys: Collection[str]) -> None:
-        self.keys, self.evidence = keys, dict[str, list[numbers.Evidence]]()
-        for name, column in (pair for file in files for pair in file.evidence.items()):
-            self.evidence.setdefault(name, []).append(column)
-        self.types = {name: numbers.apparent_type(found) for name, found in self.evidence.items()}
-        self.types |= {key: pa.string() for key in keys if key not in self.types}
-
-    def head(self, name: str) -> pa.Array:
-        heads = (column.head for column in self.evidence.get(name, ()) if column.filled)
-        return next(heads, pa.nulls(0, pa.string()))
-
-    def stored_type(self, name: str, is_feature: bool) -> pa.DataType:
-        if not is_feature:
-            return numbers.carried_type(self.evidence[name], identifies=is_identifier(name))
-        number = pa.int64() if all(column.whole for column in self.evidence[name]) else pa.float64()
-        return pa.string() if self.types[name] == pa.string() else number  # vectors stay text
-
-
 def open_csv(listing: Listing, settings: ReadSettings, expected: Expected | None) -> TableSource:
-    label, staging = str(listing.location), TemporaryFolder()
-    known = (expected and expected.features.names) or ()
-    with staging.location.explaining("write"):
-        parsed = {}
-        for index, entry in enumerate(listing.files):
-            target = staging.path / str(index)
-            if file := parse(listing.root / entry.name, entry, settings, known, target):
-                parsed[entry] = file
-        columns = _Columns(parsed.values(), list(listing.partition(listing.files[0])[1]))
-        if all(columns.types[name] == pa.null() for name in columns.evidence):
-            raise InputError(f"{label} has no rows. Check the job that writes it.")
-        roles = Roles.assign(columns, settings, expected, label)
-        parts = list(_parts(listing, parsed, columns, roles, settings.decimal))
+    files = _Files(listing, settings, expected)
+    with files.staging.location.explaining("write"):
+        files.survey_all()
+        while True:
+            roles, kinds = files.roles(), files.kinds()
+            parts = list(files.parts(roles))
+            # Rarely, the first lines have misled as to which columns are numbers, or their mark.
+            if not (misread := [p.file for p in parts if not files.serves(p)]):
+                break
+            files.add(files.opened(file.entry) or file for file in misread)
+        files.check(parts)
 
     source, notes = table_source(Table.of_files(listing, parts), lambda _: roles), []
-    options = [
-        settings.decimal,
-        settings.header,
-        settings.delimiter,
-        *{settings.encoding} - {"utf-8"},
-    ]
-    if not all(file.head.has_names for file in parsed.values()):
+    if not all(part.file.head.has_names for part in parts):
         notes.append("The first row holds numbers, so it is data. If not, pass --header.")
-    if titles := max(file.head.titles for file in parsed.values()):
+    if titles := max(part.file.head.titles for part in parts):
         notes.append(f"Passed over {counted(titles, 'line')} above the table.")
-    if blank := [name for name in roles.carried if columns.types[name] == pa.null()]:
+    if blank := [name for name in roles.carried if kinds[name] == pa.null()]:
         notes.append(f"No values, so left out of the features: {listed(blank)}.")
-    return replace(source, keep_alive=staging, identity=[source.identity, *options]).noting(*notes)
+    identity, memo = [source.identity, *files.options], files.memo()
+    return replace(source, keep_alive=files.staging, identity=identity, memo=memo).noting(*notes)
 
 
-def _parts(
-    listing: Listing,
-    parsed: dict[Entry, ParsedFile],
-    columns: _Columns,
-    roles: Roles,
-    given: str | None,
-) -> Iterator[StagedPart]:
-    features, used = (
-        set(roles.features),
-        columns.evidence.keys() & {*roles.features, *roles.carried},
-    )
-    types = {name: columns.stored_type(name, name in features) for name in used}
-    everywhere = numbers.evident_mark([c for name in features for c in columns.evidence[name]])
-    for entry, file in parsed.items():
-        evidence = {name: column for name, column in file.evidence.items() if name in features}
-        decimal = given or numbers.evident_mark(evidence.values()) or everywhere
-        decimal = decimal or numbers.assumed_mark(evidence, file.delimiter, file.label)
-        fields = staged_part(_stage(file, types, evidence, decimal))
-        fields["schema"] = fields["schema"].remove(fields["schema"].get_field_index(LINE))
-        partition, keys = listing.partition(entry)
-        stamp = f"{entry.stamp}:{decimal}"
-        yield StagedPart(
-            label=file.label, name=entry.name, stamp=stamp, partition=partition, keys=keys, **fields
-        )
+@dataclass
+class _Columns:
+    types: dict[str, pa.DataType]
+    keys: Collection[str]
+    first_cells: Mapping[str, list[str]]
+    files: _Files | None = None
+    """To look further into."""
+
+    def head(self, name: str) -> pa.Array:
+        cells = self.first_cells.get(name) or (self.files.first_cells(name) if self.files else [])
+        return from_texts(cells)
 
 
-def _stage(
-    file: ParsedFile, types: dict[str, pa.DataType], features: Collection[str], decimal: str
-) -> LocalLocation:
-    types = {name: types[name] for name in file.evidence if name in types} | {LINE: pa.int64()}
-    path, schema, totals = file.cells.with_suffix(".parquet"), pa.schema(types.items()), Totals()
+class _Files:
+    """What is known of each file: remembered from an earlier run, or found by parsing it."""
 
-    def typed(batch: pa.RecordBatch, name: str) -> pa.Array:
-        if name not in features:
-            return batch[name].cast(types[name])
-        return numbers.parse_numbers(batch[name], types[name], decimal, partial(place, batch, name))
+    def __init__(self, listing: Listing, settings: ReadSettings, expected: Expected | None) -> None:
+        self.listing, self.settings, self.expected = listing, settings, expected
+        self.label, self.staging = str(listing.location), TemporaryFolder()
+        self.keys = list(listing.partition(listing.files[0])[1])
+        encoding = {settings.encoding} - {"utf-8"}
+        self.options = [settings.decimal, settings.header, settings.delimiter, *encoding]
+        self._threads = settings.workers or min(os.cpu_count() or 1, 16)
+        self._surveys: dict[Entry, Survey] = {}
+        self._opened: dict[Entry, CsvFile | None] = {}
 
-    def place(batch: pa.RecordBatch, name: str, row: int) -> str:
-        return f"Line {batch[LINE][row]} of {file.label}, column {name!r},"
+    def opened(self, entry: Entry) -> CsvFile | None:
+        if entry not in self._opened:
+            known = (self.expected and self.expected.features.names) or ()
+            location = self.listing.root / entry.name
+            self._opened[entry] = CsvFile.open(location, entry, self.settings, known)
+        return self._opened[entry]
 
-    with (
-        pq.ParquetWriter(path, schema, use_dictionary=False, write_statistics=False) as out,
-        pa.OSFile(str(file.cells)) as stream,
-    ):
-        for cells in pa.ipc.open_stream(stream):
-            out.write_batch(batch := pa.record_batch([typed(cells, n) for n in types], schema))
-            totals.add([batch[name] for name in features], batch[LINE])
-    if (line := totals.find()) is not None:
-        raise InputError(f"Line {line} of {file.label} holds the totals of the others. Delete it.")
-    file.cells.unlink()
-    return LocalLocation(str(path), f"{path} (staged from {file.label}; TMPDIR sets where)")
+    def _key(self, entry: Entry) -> str:
+        return digest(self.listing.root.canonical, entry, self.options).hex()
+
+    def survey_all(self) -> None:
+        remembered = self.listing.remembered()
+        for entry in self.listing.files if remembered else ():
+            if plain := remembered.get(self._key(entry)):
+                place = self.listing.root / entry.name, entry, self.settings.encoding
+                self._surveys[entry] = Survey.of_plain(plain, *place)
+        self.add(self._guessing(e for e in self.listing.files if e not in self._surveys))
+
+    def add(self, files: Iterable[CsvFile]) -> None:
+        found = survey(files, self.staging.path, self._threads)
+        surveys = self._surveys | {each.file.entry: each for each in found}
+        self._surveys = {entry: surveys[entry] for entry in self.listing.files if entry in surveys}
+
+    def _guessing(self, entries: Iterable[Entry]) -> Iterator[CsvFile]:
+        """Each with the features that its first lines show to be plain numbers."""
+        last = None
+        for entry in entries:
+            file = last and last.twin(self.listing.root / entry.name, entry)
+            if file is None and (file := self.opened(entry)):
+                cells, features = file.head.cells_by_name(), list[str]()
+                types = {name: numbers.first_type(column) for name, column in cells.items()}
+                with suppress(InputError):  # all the cells will tell
+                    features = self._assigned(_Columns(types, self.keys, cells)).features
+                found = {name: cells[name] for name in features if name in cells}
+                plain, decimal = numbers.plain_types(found, self.settings.decimal)
+                last = file = replace(file, numbers=plain, decimal=decimal)
+            if file:
+                yield file
+
+    def _assigned(self, columns: _Columns) -> Roles:
+        columns.types |= {key: pa.string() for key in self.keys if key not in columns.types}
+        return Roles.assign(columns, self.settings, self.expected, self.label)
+
+    def _evidence(self) -> dict[str, numbers.Evidence]:
+        merged: dict[str, numbers.Evidence] = {}
+        for name, column in (pair for s in self._surveys.values() for pair in s.evidence.items()):
+            merged[name] = merged[name].merge(column) if name in merged else column
+        return merged
+
+    def kinds(self) -> dict[str, pa.DataType]:
+        """Of the columns of all the files, as their cells look."""
+        found = {name: column.apparent_type for name, column in self._evidence().items()}
+        return dict.fromkeys(self.keys, pa.string()) | found
+
+    def roles(self) -> Roles:
+        types = {name: column.apparent_type for name, column in self._evidence().items()}
+        if all(kind == pa.null() for kind in types.values()):
+            raise InputError(f"{self.label} has no rows. Check the job that writes it.")
+        return self._assigned(_Columns(types, self.keys, {}, self))
+
+    def first_cells(self, name: str) -> list[str]:
+        for entry, found in self._surveys.items():
+            if name in found.evidence and found.evidence[name].filled:
+                if not found.evidence[name].head and (file := self.opened(entry)):
+                    if cells := file.head.cells_by_name().get(name):
+                        return cells
+                    self.add([file])
+                return list(self._surveys[entry].evidence[name].head)
+        return []
+
+    def parts(self, roles: Roles) -> Iterator[CsvPart]:
+        evidence, features = self._evidence(), set(roles.features)
+        types = {
+            name: column.feature_type
+            if name in features
+            else column.carried_type(identifies=is_identifier(name))
+            for name, column in evidence.items()
+            if name in features or name in roles.carried
+        }
+        everywhere = numbers.evident_mark([evidence[name] for name in features])
+        schemas: dict[tuple[str, ...], pa.Schema] = {}
+        for entry, found in self._surveys.items():
+            file, groups = found.file, found.groups
+            own = {name: column for name, column in found.evidence.items() if name in features}
+            decimal = self.settings.decimal or numbers.evident_mark(own.values()) or everywhere
+            decimal = decimal or numbers.assumed_mark(own, file.delimiter, file.label)
+            if (names := tuple(name for name in found.evidence if name in types)) not in schemas:
+                schemas[names] = pa.schema([(name, types[name]) for name in names])
+            edges = [0, *accumulate(group.rows for group in groups)]
+            text = [group.text_bytes // max(group.rows, 1) for group in groups]
+            partition, keys = self.listing.partition(entry)
+            yield CsvPart(
+                label=file.label,
+                schema=schemas[names],
+                # A block that began in the middle of a compressed file would unpack all before it.
+                edges=edges if file.is_seekable else [0, edges[-1]],
+                stored_text=text if file.is_seekable else [max(text)],
+                name=entry.name,
+                stamp=f"{entry.stamp}:{decimal}",
+                partition=partition,
+                keys=keys,
+                file=file,
+                groups=groups,
+                features=features,
+                decimal=decimal,
+            )
+
+    def serves(self, part: CsvPart) -> bool:
+        """Whether what is known of its file holds for these features and this mark."""
+        file, checked = part.file, self._surveys[part.file.entry].checked
+        types = dict(zip(part.schema.names, part.schema.types, strict=True))
+        is_text = any(n not in part.features or types[n] == pa.string() for n in file.numbers)
+        return not is_text and file.decimal in (None, part.decimal) and checked in ("", _use(part))
+
+    def check(self, parts: Iterable[CsvPart]) -> None:
+        """Refuse a cell that should be a number and is not, and a row of totals."""
+        parts = [part for part in parts if part.groups[0].staged]
+        tasks = ((part, group) for part in parts for group in part.groups)
+        found = side_by_side(lambda task: task[0].checked(task[1]), tasks, self._threads)
+        for part in parts:
+            totals = reduce(Totals.merge, islice(found, len(part.groups)))
+            if (line := totals.find()) is not None:
+                raise InputError(
+                    f"Line {line} of {part.label} holds the totals of the others. Delete it."
+                )
+            entry = part.file.entry
+            self._surveys[entry] = replace(self._surveys[entry], checked=_use(part))
+
+    def memo(self) -> dict[str, object]:
+        """Nothing if no file was parsed, for then the last memo still holds."""
+        surveys = self._surveys.items()
+        is_news = any(found.groups[0].staged for _, found in surveys)
+        return {self._key(entry): found.plain() for entry, found in surveys if is_news}
+
+
+def _use(part: CsvPart) -> str:
+    return digest(sorted(part.features), part.decimal).hex()

@@ -1,101 +1,123 @@
-"""The one parse of a text file: its cells, still as text, into an Arrow file."""
+"""The cells of a chunk: by Arrow where each line is a row of the table, else record by record."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain, islice
-from pathlib import Path
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import csv
 
 from dpca.errors import InputError
-from dpca.fs import Entry, Location
-from dpca.settings import ReadSettings
-from dpca.sources.limits import MOST, check_limit
-from dpca.sources.tables.csv.head import Head, read_head
-from dpca.sources.tables.csv.numbers import Evidence, looks_numeric
-from dpca.sources.tables.csv.text import CELL, find_delimiter, read_lines, split
+from dpca.sources.tables.arrow import from_numpy, from_texts, without_empty
+from dpca.sources.tables.csv.chunks import Chunk, count_lines
+from dpca.sources.tables.csv.file import CsvFile
+from dpca.sources.tables.csv.numbers import PLAINLY_MISSING, looks_numeric
+from dpca.sources.tables.csv.text import BLANK, CELL, cells_of, decoding, read_lines, split
 from dpca.sources.tables.vectors import looks_like_vector
 
 LINE = "\0line"
 """A column beside the cells, for messages."""
-_HEAD_LINES = 200
-_BLANK = f"{CELL} \t"
+
+Record = tuple[int, str]
 
 
-@dataclass(frozen=True)
-class ParsedFile:
-    label: str
-    delimiter: str
-    head: Head
-    evidence: dict[str, Evidence]
-    cells: Path
+def parse(chunk: Chunk, file: CsvFile) -> pa.RecordBatch:
+    """Its named columns as text, with null for an empty cell, or as the file's `numbers`."""
+    with decoding(file.location, file.encoding):
+        if chunk.is_last:
+            data = chunk.data.rstrip(b"\r\n")
+            chunk = chunk._replace(data=data, lines=count_lines(data))
+        if _may_be_regular(chunk.data, file.delimiter):
+            for numbers in [file.numbers, {}] if file.numbers else [{}]:
+                with suppress(pa.ArrowInvalid):
+                    if (cells := _regular(chunk, file, numbers)) is not None:
+                        return cells
+                    break
+        return _by_record(_records(chunk.data, chunk.line, file), file, chunk.is_last)
 
 
-def parse(
-    file: Location, entry: Entry, settings: ReadSettings, known: Collection[str], target: Path
-) -> ParsedFile | None:
-    """Parse `file` into `target`. None if it is blank."""
-    lines, label = read_lines(file, entry, settings.encoding), str(file)
-    first: list[str] = []
-    for line in islice(lines, _HEAD_LINES):
-        # The first long line is judged at once, for all of them could take gigabytes.
-        if len(line) > MOST["columns"] >= max(map(len, first), default=0):
-            guess = settings.delimiter or find_delimiter([*first, line])
-            _check_width(split([line], guess, label), label)
-        first.append(line)
-    delimiter = settings.delimiter or find_delimiter(first)
-    records = split(chain(first, lines), delimiter, label)
-    top = list(islice(records, _HEAD_LINES))
-    _check_width(top, label)
-    if not (rows := [(n, _cells(text)) for n, text in top if text.strip(_BLANK)]):
+def _records(data: bytes, line: int, file: CsvFile) -> Iterator[Record]:
+    return split(read_lines(io.BytesIO(data), file.label), file.delimiter, file.label, line)
+
+
+def _may_be_regular(data: bytes, delimiter: str) -> bool:
+    """Whether it has nothing that Arrow would read otherwise than `split` does."""
+    is_text = data.isascii() or "\ufeff" not in data.decode()
+    has_odd_quote = b'"' in data and (b' "' in data or data.count(b'"') % 2 == 1)
+    is_odd = b"\0" in data or has_odd_quote or (delimiter == " " and b"\t" in data)
+    return bool(data) and is_text and delimiter.isascii() and not is_odd
+
+
+def _regular(
+    chunk: Chunk, file: CsvFile, numbers: Mapping[str, pa.DataType]
+) -> pa.RecordBatch | None:
+    data, names = chunk.data, file.head.names
+    if pa.int64() in numbers.values() and any(x in data and b"0" + x in data for x in (b"x", b"X")):
+        raise pa.ArrowInvalid  # it would read that as hexadecimal
+    types = {str(at): numbers.get(name, pa.string()) for at, name in enumerate(names)}
+    table = csv.read_csv(
+        pa.py_buffer(data),
+        csv.ReadOptions(use_threads=False, column_names=list(types), block_size=len(data) + 1),
+        csv.ParseOptions(delimiter=file.delimiter, newlines_in_values=True),
+        csv.ConvertOptions(
+            column_types=types,
+            null_values=PLAINLY_MISSING,
+            decimal_point=file.decimal or ".",
+            check_utf8=False,
+        ),
+    )
+    if len(table) != chunk.lines:
         return None
-    head = read_head(rows, settings.header, known, label)
-    evidence = {name: Evidence() for name in head.names if name}
-    parsed = ParsedFile(label, delimiter, head, evidence, target)
-    body = chain((record for record in top if record[0] >= head.data_line), records)
-    schema = pa.schema([*((name, pa.string()) for name in evidence), (LINE, pa.int64())])
-    with pa.ipc.new_stream(str(target), schema) as out:
-        for batch in _batches(body, parsed):
-            for name, column in evidence.items():
-                column.add(batch.column(name))
-            out.write_batch(batch)
-    return parsed
+    found = zip(names, table.combine_chunks().to_batches()[0].columns, strict=True)
+    columns = [(name, cells if name in numbers else without_empty(cells)) for name, cells in found]
+    is_full = [not cells.null_count for name, cells in columns if name in numbers]
+    blank = rb'(?m)^[%b" \t]*+[\r\n]|\r[%b" \t]*+\r' % (2 * (re.escape(file.delimiter.encode()),))
+    if (
+        any(not name and cells.null_count < len(cells) for name, cells in columns)
+        or (file.delimiter == " " and any(cells.null_count for _, cells in columns))
+        or (not any(is_full) and re.search(blank, data + b"\r" * chunk.is_last))
+    ):
+        return None
+    _check_ends(chunk, file)
+    lines = from_numpy(chunk.line + np.arange(chunk.lines))
+    return pa.record_batch({name: cells for name, cells in columns if name} | {LINE: lines})
 
 
-def _check_width(records: Iterable[tuple[int, str]], label: str) -> None:
-    for _, text in records:
-        check_limit(label, text.count(CELL) + 1, "columns", "Store it as Zarr or .npy")
+def _check_ends(chunk: Chunk, file: CsvFile) -> None:
+    """The first and the last record of the file, in a chunk that has one on each line."""
+    data, ends = chunk.data, list[Record]()
+    if chunk.offset == len(file.top):
+        ends += islice(_records(data, chunk.line, file), 1)
+    if chunk.is_last:
+        start = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        ends += _records(data[start:], chunk.line + chunk.lines - 1, file)
+    for line, text in ends:
+        _check(line, cells_of(text), file)
 
 
-def _cells(record: str) -> list[str]:
-    return [cell.strip() for cell in record.split(CELL)]
-
-
-def _batches(records: Iterable[tuple[int, str]], file: ParsedFile) -> Iterator[pa.RecordBatch]:
-    width, rows, blank, size, last = len(file.head.names), list[tuple[int, str]](), [], 0, None
+def _by_record(records: Iterable[Record], file: CsvFile, is_last: bool) -> pa.RecordBatch:
+    width, rows, blank = len(file.head.names), list[Record](), list[Record]()
     for line, text in records:
-        if not text.strip(_BLANK):
+        if not text.strip(BLANK):
             # Between rows it is a missing one, if position is all that joins rows to scores.
             blank += [] if file.head.has_id else [(line, CELL * (width - 1))]
             continue
-        if last is None or "\n" in text or text.count(CELL) + 1 != width:
-            _check(line, _cells(text), file)
-        rows += [*blank, last := (line, text)]
-        blank, size = [], size + len(text)
-        if size > min(max(2**20, 2**15 * width), 2**24):
-            yield _named(rows, file)
-            rows, size = [], 0
-    if last is not None:
-        _check(last[0], _cells(last[1]), file)
-    if rows:
-        yield _named(rows, file)
+        if not rows or "\n" in text or text.count(CELL) + 1 != width:
+            _check(line, cells_of(text), file)
+        rows += [*blank, (line, text)]
+        blank = []
+    if is_last and rows:
+        _check(rows[-1][0], cells_of(rows[-1][1]), file)
+    return _named(rows if is_last else rows + blank, file)
 
 
-def _check(line: int, cells: list[str], file: ParsedFile) -> None:
+def _check(line: int, cells: list[str], file: CsvFile) -> None:
     """Of the first and the last record, and of any that has an odd shape."""
     width, place = len(file.head.names), f"{line} of {file.label}"
     for inner in (t for c in cells if not looks_like_vector(c) for t in c.splitlines()[1:]):
@@ -112,17 +134,16 @@ def _check(line: int, cells: list[str], file: ParsedFile) -> None:
         raise InputError(f"Line {place} {problem}: {shown!r}. Correct or delete the line.")
 
 
-def _named(rows: list[tuple[int, str]], file: ParsedFile) -> pa.RecordBatch:
-    (lines, texts), columns = zip(*rows, strict=True), {}
-    flat = pc.split_pattern(pa.array(texts, pa.string()), CELL).flatten()
+def _named(rows: list[Record], file: CsvFile) -> pa.RecordBatch:
+    lines, columns = np.array([line for line, _ in rows], np.int64), {}
+    flat = pc.split_pattern(from_texts([text for _, text in rows]), CELL).flatten()
     for place, name in enumerate(file.head.names):
-        cells = flat.take(np.arange(place, len(flat), len(file.head.names)))
+        cells = flat.take(from_numpy(np.arange(place, len(flat), len(file.head.names))))
         if name:
-            is_empty = pc.equal(cells, "")
-            columns[name] = pc.if_else(is_empty, None, cells) if is_empty.true_count else cells
-        elif (row := pc.index(pc.match_substring_regex(cells, r"\S"), True).as_py()) >= 0:
+            columns[name] = without_empty(cells)
+        elif len(filled := pc.indices_nonzero(pc.match_substring_regex(cells, r"\S"))):
             raise InputError(
-                f"Line {lines[row]} of {file.label} has a value in column {place + 1}, which the "
-                "header does not name. Name the column or delete it."
+                f"Line {lines[filled[0].as_py()]} of {file.label} has a value in column "
+                f"{place + 1}, which the header does not name. Name the column or delete it."
             )
-    return pa.record_batch({**columns, LINE: pa.array(lines, pa.int64())})
+    return pa.record_batch({**columns, LINE: from_numpy(lines)})

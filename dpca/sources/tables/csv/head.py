@@ -31,6 +31,9 @@ class Head:
     has_id: bool
     """Whether a column could tell the rows apart."""
 
+    def cells_by_name(self) -> dict[str, Row]:
+        return {name: cells for name, cells in zip(self.names, self.columns, strict=True) if name}
+
     def is_note(self, row: Row) -> bool:
         """Whether it has words where numbers belong, or little but a remark unlike its column."""
         filled = [(cell, at) for at, cell in enumerate(row) if not is_missing(cell)]

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpca.errors import InputError
+from dpca.sources.tables.arrow import from_texts, null_where
 from dpca.sources.tables.vectors import looks_like_vector
 
 _MISSING = (
     *("", "-", "--", "?", ".", "\N{EN DASH}", "\N{EM DASH}", "\\n", "na", "n/a", "n.a.", "<na>"),
     *("nan", "null", "none", "missing", "#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?"),
 )
+PLAINLY_MISSING = ["", "NA", "N/A", "NULL", "null", "\\N"]
+"""Those that programs write."""
 _SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _MINUS = "\N{MINUS SIGN}"
 _OTHER = {".": ",", ",": "."}
 _SIGN = f"[-+{_MINUS}]?"
 _EITHER_WAY = f"^{_SIGN}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"
-_WHOLE = "^(0|-?[1-9][0-9]*)$"
+_PLAIN_WHOLE = r"-?\d{1,15}"
 _PADDED = "^[-+]?0[0-9]"
 
 
@@ -50,7 +53,7 @@ def looks_numeric(cell: str) -> bool:
 def _present(cells: pa.Array) -> pa.Array:
     """Trimmed, with null for every way of writing that there is no value."""
     trimmed = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.is_in(pc.utf8_lower(trimmed), pa.array(_MISSING)), None, trimmed)
+    return null_where(pc.is_in(pc.utf8_lower(trimmed), from_texts(_MISSING)), trimmed)
 
 
 def _matching(cells: pa.Array, pattern: str) -> int:
@@ -64,62 +67,113 @@ def _cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
     return None
 
 
-@dataclass
-class Evidence:
-    """What the cells of one column of one file have looked like."""
+class Evidence(NamedTuple):
+    """What some cells of one column have looked like."""
 
-    head: pa.Array = None
-    filled: int = 0
-    numeric: int = 0
+    filled: int
+    numeric: int
     plain: bool = True
     """Every cell is a float as a program writes it."""
-    whole: bool = True
+    whole: bool = False
     """Every cell is an int64 that prints back the same."""
     padded: bool = False
     dots: int = 0
     commas: int = 0
     unclear: str | None = None
     """A cell such as 1,234, which depends on the decimal mark."""
+    head: Sequence[str] = ()
 
-    def add(self, cells: pa.Array) -> None:
-        if is_plain := _cast(cells, pa.float64()) is not None:
-            self.numeric += len(cells) - cells.null_count
-        else:
-            self.plain, cells = False, _present(cells)
-            self.numeric += _matching(cells, _BARE)
-        if is_plain and self.dots:
-            self.dots += pc.match_substring(cells, ".").true_count
-        else:
-            self._weigh_marks(cells)
-        self.head = self.head if self.filled else pa.concat_arrays([cells.drop_null()[:256]])
-        self.filled += len(cells) - cells.null_count
-        zeros = pc.starts_with(cells, "00").true_count if self.dots else _matching(cells, _PADDED)
-        self.padded |= zeros > 0
-        is_whole = self.whole and _cast(cells, pa.int64()) is not None
-        self.whole = is_whole and _matching(cells, _WHOLE) == len(cells) - cells.null_count
+    @classmethod
+    def of(cls, cells: pa.Array) -> Evidence:
+        is_plain = _cast(cells, pa.float64()) is not None
+        cells = (cells if is_plain else _present(cells)).drop_null()
+        integers, head = _cast(cells, pa.int64()), cells[:256].to_pylist()
+        if integers is not None and integers.cast(pa.string()).equals(cells):
+            return cls(len(cells), len(cells), is_plain, whole=True, head=head)
+        dots, commas, unclear = _marks(cells[:64] if is_plain else cells)
+        if is_plain and dots:
+            dots = pc.match_substring(cells, ".").true_count
+        elif is_plain:
+            dots, commas, unclear = _marks(cells)
+        zeros = pc.starts_with(cells, "00").true_count if dots else _matching(cells, _PADDED)
+        numeric = len(cells) if is_plain else _matching(cells, _BARE)
+        return cls(len(cells), numeric, is_plain, False, zeros > 0, dots, commas, unclear, head)
 
-    def _weigh_marks(self, cells: pa.Array) -> None:
-        cells = cells.filter(pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ",")))
-        dot, comma = (pc.match_substring_regex(cells, _NUMBER[mark]) for mark in ".,")
-        self.dots += pc.and_not(dot, comma).true_count
-        self.commas += pc.and_not(comma, dot).true_count
-        unclear = cells.filter(pc.match_substring_regex(cells, _EITHER_WAY))[:1].to_pylist()
-        self.unclear = self.unclear or next(iter(unclear), None)
+    @classmethod
+    def of_numbers(cls, numbers: pa.Array, decimal: str | None) -> Evidence:
+        """Of cells that were parsed with the mark that the file's first lines show."""
+        count, whole = len(numbers) - numbers.null_count, numbers.type == pa.int64()
+        return cls(count, count, True, whole, False, int(decimal == "."), int(decimal == ","))
+
+    def merge(self, other: Evidence) -> Evidence:
+        return Evidence(
+            self.filled + other.filled,
+            self.numeric + other.numeric,
+            self.plain and other.plain,
+            self.whole and other.whole,
+            self.padded or other.padded,
+            self.dots + other.dots,
+            self.commas + other.commas,
+            self.unclear or other.unclear,
+            self.head if self.filled else other.head,
+        )
+
+    def counts(self) -> tuple[Any, ...]:
+        """Its fields without any cell: of an unclear one, only the form."""
+        return *self[:-2], self.unclear and re.sub(r"\d", "#", self.unclear)
+
+    @property
+    def apparent_type(self) -> pa.DataType:
+        """A few odd cells do not make a column text: they are errors, or missing values."""
+        if not self.filled:
+            return pa.null()
+        return pa.float64() if 4 * self.numeric >= self.filled else pa.string()
+
+    @property
+    def feature_type(self) -> pa.DataType:
+        if self.apparent_type == pa.string():
+            return pa.string()  # vectors stay text
+        return pa.int64() if self.whole else pa.float64()
+
+    def carried_type(self, *, identifies: bool) -> pa.DataType:
+        """A number only where nothing is lost by it."""
+        if self.filled and self.whole and self.plain:
+            return pa.int64()
+        exact = not identifies and self.plain and not self.padded
+        return pa.float64() if exact and (self.dots or self.unclear) else pa.string()
 
 
-def apparent_type(evidence: list[Evidence]) -> pa.DataType:
-    """A few odd cells do not make a column text: they are errors, or missing values."""
-    if not (filled := sum(e.filled for e in evidence)):
-        return pa.null()
-    return pa.float64() if 4 * sum(e.numeric for e in evidence) >= filled else pa.string()
+def _marks(cells: pa.Array) -> tuple[int, int, str | None]:
+    """How many cells show a decimal point, how many a comma, and one that could have either."""
+    cells = cells.filter(pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ",")))
+    dot, comma = (pc.match_substring_regex(cells, _NUMBER[mark]) for mark in ".,")
+    unclear = cells.filter(pc.match_substring_regex(cells, _EITHER_WAY))[:1].to_pylist()
+    return (
+        pc.and_not(dot, comma).true_count,
+        pc.and_not(comma, dot).true_count,
+        next(iter(unclear), None),
+    )
 
 
-def carried_type(evidence: list[Evidence], *, identifies: bool) -> pa.DataType:
-    """A number only where nothing is lost by it."""
-    if any(e.filled for e in evidence) and all(e.whole and e.plain for e in evidence):
-        return pa.int64()
-    exact = not identifies and all(e.plain and not e.padded for e in evidence)
-    return pa.float64() if exact and any(e.dots or e.unclear for e in evidence) else pa.string()
+def first_type(cells: Sequence[str]) -> pa.DataType:
+    """As `apparent_type`, by a glance at a column's first cell."""
+    return pa.null() if not cells else pa.float64() if re.match(_BARE, cells[0]) else pa.string()
+
+
+def plain_types(
+    columns: Mapping[str, Sequence[str]], given: str | None
+) -> tuple[dict[str, pa.DataType], str | None]:
+    """The columns whose first cells are numbers as a program writes them, and the mark."""
+    texts = {name: "\n".join([*cells, ""]) for name, cells in columns.items() if cells}
+    if all(re.fullmatch(f"(?:{_PLAIN_WHOLE}\n)++", text) for text in texts.values()):
+        return dict.fromkeys(texts, pa.int64()), None
+    for mark in given or ".,":
+        number = rf"(?:{_PLAIN_WHOLE}(?:[{mark}]\d+)?(?:[eE][-+]?\d+)?\n)++"
+        plain = [name for name, text in texts.items() if re.fullmatch(number, text)]
+        marked = (cell for name in plain for cell in columns[name] if mark in cell)
+        if given or not all(re.match(_EITHER_WAY, cell) for cell in marked):
+            return dict.fromkeys(plain, pa.float64()), mark
+    return {}, None
 
 
 def evident_mark(evidence: Collection[Evidence]) -> str | None:

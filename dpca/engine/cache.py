@@ -1,0 +1,86 @@
+"""Decoded blocks, kept for a run's later passes in a temporary file that has no name."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from dpca.fs import Scratch
+from dpca.sources import Batch, Reader
+
+_ALIGNMENT = 64
+
+Entry = tuple[bytes, list[int], list[int]]
+"""A pickled batch, and where each of its buffers starts in the file and how long it is."""
+
+_loaded = Scratch()
+
+
+class BlockCache:
+    """It takes blocks while they fit `room`, or half of the free disk. Others are decoded again."""
+
+    def __init__(self, room: int, *, carry: bool) -> None:
+        self.carry = carry
+        self.blocks: dict[Any, list[Entry]] = {}
+        self._lock, self._end, self._room = threading.Lock(), 0, 0
+        with suppress(OSError):
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            self._room = min(room, shutil.disk_usage(tempfile.gettempdir()).free // 2)
+
+    def store(self, batch: Batch) -> Entry | None:
+        if self._end >= self._room:
+            return None
+        found: list[pickle.PickleBuffer] = []
+        outline = pickle.dumps(batch, 5, buffer_callback=found.append)
+        buffers = [buffer.raw() for buffer in found]
+        steps = [len(buffer) + -len(buffer) % _ALIGNMENT for buffer in buffers]
+        with self._lock:
+            *starts, self._end = accumulate(steps, initial=self._end)
+        with suppress(OSError):  # someone else has filled the disk
+            pairs = zip(buffers, starts, strict=True)
+            if starts and all(os.pwrite(self._file.fileno(), b, at) == len(b) for b, at in pairs):
+                return outline, starts, list(map(len, buffers))
+        return None
+
+    def load(self, entry: Entry) -> Batch:
+        outline, starts, sizes = entry
+        room = _loaded.take(starts[-1] + sizes[-1] - starts[0]).data
+        os.preadv(self._file.fileno(), [room], starts[0])
+        buffers = [room[at - starts[0] :][:size] for at, size in zip(starts, sizes, strict=True)]
+        batch: Batch = pickle.loads(outline, buffers=buffers)
+        return batch
+
+    def close(self) -> None:
+        with suppress(AttributeError):
+            self._file.close()
+
+
+@dataclass(frozen=True)
+class CachingReader(Reader):
+    cache: BlockCache
+    key: object
+    reader: Reader
+
+    def batches(self, *, carry: bool) -> Iterator[Batch]:
+        if self.key in self.cache.blocks:
+            yield from map(self.cache.load, self.cache.blocks[self.key])
+            return
+        entries = []
+        for batch in self.reader.batches(carry=self.cache.carry):
+            entries.append(
+                None if carry else self.cache.store(batch)
+            )  # no pass follows the writing
+            yield batch
+        if all(entries):
+            self.cache.blocks[self.key] = list(filter(None, entries))
+
+    def place(self, row: int) -> str:
+        return self.reader.place(row)

@@ -1,0 +1,73 @@
+"""A pool of threads in which one that has no block left helps with another's batches."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+from dpca.engine.blas import one_blas_thread
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_this_thread = threading.local()
+
+
+class Pool(ThreadPoolExecutor):
+    def __init__(self, size: int) -> None:
+        super().__init__(size, "dpca", lambda: setattr(_this_thread, "pool", self))
+        self.size, self._jobs = size, set[Future[Any]]()
+
+    def submit(self, function: Callable[..., R], /, *args: Any, **options: Any) -> Future[R]:
+        self._jobs.add(job := super().submit(function, *args, **options))
+        job.add_done_callback(self._jobs.discard)
+        return job
+
+    @property
+    def idle(self) -> int:
+        """Negative while jobs wait."""
+        return self.size - len(self._jobs)
+
+
+def helped_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """As `map`. Whichever thread takes an item from `items` also passes it to `function`."""
+    if (pool := getattr(_this_thread, "pool", None)) is None:
+        yield from map(function, items)
+        return
+    taking, remaining = threading.Lock(), iter(items)
+    results: deque[Future[R]] = deque()
+    helpers: list[Future[None]] = []
+
+    def take_one(is_helper: bool) -> bool:
+        result: Future[R] = Future()
+        try:
+            with taking:
+                results.append(result)
+                item = next(remaining)
+            if not is_helper:
+                for _ in range(pool.idle):
+                    helpers.append(pool.submit(help_while_idle))
+            result.set_result(function(item))
+        except BaseException as error:  # raised in its turn, as is the end of the items
+            result.set_exception(error)
+        return result.exception() is None
+
+    def help_while_idle() -> None:
+        with one_blas_thread():
+            while pool.idle >= 0 and take_one(is_helper=True):
+                pass
+
+    try:
+        while True:
+            has_more = take_one(is_helper=False)
+            while results and (results[0].done() or not has_more):
+                if isinstance(results[0].exception(), StopIteration):
+                    return
+                yield results.popleft().result()
+    finally:
+        with taking:
+            remaining = iter(())
+        wait([helper for helper in helpers if not helper.cancel()])

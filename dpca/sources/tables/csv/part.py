@@ -1,0 +1,87 @@
+"""A text file as part of a table: its staged cells, or else its chunks parsed again, as numbers."""
+
+from __future__ import annotations
+
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import accumulate
+
+import pyarrow as pa
+
+from dpca.fs import Location
+from dpca.sources.layout import Reading
+from dpca.sources.tables.csv.cells import LINE, parse
+from dpca.sources.tables.csv.file import CHUNK_BYTES, CsvFile
+from dpca.sources.tables.csv.numbers import parse_numbers
+from dpca.sources.tables.csv.survey import Group, stage, staged
+from dpca.sources.tables.table import Part, rows_between
+from dpca.sources.tables.totals import Totals
+
+
+@dataclass(frozen=True, kw_only=True)
+class CsvPart(Part):
+    file: CsvFile
+    groups: Sequence[Group]
+    features: Collection[str]
+    decimal: str
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        return [0, *accumulate(group.rows for group in self.groups)]
+
+    def read(
+        self, columns: Sequence[str], start: int, stop: int, batch_rows: int
+    ) -> Iterator[pa.RecordBatch]:
+        low, high = bisect_right(self._ends, start) - 1, bisect_left(self._ends, stop)
+        groups = self.groups[low:high]
+        if all(os.path.exists(group.staged) for group in groups):  # not so on another host
+            found = (staged(group.staged, set(columns) - {LINE}) for group in groups)
+        else:
+            chunks = self.file.chunks_at(group.place for group in groups)
+            found = (parse(chunk, self.file) for chunk in chunks)
+        batches = (self._typed(cells, columns).select(columns) for cells in found)
+        return rows_between(batches, self._ends[low], start, stop, self.label)
+
+    def _typed(self, cells: pa.RecordBatch, columns: Collection[str]) -> pa.RecordBatch:
+        def place(name: str, row: int) -> str:
+            return f"Line {cells[LINE][row]} of {self.label}, column {name!r},"
+
+        found, typed = dict(zip(cells.schema.names, cells.columns, strict=True)), {}
+        for name in (name for name in columns if name != LINE):
+            column, kind = found[name], self.schema.field(name).type
+            if name in self.features and column.type == pa.string():
+                column = parse_numbers(column, kind, self.decimal, partial(place, name))
+            typed[name] = column if column.type == kind else column.cast(kind, safe=False)
+        return pa.record_batch(found | typed)
+
+    def checked(self, group: Group) -> Totals:
+        """Fail at a cell that is not a number. The others are staged as numbers from now on."""
+        cells = staged(group.staged, self.schema.names)
+        features = [name for name in self.schema.names if name in self.features]
+        if pa.string() in cells.select(features).schema.types:
+            stage(cells := self._typed(cells, features), group.staged)
+        return Totals.of(cells.select(features), cells[LINE])
+
+    def place(self, row: int) -> str:
+        return f"line {next(self.read([LINE], row, row + 1, 1))[LINE][0]} of {self.label}"
+
+    @property
+    def probe_file(self) -> Location:
+        return self.file.location
+
+    @property
+    def reading(self) -> Reading:
+        return Reading.PLAIN if self.groups[0].staged else Reading.DECODED
+
+    def row_bytes(self, columns: Sequence[str]) -> int:
+        text = sum(group.text_bytes for group in self.groups) // self.edges[-1]
+        return 16 * len(columns) + text * bool(columns)
+
+    def text_bytes(self, columns: Sequence[str], group: int) -> int:
+        return self.stored_text[group] * bool(columns)
+
+    def decode_bytes(self, columns: Sequence[str]) -> int:
+        return min(4 * max(group.place[1] for group in self.groups), 16 * CHUNK_BYTES)

@@ -1,0 +1,112 @@
+"""The one parse of the files: their cells are staged, and what they looked like is remembered."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import pyarrow as pa
+
+from dpca.fs import Entry, Location
+from dpca.sources.tables.csv.cells import LINE, parse
+from dpca.sources.tables.csv.chunks import Chunk
+from dpca.sources.tables.csv.file import CsvFile
+from dpca.sources.tables.csv.head import Head
+from dpca.sources.tables.csv.numbers import Evidence
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Group(NamedTuple):
+    """The rows of one chunk."""
+
+    place: Sequence[int]
+    """As `CsvFile.chunks_at` takes it."""
+    rows: int
+    text_bytes: int
+    staged: str = ""
+    """The file that holds its cells, if this run has parsed it."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    file: CsvFile
+    evidence: Mapping[str, Evidence]
+    groups: Sequence[Group]
+    checked: str = ""
+    """A fingerprint of the features and the decimal mark under which its cells were all sound."""
+
+    def plain(self) -> dict[str, Any]:
+        """To be remembered: no cell is in it."""
+        file, head = self.file, self.file.head
+        return {
+            "file": [file.delimiter, len(file.top), file.decimal],
+            "head": [head.names, head.data_line, head.has_names, head.titles, [], head.has_id],
+            "numbers": {name: str(kind) for name, kind in file.numbers.items()},
+            "evidence": {name: column.counts() for name, column in self.evidence.items()},
+            "groups": [group[:-1] for group in self.groups],
+            "checked": self.checked,
+        }
+
+    @classmethod
+    def of_plain(
+        cls, plain: Mapping[str, Any], location: Location, entry: Entry, encoding: str
+    ) -> Survey:
+        (delimiter, top, decimal), head = plain["file"], Head(*plain["head"])
+        numbers = {name: pa.type_for_alias(kind) for name, kind in plain["numbers"].items()}
+        file = CsvFile(location, entry, encoding, delimiter, head, bytes(top), numbers, decimal)
+        evidence = {name: Evidence(*counts) for name, counts in plain["evidence"].items()}
+        return cls(file, evidence, [Group(*group) for group in plain["groups"]], plain["checked"])
+
+
+def survey(files: Iterable[CsvFile], folder: Path, threads: int) -> Iterator[Survey]:
+    def of_chunk(file: CsvFile, chunk: Chunk) -> Survey:
+        cells, evidence, text = parse(chunk, file), {}, 0
+        for name, column in zip(cells.schema.names[:-1], cells.columns, strict=False):
+            is_text = column.type == pa.string()
+            evidence[name] = (
+                Evidence.of(column) if is_text else Evidence.of_numbers(column, file.decimal)
+            )
+            text += column.nbytes if is_text and not evidence[name].plain else 0
+        stage(cells, path := str(folder / uuid.uuid4().hex))
+        place = chunk.offset, len(chunk.data), chunk.line, chunk.is_last
+        return Survey(file, evidence, [Group(place, len(cells), text, path)])
+
+    tasks = ((file, chunk) for file in files for chunk in file.chunks())
+    found = side_by_side(lambda task: of_chunk(*task), tasks, threads)
+    return (reduce(_joined, of_file) for _, of_file in groupby(found, lambda s: s.file.entry))
+
+
+def _joined(first: Survey, second: Survey) -> Survey:
+    evidence = {name: e.merge(second.evidence[name]) for name, e in first.evidence.items()}
+    return replace(first, evidence=evidence, groups=[*first.groups, *second.groups])
+
+
+def side_by_side(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """As a pool's `map`, but with few items in memory at a time."""
+    begun: deque[Future[R]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            begun.append(pool.submit(function, item))
+            if len(begun) > 2 * threads:
+                yield begun.popleft().result()
+        yield from (future.result() for future in begun)
+
+
+def stage(cells: pa.RecordBatch, path: str) -> None:
+    with pa.ipc.new_stream(f"{path}.new", cells.schema) as out:
+        out.write_batch(cells)
+    os.replace(f"{path}.new", path)  # the old one may be mapped
+
+
+def staged(path: str, columns: Collection[str]) -> pa.RecordBatch:
+    return pa.ipc.open_stream(pa.memory_map(path)).read_next_batch().select([*columns, LINE])
