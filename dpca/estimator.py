@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
+from dpca.engine import one_blas_thread
 from dpca.linalg import Array
 from dpca.model import Model
 from dpca.model.sklearn import fitted_attributes
 from dpca.runs import fitting
 from dpca.runs.run import Run
 from dpca.settings import FitSettings
-from dpca.solvers import add_rows
+from dpca.solvers import Statistics, add_rows, with_profile
 from dpca.sources import Expected, Features, Source, is_lazy, is_table, open_source
+
+_FITTED = (
+    *("components_", "explained_variance_", "explained_variance_ratio_", "singular_values_"),
+    *("mean_", "scale_", "noise_variance_", "n_components_", "n_samples_"),
+)
 
 
 class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -28,6 +35,8 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     parameters are dpca's settings. The fitted attributes are those of scikit-learn's PCA, with
     `scale_`, and `model_`, the `dpca.Model`.
     """
+
+    n_features_in_: int
 
     def __init__(
         self,
@@ -58,7 +67,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         with self._run(X, reset=True, least=2) as run:
             fitted = fitting.fit(run, self._settings(run.source.rows), lambda fit: fit)
             run.check_source()
-        self._statistics = fitted.statistics
+        self._keep(X, fitted.statistics, None)
         return self._adopt(fitted.model)
 
     def partial_fit(self, X: Any, y: object = None) -> Self:
@@ -69,14 +78,16 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         before = getattr(self, "_statistics", None)
         with self._run(X, reset=before is None, least=1) as run:
             settings = self._settings(run.source.rows + (before.rows if before else 0))
-            self._statistics, model = add_rows(run.passes, settings, before)
-        self.n_samples_seen_ = self._statistics.summary.count
-        return self if model is None else self._adopt(model)
+            statistics, finish = add_rows(run.passes, settings, before)
+        self._keep(X, statistics, finish)
+        self.n_samples_seen_ = statistics.summary.count
+        return self
 
     def transform(self, X: Any) -> Any:
         """The scores: a lazy Dask array for a path, a Dask collection or a stored array."""
-        check_is_fitted(self)
-        model = self.model_
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+        model = self._model
         if _is_plain(X):
             return model.transform(self._validated(X, reset=False, least=1), missing=self.missing)
         if isinstance(X, str | os.PathLike) or _is_stored(X):
@@ -87,12 +98,12 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def inverse_transform(self, X: Any) -> Any:
         check_is_fitted(self)
-        return self.model_.inverse_transform(X)
+        return self._model.inverse_transform(X)
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         check_is_fitted(self)
         OneToOneFeatureMixin.get_feature_names_out(self, input_features)  # checks those names
-        return np.array(self.model_.component_names, object)
+        return np.array(self._model.component_names, object)
 
     def _run(self, X: Any, *, reset: bool, least: int) -> Run:
         settings = FitSettings.parse(self._options())
@@ -108,7 +119,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             source = open_source(X, FitSettings.parse(self._options(), options), expected)
             if reset:
                 self._features = source.features
-                self.n_features_in_: int = len(source.features)
+                self.n_features_in_ = len(source.features)
                 self.__dict__.pop("feature_names_in_", None)
                 if source.features.names and not _is_numbered(X):
                     self.feature_names_in_ = np.array(source.features.names, object)
@@ -121,9 +132,14 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _validated(self, X: Any, *, reset: bool, least: int) -> Any:
         """As scikit-learn checks it, but with its masks and its 64-bit integers whole."""
-        finite = self.missing == "error" or "allow-nan"
+        if _is_matrix(X, least=least) and "feature_names_in_" not in self.__dict__:
+            if reset:
+                self.n_features_in_ = X.shape[1]
+            if X.shape[1] == self.n_features_in_:
+                return X
+        # A value that is not finite shows in the products, at no cost.
         values = validate_data(
-            self, X, reset=reset, ensure_all_finite=finite, ensure_min_samples=least
+            self, X, reset=reset, ensure_all_finite=False, ensure_min_samples=least
         )
         if (
             hasattr(X, "iloc")
@@ -134,7 +150,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return X if np.ma.is_masked(X) else values
 
     def _options(self) -> dict[str, Any]:
-        return {name: value for name, value in self.get_params().items() if name != "n_components"}
+        return {name: getattr(self, name) for name in _OPTIONS}
 
     def _settings(self, rows: int) -> FitSettings:
         wanted = self.n_components
@@ -146,22 +162,46 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             self._options(), {"components" if isinstance(wanted, Integral) else "threshold": wanted}
         )
 
+    def _keep(
+        self, X: Any, statistics: Statistics, finish: Callable[[], Model | None] | None
+    ) -> None:
+        if self.missing == "error" and statistics.gaps.any() and _is_plain(X):
+            assert_all_finite(X, input_name="X")  # dpca itself would pass over an empty column
+        for name in (*_FITTED, "_model", "model_"):
+            self.__dict__.pop(name, None)
+        self._statistics, self._finish = statistics, finish
+
     def _adopt(self, model: Model) -> Self:
-        self.model_ = model
+        self._model = model
         self.__dict__.update(
             fitted_attributes(model), scale_=model.scale, n_samples_seen_=model.n_samples
         )
         return self
 
+    def __getattr__(self, name: str) -> Any:
+        """Batches are decomposed, and the drift profile is taken, only when they are asked for."""
+        known = self.__dict__
+        if name in (*_FITTED, "_model", "model_") and known.get("_finish"):
+            with one_blas_thread():
+                model, self._finish = known["_finish"](), None
+            if model is not None:
+                self._adopt(model)
+        if name == "model_" and "_model" in known:
+            known[name] = with_profile(self._model, self._statistics)
+        if name not in known:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return known[name]
+
     def __getstate__(self) -> dict[str, Any]:
-        """Without the sample of rows from which `partial_fit` renews the drift profile."""
+        """Without the sample of rows from which the drift profile is taken."""
+        model = getattr(self, "model_", None)
         state = dict(super().__getstate__())
         if "_statistics" in state:
             state["_statistics"] = self._statistics.without_sample()
-        return state
+        return state | ({"_model": model} if model else {})
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "model_")
+        return hasattr(self, "_model")
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -174,8 +214,19 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self.model_.to_sklearn()
 
 
+_OPTIONS = [name for name in PCA().get_params() if name != "n_components"]
+
+
+def _is_matrix(X: Any, *, least: int) -> bool:
+    """Whether scikit-learn's slow check would have nothing to object to or convert."""
+    is_array = type(X) is np.ndarray and X.ndim == 2
+    return is_array and X.dtype.kind == "f" and len(X) >= least and X.shape[1] > 0
+
+
 def _is_plain(X: Any) -> bool:
     """Whether it is an array or a flat data frame in memory, which scikit-learn has rules for."""
+    if type(X) is np.ndarray:
+        return True
     if isinstance(X, str | os.PathLike) or hasattr(type(X), "__dask_graph__"):
         return False  # xarray has that method too, in memory or not
     if not is_table(X):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -20,6 +20,8 @@ from pydantic import (
 from dpca.errors import InputError, suggestion
 
 DEFAULT_THRESHOLD = 0.9
+Missing = Literal["error", "drop", "mean"]
+MISSING = get_args(Missing)
 
 
 def _any_case(value: object) -> object:
@@ -71,7 +73,7 @@ class ReadSettings(BaseModel):
     """The decimal mark of a CSV file. By default judged from its numbers."""
     encoding: Annotated[str, AnyCase] = "utf-8"
     """The text encoding of CSV files, such as cp1252, gbk or utf-16."""
-    missing: Annotated[Literal["error", "drop", "mean"], AnyCase] = "error"
+    missing: Annotated[Missing, AnyCase] = "error"
     """Missing values: stop, drop the row (its scores are NaN), or fill with the column mean."""
     absent_chunks: Annotated[Literal["error", "fill", "drop"], AnyCase] = "error"
     """Zarr chunks that are not in the store: stop, read the fill value, or drop their rows."""

@@ -24,6 +24,7 @@ _SHOWN_COLUMNS = 10
 _SHOWN_CHARACTERS = 64
 _LONGEST_LABEL, _LONGEST_ID = 32, 48
 _FIRST_CELL = 4
+_to_json = json.JSONEncoder(default=str).encode
 _WITHHELD: list[None] = []
 """Stands for every cell of a column that has turned out to be free text."""
 
@@ -140,7 +141,7 @@ class History:
 
 
 def _encoded(records: Any) -> Array:
-    return np.array([json.dumps(record, default=str).encode() for record in records], "S")
+    return np.array([_to_json(record).encode() for record in records], "S")
 
 
 def _records(

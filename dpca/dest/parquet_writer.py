@@ -18,6 +18,7 @@ from dpca.errors import InputError
 from dpca.linalg import Array
 from dpca.sources import Source
 from dpca.sources.features import Column
+from dpca.sources.names import is_identifier
 from dpca.sources.tables.arrow import from_numpy
 
 
@@ -72,8 +73,8 @@ class ParquetWriter(Writer):
         pq.write_table(
             pa.Table.from_arrays(columns, schema=schema),
             file,
-            # Scores are all different and do not compress.
-            use_dictionary=names,
+            # Ids and scores are all different, and scores do not compress.
+            use_dictionary=[name for name in names if not is_identifier(name)],
             write_statistics=names,
             compression=dict.fromkeys(names, "snappy"),
             write_page_checksum=True,

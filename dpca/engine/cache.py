@@ -69,6 +69,10 @@ class CachingReader(Reader):
     key: object
     reader: Reader
 
+    @property
+    def batch_count(self) -> int:
+        return self.reader.batch_count
+
     def batches(self, *, carry: bool) -> Iterator[Batch]:
         if self.key in self.cache.blocks:
             yield from map(self.cache.load, self.cache.blocks[self.key])

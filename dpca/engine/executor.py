@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from dpca.fs import Location
 _CONTAINER_LIMITS = ("memory.max", "memory.high", "memory/memory.limit_in_bytes")
 
 
+@cache
 def this_machine() -> Machine:
     """The cores and memory that this process may use, in a container or a batch job too."""
     limits = [psutil.virtual_memory().total]
@@ -74,6 +76,11 @@ class Executor:
                 advance(weights[key])
 
         try:
+            if len(graph) == 1:  # handing it to another thread can take longer than it does
+                with self._pool.joined():
+                    value = graph[keys[0]]({})
+                after(keys[0])
+                return [value]
             callbacks = [(None, None, None, after, None)]
             return list(dask.threaded.get(graph, list(keys), pool=self._pool, callbacks=callbacks))
         except BaseException:

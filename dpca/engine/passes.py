@@ -42,8 +42,9 @@ class Passes:
         """There will be `count` passes, of which the last may need the carried columns."""
         is_slow = self.source.layout.reading * (count - 1) >= Reading.SLOW
         if is_slow and self.executor.is_local and self._cache is None:
-            # Within the page cache, for a slow disk or a tmpfs would make more a burden.
-            self._cache = BlockCache(self.executor.machine().memory // 4, carry=carry)
+            # It should stay in the page cache, unless the network is slower even than a disk.
+            room = self.executor.machine().memory // (4 if self.source.layout.remote else 10)
+            self._cache = BlockCache(room, carry=carry)
 
     def close(self) -> None:
         self.executor.close()

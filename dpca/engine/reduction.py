@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import islice
@@ -25,6 +26,7 @@ from dpca.sources import Batch, Block, Reader
 T = TypeVar("T")
 
 WAVE_TASKS = 4000
+_FEW_BLOCKS = 16
 _TURNS = 16
 """Tasks grow only while each worker gets this many, so that all finish at about the same time."""
 
@@ -37,7 +39,9 @@ class Work(ABC, Generic[T]):
 
     def on_block(self, reader: Reader, block: Block) -> T:
         batches = reader.batches(carry=self.carries)
-        return reduce(self.merge, helped_map(partial(self.on_batch, reader, block), batches))
+        results = helped_map(partial(self.on_batch, reader, block), batches, reader.batch_count)
+        with closing(results):
+            return reduce(self.merge, results)
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> T:
         raise NotImplementedError
@@ -95,6 +99,8 @@ def reduce_blocks(
     slots = plan.workers * plan.lanes
     most = executor.blocks_per_task if source.is_stored else 1
     blocks_per_task = max(1, min(most, len(to_read) // (_TURNS * slots)))
+    if executor.is_local and plan.layout.in_memory and len(to_read) <= _FEW_BLOCKS:
+        blocks_per_task = _FEW_BLOCKS  # a graph would cost more than it balances
     graphs = _Graphs(tree, saved, source, shared, blocks_per_task, to_read[:1])
     nodes = tree.walk(lambda node: saved.has(node) or graphs.is_one_task(node))
     stack: list[Any] = []
@@ -164,26 +170,28 @@ Shared = tuple[Work[T], Any]
 
 def _read(shared: Shared[T], steps: list[tuple[str | None, Block | None]], *readers: Reader) -> T:
     """Each step reads its block or, if it has none, merges the last two results."""
-    results: list[T] = []
-    unread = iter(readers)
-    for name, block in steps:
-        if block is None:
-            results[-2:] = [_merge(shared, name, *results[-2:])]
-        else:
-            results.append(_saving(shared, name, shared[0].on_block, next(unread), block))
+    work, results = shared[0], list[T]()
+    blocks = zip(readers, (block for _, block in steps if block is not None), strict=True)
+    read = helped_map(lambda pair: work.on_block(*pair), blocks, len(readers))
+    with one_blas_thread(), closing(read):
+        for name, block in steps:
+            if block is None:
+                results[-2:] = [work.merge(*results[-2:])]
+            else:
+                results.append(next(read))
+            _save(shared, name, results[-1])
     return results[0]
 
 
 def _merge(shared: Shared[T], name: str | None, first: T, second: T) -> T:
-    return _saving(shared, name, shared[0].merge, first, second)
-
-
-def _saving(shared: Shared[T], name: str | None, compute: Callable[..., T], *inputs: Any) -> T:
     with one_blas_thread():
-        value = compute(*inputs)
+        _save(shared, name, value := shared[0].merge(first, second))
+    return value
+
+
+def _save(shared: Shared[T], name: str | None, value: T) -> None:
     if name is not None and shared[0].may_be_saved(value):
         shared[1].save(name, value)
-    return value
 
 
 def _load(shared: Shared[T], name: str) -> Any:

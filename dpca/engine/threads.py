@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from dpca.engine.blas import one_blas_thread
@@ -26,15 +27,26 @@ class Pool(ThreadPoolExecutor):
         job.add_done_callback(self._jobs.discard)
         return job
 
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """With the calling thread at work as one of its own."""
+        self._jobs.add(job := Future[None]())
+        before, _this_thread.pool = getattr(_this_thread, "pool", None), self
+        try:
+            yield
+        finally:
+            _this_thread.pool = before
+            self._jobs.discard(job)
+
     @property
     def idle(self) -> int:
         """Negative while jobs wait."""
         return self.size - len(self._jobs)
 
 
-def helped_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """As `map`. Whichever thread takes an item from `items` also passes it to `function`."""
-    if (pool := getattr(_this_thread, "pool", None)) is None:
+def helped_map(function: Callable[[T], R], items: Iterable[T], count: int) -> Generator[R]:
+    """As `map`, over `count` items. Whichever thread takes one also passes it to `function`."""
+    if (pool := getattr(_this_thread, "pool", None)) is None or count == 1:
         yield from map(function, items)
         return
     taking, remaining = threading.Lock(), iter(items)
@@ -48,7 +60,7 @@ def helped_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
                 results.append(result)
                 item = next(remaining)
             if not is_helper:
-                for _ in range(pool.idle):
+                for _ in range(min(pool.idle, count - 1)):
                     helpers.append(pool.submit(help_while_idle))
             result.set_result(function(item))
         except BaseException as error:  # raised in its turn, as is the end of the items

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.request import url2pathname
+from urllib.parse import unquote
 
 from dpca.errors import InputError
 from dpca.fs.local import LocalLocation
@@ -36,7 +36,7 @@ def locate(address: Address | Location, options: Mapping[str, Any] | None = None
     if not text:
         raise InputError("A path is empty. Give a path or a URL.")
     if text.startswith(("file://", "local://")):
-        text = url2pathname(text.partition("://")[2])
+        text = unquote(text.partition("://")[2])
     if is_folded_url(text):
         raise InputError(
             f"{text} has one slash after the colon. Give a URL as text, with two: "

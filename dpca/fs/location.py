@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import posixpath
 import threading
@@ -93,8 +92,8 @@ class Location(ABC):
         return self._at(posixpath.dirname(self.path), posixpath.dirname(self.label))
 
     def _at(self, path: str, label: str) -> Self:
-        other = copy.copy(self)
-        other.path, other.label = path, label
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), path=path, label=label)
         return other
 
     def holds(self, other: Location) -> bool:

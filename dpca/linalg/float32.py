@@ -11,7 +11,7 @@ from dpca.linalg.products import Array, Products
 from dpca.linalg.rows import Mean, Rows
 from dpca.linalg.summaries import Moments
 
-AUDITED_ROWS, AUDIT_EVERY = 2048, 64
+AUDITED_ROWS, AUDIT_EVERY = 1024, 128
 """So many rows are audited at a time, about once in that many times as many."""
 _ROUNDOFF = 2.0**-24
 # A tile's product of two columns is off by up to about so many roundoffs of its own size. Its
@@ -117,7 +117,11 @@ class Float32Moments(Moments):
         chance, times = self._deviation(weights), self.count / self.audited
         seen = times * np.abs(np.vecdot(directions @ np.asarray(self.audit), directions))
         # What an audit shows is mostly chance, unless it is too large for that, or repeats.
-        lasting = np.maximum(seen - 3 * chance * times**0.5, seen * self._repeating(weights))
+        tiles = (directions**2 @ squares / np.maximum(weights.sum(axis=1), 1e-300)) ** 2
+        by_chance = (
+            4 * chance * np.sqrt(np.minimum(tiles, self.count) * AUDITED_ROWS / 2 / self.audited)
+        )
+        lasting = np.maximum(seen - by_chance, seen * self._repeating(weights))
         # If tiles are alike, count * rounding / squares**2 is their length. Where it is far more, a
         # few of them hold the column's variance, and the audit does not speak for those.
         is_uneven = self.count * self.rounding > _UNEVEN_ROWS * squares**2
@@ -145,7 +149,7 @@ class Float32Moments(Moments):
         agreed, most = np.broadcast_to(self.agreement, 2)
         shares = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
         known = abs(agreed) / most if 0 < most < np.inf else 1
-        part: Array = np.sqrt(np.minimum(known + 4 * np.vecdot(shares, shares), 1))
+        part: Array = np.sqrt(np.minimum(known + 2 * np.vecdot(shares, shares), 1))
         return part
 
 

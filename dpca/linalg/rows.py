@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -141,7 +141,10 @@ class Rows:
 
     def tiles(self, origin: Array, size: int) -> Iterator[Array]:
         """The rows minus `origin`, in its dtype, `size` at a time. Each overwrites the last."""
-        buffer = np.empty((min(size, len(self)), self.width), origin.dtype)
+        order: Any = (
+            "F" if self.keep is None and self.values.strides[0] < self.values.strides[1] else "C"
+        )
+        buffer = np.empty((min(size, len(self)), self.width), origin.dtype, order)
         for start in range(0, len(self), size):
             span = slice(start, start + size)
             values = self.values[span if self.keep is None else self.keep[span]]

@@ -21,17 +21,18 @@ class Sample:
     @classmethod
     def empty(cls, size: int, rows: int) -> Sample:
         """Ready to sample `rows` rows in all. The cutoff only spares copying hopeless ones."""
-        return cls(size, min(1.0, 4 * size / rows), np.zeros(0), np.zeros(0))
+        return cls(size, min(1.0, (size + 8 * size**0.5) / rows), np.zeros(0), np.zeros(0))
 
     def draw(self, rows: int, seed: int) -> tuple[Array, Array]:
         """The tickets that can matter among `rows` rows, and which rows hold them."""
+        if not self.size:
+            return np.zeros(0), np.zeros(0, int)
         random = np.random.default_rng(seed)
-        most = min(rows, self.size)
-        # The lowest of n uniform numbers, without drawing all n (Renyi).
-        steps = random.standard_exponential(most) / np.arange(rows, rows - most, -1)
-        tickets = -np.expm1(-np.cumsum(steps))
-        under = tickets < self.cutoff
-        return tickets[under], random.choice(rows, most, replace=False)[under]
+        count = random.binomial(rows, min(self.cutoff, 1))
+        tickets = min(self.cutoff, 1) * random.random(count)
+        picks = np.arange(rows) if count == rows else random.choice(rows, count, replace=False)
+        lowest = np.argpartition(tickets, self.size)[: self.size] if count > self.size else ...
+        return tickets[lowest], picks[lowest]
 
     def holding(self, tickets: Array, values: Array) -> Sample:
         return Sample(self.size, self.cutoff, tickets, values)

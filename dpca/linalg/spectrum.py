@@ -127,7 +127,7 @@ class Spectrum:
         components = np.zeros((count, len(spare)))
         components[:found, self.columns.varying] = self.axes[:found]
         components[np.arange(found, count), np.flatnonzero(spare)[: count - found]] = 1
-        return np.pad(self.variances[:found], (0, count - found)), components
+        return np.concatenate([self.variances[:found], np.zeros(count - found)]), components
 
 
 def orient(components: Array, previous: Array | None = None) -> Array:

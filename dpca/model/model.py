@@ -14,9 +14,11 @@ from dpca.fs import Address, Location, locate
 from dpca.linalg import Array, varimax
 from dpca.model.files import read_fields, save
 from dpca.model.projection import Projection, score_dtype
-from dpca.settings import ReadSettings
+from dpca.settings import MISSING, ReadSettings
 from dpca.sources import Expected, Reader, Source, is_table, open_source
 from dpca.sources.lazy import lazily, readers
+
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 class Model(Projection):
@@ -41,6 +43,11 @@ class Model(Projection):
 
         Named features are matched by name. `options` are those of reading, such as `missing`.
         """
+        is_simple = not options or (len(options) == 1 and options.get("missing") in MISSING)
+        if is_simple and self._takes_at_once(rows):
+            scores = self.scores_if_clean(rows if rows.ndim == 2 else rows[None])
+            if scores is not None:
+                return scores if rows.ndim == 2 else scores[0]
         settings, expected = ReadSettings.parse(options), Expected(self.features)
         if _is_dask(rows) and not options.keys() - {"missing"}:
             open_source(np.zeros((1, *rows.shape[1:]), rows.dtype), settings, expected)
@@ -59,6 +66,12 @@ class Model(Projection):
                 out = scores[batch.start :][: len(batch.values)]
                 deque(self.project(batch, out, settings.missing, reader.place), maxlen=0)
         return scores
+
+    def _takes_at_once(self, rows: Any) -> bool:
+        if type(rows) is not np.ndarray or rows.dtype not in _FLOATS:
+            return False
+        width = self.n_features
+        return rows.shape[1:] == (width,) or (rows.shape == (width,) and width > 1)
 
     def lazy_scores(self, source: Source, missing: str) -> Any:
         dtype = score_dtype(source.dtype)

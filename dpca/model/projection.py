@@ -16,6 +16,20 @@ from dpca.model.preparation import LARGEST, Place, Preparation, looks_clean
 from dpca.settings import FitSettings
 from dpca.sources import Batch, Features, digest
 
+MOST_CANCELLATION: dict[type, int] = {np.float32: 2**8, np.float64: 2**16}
+"""How many times its variance the squared terms of a score may add up to, in each arithmetic."""
+_TILE_VALUES = 2**20
+
+
+class _Map(NamedTuple):
+    """Scores are (rows - origin) @ weights - shift, before whitening."""
+
+    origin: Array | None
+    offset: Array
+    """(d,) what the origin lacks of the mean."""
+    weights: Array
+    shift: Array
+
 
 def score_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32 if is_single(stored) else np.float64)
@@ -140,11 +154,23 @@ class Projection:
         return np.sqrt(self.explained_variance) if self.whiten else np.ones(self.n_components)
 
     @cached_property
-    def _weights(self) -> dict[type, Array]:
-        weights = np.ascontiguousarray((self.components / self.scale).T)
-        return {np.float64: weights} | (
-            {np.float32: weights.astype(np.float32)} if self.precision == "float32" else {}
-        )
+    def _maps(self) -> dict[tuple[bool, bool], _Map]:
+        return {}
+
+    def _map(self, stored: np.dtype[Any], *, centred: bool) -> _Map:
+        """For rows of that type. Unless `centred`, the mean is left to the shift if it is small."""
+        if (key := (is_single(stored), centred)) not in self._maps:
+            kind = np.float32 if key[0] and self.precision == "float32" else np.float64
+            weights = np.ascontiguousarray((self.components / self.scale).T)
+            origin: Array | None = self.mean.astype(kind)
+            with np.errstate(all="ignore"):
+                terms = (self.feature_variance + self.mean**2) @ weights**2
+            if not centred and np.all(terms <= MOST_CANCELLATION[kind] * self.explained_variance):
+                origin = None
+            offset = (self.mean - (0 if origin is None else origin)) + self.mean_residual
+            shift = (offset @ weights).astype(kind)
+            self._maps[key] = _Map(origin, offset, weights.astype(kind, copy=False), shift)
+        return self._maps[key]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -185,19 +211,36 @@ class Projection:
             yield from self._scored(rest, out)
 
     def _scored(self, rows: Rows, out: Array) -> Iterator[Scored]:
-        is_enough = self.precision == "float32" and is_single(rows.values.dtype)
-        kind = np.float32 if is_enough else np.float64
-        origin = self.mean.astype(kind)
-        offset = (self.mean - origin) + self.mean_residual
-        shift = (offset @ self._weights[np.float64]).astype(kind)
+        origin, offset, weights, shift = self._map(rows.values.dtype, centred=True)
+        assert origin is not None
         for tile in rows.around(origin, cached_tile_rows(self.n_features)):
             with np.errstate(all="ignore"):
-                scores = tile.times(self._weights[kind])
+                scores = tile.times(weights)
                 scores -= shift
                 out[tile.places] = scores / self.score_scale if self.whiten else scores
                 squared = scores.astype(np.float64, copy=False)
                 squares = np.dot(np.ones(len(scores)), np.square(squared, out=squared))
             yield Scored(tile, offset, squared, squares)
+
+    def scores_if_clean(self, values: Array) -> Array | None:
+        """Of floats (n, d) in memory, on BLAS's own threads. None if any is missing or extreme."""
+        origin, _, weights, shift = self._map(values.dtype, centred=False)
+        with np.errstate(all="ignore"):
+            if origin is None and values.dtype == weights.dtype:
+                scores = values @ weights
+            elif values.size <= _TILE_VALUES:
+                scores = (values if origin is None else values - origin) @ weights
+            else:
+                scores = np.empty((len(values), self.n_components), weights.dtype)
+                origin = np.zeros(self.n_features) if origin is None else origin
+                for tile in Rows(values).around(origin, max(_TILE_VALUES // len(origin), 256)):
+                    np.matmul(tile.centred, weights, out=scores[tile.places])
+            scores -= shift
+            if self.whiten:
+                scores /= self.score_scale
+            scores = scores.astype(values.dtype, copy=False)
+            is_clean = float(np.vdot(scores, scores)) < LARGEST
+        return scores if is_clean else None
 
     def scores_of(self, batch: Batch, missing: str, place: Place, dtype: np.dtype[Any]) -> Array:
         scores = np.empty((len(batch.values), self.n_components), dtype)

@@ -28,7 +28,7 @@ from dpca.settings import (
     TransformSettings,
     WriteSettings,
 )
-from dpca.solvers import Shortfall
+from dpca.solvers import Shortfall, with_profile
 from dpca.sources import Expected, Source, open_source
 
 
@@ -84,7 +84,7 @@ def fit(data: Any, file: Location | None, settings: FitSettings) -> Model:
         if file is not None:
             check_apart(run.source.location, file)
             replaceable_model(file)
-        model = fitting.fit(run, settings, lambda fit: fit.model)
+        model = fitting.fit(run, settings, lambda fit: with_profile(fit.model, fit.statistics))
         run.stage("Check", run.check_source)
         if file is not None and (backup := run.stage("Save", partial(model.save, file))):
             monitor().note(f"The model that was at {file} is now {backup}.")

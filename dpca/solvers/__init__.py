@@ -1,7 +1,7 @@
 """From passes over a source to a model that keeps the accuracy promise, or a `Shortfall`."""
 
 from dpca.solvers.choice import Needs, candidates, falling_back
-from dpca.solvers.finishing import add_rows, finished_model, point_out
+from dpca.solvers.finishing import add_rows, finished_model, point_out, with_profile
 from dpca.solvers.refusals import check_shape
 from dpca.solvers.solver import Shortfall, Solver, plan_projecting
 from dpca.solvers.summarizing import Statistics, without_rows
@@ -20,5 +20,6 @@ __all__ = [
     "named",
     "plan_projecting",
     "point_out",
+    "with_profile",
     "without_rows",
 ]

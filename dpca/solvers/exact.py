@@ -14,9 +14,9 @@ from dpca.solvers.multiplying import Centring, Operator
 from dpca.solvers.refusals import columns_of
 from dpca.solvers.solver import VERY_WIDE, Shortfall, Solution, Solver
 from dpca.solvers.summarizing import Statistics
-from dpca.sources import Layout, Source
+from dpca.sources import Described, Layout
 
-FLOAT32_FROM_VALUES = 2**25
+FLOAT32_FROM_VALUES = 2**21
 """Below this many values, float32 products would save too little to matter."""
 _BLOCKS_PER_SAMPLED, _FEWEST_SAMPLED, _MOST_SAMPLED = 64, 4, 16
 
@@ -35,7 +35,7 @@ class OnePass(Solver):
             self.summarize(passes, work, self.plan.footprint.result), passes.source
         )
 
-    def decompose(self, statistics: Statistics, source: Source) -> Solution:
+    def decompose(self, statistics: Statistics, source: Described) -> Solution:
         assert isinstance(statistics.summary, Moments | Triangle)
         spectrum = Spectrum.of(statistics.summary, columns_of(statistics, source, self.settings))
         return Solution(statistics, spectrum, self.select(spectrum))
@@ -98,7 +98,7 @@ class Covariance(OnePass):
         operator = Operator(self, passes, centring, spectrum.columns)
         return replace(solution, spectrum=operator.past_the_rank(spectrum, count))
 
-    def decompose(self, statistics: Statistics, source: Source) -> Solution:
+    def decompose(self, statistics: Statistics, source: Described) -> Solution:
         solution = super().decompose(statistics, source)
         if isinstance(statistics.summary, Float32Moments):
             self._require_float32_is_enough(statistics.summary, solution, self.accuracy(source))

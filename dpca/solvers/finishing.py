@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,21 +13,20 @@ from dpca.engine import Passes
 from dpca.errors import AccuracyError, InputError
 from dpca.linalg import Triangle, orient
 from dpca.model import Model, drift
+from dpca.model.projection import MOST_CANCELLATION
 from dpca.monitor import monitor
 from dpca.settings import FitSettings
-from dpca.solvers.exact import Covariance, Tsqr
+from dpca.solvers.exact import Covariance, OnePass, Tsqr
 from dpca.solvers.refusals import describe_columns
 from dpca.solvers.solver import Shortfall, Solution, Solver
 from dpca.solvers.summarizing import Statistics
-from dpca.sources import Source
-
-_MOST_CANCELLATION = 256
+from dpca.sources import Described, Source
 
 
 def add_rows(
     passes: Passes, settings: FitSettings, before: Statistics | None
-) -> tuple[Statistics, Model | None]:
-    """Add the source's rows to `before`. The model is None while they are too few for one."""
+) -> tuple[Statistics, Callable[[], Model | None]]:
+    """Add the source's rows to `before`. The decomposition waits until the model is asked for."""
     source, kind = passes.source, Triangle if before is None else type(before.summary)
     able = next((each for each in (Tsqr, Covariance) if issubclass(kind, each.summary)), None)
     if able is None or settings.missing == "mean":
@@ -40,10 +41,16 @@ def add_rows(
     work = solver.summarizing(passes, kind, before.rows if before else 0)
     statistics = solver.summarize(passes, work, 0)
     statistics = work.merge(before, statistics) if before else statistics
-    summary = statistics.summary
+    layout = replace(source.layout, rows=statistics.rows)
+    seen = Described(source.label, source.features, source.dtype, layout)
+    return statistics, partial(_model_so_far, solver, statistics, seen)
+
+
+def _model_so_far(solver: OnePass, statistics: Statistics, seen: Described) -> Model | None:
+    """None while the rows are too few for one."""
+    summary, settings = statistics.summary, solver.settings
     if summary.count <= max(settings.components or 1, settings.ddof) or not summary.squares().any():
-        return statistics, None
-    seen = replace(source, layout=replace(source.layout, rows=statistics.rows))
+        return None
     try:
         solution = solver.decompose(statistics, seen)
     except Shortfall as shortfall:
@@ -51,12 +58,12 @@ def add_rows(
             f'{shortfall.reason.capitalize()}. Start again with solver="tsqr".'
         ) from None
     if settings.whiten and solution.count > solution.spectrum.rank:
-        return statistics, None
-    return statistics, finished_model(solution, solver, seen, None)
+        return None
+    return finished_model(solution, solver, seen, None)
 
 
 def finished_model(
-    solution: Solution, solver: Solver, source: Source, previous: Model | None
+    solution: Solution, solver: Solver, source: Described, previous: Model | None
 ) -> Model:
     """Its signs follow `previous`."""
     statistics, spectrum, count = solution.statistics, solution.spectrum, solution.count
@@ -75,10 +82,10 @@ def finished_model(
     deviation = np.sqrt(columns.variance[columns.varying])
     single = (
         solver.float32
-        and np.all(terms <= _MOST_CANCELLATION * variances)
+        and np.all(terms <= MOST_CANCELLATION[np.float32] * variances)
         and 1e-15 < deviation.min() <= deviation.max() < 1e15
     )
-    model = Model(
+    return Model(
         mean=mean.origin,
         mean_residual=mean.offset,
         scale=columns.scale,
@@ -108,6 +115,10 @@ def finished_model(
         profile_below=np.zeros(0),
         profile_rows=0,
     )
+
+
+def with_profile(model: Model, statistics: Statistics) -> Model:
+    """For judging drift. A run that writes scores takes it from those instead."""
     return drift.profiled(model, drift.measured(model, statistics.sample.values, were_fitted=True))
 
 

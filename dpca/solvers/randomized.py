@@ -14,7 +14,7 @@ from dpca.linalg import Array, Spectrum, Subspace, reaching
 from dpca.solvers.multiplying import Operator
 from dpca.solvers.solver import WIDE, Shortfall, Solution
 from dpca.solvers.wide import SUBSPACE_COPIES, WideSolver
-from dpca.sources import Layout, Source
+from dpca.sources import Described, Layout
 
 _ACCURACY = 1e-4
 _FIRST_GUESS = 24
@@ -35,7 +35,7 @@ class Randomized(WideSolver):
     def passes(self) -> int:
         return 8
 
-    def accuracy(self, source: Source) -> float:
+    def accuracy(self, source: Described) -> float:
         return _ACCURACY
 
     def cost(self) -> float:

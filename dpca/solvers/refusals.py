@@ -10,17 +10,17 @@ from dpca.errors import InputError, counted, listed
 from dpca.linalg import Array, Columns
 from dpca.settings import FitSettings
 from dpca.solvers.summarizing import Statistics
-from dpca.sources import Source
+from dpca.sources import Described
 
 _SMALLEST = 1e-130
 
 
-def describe_columns(source: Source, mask: Array) -> str:
+def describe_columns(source: Described, mask: Array) -> str:
     names = [source.features.name(column) for column in np.flatnonzero(mask).tolist()]
     return f"column{'s' * (len(names) > 1)} {listed(names)}"
 
 
-def check_shape(source: Source, settings: FitSettings, rows: int, features: int) -> None:
+def check_shape(source: Described, settings: FitSettings, rows: int, features: int) -> None:
     """Refuse what cannot be fitted on `rows` rows of `features` features."""
     has = f"{source.label} has {counted(rows, 'complete row' if rows < source.rows else 'row')}"
     if rows < max(2, settings.ddof + 1):
@@ -37,7 +37,7 @@ def check_shape(source: Source, settings: FitSettings, rows: int, features: int)
         )
 
 
-def _check_loss(statistics: Statistics, source: Source, settings: FitSettings) -> None:
+def _check_loss(statistics: Statistics, source: Described, settings: FitSettings) -> None:
     lost = source.rows - statistics.summary.count
     if lost / source.rows <= settings.max_loss or statistics.summary.count < 2:
         return
@@ -56,7 +56,7 @@ def _check_loss(statistics: Statistics, source: Source, settings: FitSettings) -
     )
 
 
-def columns_of(statistics: Statistics, source: Source, settings: FitSettings) -> Columns:
+def columns_of(statistics: Statistics, source: Described, settings: FitSettings) -> Columns:
     """The columns, unless they can have no components."""
     summary, empty = statistics.summary, statistics.empty
     if empty.all():

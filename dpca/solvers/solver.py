@@ -17,7 +17,7 @@ from dpca.model.drift import sample_rows
 from dpca.model.preparation import Preparation
 from dpca.settings import FitSettings, ReadSettings
 from dpca.solvers.summarizing import Counting, Statistics, Summarizing
-from dpca.sources import Layout, Source, digest
+from dpca.sources import Described, Layout, digest
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class Solver(ABC):
         """Over the rows, as a rule, to fit."""
         return 1
 
-    def accuracy(self, source: Source) -> float:
+    def accuracy(self, source: Described) -> float:
         return tolerance(source.dtype)
 
     def in_float32(self) -> Self:
@@ -164,7 +164,7 @@ class Solver(ABC):
     def select(self, spectrum: Spectrum) -> int:
         return self.settings.components or spectrum.reaching(self.settings.share)
 
-    def require_resolved(self, spectrum: Spectrum, count: int, source: Source) -> None:
+    def require_resolved(self, spectrum: Spectrum, count: int, source: Described) -> None:
         """For a solver that squares the rows, and so resolves less than an SVD does."""
         kept = spectrum.variances[:count]
         if spectrum.noise > self.accuracy(source) * kept[-1]:

@@ -3,11 +3,12 @@
 from dpca.sources.features import Expected, Features
 from dpca.sources.formats import is_lazy, is_table, open_source
 from dpca.sources.layout import Layout, Reading
-from dpca.sources.source import Batch, Block, Reader, Snapshot, Source, digest, rank_of
+from dpca.sources.source import Batch, Block, Described, Reader, Snapshot, Source, digest, rank_of
 
 __all__ = [
     "Batch",
     "Block",
+    "Described",
     "Expected",
     "Features",
     "Layout",

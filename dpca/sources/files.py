@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from dpca.errors import InputError, listed
 from dpca.fs import Entry, Location
-from dpca.sources.logs import refuse_logs
+from dpca.sources.logs import real_paths, refuse_logs
 
 T = TypeVar("T")
 
@@ -191,12 +191,13 @@ def _is_hidden(name: str, named: Sequence[str]) -> bool:
 
 
 def _refuse_twins(root: Location, files: Sequence[Entry]) -> None:
-    seen: dict[str, Location] = {}
-    for file in () if root.is_remote else (root / entry.name for entry in files):
-        if (twin := seen.setdefault(file.canonical, file)) is not file:
+    seen: dict[str, str] = {}
+    names = [] if root.is_remote else [file.name for file in files]
+    for name, path in zip(names, real_paths(root, names), strict=True):
+        if (twin := seen.setdefault(path, name)) != name:
             raise InputError(
-                f"{twin} and {file} are one file, through a link, so its rows would count twice. "
-                "Choose the files with a pattern."
+                f"{root / twin} and {root / name} are one file, through a link, so its rows would "
+                "count twice. Choose the files with a pattern."
             )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
@@ -95,6 +96,7 @@ def _open_stored(
     return files
 
 
+@cache
 def _imported(opener: str) -> Any:
     """Only now, since a format's libraries take longer to load than a small job takes to run."""
     return resolve_name(f"dpca.sources.{opener}")

@@ -35,6 +35,8 @@ class Layout:
     ranks: Sequence[int] | None = None
     """The `rank_of` each of those files, if small ones may share a block."""
     remote: bool = False
+    in_memory: bool = False
+    """Whether it is a NumPy array."""
     reading: Reading = Reading.PLAIN
     is_single: bool = False
     """Whether its values are float32 or shorter floats."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 
 from dpca.errors import InputError
 from dpca.fs import Location
@@ -63,16 +65,27 @@ def _ancestors(name: str) -> Iterator[str]:
         yield (name := posixpath.dirname(name))
 
 
+def real_paths(root: Location, files: Iterable[str]) -> Iterator[str]:
+    """Of files on a disk, with links followed. Each folder is resolved only once."""
+    resolved = cache(os.path.realpath)
+    for path in (os.path.join(root.path, name) for name in files):
+        folder, name = os.path.split(path)
+        yield os.path.realpath(path) if os.path.islink(path) else f"{resolved(folder)}/{name}"
+
+
 def _above(root: Location, files: Collection[str]) -> list[Location]:
     """`root` and the folders that hold it, or that hold what links below it lead to."""
     if root.path.startswith(("http://", "https://")):  # a web site has no folders to look into
         return []
-    starts = [root] if root.is_remote else [root, *(root / name for name in files)]
+    if root.is_remote:
+        starts = [root]
+    else:
+        folders = {os.path.dirname(path) for path in real_paths(root, files)}
+        top = root.canonical
+        outside = sorted(path for path in folders if not f"{path}/".startswith(f"{top}/"))
+        starts = [type(root)(path, path) for path in (top, *outside)]
     found: dict[str, Location] = {}
-    for place in starts:
-        folder = place if place.is_remote else type(place)(*[place.canonical] * 2)
-        if place is not root and folder.path.startswith(f"{next(iter(found))}/"):
-            continue
+    for folder in starts:
         while folder.path and folder.path not in found:
             found[folder.path], folder = folder, folder.parent
     return list(found.values())

@@ -88,6 +88,10 @@ class Batch:
 class Reader(ABC):
     """Reads one block. It is small and picklable, so a worker opens the source itself."""
 
+    @property
+    def batch_count(self) -> int:
+        return 1
+
     @abstractmethod
     def batches(self, *, carry: bool) -> Iterator[Batch]: ...
 
@@ -96,14 +100,28 @@ class Reader(ABC):
         """Where a person finds row `row` of the source."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Source(ABC):
-    """A matrix of features, one row per sample, and the columns that are carried beside it."""
+@dataclass(frozen=True)
+class Described:
+    """What is known of some rows without holding them."""
 
     label: str
     features: Features
     dtype: np.dtype[Any]
     layout: Layout
+
+    @property
+    def rows(self) -> int:
+        return self.layout.rows
+
+    @property
+    def is_table(self) -> bool:
+        return self.layout.groups is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Described, ABC):
+    """A matrix of features, one row per sample, and the columns that are carried beside it."""
+
     location: Location | None = None
     """None for an object in memory, which has no fingerprint."""
     identity: object = None
@@ -120,14 +138,6 @@ class Source(ABC):
     memo: Mapping[str, object] = field(default_factory=dict)
     """Plain values, none of them a cell, that would spare the next opening some work."""
     notes: tuple[str, ...] = ()
-
-    @property
-    def rows(self) -> int:
-        return self.layout.rows
-
-    @property
-    def is_table(self) -> bool:
-        return self.layout.groups is not None
 
     @property
     def carried_names(self) -> list[str]:

@@ -31,6 +31,7 @@ class InMemory(Stored):
         self.values, self.label = values, label
         self.shape, self.dtype = tuple(values.shape), values.dtype
         self.chunks = (1,) * len(self.shape)
+        self.in_memory = isinstance(values, np.ndarray)
         self.may_gain_nan = np.ma.isMaskedArray(values)
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:

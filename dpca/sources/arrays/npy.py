@@ -79,10 +79,13 @@ class NpyArray(Stored):
         firsts = [self._data_start + (run * shape[along] + start) * step for run in range(runs)]
         requests = [Request(self.location.name, first, first + run_bytes) for first in firsts]
         out = _slab.take(runs * run_bytes).reshape(runs, run_bytes)
-        for run, data in zip(out, self.location.parent.read_each(requests), strict=True):
+        for run, data in enumerate(self.location.parent.read_each(requests)):
             if data is None or len(data) != run_bytes:
                 raise InputError(f"{self.label} is cut short before row {stop}. Copy it again.")
-            run[:] = np.frombuffer(data, np.uint8)
+            if runs == 1:  # it can stay in the read buffer
+                out = np.frombuffer(data, np.uint8)
+            else:
+                out[run] = np.frombuffer(data, np.uint8)
         values = out.view(self.dtype).reshape(*shape[:along], stop - start, *shape[along + 1 :])
         return np.moveaxis(values.T if self._fortran else values, axis, 0)
 

@@ -243,6 +243,7 @@ def array_source(
             chunk_rows=array.chunks[axis],
             decode_bytes=array.decode_bytes(axis) + sum(a.decode_bytes(0) for a in beside.values()),
             remote=is_remote,
+            in_memory=array.in_memory,
             reading=Reading.SLOW if is_remote else array.reading,
             is_single=is_single(dtype),
             restageable=array.restageable,

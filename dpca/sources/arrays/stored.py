@@ -39,7 +39,7 @@ class Stored(ABC):
     location: Location | None = None
     probe_file: Location | None = None
     identity: object = None
-    restageable = False
+    restageable = in_memory = False
     reading = Reading.PLAIN
     may_gain_nan = False
     """Whether a slab can hold NaN where `dtype` cannot."""

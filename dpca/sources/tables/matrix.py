@@ -16,33 +16,84 @@ from dpca.sources.source import wide_float
 from dpca.sources.tables.arrow import is_valid, to_numpy
 from dpca.sources.tables.vectors import Misfit, Shape, items_of, without_blanks
 
+_LONG = {pa.int64(), pa.uint64()}
+_PLAIN = {
+    pa.float32(),
+    pa.float64(),
+    pa.int8(),
+    pa.int16(),
+    pa.int32(),
+    pa.uint8(),
+    pa.uint16(),
+    pa.uint32(),
+    *_LONG,
+}
+
 _matrix = Scratch()
 
 
-def to_matrix(
-    batch: pa.RecordBatch,
-    shapes: Mapping[str, Shape],
-    dtype: np.dtype[Any],
-    place: Callable[[int], str],
-) -> Array:
-    """The columns in `shapes` side by side, with NaN for null. `place` describes a row."""
-    columns = [_values_of(batch.column(name), name, shape, place) for name, shape in shapes.items()]
-    if len(columns) == 1 and columns[0][1] is None:
-        return columns[0][0]
-    if not is_single(dtype):
-        dtype = wide_float(*(values for values, _ in columns))
-    width = sum(values.shape[1] for values, _ in columns)
-    room = _matrix.take(len(batch) * width * dtype.itemsize).view(dtype)
-    # Scalar columns copy fastest into a matrix that is stored by column.
-    out = room.reshape((len(batch), width), order="F" if width < 4 * len(columns) else "C")
-    left = 0
-    for values, present in columns:
-        target = out[:, left : left + values.shape[1]]
-        target[...] = values
-        if present is not None:
-            target[~present] = np.nan
-        left += values.shape[1]
-    return out
+class Matrix:
+    """Room for `rows` rows of the columns in `shapes`, side by side, with NaN for null."""
+
+    def __init__(self, rows: int, shapes: Mapping[str, Shape], dtype: np.dtype[Any]) -> None:
+        self._rows, self._shapes, self._dtype = rows, shapes, dtype
+        self._values: Array | None = None
+        self._schema, self._types = pa.schema([]), set[pa.DataType]()
+        self.filled = 0
+
+    @property
+    def values(self) -> Array:
+        assert self._values is not None
+        return self._values
+
+    def add(self, batch: pa.RecordBatch, place: Callable[[int], str]) -> None:
+        """`place` describes a row of the matrix."""
+        first, columns = self.filled, self._at_once(batch)
+        columns = columns or [
+            _values_of(batch.column(name), name, shape, lambda row: place(first + row))
+            for name, shape in self._shapes.items()
+        ]
+        self.filled += len(batch)
+        is_whole = len(columns) == 1 and columns[0][1] is None
+        if is_whole and len(batch) == self._rows:
+            self._values = columns[0][0]
+            return
+        if is_single(self._dtype) or (is_whole and columns[0][0].dtype == self._dtype):
+            self._make_room(self._dtype, first)
+        else:
+            self._make_room(wide_float(*(values for values, _ in columns)), first)
+        left = 0
+        for values, present in columns:
+            target = self.values[first : self.filled, left : left + values.shape[1]]
+            target[...] = values
+            if present is not None:
+                target[~present] = np.nan
+            left += values.shape[1]
+
+    def _at_once(self, batch: pa.RecordBatch) -> list[tuple[Array, Array | None]]:
+        """Many plain columns in one call to Arrow, unless that would round an integer."""
+        if len(self._shapes) == 1:
+            return []
+        if not (cells := batch.select(list(self._shapes))).schema.equals(self._schema):
+            self._schema, self._types = cells.schema, set(cells.schema.types)
+        if not self._types <= _PLAIN:
+            return []
+        values = cells.to_tensor(null_to_nan=True, row_major=False).to_numpy()
+        is_rounded = self._types & _LONG and np.fmax.reduce(np.abs(values), None) >= 2**53
+        return [] if is_rounded else [(values, None)]
+
+    def _make_room(self, dtype: np.dtype[Any], filled: int) -> None:
+        if self._values is None:
+            width = sum(map(math.prod, self._shapes.values()))
+            room = _matrix.take(self._rows * width * dtype.itemsize).view(dtype)
+            # Scalar columns copy fastest into a matrix that is stored by column.
+            order: Any = "F" if width < 4 * len(self._shapes) else "C"
+            self._values = room.reshape((self._rows, width), order=order)
+        elif dtype != self._values.dtype:  # a null or a long integer has turned up
+            wider = np.result_type(dtype, wide_float(self._values[:filled]), self._values)
+            if wider != self._values.dtype:
+                earlier, self._values = self._values, np.empty_like(self._values, wider)
+                self._values[:filled] = earlier[:filled]
 
 
 def _values_of(

@@ -24,6 +24,7 @@ from dpca.sources.layout import Reading
 from dpca.sources.tables.arrow import from_numpy, longest_cell, stored_index
 from dpca.sources.tables.roles import Roles
 from dpca.sources.tables.source import TableSource, table_source
+from dpca.sources.tables.spill import by_runs, has_room
 from dpca.sources.tables.table import LONG_TEXT_BYTES, PROBE_ROWS, Part, Table, rows_between
 
 _SMALL_BYTES = 2**20
@@ -31,7 +32,8 @@ _SMALL_CHUNK_BYTES = 2**12
 """Of a column in a row group. Setting out to read one costs more than decoding so much."""
 _BUFFER_BYTES = 8 * 2**20
 _PAGE_BYTES = 2 * 2**20
-_FETCH_WHOLE_BYTES = 64 * 2**20
+_HELD_BYTES = 32 * 2**20
+_FEW_COLUMNS, _MOST_RUNS = 8, 64
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class ParquetFile:
                 handle = location.open(self.entry.size, 2**12) if is_remote else location.path
             # In nanoseconds, the default, dates before 1677 or after 2262 wrap around.
             options |= {"coerce_int96_timestamp_unit": "us", "page_checksum_verification": True}
-            reader.open(handle, arrow_extensions_enabled=True, **options)
+            reader.open(handle, arrow_extensions_enabled=True, **{"pre_buffer": False} | options)
             with closing(reader):
                 yield reader
         except (DpcaError, MemoryError):
@@ -85,28 +87,63 @@ class ParquetPart(Part):
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int
     ) -> Iterator[pa.RecordBatch]:
         counted = self.counter is not None and self.counter[0] in columns
-        stored = [leaf for name in columns for leaf in self.leaves.get(name, ())]
         groups = range(bisect_right(self.edges, start) - 1, bisect_left(self.edges, stop))
-        with self.file.opened(**self._options(groups, len(stored))) as file:
-            batches = file.iter_batches(batch_rows, groups, stored, use_threads=False)
-            for batch in rows_between(batches, self.edges[groups[0]], start, stop, self.label):
-                yield self._counted(batch, start) if counted else batch
-                start += len(batch)
+        if len(runs := self._runs(columns, groups)) == 1:
+            batches = self._batches(columns, groups, batch_rows)
+        else:
+            batches = by_runs(self._batches(run, groups, batch_rows) for run in runs)
+        for batch in rows_between(batches, self.edges[groups[0]], start, stop, self.label):
+            yield self._counted(batch, start) if counted else batch
+            start += len(batch)
 
-    def _options(self, groups: Sequence[int], leaves: int) -> dict[str, Any]:
-        if self.file.is_small:
-            return {"handle": pa.py_buffer(self.file.location.read() or b"")}
-        footer = _footer(self.file)
-        size = sum(footer.row_group(group).total_byte_size for group in groups)
+    def _leaves(self, columns: Sequence[str]) -> list[int]:
+        return [leaf for name in columns for leaf in self.leaves.get(name, ())]
+
+    def _batches(
+        self, columns: Sequence[str], groups: Sequence[int], rows: int
+    ) -> Iterator[pa.RecordBatch]:
+        leaves, options = self._leaves(columns), dict[str, Any]()
+        if self.file.is_small:  # its footer is not worth keeping, nor a request of its own
+            options = (
+                {"handle": pa.py_buffer(self.file.location.read() or b"")} if self.is_remote else {}
+            )
         # From a server, a few large requests beat one for each page of each column.
-        if self.is_remote and size <= _FETCH_WHOLE_BYTES:
-            return {"metadata": footer, "pre_buffer": True}
-        return {"metadata": footer, "buffer_size": max(_BUFFER_BYTES // max(leaves, 1), 2**16)}
+        elif self.is_remote and sum(self._size(columns, g) for g in groups) <= _HELD_BYTES:
+            options = {"metadata": _footer(self.file), "pre_buffer": True}
+        else:
+            buffer = max(_BUFFER_BYTES // max(len(leaves), 1), 2**16)
+            options = {"metadata": _footer(self.file), "buffer_size": buffer}
+        with self.file.opened(**options) as file:
+            rows = min(rows, self.edges[-1])  # Arrow would make room for them all
+            yield from file.iter_batches(rows, groups, leaves, use_threads=False)
+
+    def _size(self, columns: Sequence[str], group: int | None) -> int:
+        return sum(chunk.total_uncompressed_size for chunk in self._chunks(columns, group).values())
+
+    def _runs(self, columns: Sequence[str], groups: Sequence[int]) -> Sequence[Sequence[str]]:
+        """The columns that are read together. Arrow holds a page and a dictionary of each."""
+        if self.file.is_small or len(columns) == 1:
+            return [columns]
+        stored = [name for name in columns if name in self.leaves]
+        sizes = [sum(self._size([name], group) for group in groups) for name in stored]
+        pages = [min(2 * size // len(groups), _PAGE_BYTES) for size in sizes]
+        held = sizes if self.is_remote and len(stored) > _FEW_COLUMNS else pages
+        if sum(held) <= _HELD_BYTES * (1 if held is sizes else 4) or not has_room(sum(sizes)):
+            return [columns]
+        step = max(_HELD_BYTES // 2, sum(held) // _MOST_RUNS)
+        numbered = zip(itertools.accumulate(held), stored, strict=True)
+        return [
+            [n for _, n in run] for _, run in itertools.groupby(numbered, lambda p: p[0] // step)
+        ]
+
+    def reading(self, columns: Sequence[str]) -> Reading:
+        is_small = self.file.entry.size <= _SMALL_CHUNK_BYTES * len(self.leaves) * len(self.edges)
+        is_spilled = len(self._runs(columns, [self._longest])) > 1
+        return Reading.SLOW if is_small or is_spilled else Reading.DECODED
 
     @property
-    def reading(self) -> Reading:
-        is_small = self.file.entry.size <= _SMALL_CHUNK_BYTES * len(self.leaves) * len(self.edges)
-        return Reading.SLOW if is_small else Reading.DECODED
+    def _longest(self) -> int:
+        return int(np.argmax(np.diff(self.edges)))
 
     @property
     def probe_file(self) -> Location:
@@ -121,12 +158,11 @@ class ParquetPart(Part):
 
     def _chunks(self, columns: Sequence[str], at: int | None = None) -> dict[int, Any]:
         """The stored column chunks behind `columns` in a row group, by default the longest."""
-        group = _footer(self.file).row_group(np.argmax(np.diff(self.edges)) if at is None else at)
-        return {leaf: group.column(leaf) for name in columns for leaf in self.leaves.get(name, ())}
+        group = _footer(self.file).row_group(self._longest if at is None else at)
+        return {leaf: group.column(leaf) for leaf in self._leaves(columns)}
 
     def row_bytes(self, columns: Sequence[str]) -> int:
-        stored = sum(leaf.total_uncompressed_size for leaf in self._chunks(columns).values())
-        return int(8 * len(columns) + stored // np.diff(self.edges).max())
+        return int(8 * len(columns) + self._size(columns, None) // np.diff(self.edges).max())
 
     def text_bytes(self, columns: Sequence[str], group: int) -> int:
         start, stop = self.edges[group : group + 2]
@@ -150,12 +186,13 @@ class ParquetPart(Part):
         return int(sum(sizes) // (stop - start))
 
     def decode_bytes(self, columns: Sequence[str]) -> int:
-        sizes = [leaf.total_uncompressed_size for leaf in self._chunks(columns).values()]
-        fetched = min(2 * sum(sizes), 2 * _FETCH_WHOLE_BYTES) if self.file.location.is_remote else 0
-        return int(
-            max(fetched, min(_BUFFER_BYTES, sum(sizes)))
-            + sum(min(2 * s, _PAGE_BYTES) for s in sizes)
-        )
+        held = []
+        for run in self._runs(columns, [self._longest]):
+            sizes = [leaf.total_uncompressed_size for leaf in self._chunks(run).values()]
+            fetched = 2 * min(sum(sizes), _HELD_BYTES) if self.is_remote else 0
+            pages = sum(min(2 * size, _PAGE_BYTES) for size in sizes)
+            held.append(max(fetched, min(_BUFFER_BYTES, sum(sizes))) + pages)
+        return int(max(held))
 
 
 class _Schemas:
@@ -167,13 +204,14 @@ class _Schemas:
     def of(self, file: pq.ParquetReader) -> tuple[pa.Schema, dict[str, list[int]], list[int]]:
         """The schema, the leaves of each column, and the leaves of text."""
         footer = file.metadata
-        found = next((found for s, found in self._known[-4:] if s.equals(footer.schema)), None)
+        stored = pq.ParquetSchema(footer)  # `footer.schema` makes a cycle, which keeps it in memory
+        found = next((found for known, found in self._known[-4:] if known.equals(stored)), None)
         if found is None:
             leaves: dict[str, list[int]] = {}
             for leaf, path in enumerate(file.column_paths):
                 leaves.setdefault(path[0], []).append(leaf)
             found = {None: (leaves, list(_of_type(footer, "BYTE_ARRAY").values()))}
-            self._known.append((footer.schema, found))
+            self._known.append((stored, found))
         if (key := tuple((footer.metadata or {}).items())) not in found:
             found[key] = with_instants(file.schema_arrow, footer)
         return found[key], *found[None]

@@ -153,7 +153,7 @@ def table_source(
             groups=_groups(parts),
             ranks=_ranks(parts) if table.location else None,
             remote=is_remote,
-            reading=Reading.SLOW if is_remote else parts[len(parts) // 2].reading,
+            reading=Reading.SLOW if is_remote else parts[len(parts) // 2].reading(roles.features),
             is_single=is_single(dtype),
         ),
         location=table.location,

@@ -52,8 +52,7 @@ class Part(ABC):
     def is_remote(self) -> bool:
         return self.probe_file is not None and self.probe_file.is_remote
 
-    @property
-    def reading(self) -> Reading:
+    def reading(self, columns: Sequence[str]) -> Reading:
         return Reading.PLAIN
 
     def row_bytes(self, columns: Sequence[str]) -> int:

@@ -72,8 +72,7 @@ class CsvPart(Part):
     def probe_file(self) -> Location:
         return self.file.location
 
-    @property
-    def reading(self) -> Reading:
+    def reading(self, columns: Sequence[str]) -> Reading:
         return Reading.PLAIN if self.groups[0].staged else Reading.DECODED
 
     def row_bytes(self, columns: Sequence[str]) -> int:
