@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
-from dpca.engine import one_blas_thread
+from dpca.blas import one_blas_thread
 from dpca.linalg import Array
 from dpca.model import Model
 from dpca.model.sklearn import fitted_attributes
@@ -78,7 +78,8 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         before = getattr(self, "_statistics", None)
         with self._run(X, reset=before is None, least=1) as run:
             settings = self._settings(run.source.rows + (before.rows if before else 0))
-            statistics, finish = add_rows(run.passes, settings, before)
+            with one_blas_thread():
+                statistics, finish = add_rows(run.passes, settings, before)
         self._keep(X, statistics, finish)
         self.n_samples_seen_ = statistics.summary.count
         return self

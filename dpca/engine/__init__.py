@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from contextlib import suppress
 
-from dpca.engine.blas import one_blas_thread
 from dpca.engine.checkpoints import FEWEST_SAVED_ROWS, Checkpoints, Saving
 from dpca.engine.executor import Executor
 from dpca.engine.passes import Passes, seed_of
@@ -27,7 +26,6 @@ __all__ = [
     "Work",
     "executor_for",
     "make_plan",
-    "one_blas_thread",
     "seed_of",
 ]
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dpca.engine.blas import one_blas_thread
+from dpca.blas import one_blas_thread
 from dpca.engine.checkpoints import Saved, Saving
 from dpca.engine.executor import Executor
 from dpca.engine.plan import Plan

@@ -75,9 +75,11 @@ def _batch_sizes(layout: Layout, enough: int, settings: ReadSettings) -> Iterato
     """Batch lengths from the best to the smallest: whole chunks first, then parts of one."""
     chunk_rows = layout.chunk_rows
     wanted = BLOCK_BYTES * (1 if layout.groups is None else 3)  # a table row is held three times
-    if layout.in_memory:  # a small array is still cut up, so that several cores share it
-        wanted = min(wanted, max(layout.rows * layout.row_bytes // 4 + layout.row_bytes, 2**21))
     size = max(1, max(wanted // layout.row_bytes, enough) // chunk_rows) * chunk_rows
+    if layout.in_memory and layout.rows * layout.row_bytes > wanted // 8:
+        size = math.ceil(
+            layout.rows / (2 * math.ceil(layout.rows / size / 2))
+        )  # cores get equal shares
     smallest = max(1, _SMALLEST_BATCH_BYTES // layout.row_bytes)
     if not layout.restageable:
         smallest = max(smallest, min(chunk_rows, layout.rows) // _MOST_REREADS)

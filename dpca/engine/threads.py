@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from dpca.engine.blas import one_blas_thread
+from dpca.blas import one_blas_thread
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -1,5 +1,6 @@
 """Array mathematics: a block of rows becomes a small summary, and summaries merge."""
 
+from dpca.linalg.eigen import eigenpairs
 from dpca.linalg.factors import varimax
 from dpca.linalg.float32 import AUDIT_EVERY, AUDITED_ROWS, Float32Moments
 from dpca.linalg.krylov import Estimate, Subspace
@@ -42,6 +43,7 @@ __all__ = [
     "add_outer",
     "cached_tile_rows",
     "chance_distance",
+    "eigenpairs",
     "gram_tile_rows",
     "is_single",
     "orient",

@@ -81,10 +81,8 @@ class Float32Moments(Moments):
             / (1 if units is None else np.square(units, dtype=float))
         )
         weights = np.divide(1, np.sqrt(squares), np.zeros(rows.width), where=squares > 0)
-        for error in errors:
-            error *= weights.astype(np.float32) / np.float32(_ROUNDOFF)
-            error *= weights.astype(np.float32)[:, None]
-        first, second = errors
+        some = slice(None, None, 1 + rows.width // 256)
+        first, second = (error[some] * weights * weights[some, None] for error in errors)
         agreement = [np.vdot(first, second), (np.vdot(first, first) + np.vdot(second, second)) / 2]
         return replace(self, audit=audit, audited=2 * half, agreement=np.array(agreement, float))
 
@@ -114,14 +112,16 @@ class Float32Moments(Moments):
         if not self.audited:
             return np.full(len(directions), np.inf if np.any(self.rounding) else 0)
         weights, squares = directions**2 * np.sqrt(self.rounding), self.squares()
-        chance, times = self._deviation(weights), self.count / self.audited
+        size = np.maximum(weights.sum(axis=1), 1e-300)
+        shares = weights / size[:, None]
+        chance, times = size * self._deviation(shares), self.count / self.audited
         seen = times * np.abs(np.vecdot(directions @ np.asarray(self.audit), directions))
         # What an audit shows is mostly chance, unless it is too large for that, or repeats.
-        tiles = (directions**2 @ squares / np.maximum(weights.sum(axis=1), 1e-300)) ** 2
+        tiles = (directions**2 @ squares / size) ** 2
         by_chance = (
             4 * chance * np.sqrt(np.minimum(tiles, self.count) * AUDITED_ROWS / 2 / self.audited)
         )
-        lasting = np.maximum(seen - by_chance, seen * self._repeating(weights))
+        lasting = np.maximum(seen - by_chance, seen * self._repeating(shares))
         # If tiles are alike, count * rounding / squares**2 is their length. Where it is far more, a
         # few of them hold the column's variance, and the audit does not speak for those.
         is_uneven = self.count * self.rounding > _UNEVEN_ROWS * squares**2
@@ -129,25 +129,23 @@ class Float32Moments(Moments):
         doubt: Array = _SIGMAS * chance + _AUDIT_MARGIN * lasting + worst
         return doubt
 
-    def _deviation(self, weights: Array) -> Array:
-        """Of the error along directions, if each product in each tile is rounded independently."""
+    def _deviation(self, shares: Array) -> Array:
+        """Of the relative error along directions, if every product is rounded independently."""
         squares = self.squares()
         scale = np.divide(1, np.sqrt(squares), np.zeros(len(squares)), where=squares > 0)
-        correlations = self.matrix * scale
-        correlations *= scale[:, None]
-        sizes = np.vecdot(weights @ np.square(correlations, out=correlations), weights)
-        sizes += (_LEAST_CORRELATION * weights.sum(axis=1)) ** 2
-        deviation: Array = _ROUNDOFFS * _ROUNDOFF * np.sqrt(2 * sizes)
+        correlations = np.multiply(self.matrix, scale)
+        correlations = np.multiply(correlations, scale[:, None], np.empty(self.matrix.shape, "f4"))
+        sizes = np.vecdot(shares.astype("f4") @ np.square(correlations, out=correlations), shares)
+        deviation: Array = _ROUNDOFFS * _ROUNDOFF * np.sqrt(2 * (sizes + _LEAST_CORRELATION**2))
         return deviation
 
-    def _repeating(self, weights: Array) -> Array:
+    def _repeating(self, shares: Array) -> Array:
         """The part of the errors that may be the same in every tile.
 
         The halves of an audit show it over all the products, which says the less of a direction
         the fewer columns it has. Summaries from before 0.3 have no halves.
         """
         agreed, most = np.broadcast_to(self.agreement, 2)
-        shares = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
         known = abs(agreed) / most if 0 < most < np.inf else 1
         part: Array = np.sqrt(np.minimum(known + 2 * np.vecdot(shares, shares), 1))
         return part

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dpca.linalg.eigen import Needed
 from dpca.linalg.products import Array
 from dpca.linalg.summaries import EPS, Moments, Summary, Triangle
 
@@ -92,8 +93,12 @@ class Spectrum:
     """The variance that the solver's own rounding can produce."""
 
     @classmethod
-    def of(cls, summary: Moments | Triangle, columns: Columns) -> Spectrum:
-        squares, axes = summary.decompose(columns.varying, columns.scale[columns.varying])
+    def of(cls, summary: Moments | Triangle, columns: Columns, needed: Needed) -> Spectrum:
+        """`needed` is given the shares of the total variance."""
+        varying, whole = columns.varying, columns.total * columns.divisor
+        squares, axes = summary.decompose(
+            varying, columns.scale[varying], lambda s: needed(s / whole)
+        )
         most = summary.count - 1
         share = ROUNDING if isinstance(summary, Moments) else svd_rounding(summary.count) ** 2
         noise = share * columns.total

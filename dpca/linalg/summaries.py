@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from dpca.linalg.eigen import Needed, eigenpairs
 from dpca.linalg.products import Array, Products, add_outer
 from dpca.linalg.rows import Mean, Rows
 
@@ -83,13 +84,12 @@ class Moments(Summary):
         """What to expect of `times` as many rows of the same kind."""
         return replace(self, count=round(self.count * times), matrix=self.matrix * times)
 
-    def decompose(self, columns: Array, scale: Array) -> tuple[Array, Array]:
+    def decompose(self, columns: Array, scale: Array, needed: Needed) -> tuple[Array, Array]:
         """Sums of squares along the principal axes of `columns` / `scale`, and the axes as rows."""
-        scatter = self.matrix[np.ix_(columns, columns)]
-        scatter /= scale
+        is_all = len(columns) == len(self.matrix)
+        scatter = (self.matrix if is_all else self.matrix[np.ix_(columns, columns)]) / scale
         scatter /= scale[:, None]
-        squares, axes = np.linalg.eigh(scatter)
-        return np.maximum(squares[::-1], 0), axes.T[::-1]
+        return eigenpairs(scatter, needed)
 
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
@@ -125,7 +125,7 @@ class Triangle(Summary):
         squares: Array = np.einsum("ij,ij->j", self.matrix, self.matrix)
         return squares
 
-    def decompose(self, columns: Array, scale: Array) -> tuple[Array, Array]:
+    def decompose(self, columns: Array, scale: Array, needed: Needed) -> tuple[Array, Array]:
         """As for `Moments`."""
         _, singular, axes = np.linalg.svd(self.matrix[:, columns] / scale, full_matrices=False)
         return singular**2, axes

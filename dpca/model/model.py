@@ -90,11 +90,9 @@ class Model(Projection):
                 f"The scores are {scores.dtype} of shape {scores.shape}, and the model has "
                 f"{counted(self.n_components, 'component')}. Pass one column of numbers for each."
             )
-        rows = (scores * self.score_scale) @ self.components
-        rows *= self.scale
-        rows += self.mean_residual
-        rows += np.where(self.empty, np.nan, self.mean)
-        return rows.astype(score_dtype(scores.dtype), copy=False)
+        rows = np.empty((*scores.shape[:-1], self.n_features), score_dtype(scores.dtype))
+        self.reconstruct(scores.reshape(-1, self.n_components), rows.reshape(-1, self.n_features))
+        return rows
 
     def contribution_table(self) -> Any:
         """A data frame of each component's variance, contribution and cumulative contribution."""

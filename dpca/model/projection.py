@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dpca.blas import blas_threads, one_blas_thread
 from dpca.linalg import Array, Counts, Rows, Tile, cached_tile_rows, is_single, reaching
 from dpca.model.preparation import LARGEST, Place, Preparation, looks_clean
 from dpca.settings import FitSettings
@@ -18,7 +20,7 @@ from dpca.sources import Batch, Features, digest
 
 MOST_CANCELLATION: dict[type, int] = {np.float32: 2**8, np.float64: 2**16}
 """How many times its variance the squared terms of a score may add up to, in each arithmetic."""
-_TILE_VALUES = 2**20
+_ONE_THREAD_VALUES = 2**21
 
 
 class _Map(NamedTuple):
@@ -223,24 +225,52 @@ class Projection:
             yield Scored(tile, offset, squared, squares)
 
     def scores_if_clean(self, values: Array) -> Array | None:
-        """Of floats (n, d) in memory, on BLAS's own threads. None if any is missing or extreme."""
+        """Of floats (n, d) in memory, on every core. None if a value is missing or extreme."""
+        if values.size <= _ONE_THREAD_VALUES:
+            return self._clean_scores(values)
+        scores = np.empty((len(values), self.n_components), values.dtype)
+        step = max(cached_tile_rows(self.n_features), 128)
+        starts = iter(range(0, len(values), step))
+
+        def work(_: int) -> bool:
+            spans = (slice(start, start + step) for start in starts)
+            return all(self._clean_scores(values[at], scores[at]) is not None for at in spans)
+
+        threads = blas_threads()
+        with one_blas_thread(), ThreadPoolExecutor(threads) as pool:
+            return scores if all(pool.map(work, range(threads))) else None
+
+    def _clean_scores(self, values: Array, out: Array | None = None) -> Array | None:
         origin, _, weights, shift = self._map(values.dtype, centred=False)
         with np.errstate(all="ignore"):
-            if origin is None and values.dtype == weights.dtype:
-                scores = values @ weights
-            elif values.size <= _TILE_VALUES:
-                scores = (values if origin is None else values - origin) @ weights
-            else:
-                scores = np.empty((len(values), self.n_components), weights.dtype)
-                origin = np.zeros(self.n_features) if origin is None else origin
-                for tile in Rows(values).around(origin, max(_TILE_VALUES // len(origin), 256)):
-                    np.matmul(tile.centred, weights, out=scores[tile.places])
-            scores -= shift
+            scores = (values if origin is None else values - origin) @ weights
+            scores = np.subtract(scores, shift, out=scores if self.whiten or out is None else out)
             if self.whiten:
-                scores /= self.score_scale
+                scores = np.divide(scores, self.score_scale, out=scores if out is None else out)
             scores = scores.astype(values.dtype, copy=False)
-            is_clean = float(np.vdot(scores, scores)) < LARGEST
-        return scores if is_clean else None
+            return scores if float(np.vdot(scores, scores)) < LARGEST else None
+
+    def reconstruct(self, scores: Array, out: Array) -> None:
+        """Write the rows that `scores` (n, k) stand for to `out` (n, d)."""
+        is_enough = self.precision == "float32" and is_single(out.dtype)
+        kind = np.float32 if is_enough else np.float64
+        axes, mean = self._inverse[kind], np.where(self.empty, np.nan, self.mean)
+        origin = mean.astype(kind)
+        offset = (mean - origin + self.mean_residual).astype(kind)
+        step = max(cached_tile_rows(self.n_features), 256)
+        buffer = np.empty_like(out[:step], kind)
+        for start in range(0, len(scores), step):
+            some = scores[start : start + step].astype(kind, copy=False)
+            rows = np.matmul(some, axes, out=buffer[: len(some)])
+            rows += offset
+            np.add(rows, origin, out=out[start : start + step])
+
+    @cached_property
+    def _inverse(self) -> dict[type, Array]:
+        axes = self.score_scale[:, None] * self.components * self.scale
+        return {np.float64: axes} | (
+            {np.float32: axes.astype("f4")} if self.precision == "float32" else {}
+        )
 
     def scores_of(self, batch: Batch, missing: str, place: Place, dtype: np.dtype[Any]) -> Array:
         scores = np.empty((len(batch.values), self.n_components), dtype)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from dpca import solvers
-from dpca.engine import one_blas_thread
+from dpca.blas import one_blas_thread
 from dpca.model import Model
 from dpca.monitor import monitor
 from dpca.runs.run import Run

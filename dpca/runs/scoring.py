@@ -127,4 +127,4 @@ class Reconstructing(Writing):
         scores = batch.values
         if not self.from_scores:
             scores = self.model.scores_of(batch, self.missing, reader.place, np.dtype(np.float64))
-        out["reconstructed"][...] = self.model.inverse_transform(scores)
+        self.model.reconstruct(scores, out["reconstructed"])

@@ -37,7 +37,8 @@ class OnePass(Solver):
 
     def decompose(self, statistics: Statistics, source: Described) -> Solution:
         assert isinstance(statistics.summary, Moments | Triangle)
-        spectrum = Spectrum.of(statistics.summary, columns_of(statistics, source, self.settings))
+        columns = columns_of(statistics, source, self.settings)
+        spectrum = Spectrum.of(statistics.summary, columns, self.axes_needed)
         return Solution(statistics, spectrum, self.select(spectrum))
 
     def footprint_of(self, size: int, tiles: float, copies: int, levels: int) -> Footprint:

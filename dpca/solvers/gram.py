@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dpca.engine import Footprint, Passes
-from dpca.linalg import ROUNDING, Array, Spectrum
+from dpca.linalg import ROUNDING, Array, Spectrum, eigenpairs
 from dpca.solvers.multiplying import Centring, Multiplying, Summing
 from dpca.solvers.solver import WIDE, Solution
 from dpca.solvers.wide import WideSolver
@@ -57,12 +57,12 @@ class Gram(WideSolver):
         key = [centring.key, source.fingerprint]
         saving = passes.saving(passes.summaries, key, self.plan.footprint.result, lasting=True)
         pairing = _Pairing(centring, source.rows)
-        squares, left = np.linalg.eigh(
-            passes.over_columns("Pairing", pairing, self.plan, self._step, saving)
-        )
+        products = passes.over_columns("Pairing", pairing, self.plan, self._step, saving)
+        whole = columns.total * columns.divisor
+        squares, left = eigenpairs(products, lambda squares: self.axes_needed(squares / whole))
 
         most = min(statistics.summary.count - 1, len(columns.varying))
-        squares, left = np.maximum(squares[::-1][:most], 0), left[:, ::-1]
+        squares, left = squares[:most], left.T
         no_axes = np.zeros((0, len(columns.varying)))
         spectrum = Spectrum(columns, squares / columns.divisor, no_axes, ROUNDING * columns.total)
         count = min(self.select(spectrum), most)

@@ -12,7 +12,16 @@ import numpy as np
 
 from dpca.engine import Demand, Footprint, Machine, Passes, Plan, Work, make_plan
 from dpca.fs.packing import tag_of
-from dpca.linalg import Sample, Spectrum, Summary, cached_tile_rows, gram_tile_rows, tolerance
+from dpca.linalg import (
+    Array,
+    Sample,
+    Spectrum,
+    Summary,
+    cached_tile_rows,
+    gram_tile_rows,
+    reaching,
+    tolerance,
+)
 from dpca.model.drift import sample_rows
 from dpca.model.preparation import Preparation
 from dpca.settings import FitSettings, ReadSettings
@@ -160,6 +169,12 @@ class Solver(ABC):
         key = [key, passes.source.meaning, self.plan.batch_rows, self.tile_rows, self.plan.is_chain]
         saving = passes.saving(passes.summaries, key, size, lasting=keep)
         return passes.summarize(label, work, self.plan, saving)
+
+    def axes_needed(self, shares: Array) -> int:
+        """Enough for `select`, whatever the rounding."""
+        if self.settings.threshold == 1:
+            return len(shares)
+        return self.settings.components or reaching(shares, 1, self.settings.share + 1e-9)
 
     def select(self, spectrum: Spectrum) -> int:
         return self.settings.components or spectrum.reaching(self.settings.share)

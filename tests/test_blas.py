@@ -8,7 +8,7 @@ from helpers import rows, store
 from threadpoolctl import ThreadpoolController
 
 import dpca
-from dpca.engine.blas import _libraries, one_blas_thread
+from dpca.blas import _libraries, one_blas_thread
 from dpca.solvers.summarizing import Summarizing
 
 

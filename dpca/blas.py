@@ -18,6 +18,11 @@ def one_blas_thread() -> Iterator[None]:
         yield
 
 
+def blas_threads() -> int:
+    """How many it would use now, which follows the user's limits."""
+    return max((library.num_threads for library in _libraries().lib_controllers), default=1)
+
+
 class _ProcessLimit:
     """For a BLAS with one pool for the whole process: the first in sets it, the last restores."""
 
