@@ -135,10 +135,9 @@ class Destination:
         self._clear(self.progress.folder)
 
     def _clear(self, folder: Location) -> None:
-        children = folder.children()
-        self.drafts.confirm()  # after the listing, so that none is a successor's
-        for child in children:
-            (folder / child.name).remove()
+        if children := folder.children():
+            self.drafts.confirm()  # after the listing, so that none is a successor's
+            folder.remove_each(children)
 
     def link_is_current(self, version: str) -> bool:
         path = self._link.path

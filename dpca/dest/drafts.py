@@ -16,6 +16,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Annotated
 
 from pydantic import Field
@@ -34,7 +35,7 @@ from dpca.dest.records import (
     Version,
 )
 from dpca.errors import BusyError, DpcaError, InputError
-from dpca.fs import Location
+from dpca.fs import Entry, Location
 
 WORK = ".dpca"
 _JOURNAL, OLD_DRAFTS = "journal.json", "drafts.json"
@@ -134,11 +135,15 @@ class Drafts:
         if (journal := Journal.find(home / _JOURNAL)) is None:
             return False
         if journal.commit and Commit.find(home / COMMIT):
-            for old, new in journal.moves:
-                (self.dest / old).move_to(self.dest / new)
+            # What describes the data follows it, in order.
+            for is_data, moves in groupby(
+                journal.moves, lambda move: not move[1].endswith(".json")
+            ):
+                for together in [list(moves)] if is_data else ([move] for move in moves):
+                    self.dest.each(lambda m: (self.dest / m[0]).move_to(self.dest / m[1]), together)
             if self._has_arrived(journal.commit):
                 (home / COMMIT).move_to(self.dest / COMMIT)
-        (home / COMMIT).remove()
+        home.remove_each([Entry(COMMIT, False, 0, "")])
         commit = Commit.find(self.dest / COMMIT)
         for version in journal.prune:
             if commit and version not in commit.versions:
@@ -180,10 +185,9 @@ def _prune(folder: Location) -> None:
     written: list[str] = []
     with suppress(InputError):
         written = [*Manifest.read(folder / MANIFEST).files, MANIFEST]
-    present = {entry.name for entry in folder.files()}
-    for name in written:
-        if name in present:
-            (folder / name).remove()
+    present = {entry.name: entry for entry in folder.files()}
+    for names in (written[:-1], written[-1:]):  # the manifest last, for a rerun needs it
+        folder.remove_each(present[name] for name in names if name in present)
     for path, _, _ in () if folder.is_remote else os.walk(folder.path, topdown=False):
         with suppress(OSError):
             os.rmdir(path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import threading
 import time
 import uuid
@@ -73,7 +74,8 @@ def lease(dest: Location, folder: RemoteLocation) -> Iterator[Callable[[], None]
         raise _busy(dest)
 
     def confirm() -> None:
-        if newest() != number + 1 or owner.encode() not in (file.read() or b""):
+        last, text = folder.each(operator.call, [newest, file.read])
+        if last != number + 1 or owner not in str(text):
             raise BusyError(
                 f"Another dpca run took over {dest} while this one was stalled, so this one "
                 "published nothing. Let the other finish."
@@ -98,9 +100,8 @@ def lease(dest: Location, folder: RemoteLocation) -> Iterator[Callable[[], None]
             if not heart.is_alive():  # else the server is away, and the lease will lapse
                 confirm()
                 (folder / str(number + 2)).create(_FREE)
-                for old in (e.name for e in folder.children() if e.name.isdecimal()):
-                    if int(old) <= number + 1:
-                        (folder / old).remove()
+                holds = (entry for entry in folder.children() if entry.name.isdecimal())
+                folder.remove_each(hold for hold in holds if int(hold.name) <= number + 1)
 
 
 def _lapses(file: Location, dest: Location) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dpca.fs import Bytes, Location, crc32c
 
@@ -14,6 +14,11 @@ def put(folder: Location, name: str, data: Bytes) -> Files:
     (folder / name).write(data)
     (folder / name).release(len(data))
     return {name: _signature(data)}
+
+
+def put_each(folder: Location, files: Mapping[str, Bytes]) -> Files:
+    written = folder.each(lambda name: put(folder, name, files[name]), files)
+    return {name: signature for file in written for name, signature in file.items()}
 
 
 def _signature(data: Bytes) -> list[int]:

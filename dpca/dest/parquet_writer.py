@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dpca.dest.columns import to_parquet
-from dpca.dest.manifest import Files, put
+from dpca.dest.manifest import Files, put_each
 from dpca.dest.writer import Piece, Writer
 from dpca.errors import InputError
 from dpca.linalg import Array
@@ -52,10 +52,13 @@ class ParquetWriter(Writer):
         return super().room(rows, "C" if self.vector_column else order)
 
     def write(self, piece: Piece) -> Files:
-        files = (self._file(folder, rows) for folder, rows in piece.by_partition())
-        return {name: signature for file in files for name, signature in file.items()}
+        files = {
+            posixpath.join(self.name, folder, f"part-{rows.start:013}.parquet"): self._file(rows)
+            for folder, rows in piece.by_partition()
+        }
+        return put_each(self.folder, files)
 
-    def _file(self, partition: str, piece: Piece) -> Files:
+    def _file(self, piece: Piece) -> memoryview:
         carried = [
             to_parquet(column, piece.carried)
             for column in self.carried or ()
@@ -79,8 +82,7 @@ class ParquetWriter(Writer):
             compression=dict.fromkeys(names, "snappy"),
             write_page_checksum=True,
         )
-        name = posixpath.join(self.name, partition, f"part-{piece.start:013}.parquet")
-        return put(self.folder, name, memoryview(file.getvalue()))
+        return memoryview(file.getvalue())
 
     def _cells(self, values: Array, column: Column) -> pa.Array:
         values = values[:, column.span]

@@ -11,7 +11,7 @@ from typing import Any
 import numcodecs
 import numpy as np
 
-from dpca.dest.manifest import Files, put
+from dpca.dest.manifest import Files, put_each
 from dpca.dest.writer import Piece, Writer
 from dpca.errors import InputError
 from dpca.fs import crc32c
@@ -51,8 +51,7 @@ class ZarrWriter(Writer):
             to_zarr(column, None)
 
     def write(self, piece: Piece) -> Files:
-        index = piece.start // self.piece_rows
-        files: Files = {}
+        index, files = piece.start // self.piece_rows, dict[str, bytes]()
         for name, features, _ in self.outputs:
             values = piece.values[name].reshape(-1, *features.shape)
             files |= self._chunk(name, index, values, self.piece_rows)
@@ -62,9 +61,9 @@ class ZarrWriter(Writer):
             files |= self._chunk(
                 column.name, index, to_zarr(column, piece.carried)[0], self.piece_rows
             )
-        return files
+        return put_each(self.folder, files)
 
-    def _chunk(self, array: str, index: int, values: Array, rows: int) -> Files:
+    def _chunk(self, array: str, index: int, values: Array, rows: int) -> dict[str, bytes]:
         if len(values) < rows:
             padding = np.full(
                 (rows - len(values), *values.shape[1:]), _fill(values.dtype), values.dtype
@@ -77,12 +76,10 @@ class ZarrWriter(Writer):
         )
         data = numcodecs.Blosc(**_BLOSC, shuffle=numcodecs.Blosc.SHUFFLE).encode(raw)
         key = "/".join(["c", str(index), *["0"] * (values.ndim - 1)])
-        return put(
-            self.folder, f"{self.name}/{array}/{key}", data + struct.pack("<I", crc32c(data))
-        )
+        return {f"{self.name}/{array}/{key}": data + struct.pack("<I", crc32c(data))}
 
     def finish(self, rows: int) -> Files:
-        files: Files = {}
+        files: dict[str, bytes] = {}
         dims = [self.sample_dim]
         names = [] if self.carried is None else self.carried.names
         # The attribute is split on spaces, so a name that has one stays a data variable.
@@ -117,10 +114,8 @@ class ZarrWriter(Writer):
             *((f"{n}/", metadata) for n, metadata in arrays.items()),
             ("", group),
         ]:
-            files |= put(
-                self.folder, f"{self.name}/{path}zarr.json", json.dumps(document, indent=2).encode()
-            )
-        return files
+            files[f"{self.name}/{path}zarr.json"] = json.dumps(document, indent=2).encode()
+        return put_each(self.folder, files)
 
 
 def _dims(features: Features) -> list[str]:

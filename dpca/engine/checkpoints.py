@@ -41,9 +41,8 @@ class Checkpoints:
         return value if stored_key == key else None
 
     def keep_only(self, keys: Collection[str]) -> None:
-        for entry in self.folder.children():
-            if entry.name.removesuffix(_SUFFIX) not in keys:
-                (self.folder / entry.name).remove()
+        entries = self.folder.children()
+        self.folder.remove_each(e for e in entries if e.name.removesuffix(_SUFFIX) not in keys)
 
     def upgrade(self, convert: Callable[[Any], Any | None]) -> None:
         """Replace each file of an earlier format by what `convert` makes of it, if anything."""
@@ -82,7 +81,8 @@ class Saved:
         self._stored = saving.checkpoints.keys() if saving else set()
         self._row_bytes = row_bytes
         total = tree.rows(tree.root) * self._row_bytes
-        self._spacing = min(total // (24 * plan.workers * plan.lanes), _LONGEST_SPACING_BYTES)
+        turns = 6 if saving and saving.checkpoints.folder.is_remote else 24  # each is a request
+        self._spacing = min(total // (turns * plan.workers), _LONGEST_SPACING_BYTES)
 
     def key(self, node: Node) -> str:
         return digest(self._job, self._tree.stamp(node)).hex()

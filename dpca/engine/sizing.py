@@ -54,7 +54,7 @@ def make_plan(layout: Layout, demand: Demand, settings: ReadSettings, machine: M
             f"{workers} workers would need {byte_size(workers * plan.worker_bytes)}, and there is "
             f"{byte_size(machine.memory)}. Lower --workers or --memory."
         )
-    lanes = min(3, plan.budget // plan.worker_bytes, affordable // workers) if layout.remote else 1
+    lanes = min(2, plan.budget // plan.worker_bytes, affordable // workers) if layout.remote else 1
     return replace(plan, workers=workers, process_bytes=machine.process_bytes, lanes=max(1, lanes))
 
 

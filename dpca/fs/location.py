@@ -6,9 +6,9 @@ import json
 import posixpath
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
-from typing import IO, Any, ClassVar, NamedTuple, Self
+from typing import IO, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import google_crc32c
 import numpy as np
@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 
 from dpca.errors import InputError
 
+T = TypeVar("T")
+R = TypeVar("R")
 Bytes = bytes | memoryview
 
 
@@ -95,6 +97,14 @@ class Location(ABC):
         other = object.__new__(type(self))
         vars(other).update(vars(self), path=path, label=label)
         return other
+
+    def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """For independent requests to this place's file system: to a server, many at once."""
+        return list(map(function, items))
+
+    def remove_each(self, entries: Iterable[Entry]) -> None:
+        """Delete these of this folder's files and folders."""
+        self.each(lambda entry: (self / entry.name).remove(), entries)
 
     def holds(self, other: Location) -> bool:
         """Whether `other` is this place or lies inside it, links followed."""

@@ -23,6 +23,7 @@ from dpca.fs.location import Bytes, Entry, Location, Request
 from dpca.secrets import redact_url, scrub
 
 T = TypeVar("T")
+R = TypeVar("R")
 Info = Mapping[str, Any]
 """What fsspec says of a file or a folder."""
 
@@ -93,6 +94,12 @@ class RemoteLocation(Location):
                 raise StorageError(f"{what} Check that the server is up, then run again.")
         return None
 
+    def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        if len(items := list(items)) < 2:
+            return super().each(function, items)
+        with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
+            return list(pool.map(function, items))
+
     def _describe(self, fs: Any) -> Info:
         return dict(fs.info(self.path))
 
@@ -108,9 +115,11 @@ class RemoteLocation(Location):
 
     def children(self) -> list[Entry]:
         found = dict(self._below(self._ask("list", self._list) or []))
-        with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
-            links = {n: pool.submit(self._followed, n, i) for n, i in found.items() if _is_link(i)}
-        return [links[n].result() if n in links else self._entry(n, i) for n, i in found.items()]
+        names = [name for name, info in found.items() if _is_link(info)]
+        links = dict(
+            zip(names, self.each(lambda n: self._followed(n, found[n]), names), strict=True)
+        )
+        return [links.get(name) or self._entry(name, info) for name, info in found.items()]
 
     def _followed(self, name: str, link: Info) -> Entry:
         entry = (self / name).entry()
@@ -216,10 +225,7 @@ class RemoteLocation(Location):
             old._delete(old.path)
 
         if (entry := self.entry()) and entry.is_folder:
-            with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
-                list(
-                    pool.map(lambda file: move(self / file.name, target / file.name), self.files())
-                )
+            self.each(lambda file: move(self / file.name, target / file.name), self.files())
         elif entry:
             move(self, target)
 
@@ -239,8 +245,14 @@ class RemoteLocation(Location):
             paths = [(self / file.name).path for file in self.files()]
         else:
             paths = [self.path]
-        with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
-            list(pool.map(self._delete, paths))
+        self.each(self._delete, paths)
+
+    def remove_each(self, entries: Iterable[Entry]) -> None:
+        def remove(entry: Entry) -> None:
+            place = self / entry.name
+            return place.remove() if entry.is_folder else self._delete(place.path)
+
+        self.each(remove, entries)
 
     def _delete(self, path: str) -> None:
         self._ask("delete", lambda fs: fs.rm_file(path))

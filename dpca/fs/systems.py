@@ -6,6 +6,8 @@ import logging
 from contextlib import suppress
 from typing import Any
 
+from fsspec.asyn import sync
+
 from dpca.fs.location import Location
 from dpca.fs.remote import Info, RemoteLocation
 
@@ -23,6 +25,10 @@ class BucketLocation(RemoteLocation):
 
 
 class S3Location(BucketLocation):
+    def _list(self, fs: Any) -> list[Info]:
+        # s3fs's `ls` goes on to list the parent of a folder that is empty.
+        return list(sync(fs.loop, fs._lsdir, self.path)) if self.path else super()._list(fs)
+
     def _fetch(self, fs: Any, start: int, stop: int | None) -> bytes:
         # Otherwise s3fs asks for the size first, to see whether to split the request.
         return bytes(fs.cat_file(self.path, start=start or None, end=stop, max_concurrency=1))

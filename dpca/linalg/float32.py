@@ -126,7 +126,7 @@ class Float32Moments(Moments):
         # few of them hold the column's variance, and the audit does not speak for those.
         is_uneven = self.count * self.rounding > _UNEVEN_ROWS * squares**2
         worst = _WORST_ROUNDOFFS * _ROUNDOFF * directions**2 @ (squares * is_uneven)
-        doubt: Array = _SIGMAS * chance + _AUDIT_MARGIN * lasting + worst
+        doubt: Array = np.hypot(_SIGMAS * chance, _AUDIT_MARGIN * lasting) + worst
         return doubt
 
     def _deviation(self, shares: Array) -> Array:

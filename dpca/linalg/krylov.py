@@ -158,7 +158,7 @@ def _new_directions(vectors: Array, basis: Array) -> Array:
     vectors = vectors / (max(vectors.max(), -vectors.min()) or 1)
     # Along their principal axes, a short direction is not lost beside a long one.
     vectors = np.asarray(np.linalg.eigh(vectors @ vectors.T).eigenvectors.T @ vectors)
-    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    lengths = np.sqrt(np.vecdot(vectors, vectors))[:, None]
     vectors /= np.where(lengths > 0, lengths, 1)
     for _ in range(2):  # twice is enough
         vectors -= (vectors @ basis.T) @ basis

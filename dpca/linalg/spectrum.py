@@ -76,9 +76,14 @@ class Columns:
 
     def widened(self, vectors: Array) -> Array:
         """`vectors` over the columns that vary, with zeros for the others."""
+        if not self.constant.any():
+            return vectors
         wide = np.zeros((len(vectors), len(self.mean)))
         wide[:, ~self.constant] = vectors
         return wide
+
+    def narrowed(self, vectors: Array) -> Array:
+        return vectors[:, self.varying] if self.constant.any() else vectors
 
 
 @dataclass(frozen=True)

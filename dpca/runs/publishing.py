@@ -13,7 +13,7 @@ import numpy as np
 
 from dpca import report
 from dpca.dest.history import History, rows_of
-from dpca.dest.manifest import put
+from dpca.dest.manifest import put, put_each
 from dpca.dest.records import HISTORY, MANIFEST, MODEL, RUN, Manifest, RunRecord
 from dpca.dest.result import Result
 from dpca.fs.packing import pack
@@ -37,16 +37,15 @@ def _publish(
     draft, base, source, model = projected.draft, projected.base, run.source, projected.model
     if not draft.files:  # a retry must not rewrite what may be committed already
         files = projected.written.files | projected.writer.finish(source.rows)
-        if base is None:
-            files |= put(draft.folder, MODEL, to_bytes(model))
+        records = {} if base else {MODEL: to_bytes(model)}
         history = projected.history
         facts = facts | (_of_all_rows(history, model, source.carried) if history else {})
         record = RunRecord.model_validate(_record(run, settings, projected) | facts)
         if history:
             sample = rows_of(history.report_rows.sample, source.carried, history.shown or [])
-            files |= put(draft.folder, HISTORY, pack(history))
-            files |= put(draft.folder, "report.html", report.render(model, record.plain(), sample))
-        files |= put(draft.folder, RUN, record.to_bytes())
+            records[HISTORY] = pack(history)
+            records["report.html"] = report.render(model, record.plain(), sample)
+        files |= put_each(draft.folder, records | {RUN: record.to_bytes()})
         every = (base.manifest.files if base else {}) | files
         manifest = Manifest(files=every, source=list(map(list, run.snapshot)))
         put(draft.folder, MANIFEST, manifest.to_bytes(indent=None))

@@ -16,8 +16,8 @@ from dpca.solvers.solver import VERY_WIDE, Shortfall, Solution, Solver
 from dpca.solvers.summarizing import Statistics
 from dpca.sources import Described, Layout
 
-FLOAT32_FROM_VALUES = 2**21
-"""Below this many values, float32 products would save too little to matter."""
+FLOAT32_FROM_VALUES = 2**25
+"""Below this many values, float32 would save too little beside reading them."""
 _BLOCKS_PER_SAMPLED, _FEWEST_SAMPLED, _MOST_SAMPLED = 64, 4, 16
 
 
@@ -87,7 +87,8 @@ class Covariance(OnePass):
     def in_float32(self) -> Self:
         n, d = self.shape
         plan = replace(self.plan, footprint=replace(self, float32=True).footprint())
-        pays = n * d >= FLOAT32_FROM_VALUES and plan.worker_bytes <= plan.budget
+        least = FLOAT32_FROM_VALUES // (16 if plan.layout.in_memory else 1)
+        pays = n * d >= least and plan.worker_bytes <= plan.budget
         return replace(self, plan=plan, float32=True) if pays else self
 
     def solve(self, passes: Passes) -> Solution:

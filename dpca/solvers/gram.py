@@ -78,7 +78,7 @@ class Gram(WideSolver):
             work = Multiplying(centring, np.float64, left=np.ascontiguousarray(left[:, span]))
             own, size = [key, digest(work.left).hex()], axes[span].nbytes
             product = self.reduce(passes, "Loadings", work, own, size, keep=False)
-            axes[span] = product[:, columns.varying]
+            axes[span] = columns.narrowed(product)
         axes /= np.linalg.norm(axes, axis=1, keepdims=True)
         spectrum = replace(spectrum, axes=axes)
         return Solution(statistics, spectrum, self.select(spectrum))

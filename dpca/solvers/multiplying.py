@@ -76,7 +76,7 @@ class Multiplying(Summing):
         offset = (mean.origin - origin) + mean.offset
         shift = None if self.vectors is None else self.vectors @ offset
         width = len(self.vectors) if self.vectors is not None else np.asarray(self.left).shape[1]
-        total, sums = np.zeros((width, len(origin))), np.zeros(width)
+        total, sums = np.zeros((width, len(origin)), self.dtype), np.zeros(width)
         for tile in centring.rows(reader, batch).around(origin, centring.tile_rows):
             if self.vectors is None:
                 left = np.asarray(self.left)[batch.start :][tile.places]
@@ -84,7 +84,7 @@ class Multiplying(Summing):
                 left = (tile.times(self.vectors.T) - shift).astype(self.dtype)
             total += tile.transposed_times(left)
             sums += left.sum(axis=0, dtype=float)
-        add_outer(total, -sums, offset)
+        total = add_outer(total.astype(float, copy=False), -sums, offset)
         total *= centring.weights
         return total
 
@@ -99,10 +99,12 @@ class Operator:
     columns: Columns
 
     def times(self, vectors: Array, label: str, dtype: type = np.float64) -> Array:
-        wide: Array = (self.columns.widened(vectors) * self.centring.weights).astype(dtype)
+        wide: Array = (self.columns.widened(vectors) * self.centring.weights).astype(
+            dtype, copy=False
+        )
         work, key = Multiplying(self.centring, dtype, wide), [digest(wide).hex(), self.centring.key]
         product = self.solver.reduce(self.passes, label, work, key, vectors.nbytes, keep=False)
-        image: Array = product[:, self.columns.varying] / self.columns.divisor
+        image: Array = self.columns.narrowed(product) / self.columns.divisor
         return image
 
     def past_the_rank(self, spectrum: Spectrum, first: int) -> Spectrum:

@@ -151,23 +151,22 @@ def _find(location: Location) -> tuple[Location, list[Entry], set[str], bool]:
 def _walk(root: Location, words: Sequence[str]) -> list[Entry]:
     """All that a pattern could match. Libraries' globs pass over a folder that they cannot list."""
     found, folders = [], [""]
-    with ThreadPoolExecutor(16 if root.is_remote else 1) as pool:
-        for word in [*words, "**"]:
-            places = [root / folder if folder else root for folder in folders]
-            listings = pool.map(_files if word == "**" else type(root).children, places)
-            level = [
-                entry._replace(name=posixpath.join(folder, entry.name))
-                for folder, entries in zip(folders, listings, strict=True)
-                for entry in entries
-            ]
-            found += level
-            folders = [
-                entry.name
-                for entry in level
-                if entry.is_folder
-                and fnmatchcase(posixpath.basename(entry.name), word)
-                and not _is_hidden(entry.name, words)
-            ]
+    for word in [*words, "**"]:
+        places = [root / folder if folder else root for folder in folders]
+        listings = root.each(_files if word == "**" else type(root).children, places)
+        level = [
+            entry._replace(name=posixpath.join(folder, entry.name))
+            for folder, entries in zip(folders, listings, strict=True)
+            for entry in entries
+        ]
+        found += level
+        folders = [
+            entry.name
+            for entry in level
+            if entry.is_folder
+            and fnmatchcase(posixpath.basename(entry.name), word)
+            and not _is_hidden(entry.name, words)
+        ]
     return found
 
 

@@ -6,7 +6,6 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 
@@ -42,9 +41,7 @@ def refuse_logs(
         seen = {posixpath.join(f, e.name) for f in folders for e in (root / f).children()}
     below = (root / n for n in seen if (at := posixpath.split(n))[1] in logs and at[0] in folders)
     above = [folder / log for folder in _above(root, files) for log in logs]
-    with ThreadPoolExecutor(16 if root.is_remote else 1) as pool:
-        log = next(filter(None, pool.map(_if_log, [*below, *above])), None)
-    if log is not None:
+    if log := next(filter(None, root.each(_if_log, [*below, *above])), None):
         raise _refusal(source, f"{logs[log.name][0]}, whose log is {log}")
     for pattern, system in _NAMED_BY_A_LOG.items():
         if parquet and any(re.search(pattern, f"{root.name}/{name}") for name in files):

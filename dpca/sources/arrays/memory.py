@@ -20,6 +20,7 @@ from dpca.sources.arrays.stored import Stored
 from dpca.sources.arrays.variables import choose_variable
 from dpca.sources.features import Expected
 from dpca.sources.formats import is_lazy
+from dpca.sources.layout import Reading
 from dpca.sources.limits import check_limit
 from dpca.sources.source import Block
 
@@ -87,6 +88,10 @@ class DaskArray(InMemory):
             values = values.copy().compute_chunk_sizes()
         super().__init__(values, label)
         self.chunks = tuple(max(size, 1) for size in values.chunksize)
+        from dask.core import istask
+
+        is_computed = istask(values.dask[(values.name, *[0] * values.ndim)])
+        self.reading = Reading.SLOW if is_computed else Reading.PLAIN
 
     def decode_bytes(self, axis: int) -> int:
         row_bytes = self.values.nbytes // max(self.shape[axis], 1)
