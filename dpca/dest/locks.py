@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import operator
 import threading
 import time
 import uuid
@@ -74,7 +73,8 @@ def lease(dest: Location, folder: RemoteLocation) -> Iterator[Callable[[], None]
         raise _busy(dest)
 
     def confirm() -> None:
-        last, text = folder.each(operator.call, [newest, file.read])
+        asked: list[Callable[[], object]] = [newest, file.read]
+        last, text = folder.each(lambda ask: ask(), asked)
         if last != number + 1 or owner not in str(text):
             raise BusyError(
                 f"Another dpca run took over {dest} while this one was stalled, so this one "

@@ -75,11 +75,10 @@ def _batch_sizes(layout: Layout, enough: int, settings: ReadSettings) -> Iterato
     """Batch lengths from the best to the smallest: whole chunks first, then parts of one."""
     chunk_rows = layout.chunk_rows
     wanted = BLOCK_BYTES * (1 if layout.groups is None else 3)  # a table row is held three times
+    wanted *= 4 if layout.in_memory else 1  # it is only a view
     size = max(1, max(wanted // layout.row_bytes, enough) // chunk_rows) * chunk_rows
-    if layout.in_memory and layout.rows * layout.row_bytes > wanted // 8:
-        size = math.ceil(
-            layout.rows / (2 * math.ceil(layout.rows / size / 2))
-        )  # cores get equal shares
+    if layout.in_memory and layout.rows * layout.row_bytes > BLOCK_BYTES // 8:
+        size = math.ceil(layout.rows / (2 * math.ceil(layout.rows / size / 2)))  # in equal pairs
     smallest = max(1, _SMALLEST_BATCH_BYTES // layout.row_bytes)
     if not layout.restageable:
         smallest = max(smallest, min(chunk_rows, layout.rows) // _MOST_REREADS)

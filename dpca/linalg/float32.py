@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
-from dpca.linalg.products import Array, Products
+from dpca.linalg.products import SUMMED_ROWS, Array, Products
 from dpca.linalg.rows import Mean, Rows
 from dpca.linalg.summaries import Moments
 
-AUDITED_ROWS, AUDIT_EVERY = 1024, 128
+AUDITED_ROWS, AUDIT_EVERY = 2 * SUMMED_ROWS, 128
 """So many rows are audited at a time, about once in that many times as many."""
 _ROUNDOFF = 2.0**-24
 # A tile's product of two columns is off by up to about so many roundoffs of its own size. Its
@@ -69,9 +69,8 @@ class Float32Moments(Moments):
         units, errors = _units(rows, origin), []
         for tile in rows.first(2 * half).tiles(origin, half):
             tile /= 1 if units is None else units
-            exact = tile.astype(float)
-            exact = exact.T @ exact
-            errors.append(np.subtract(tile.T @ tile, exact, out=exact).astype(np.float32))
+            single, exact = (Products.of([t]).centred(half) for t in (tile, tile.astype(float)))
+            errors.append(np.subtract(single, exact, out=exact).astype(np.float32))
         audit = errors[0] + errors[1]
         if units is not None:
             audit = audit * units.astype(float) * units[:, None]

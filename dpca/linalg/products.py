@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+SUMMED_ROWS = 512
+"""BLAS adds up a long product in such steps by itself, but not a long column."""
 _STRIPE_VALUES = 2**16
 
 
@@ -30,12 +32,16 @@ class Products(NamedTuple):
         scatter: Any = None
         product, total, squares = None, np.zeros(1), []
         for tile in tiles:
-            product = np.matmul(tile.T, tile, out=product)  # NumPy sees the symmetry: syrk
+            # NumPy sees the symmetry: syrk.
+            product = np.matmul(tile.T, tile, out=None if product is scatter else product)
             if scatter is None:
-                scatter = product.astype(float)  # adding to fresh zeros faults each page in twice
+                # Adding to fresh zeros would fault each page in twice.
+                scatter = product.astype(float, copy=False)
             else:
                 scatter += product
-            total = total + np.dot(np.ones(len(tile), tile.dtype), tile)  # @ would keep the GIL
+            for start in range(0, len(tile), SUMMED_ROWS):
+                some = tile[start : start + SUMMED_ROWS]
+                total = total + np.dot(np.ones(len(some), tile.dtype), some)  # @ keeps the GIL
             squares.append(product.diagonal().astype(float))
         return cls(scatter, total, np.square(squares).sum(axis=0), np.max(squares, axis=0))
 

@@ -18,7 +18,7 @@ from dpca.solvers import Needs, Solver, Statistics
 
 T = TypeVar("T")
 
-_THREADS_PAY_FROM_FEATURES = 1000
+_THREADS_PAY_FROM_FEATURES = 500
 """In the decomposition, which runs here and not on the workers."""
 
 

@@ -125,7 +125,8 @@ class Solver(ABC):
 
     @property
     def tile_rows(self) -> int:
-        return min(self.plan.batch_rows, gram_tile_rows(self.shape[1]))
+        per_column = 12 if self.plan.layout.in_memory else 4
+        return min(self.plan.batch_rows, gram_tile_rows(self.shape[1], per_column))
 
     @property
     def tile_bytes(self) -> int:

@@ -16,7 +16,7 @@ from helpers import assert_fits, assert_reduces, columns, lists, parquet, rows
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dpca
-from dpca.sources.tables import source as tables
+from dpca.sources.tables.matrix import Matrix
 
 X = rows(300, 4)
 FRAME = pd.DataFrame(columns(X))
@@ -68,10 +68,8 @@ def test_every_face_matches_by_name(kind):
 @pytest.mark.parametrize("kind", ["dataset", "stream", "dask", "polars, lazy"])
 @pytest.mark.parametrize("output", ["parquet", "zarr"])
 def test_a_lazy_table_is_read_in_pieces_with_its_ids(kind, output, monkeypatch, small_blocks):
-    lengths, to_matrix = [], tables.to_matrix
-    monkeypatch.setattr(
-        tables, "to_matrix", lambda b, *a: lengths.append(len(b)) or to_matrix(b, *a)
-    )
+    lengths, add = [], Matrix.add
+    monkeypatch.setattr(Matrix, "add", lambda m, b, *a: lengths.append(len(b)) or add(m, b, *a))
     ids = [f"r{i}" for i in range(300)]
     result = dpca.reduce(TABLES[kind](FRAME.assign(id=ids)), "out", format=output)
     assert max(lengths) <= 75

@@ -148,7 +148,8 @@ def test_rows_that_arrive_during_a_run_wait_for_the_next():
     assert_reduces(dpca.reduce("x.zarr", "out"), x)
 
 
-def test_a_failed_check_publishes_nothing():
+def test_a_failed_check_publishes_nothing(monkeypatch):
+    monkeypatch.setattr("dpca.engine.cache.BlockCache.store", lambda *_: None)
     random = np.random.default_rng(0)
     fickle = da.ones((200, 3), chunks=(50, 3)).map_blocks(
         lambda b: random.normal(size=b.shape), meta=np.zeros((0, 0))

@@ -16,7 +16,7 @@ from helpers import (
 
 import dpca
 from dpca.fs.packing import pack, unpack
-from dpca.linalg import Float32Moments, Mean, Rows
+from dpca.linalg import Float32Moments, Mean, Moments, Rows
 from dpca.linalg.products import Products
 from dpca.linalg.summaries import byte_products
 
@@ -68,6 +68,45 @@ HARD = {
 def test_the_promise_holds(case, standardize):
     x = HARD[case]()
     assert_fits(dpca.fit(x, components=14, standardize=standardize), x, standardize=standardize)
+
+
+def embeddings(decay, n=40_000, d=192):
+    random = np.random.default_rng(0)
+    axes = np.linalg.qr(random.standard_normal((d, d)))[0] * np.arange(1, d + 1) ** (-decay / 2)
+    return (random.standard_normal((n, d)) @ axes.T + 0.3).astype("f4")
+
+
+KINDS = {
+    "as they are": lambda x: x,
+    "float16": lambda x: x.astype("f2").astype("f4"),
+    "quantized": lambda x: np.round(x * 20) * np.float32(0.037),
+    "signs": lambda x: np.where(x > 0.3, np.float32(0.07), np.float32(-0.07)),
+    "a few rows repeated": lambda x: np.tile(x[:100], (len(x) // 100, 1)),
+    "runs of one row": lambda x: np.repeat(x[:200], len(x) // 200, axis=0),
+    "skewed": lambda x: np.exp(5 * x),
+    "two values, blurred": lambda x: np.sign(x - 0.3) + x,
+    "two clusters": lambda x: x + np.float32(0.3) * (x[:, :1] > 0.3),
+    "louder and louder": lambda x: x * np.linspace(0.2, 2, len(x), dtype="f4")[:, None],
+}
+
+
+@pytest.mark.parametrize("decay", [0.5, 1.2, 2])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_bound_covers_the_error(kind, decay):
+    given = Rows(KINDS[kind](embeddings(decay)))
+    single, exact = Float32Moments.of(given, 2048).audited_on(given), Moments.of(given, 2048)
+    directions = np.linalg.eigh(single.matrix)[1].T[::-1][:48]
+    error = np.abs(np.vecdot(directions @ (single.matrix - exact.matrix), directions))
+    relative = np.array([error, single.doubt(directions)]) / np.vecdot(
+        directions @ exact.matrix, directions
+    )
+    assert relative[0].max() <= relative[1].max()
+
+
+def test_embeddings_waste_no_pass():
+    result = dpca.reduce(x := embeddings(1.2), "out", components=48)
+    assert (result.run["precision"], result.run["passes"]) == ("float32", 2)
+    assert_fits(result.model, x)
 
 
 def with_outliers(size, tiles, place=0, columns=slice(None), base=ordinary):

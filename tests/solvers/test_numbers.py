@@ -185,7 +185,7 @@ def test_counts_past_32_bits():
     summary = Moments.of(Rows(x), 16)
     for _ in range(36):
         summary = summary.merge(replace(summary))
-    spectrum = Spectrum.of(summary, Columns.of(summary, x.dtype, standardize=False, ddof=0))
+    spectrum = Spectrum.of(summary, Columns.of(summary, x.dtype, standardize=False, ddof=0), len)
     assert summary.count == 2**42
     assert_allclose(spectrum.variances, oracle(x, ddof=0).variances)
 

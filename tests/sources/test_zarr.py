@@ -214,13 +214,13 @@ def test_objects():
     refused("c/1/0 .* is absent", zarr.open_array("x.zarr"))
 
 
-def test_a_dask_chunk_is_computed_once_a_pass():
+def test_a_dask_chunk_is_computed_once():
     calls = []
     lazy = da.from_array(rows(), (50, 3)).map_blocks(
         lambda b: calls.append(1) or b, meta=np.zeros((0, 0))
     )
     dpca.reduce(lazy, "out")
-    assert len(calls) == 2 * 12
+    assert len(calls) == 12
 
 
 def test_unusable_metadata():

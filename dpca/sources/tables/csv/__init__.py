@@ -23,7 +23,7 @@ from dpca.sources.tables.arrow import from_texts
 from dpca.sources.tables.csv import numbers
 from dpca.sources.tables.csv.file import CsvFile
 from dpca.sources.tables.csv.part import CsvPart
-from dpca.sources.tables.csv.survey import Survey, side_by_side, survey
+from dpca.sources.tables.csv.survey import Survey, side_by_side, surveys
 from dpca.sources.tables.roles import Roles
 from dpca.sources.tables.source import TableSource, table_source
 from dpca.sources.tables.table import Table
@@ -99,9 +99,9 @@ class _Files:
         self.add(self._guessing(e for e in self.listing.files if e not in self._surveys))
 
     def add(self, files: Iterable[CsvFile]) -> None:
-        found = survey(files, self.staging.path, self._threads)
-        surveys = self._surveys | {each.file.entry: each for each in found}
-        self._surveys = {entry: surveys[entry] for entry in self.listing.files if entry in surveys}
+        found = surveys(files, self.staging.path, self._threads)
+        known = self._surveys | {survey.file.entry: survey for survey in found}
+        self._surveys = {entry: known[entry] for entry in self.listing.files if entry in known}
 
     def _guessing(self, entries: Iterable[Entry]) -> Iterator[CsvFile]:
         """Each with the features that its first lines show to be plain numbers."""
@@ -210,9 +210,9 @@ class _Files:
 
     def memo(self) -> dict[str, object]:
         """Nothing if no file was parsed, for then the last memo still holds."""
-        surveys = self._surveys.items()
-        is_news = any(found.groups[0].staged for _, found in surveys)
-        return {self._key(entry): found.plain() for entry, found in surveys if is_news}
+        if not any(found.groups[0].staged for found in self._surveys.values()):
+            return {}
+        return {self._key(entry): found.plain() for entry, found in self._surveys.items()}
 
 
 def _use(part: CsvPart) -> str:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
+from os.path import exists
 
 import pyarrow as pa
 
@@ -37,7 +37,7 @@ class CsvPart(Part):
     ) -> Iterator[pa.RecordBatch]:
         low, high = bisect_right(self._ends, start) - 1, bisect_left(self._ends, stop)
         groups = self.groups[low:high]
-        if all(os.path.exists(group.staged) for group in groups):  # not so on another host
+        if all(exists(group.staged) for group in groups):  # not so on another host
             found = (staged(group.staged, set(columns) - {LINE}) for group in groups)
         else:
             chunks = self.file.chunks_at(group.place for group in groups)

@@ -68,7 +68,7 @@ class Survey:
         return cls(file, evidence, [Group(*group) for group in plain["groups"]], plain["checked"])
 
 
-def survey(files: Iterable[CsvFile], folder: Path, threads: int) -> Iterator[Survey]:
+def surveys(files: Iterable[CsvFile], folder: Path, threads: int) -> Iterator[Survey]:
     def of_chunk(file: CsvFile, chunk: Chunk) -> Survey:
         cells, evidence, text = parse(chunk, file), {}, 0
         for name, column in zip(cells.schema.names[:-1], cells.columns, strict=False):
