@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import minio
 from measure import heading, row
-from workloads import WORKLOADS
+from workloads import JOBS
 
 HOSTS = ["s3", "scheduler", "client", "worker1", "worker2", "worker3"]
 ADDRESS = {host: f"10.77.0.{number}" for number, host in enumerate(HOSTS, 1)}
@@ -90,9 +90,7 @@ def job(dest, cut=None):
 
 with ExitStack() as stack:
     network(stack)
-    stack.enter_context(
-        minio.serving(f"{ADDRESS['s3']}:9000", WORKLOADS["256"].make("256")[0], on("s3"))
-    )
+    stack.enter_context(minio.serving(f"{ADDRESS['s3']}:9000", JOBS["zarr"].make()[0], on("s3")))
     for host in ["scheduler", *HOSTS[3:]]:
         role = (
             ["scheduler"]

@@ -1,4 +1,4 @@
-"""What a 1% append costs on a 20 GB store, and what the report adds to the 2 GB job."""
+"""What a 1% append costs on a 20 GB store, and what the report adds to the Zarr job."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import sys
 
 import measure
 from measure import best, heading, row
-from workloads import DATA, WORKLOADS
+from workloads import DATA, JOBS, linked
 
 WITHOUT_REPORT = """
 import numpy, sys
@@ -33,7 +33,7 @@ def append(store, chunks):
 
 
 def appends():
-    source, truth = WORKLOADS["20GB"].make("20GB")
+    source, truth = linked(608).make()
     store = DATA / "growing"
     shutil.rmtree(store, ignore_errors=True)
     shutil.copytree(source, store, copy_function=os.link)
@@ -56,13 +56,13 @@ def appends():
 
 
 def report():
-    source, _ = WORKLOADS["256"].make("256")
+    source, _ = JOBS["zarr"].make()
     seconds = {WITH_REPORT: [], WITHOUT_REPORT: []}
     for script in 8 * list(seconds):
         measure.clear()
-        job = ["reduce", source, measure.OUT, "--components", 32]
+        job = ["reduce", source, measure.OUT, "--components", 128]
         seconds[script].append(measure.process([sys.executable, "-c", script, *job]).seconds)
-    heading("2 GB store", "Seconds")
+    heading("The Zarr job", "Seconds")
     row("With the report", f"{min(seconds[WITH_REPORT]):.2f}")
     row("Without", f"{min(seconds[WITHOUT_REPORT]):.2f}")
 

@@ -137,6 +137,10 @@ class Rows:
         """A value from the middle of each column. A constant one centres on it to exact zeros."""
         ordered = np.sort(self.glimpse(), axis=0)
         middle: Array = ordered[len(ordered) // 2].copy()
+        if self.values.dtype.kind == "f":
+            # Off the grid of values that were once float16, whose squares would round unevenly.
+            inner = ordered[len(ordered) // 4 : len(ordered) - len(ordered) // 4]
+            middle += np.where(middle == 0, 0, np.mean(inner - middle, axis=0))
         return middle
 
     def tiles(self, origin: Array, size: int) -> Iterator[Array]:
