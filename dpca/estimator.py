@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
@@ -26,6 +27,7 @@ _FITTED = (
     *("components_", "explained_variance_", "explained_variance_ratio_", "singular_values_"),
     *("mean_", "scale_", "noise_variance_", "n_components_", "n_samples_"),
 )
+_finishing = threading.RLock()
 
 
 class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -182,24 +184,27 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def __getattr__(self, name: str) -> Any:
         """Batches are decomposed, and the drift profile is taken, only when they are asked for."""
         known = self.__dict__
-        if name in (*_FITTED, "_model", "model_") and known.get("_finish"):
-            with one_blas_thread():
-                model, self._finish = known["_finish"](), None
-            if model is not None:
-                self._adopt(model)
-        if name == "model_" and "_model" in known:
-            known[name] = with_profile(self._model, self._statistics)
+        if name in (*_FITTED, "_model", "model_"):
+            with _finishing, one_blas_thread():
+                if known.get("_finish") and (model := known["_finish"]()) is not None:
+                    self._adopt(model)
+                    self._finish = None
+                if name == "model_" and name not in known and "_model" in known:
+                    known[name] = with_profile(self._model, self._statistics)
         if name not in known:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return known[name]
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the sample of rows from which the drift profile is taken."""
-        model = getattr(self, "model_", None)
+        getattr(self, "model_", None)
         state = dict(super().__getstate__())
         if "_statistics" in state:
             state["_statistics"] = self._statistics.without_sample()
-        return state | ({"_model": model} if model else {})
+        return {name: value for name, value in state.items() if name not in ("_model", "_finish")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | ({"_model": state["model_"]} if "model_" in state else {}))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")

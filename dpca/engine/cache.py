@@ -77,11 +77,9 @@ class CachingReader(Reader):
         if self.key in self.cache.blocks:
             yield from map(self.cache.load, self.cache.blocks[self.key])
             return
-        entries = []
+        entries, is_last_pass = [], carry  # only the pass that writes carries columns
         for batch in self.reader.batches(carry=self.cache.carry):
-            entries.append(
-                None if carry else self.cache.store(batch)
-            )  # no pass follows the writing
+            entries.append(None if is_last_pass else self.cache.store(batch))
             yield batch
         if all(entries):
             self.cache.blocks[self.key] = list(filter(None, entries))

@@ -45,7 +45,10 @@ class Pool(ThreadPoolExecutor):
 
 
 def helped_map(function: Callable[[T], R], items: Iterable[T], count: int) -> Generator[R]:
-    """As `map`, over `count` items. Whichever thread takes one also passes it to `function`."""
+    """As `map`, over `count` items. Whichever thread takes one also passes it to `function`.
+
+    So an item may lie in a buffer that its thread reuses, but a result must not.
+    """
     if (pool := getattr(_this_thread, "pool", None)) is None or count == 1:
         yield from map(function, items)
         return

@@ -13,6 +13,7 @@ from dpca.linalg.summaries import Moments
 
 AUDITED_ROWS, AUDIT_EVERY = 2 * SUMMED_ROWS, 128
 """So many rows are audited at a time, about once in that many times as many."""
+_AUDITED_RUNS = 4
 _ROUNDOFF = 2.0**-24
 # A tile's product of two columns is off by up to about so many roundoffs of its own size. Its
 # partial sums are no smaller than if the columns had a correlation of 1/16.
@@ -36,7 +37,8 @@ class Float32Moments(Moments):
 
     Independent roundings average out, which `rounding` bounds. Those of repeated values do not, so
     some rows are audited: done again in float64. Nor do those after an outlier, which an audit
-    would seldom meet, so rows with outliers are summarized in float64.
+    would seldom meet, so rows with outliers are summarized in float64, as are those with a column
+    of very few values.
     """
 
     rounding: Array | float = 0.0
@@ -49,25 +51,34 @@ class Float32Moments(Moments):
 
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
-        origin = origin.astype(np.float32)
-        products = rows.gram(origin, tile_rows, units := _units(rows, origin))
-        origin, count = origin.astype(float), len(rows)
+        origin, count = origin.astype(np.float32), len(rows)
+        if _has_few_values(glimpse := rows.glimpse() - origin):
+            return cls._in_float64(rows, origin, tile_rows)
+        products = rows.gram(origin, tile_rows, units := _units(glimpse))
+        origin = origin.astype(float)
         is_in_range = _is_in_range(products, origin if units is None else origin / units, count)
         if units is not None:
             products = products.times(units.astype(float))
         if not is_in_range or _has_outliers(products, rows, origin, tile_rows):
-            exact = Moments._around(rows, origin, tile_rows)
-            return cls(exact.count, exact.mean, exact.matrix)
+            return cls._in_float64(rows, origin, tile_rows)
         mean = Mean(origin, products.total / count)
         return cls(count, mean, products.centred(count), products.rounding)
 
+    @classmethod
+    def _in_float64(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
+        exact = Moments._around(rows, origin.astype(float), tile_rows)
+        return cls(exact.count, exact.mean, exact.matrix)
+
     def audited_on(self, rows: Rows) -> Self:
-        """With the error that float32 makes on the first few of the `rows` that it summarizes."""
-        half, origin = min(len(rows), AUDITED_ROWS) // 2, self.mean.origin.astype(np.float32)
-        if not (half and np.any(self.rounding)):
+        """With the error that float32 makes on a few runs of the `rows` that it summarizes."""
+        run, origin = (
+            min(len(rows), AUDITED_ROWS) // _AUDITED_RUNS,
+            self.mean.origin.astype(np.float32),
+        )
+        if not (run and np.any(self.rounding)):
             return self  # rows that float32 did not round say nothing of the others
-        units, errors = _units(rows, origin), []
-        for tile in rows.first(2 * half).tiles(origin, half):
+        units, errors, half = _units(rows.glimpse() - origin), [], run * _AUDITED_RUNS // 2
+        for tile in rows.runs(_AUDITED_RUNS, run).tiles(origin, half):
             tile /= 1 if units is None else units
             single, exact = (Products.of([t]).centred(half) for t in (tile, tile.astype(float)))
             errors.append(np.subtract(single, exact, out=exact).astype(np.float32))
@@ -150,12 +161,23 @@ class Float32Moments(Moments):
         return part
 
 
-def _units(rows: Rows, origin: Array) -> Array | None:
+def _has_few_values(glimpse: Array) -> bool:
+    """Whether a column often repeats a value, or a few, whose roundings add up by the hundred.
+
+    Zeros, ones and other values of a few bits are added exactly.
+    """
+    ordered = np.sort(glimpse, axis=0)
+    is_rounded = np.frexp(ordered)[0] % 2**-4 != 0
+    repeats, runs = (is_rounded[gap:] & (ordered[gap:] == ordered[:-gap]) for gap in (1, 6))
+    return bool(runs.any() or repeats.sum(axis=0).max() > len(glimpse) // 2)
+
+
+def _units(glimpse: Array) -> Array | None:
     """Powers of two, which cost no digits, that bring the columns within float32's range.
 
     Embeddings often have a few dead features, of about 1e-33. None if no column needs it.
     """
-    _, exponents = np.frexp(np.abs(rows.glimpse() - origin).max(axis=0))
+    _, exponents = np.frexp(np.abs(glimpse).max(axis=0))
     is_far = (np.abs(exponents) > _SAFE_EXPONENT) & (np.abs(exponents) <= _LAST_EXPONENT)
     return np.ldexp(np.float32(1), exponents * is_far) if is_far.any() else None
 

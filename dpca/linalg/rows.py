@@ -119,10 +119,11 @@ class Rows:
     def columns(self, span: slice) -> Rows:
         return Rows(self.values[:, span], self.keep, None if self.fill is None else self.fill[span])
 
-    def first(self, count: int) -> Rows:
-        if self.keep is None:
-            return replace(self, values=self.values[:count])
-        return replace(self, keep=self.keep[:count])
+    def runs(self, count: int, length: int) -> Rows:
+        """So many runs of consecutive rows, evenly spaced."""
+        starts = np.linspace(0, len(self) - length, count).astype(np.intp)
+        picks = np.add.outer(starts, np.arange(length)).ravel()
+        return replace(self, keep=picks if self.keep is None else self.keep[picks])
 
     def spread(self, count: int) -> Rows:
         """At most `count` of the rows, evenly spaced."""

@@ -128,7 +128,7 @@ class Covariance(OnePass):
         is_cheap = source.location and self.shape[1] <= VERY_WIDE and not self.plan.restages
         if count < _FEWEST_SAMPLED or not is_cheap:
             return
-        work = replace(self.summarizing(passes, self.kind), audits_all=True)
+        work = replace(self.summarizing(passes, self.kind), audit_spacing=1)
         spread = [(2 * place + 1) * blocks // (2 * count) for place in range(count)]
         try:
             sample = passes.over_sample(work, self.plan, spread)

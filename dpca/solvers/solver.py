@@ -13,6 +13,8 @@ import numpy as np
 from dpca.engine import Demand, Footprint, Machine, Passes, Plan, Work, make_plan
 from dpca.fs.packing import tag_of
 from dpca.linalg import (
+    AUDIT_EVERY,
+    AUDITED_ROWS,
     Array,
     Sample,
     Spectrum,
@@ -153,7 +155,9 @@ class Solver(ABC):
         size = sample_rows(self.shape[1]) if passes.summaries is None else 0
         sample = Sample.empty(size, 1 if drops else self.shape[0] + rows_before)
         nothing, preparation = kind.empty(self.shape[1]), self.preparation(passes)
-        return Summarizing(nothing, sample, preparation, self.tile_rows, rows_before)
+        # Several audits even of few rows, unless they are so wide that each is dear.
+        spacing = min(max(self.shape[0] // 8, 64 * self.shape[1]), AUDIT_EVERY * AUDITED_ROWS)
+        return Summarizing(nothing, sample, preparation, self.tile_rows, rows_before, spacing)
 
     def summarize(self, passes: Passes, work: Summarizing, size: int) -> Statistics:
         """The pass that makes a summary, which takes `size` bytes."""

@@ -10,8 +10,6 @@ import numpy as np
 from dpca.engine import FEWEST_SAVED_ROWS, Work, seed_of
 from dpca.fs.packing import stored_as
 from dpca.linalg import (
-    AUDIT_EVERY,
-    AUDITED_ROWS,
     Array,
     Diagonal,
     Float32Moments,
@@ -86,8 +84,8 @@ class Summarizing(Work[Statistics]):
     preparation: Preparation
     tile_rows: int
     seed: int = 0
-    audits_all: bool = False
-    """Whether every block, and not one in several, has some of its float32 products audited."""
+    audit_spacing: int = 1
+    """Float32 products are audited at the start of a pass, and once in about so many rows."""
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Statistics:
         rows, present, gaps = as_it_is(batch)
@@ -96,8 +94,8 @@ class Summarizing(Work[Statistics]):
             rows, present, gaps = self.preparation.prepare(batch, reader.place)
             summary = self.nothing.of(rows, self.tile_rows)
         seed = seed_of(block, batch, -self.seed)
-        is_first = batch.start == block.start and (block.is_first or self.audits_all)
-        is_drawn = seed % (AUDIT_EVERY * AUDITED_ROWS) < len(rows)
+        is_first = batch.start == block.start and block.is_first
+        is_drawn = seed % self.audit_spacing < len(rows)
         if isinstance(summary, Float32Moments) and (is_first or is_drawn):
             summary = summary.audited_on(rows)
         tickets, picks = self.no_sample.draw(len(rows), seed)

@@ -8,8 +8,8 @@ from enum import IntEnum
 
 import numpy as np
 
-_MOST_FILES = 512
-"""In one block."""
+_MOST_FILES, _FEWEST_BLOCKS = 512, 16
+"""A block of small files is read again when one is added, so it is a small share of them all."""
 
 
 class Reading(IntEnum):
@@ -60,12 +60,13 @@ class Layout:
             yield from files
             return
         runs, ranks = [(0, len(files))], np.asarray(self.ranks)
+        most_files = min(2 ** (len(files) // _FEWEST_BLOCKS).bit_length() // 2, _MOST_FILES)
         while runs:
             low, high = runs.pop()
             start, stop = files[low][0], files[high - 1][-1]
             if high - low == 1:
                 yield files[low]
-            elif stop - start <= most and high - low <= _MOST_FILES:
+            elif stop - start <= most and high - low <= most_files:
                 yield start, stop
             else:
                 cut = low + 1 + int(ranks[low + 1 : high].argmax())

@@ -1,6 +1,7 @@
 """The short way for arrays in memory gives what the long way does."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -59,3 +60,11 @@ def test_batches_are_decomposed_once_and_only_when_asked(monkeypatch):
     assert pca.model_.profile_rows == 600
     assert len(calls) == 1
     assert_fits(pickle.loads(pickle.dumps(pca.partial_fit(x[600:]))).model_, x)
+
+
+def test_threads_may_be_the_first_to_ask():
+    x = rows(600, 100, decay=0.98)
+    pca = dpca.PCA(3).partial_fit(x)
+    with ThreadPoolExecutor(8) as pool:
+        scores = np.vstack(list(pool.map(pca.transform, np.split(x, 40))))
+    assert_allclose(scores, oracle(x).scores[:, :3], atol=1e-9)

@@ -215,12 +215,12 @@ def test_a_kept_model_keeps_its_options():
     assert (result.version, result.model.n_components, result.model.whiten) == ("v2", 2, True)
 
 
-def test_of_small_files_at_most_a_block_is_read_again(monkeypatch):
-    monkeypatch.setattr("dpca.engine.sizing.BLOCK_BYTES", 2**18)  # 1,024 rows
+def test_small_files_are_not_read_again(monkeypatch):
+    monkeypatch.setattr("dpca.engine.sizing.BLOCK_BYTES", 2**24)
     for day in range(28):
         parquet(f"src/part.{day}.parquet", columns(rows(300, 64, "f4", seed=day, decay=0.95)))
         if day >= 23:
-            assert dpca.reduce("src", "out").run["rows_read"]["fit"] <= 300 + 1024 or day == 23
+            assert dpca.reduce("src", "out").run["rows_read"]["fit"] == 300 or day == 23
 
 
 def test_slices_of_a_data_frame_append():

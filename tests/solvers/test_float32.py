@@ -100,7 +100,16 @@ def test_the_bound_covers_the_error(kind, decay):
     relative = np.array([error, single.doubt(directions)]) / np.vecdot(
         directions @ exact.matrix, directions
     )
-    assert relative[0].max() <= relative[1].max()
+    assert relative[0].max() <= max(relative[1].max(), 1e-12)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_repeated_values_after_a_head_that_has_none(seed):
+    random = np.random.default_rng(seed)
+    x = 0.3 * random.standard_normal((70_000, 32), "f4")
+    x[:, 0] = (random.random(len(x)) < 0.5) * (5 + random.random())
+    x[:1100, 0] = random.normal(2.7, 2.7, 1100)
+    assert_fits(dpca.fit(x, components=1), x)
 
 
 def test_embeddings_waste_no_pass():
@@ -110,7 +119,7 @@ def test_embeddings_waste_no_pass():
 
 
 def with_outliers(size, tiles, place=0, columns=slice(None), base=ordinary):
-    """One in each of `tiles`, of 2,048 rows. Only the first tile is audited."""
+    """One in each of `tiles`, of 2,048 rows."""
     x = base()
     x[2048 * np.array(tiles) + place, columns] = size * np.resize([1, -1], (len(tiles), 1))
     return x

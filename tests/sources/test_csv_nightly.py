@@ -102,3 +102,14 @@ def test_workers_that_do_not_see_the_staged_cells_parse_the_file(parsed, monkeyp
     monkeypatch.setattr(part, "exists", lambda _: False)
     assert_reduces(dpca.reduce("t", "out"), X[:300])
     assert len(parsed) > 8
+
+
+def test_a_first_file_with_few_rows_or_other_ones_decides_nothing_for_the_next():
+    Path("t").mkdir()
+    Path("t/0.csv").write_text("shop,a,b\nx,1.5,2\n")
+    Path("t/1.csv").write_text("shop,a,b\nx,2.5,7\n,,\nx,1,1\nx,9,4\n")
+    assert dpca.reduce("t", "out", missing="drop").rows == 5
+    pd.DataFrame(X[:30], columns=list("abc")).to_csv("t/0.csv", index=False)
+    named = pd.DataFrame(X[30:60], [f"r{row}" for row in range(30)], list("abc"))
+    named.to_csv("t/1.csv", index_label=False)
+    assert_reduces(dpca.reduce("t", "named"), X[:60])

@@ -17,16 +17,22 @@ from dpca.sources import Layout, rank_of
 X = rows(1200, 4)
 
 
+@pytest.fixture(autouse=True)
+def however_few(monkeypatch):
+    monkeypatch.setattr("dpca.sources.layout._FEWEST_BLOCKS", 1)
+
+
 def small_files(x=X, folder=lambda number: f"day={number // 20}"):
     for number, ids in enumerate(np.split(np.arange(len(x)), len(x) // 20)):
         parquet(f"t/{folder(number)}/{number}.parquet", columns(x[ids], id=ids))
     return "t"
 
 
-def test_small_files_become_one_a_partition():
+def test_a_block_of_small_files_becomes_one_a_partition():
     result = dpca.reduce(small_files(), "out")
     assert_reduces(result, X)
-    assert len(list(Path("out/v1/scores.parquet").glob("day=*/*.parquet"))) == 3
+    blocks = dpca.plan("t")["blocks"]
+    assert len(list(Path("out/v1/scores.parquet").glob("day=*/*"))) <= blocks + 2 < 12
     stored = pd.read_parquet("out/v1/scores.parquet")
     assert stored.id.tolist() == list(range(1200))
     assert stored.day.tolist() == [row // 400 for row in range(1200)]
@@ -42,6 +48,22 @@ def test_blocks_of_small_files_night_after_night(monkeypatch, output):
     assert appended.to_pandas().id.tolist() == list(range(1200))
     fresh = [dpca.reduce("t", f"{n}", format=output, workers=n) for n in (1, 3)]
     assert bits(fresh[0]) == bits(fresh[1])
+
+
+@pytest.mark.parametrize("output", ["parquet", "zarr"])
+@pytest.mark.parametrize("folder", ["", "day={}"])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_each_small_file_may_have_its_own_categories(folder, output, ordered):
+    shops = [f"s{row}" for row in range(400)]
+    for at in range(0, 400, 50):
+        frame = pd.DataFrame(
+            columns(X[at : at + 50], shop=pd.Categorical(shops[at : at + 50], ordered=ordered))
+        )
+        parquet(f"t/{folder.format(at)}/{at}.parquet", frame)
+    result = dpca.reduce("t", "out", format=output)
+    assert result.to_pandas().shop.tolist() == shops
+    if output == "parquet":
+        assert sorted(pd.read_parquet("out/v1/scores.parquet").shop) == sorted(shops)
 
 
 def test_a_bad_value_is_placed_in_its_own_file():
@@ -75,7 +97,8 @@ def test_a_new_file_moves_no_edge_but_those_of_the_last_block(lengths, batch_row
 
     before, after = edges(lengths[:-1]), edges(lengths)
     assert max(np.diff(after)) <= max(batch_rows, *lengths)
-    assert set(before[:-1]) <= set(after)
+    if len(lengths).bit_count() > 1:  # else blocks may now have twice as many files
+        assert set(before[:-1]) <= set(after)
     assert all(edge >= sum(lengths[:-1]) - batch_rows for edge in set(after) - set(before))
 
 

@@ -130,6 +130,22 @@ def carried_schema(names: Sequence[str], kinds: Kinds, first: Part) -> pa.Schema
     )
 
 
+def joinable(kind: pa.DataType, *, is_nested: bool = False) -> pa.DataType:
+    """A type that holds the categories of many files together. pandas allows for those of one."""
+    if pa.types.is_dictionary(kind):
+        return (
+            kind.value_type
+            if is_nested
+            else pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+        )
+    if pa.types.is_struct(kind):
+        return pa.struct(f.with_type(joinable(f.type, is_nested=True)) for f in kind)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        item = kind.value_field.with_type(joinable(kind.value_type, is_nested=True))
+        return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
+    return kind
+
+
 def with_pandas_metadata(schema: pa.Schema, origin: pa.Schema, names: Collection[str]) -> pa.Schema:
     """With what pandas needs to restore the index and the nullable types among `names`."""
     if (described := origin.pandas_metadata) is None:

@@ -61,7 +61,7 @@ class TableReader(Reader):
                 matrix.add(taken, partial(self._place_after, start))
                 beside += [] if carried is None else [_carry(taken, part, carried)]
             values = matrix.values if self.take is None else matrix.values.take(self.take, axis=1)
-            table = pa.Table.from_batches(beside).combine_chunks() if beside else None
+            table = pa.Table.from_batches(beside) if beside else None
             yield Batch(start, values, table, partitions)
 
     def _slices(self, wanted: Sequence[str]) -> Iterator[Slice]:
@@ -97,11 +97,13 @@ class TableReader(Reader):
 
 def _joined(slices: Iterable[Slice]) -> Iterator[Slice]:
     """Those of small files that are alike become one, which is converted as quickly as each."""
-    for _, alike in groupby(slices, lambda pair: (id(pair[0].schema), pair[0].partition)):
-        waiting, size = list[pa.RecordBatch](), 0
-        for part, cells in alike:
+    for _, group in groupby(slices, lambda pair: (id(pair[0].schema), pair[0].partition)):
+        waiting, size, most = list[pa.RecordBatch](), 0, None
+        for part, cells in group:
+            if most is None:  # each file numbers its categories in its own way
+                most = 0 if "dictionary<" in str(cells.schema.types) else _JOINED_BYTES
             waiting.append(cells)
-            if (size := size + cells.get_total_buffer_size()) >= _JOINED_BYTES:
+            if (size := size + cells.get_total_buffer_size()) >= most:
                 yield part, pa.concat_batches(waiting) if len(waiting) > 1 else cells
                 waiting, size = [], 0
         if waiting:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
 
 from dpca.errors import InputError
 from dpca.fs import Location
@@ -20,7 +21,7 @@ from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import is_identifier
 from dpca.sources.source import Runner, Snapshot, Source, digest, rank_of
 from dpca.sources.tables.arrow import is_text, numpy_type
-from dpca.sources.tables.kinds import Kinds, carried_schema
+from dpca.sources.tables.kinds import Kinds, carried_schema, joinable
 from dpca.sources.tables.reader import TableReader
 from dpca.sources.tables.roles import Columns, Roles
 from dpca.sources.tables.table import LONG_TEXT_BYTES, Part, Table
@@ -158,7 +159,8 @@ def table_source(
         ),
         location=table.location,
         identity=[names, dtype.str, None if carried is None else list(map(str, carried))],
-        carried=carried,
+        carried=carried
+        and pa.schema((f.with_type(joinable(f.type)) for f in carried), carried.metadata),
         partition_keys=tuple(parts[0].keys),
         table=table,
         parts=parts,

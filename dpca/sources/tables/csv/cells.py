@@ -77,6 +77,7 @@ def _regular(
     found = zip(names, table.combine_chunks().to_batches()[0].columns, strict=True)
     columns = [(name, cells if name in numbers else without_empty(cells)) for name, cells in found]
     is_full = [not cells.null_count for name, cells in columns if name in numbers]
+    # A line of nothing but separators, such as `,"",` between LF or between CR.
     blank = rb'(?m)^[%b" \t]*+[\r\n]|\r[%b" \t]*+\r' % (2 * (re.escape(file.delimiter.encode()),))
     if (
         any(not name and cells.null_count < len(cells) for name, cells in columns)

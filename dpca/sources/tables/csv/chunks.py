@@ -60,7 +60,11 @@ def blank_bytes(delimiter: str) -> bytes:
 
 
 def _quoted_cells(delimiter: str) -> re.Pattern[bytes]:
-    """Matches up to the last quote before one that opens a cell and is not closed."""
+    """Matches up to the last quote before one that opens a cell and is not closed.
+
+    In `a,"b",5" disk,"c` the first cell in quotes is closed, the quote after 5 is a stray
+    one, and the match ends there, since the last is open.
+    """
     edge = re.escape(delimiter.encode()[-1:]) + rb"\r\n"
     opens = rb"(?: ++|(?<![^\r\n]))" if delimiter == " " else rb"(?<![^%b]) *+" % edge
     stray = rb'(?<=[^%b])%b"' % (edge, b"" if delimiter == " " else rb" *+")

@@ -25,7 +25,7 @@ from dpca.sources.tables.csv.text import (
 )
 
 CHUNK_BYTES = 4 * 2**20
-_HEAD_LINES = 200
+_HEAD_LINES, _TELLING_ROWS = 200, 20
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,16 @@ class CsvFile:
 
     def twin(self, location: Location, entry: Entry) -> CsvFile | None:
         """Another file, taken to be written the same way if it has the same single header."""
-        if not (self.head.has_names and self.head.data_line == 2 and self.top.endswith(b"\n")):
+        head, top = self.head, self.top
+        is_telling = max(map(len, head.columns)) >= _TELLING_ROWS
+        if not (is_telling and head.has_names and head.data_line == 2 and top.endswith(b"\n")):
             return None
-        with opened(location, entry, self.encoding, len(self.top)) as stream:
-            is_alike = stream.read(len(self.top)) == self.top
+        with opened(location, entry, self.encoding, 2**16) as stream:
+            if stream.read(len(top)) != top:
+                return None
+            label = str(location)
+            _, row = next(split(read_lines(stream, label), self.delimiter, label), (0, ""))
+        is_alike = row.count(CELL) + 1 == len(head.names)
         return replace(self, location=location, entry=entry) if is_alike else None
 
     @property

@@ -49,8 +49,10 @@ class Survey:
         """To be remembered: no cell is in it."""
         file, head = self.file, self.file.head
         return {
-            "file": [file.delimiter, len(file.top), file.decimal],
-            "head": [head.names, head.data_line, head.has_names, head.titles, [], head.has_id],
+            "delimiter": file.delimiter,
+            "top": len(file.top),
+            "decimal": file.decimal,
+            "head": vars(replace(head, columns=[])),
             "numbers": {name: str(kind) for name, kind in file.numbers.items()},
             "evidence": {name: column.counts() for name, column in self.evidence.items()},
             "groups": [group[:-1] for group in self.groups],
@@ -61,9 +63,10 @@ class Survey:
     def of_plain(
         cls, plain: Mapping[str, Any], location: Location, entry: Entry, encoding: str
     ) -> Survey:
-        (delimiter, top, decimal), head = plain["file"], Head(*plain["head"])
+        delimiter, decimal, head = plain["delimiter"], plain["decimal"], Head(**plain["head"])
         numbers = {name: pa.type_for_alias(kind) for name, kind in plain["numbers"].items()}
-        file = CsvFile(location, entry, encoding, delimiter, head, bytes(top), numbers, decimal)
+        top = bytes(plain["top"])  # only its length matters now, and a title may be private
+        file = CsvFile(location, entry, encoding, delimiter, head, top, numbers, decimal)
         evidence = {name: Evidence(*counts) for name, counts in plain["evidence"].items()}
         return cls(file, evidence, [Group(*group) for group in plain["groups"]], plain["checked"])
 
