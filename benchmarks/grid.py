@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -18,7 +19,6 @@ from threadpoolctl import threadpool_info
 from workloads import DATA, JOBS, SHAPES, TABLES, WIDE, Workload, drawn
 
 PACKAGES = "dask[array,distributed] faiss-cpu polars s3fs scikit-learn scikit-learn-intelex zarr"
-PEERS = ["FAISS", "intelex", "scikit-learn"]
 LATENCY_SECONDS = 0.03
 THROUGH_DASK = """
 import sys, dask.array as da, dpca
@@ -103,10 +103,12 @@ def peers_for(door, workload):
     if workload.columns > 4096:
         return ["scikit-learn"]  # the others would form a matrix of the features or the rows
     # polars holds a table twice on its way to NumPy.
-    copies = 3 if workload.storage in TABLES else 1.5
-    if copies * workload.size > psutil.virtual_memory().total:
+    if (3 if workload.storage in TABLES else 1.5) * workload.size > psutil.virtual_memory().total:
         return ["intelex loop"]
-    return PEERS + ["intelex loop"] * (workload.copies > 1) + ["Dask by hand"] * (door == "dask")
+    # FAISS takes half a minute for 3,072 eigenvectors, and intelex over a second to start.
+    peers = ["FAISS"] * (workload.columns < 2048) + ["scikit-learn"]
+    peers += ["intelex"] * (door not in ("fit", "transform", "reconstruct", "S3", "dask"))
+    return peers + ["Dask by hand"] * (door == "dask")
 
 
 def whole_job(door, name, workload, arguments):
@@ -164,7 +166,7 @@ def in_memory(door, name, workload, arguments):
 
 def grid():
     """The door, how it is measured, and its inputs."""
-    few = {name: JOBS[name] for name in ("embeddings", "columns", "zarr")}
+    few = {name: JOBS[name] for name in ("columns", "zarr")}
     return [
         ("reduce", whole_job, JOBS | WIDE),
         ("reduce x10", whole_job, {name: replace(job, copies=10) for name, job in JOBS.items()}),
@@ -181,7 +183,7 @@ def main():
     parser.add_argument("cells", nargs="?", default="", help="a pattern for 'door: input'")
     parser.add_argument("--seed", type=int, default=1, help="0 for the nominal shapes")
     parser.add_argument("--peers", default="", help="a pattern for their names")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--limit", type=int, default=300, help="seconds before a run is stopped")
     arguments = parser.parse_args()
     print(f"Seed {arguments.seed}. BLAS kernel: {threadpool_info()[0].get('architecture')}.")
@@ -192,7 +194,8 @@ def main():
             if re.search(arguments.cells, f"{door}: {name}"):
                 workload = drawn(workload, arguments.seed) if arguments.seed else workload
                 for found in how(door, name, workload, arguments):
-                    print(f"{found.door}: {name}: {found.ratio:.2f}", file=sys.stderr, flush=True)
+                    with redirect_stdout(sys.stderr):
+                        found.show()
                     cells.append(found)
     print("Each run is seconds (peak GB, error).")
     heading(*columns)

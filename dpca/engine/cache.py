@@ -1,4 +1,4 @@
-"""Decoded blocks, kept for a run's later passes in a temporary file that has no name."""
+"""Decoded blocks, kept for a run's later passes in temporary files that have no names."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from typing import IO, Any
 
 from dpca.fs import Scratch
 from dpca.sources import Batch, Reader
 
 _ALIGNMENT = 64
 
-Entry = tuple[bytes, list[int], list[int]]
-"""A pickled batch, and where each of its buffers starts in the file and how long it is."""
+Entry = tuple[IO[bytes], bytes, list[int], list[int]]
+"""A file, a pickled batch, and where each of its buffers starts there and how long it is."""
 
 _loaded = Scratch()
 
@@ -30,37 +30,44 @@ class BlockCache:
     def __init__(self, room: int, *, carry: bool) -> None:
         self.carry = carry
         self.blocks: dict[Any, list[Entry]] = {}
-        self._lock, self._end, self._room = threading.Lock(), 0, 0
+        self._files: dict[int, IO[bytes]] = {}  # by thread, since writers of one file take turns
+        self._lock, self._room = threading.Lock(), 0
         with suppress(OSError):
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
             self._room = min(room, shutil.disk_usage(tempfile.gettempdir()).free // 2)
 
     def store(self, batch: Batch) -> Entry | None:
-        if self._end >= self._room:
+        if self._room <= 0:
             return None
+        # NumPy would pickle a view that has gaps by copying it into the outline.
+        if not batch.values.flags.forc:
+            batch = replace(batch, values=batch.values.copy())
         found: list[pickle.PickleBuffer] = []
         outline = pickle.dumps(batch, 5, buffer_callback=found.append)
         buffers = [buffer.raw() for buffer in found]
         steps = [len(buffer) + -len(buffer) % _ALIGNMENT for buffer in buffers]
         with self._lock:
-            *starts, self._end = accumulate(steps, initial=self._end)
+            self._room -= sum(steps)
         with suppress(OSError):  # someone else has filled the disk
+            if (thread := threading.get_ident()) not in self._files:
+                self._files[thread] = tempfile.TemporaryFile()  # noqa: SIM115
+            file = self._files[thread]
+            *starts, _ = accumulate(steps, initial=file.seek(0, os.SEEK_END))
             pairs = zip(buffers, starts, strict=True)
-            if starts and all(os.pwrite(self._file.fileno(), b, at) == len(b) for b, at in pairs):
-                return outline, starts, list(map(len, buffers))
+            if starts and all(os.pwrite(file.fileno(), b, at) == len(b) for b, at in pairs):
+                return file, outline, starts, list(map(len, buffers))
         return None
 
     def load(self, entry: Entry) -> Batch:
-        outline, starts, sizes = entry
+        file, outline, starts, sizes = entry
         room = _loaded.take(starts[-1] + sizes[-1] - starts[0]).data
-        os.preadv(self._file.fileno(), [room], starts[0])
+        os.preadv(file.fileno(), [room], starts[0])
         buffers = [room[at - starts[0] :][:size] for at, size in zip(starts, sizes, strict=True)]
         batch: Batch = pickle.loads(outline, buffers=buffers)
         return batch
 
     def close(self) -> None:
-        with suppress(AttributeError):
-            self._file.close()
+        for file in self._files.values():
+            file.close()
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,7 @@ class Products(NamedTuple):
                 scatter = product.astype(float, copy=False)
             else:
                 scatter += product
-            for start in range(0, len(tile), SUMMED_ROWS):
-                some = tile[start : start + SUMMED_ROWS]
-                total = total + np.dot(np.ones(len(some), tile.dtype), some)  # @ keeps the GIL
+            total = total + _column_sums(tile)
             squares.append(product.diagonal().astype(float))
         return cls(scatter, total, np.square(squares).sum(axis=0), np.max(squares, axis=0))
 
@@ -55,6 +53,15 @@ class Products(NamedTuple):
         """The scatter of the `count` rows about their mean. It overwrites `scatter`."""
         root = self.total / count**0.5
         return add_outer(self.scatter, -root, root)
+
+
+def _column_sums(tile: Array) -> Array:
+    step, total = SUMMED_ROWS if tile.dtype == np.float32 else len(tile), np.zeros(tile.shape[1])
+    for some in (tile[start : start + step] for start in range(0, len(tile), step)):
+        # `dot` lets go of the GIL, but would copy part of a tile that is stored by column.
+        multiply = np.dot if some.flags.forc else np.matmul
+        total += multiply(np.ones(len(some), tile.dtype), some)
+    return total
 
 
 def add_outer(matrix: Array, left: Array, right: Array) -> Array:

@@ -74,7 +74,8 @@ class Tile(NamedTuple):
             tile -= offset
         if weights is not None:
             tile *= weights.astype(tile.dtype)
-        squares: Array = np.vecdot(tile, tile)
+        is_by_row = tile.flags.c_contiguous
+        squares: Array = np.vecdot(tile, tile) if is_by_row else np.einsum("ij,ij->i", tile, tile)
         return squares
 
 

@@ -156,7 +156,7 @@ class Solver(ABC):
         sample = Sample.empty(size, 1 if drops else self.shape[0] + rows_before)
         nothing, preparation = kind.empty(self.shape[1]), self.preparation(passes)
         # Several audits even of few rows, unless they are so wide that each is dear.
-        spacing = min(max(self.shape[0] // 8, 64 * self.shape[1]), AUDIT_EVERY * AUDITED_ROWS)
+        spacing = min(max(self.shape[0] // 4, 128 * self.shape[1]), AUDIT_EVERY * AUDITED_ROWS)
         return Summarizing(nothing, sample, preparation, self.tile_rows, rows_before, spacing)
 
     def summarize(self, passes: Passes, work: Summarizing, size: int) -> Statistics:
