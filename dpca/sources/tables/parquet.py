@@ -47,13 +47,17 @@ class ParquetFile:
         return self.entry.size <= _SMALL_BYTES
 
     @contextmanager
-    def opened(self, handle: Any = None, **options: Any) -> Iterator[pq.ParquetReader]:
+    def opened(self, *, whole: bool = False, **options: Any) -> Iterator[pq.ParquetReader]:
         """Through the reader behind Arrow's ParquetFile, which is slow to open a small file."""
         location, reader = self.location, pq.ParquetReader()
         try:
-            if handle is None:
-                is_remote = location.is_remote
-                handle = location.open(self.entry.size, 2**12) if is_remote else location.path
+            handle: Any
+            if not location.is_remote:
+                handle = pa.OSFile(location.path).read_buffer() if whole else location.path
+            elif whole:
+                handle = pa.py_buffer(location.read() or b"")
+            else:
+                handle = location.open(self.entry.size, 2**12)
             # In nanoseconds, the default, dates before 1677 or after 2262 wrap around.
             options |= {"coerce_int96_timestamp_unit": "us", "page_checksum_verification": True}
             reader.open(handle, arrow_extensions_enabled=True, **{"pre_buffer": False} | options)
@@ -104,9 +108,7 @@ class ParquetPart(Part):
     ) -> Iterator[pa.RecordBatch]:
         leaves, options = self._leaves(columns), dict[str, Any]()
         if self.file.is_small:  # its footer is not worth keeping, nor a request of its own
-            options = (
-                {"handle": pa.py_buffer(self.file.location.read() or b"")} if self.is_remote else {}
-            )
+            options = {"whole": True}
         # From a server, a few large requests beat one for each page of each column.
         elif self.is_remote and sum(self._size(columns, g) for g in groups) <= _HELD_BYTES:
             options = {"metadata": _footer(self.file), "pre_buffer": True}

@@ -64,7 +64,7 @@ def _regular(
     table = csv.read_csv(
         pa.py_buffer(data),
         csv.ReadOptions(use_threads=False, column_names=list(types), block_size=len(data) + 1),
-        csv.ParseOptions(delimiter=file.delimiter, newlines_in_values=b'"' in data),
+        csv.ParseOptions(delimiter=file.delimiter, quote_char=b'"' in data and '"'),
         csv.ConvertOptions(
             column_types=types,
             null_values=PLAINLY_MISSING,
