@@ -30,6 +30,13 @@ deployments:
     concurrency_limit: *one_at_a_time
     work_pool: *pool
 
+  - name: lakehouse
+    entrypoint: flows/nightly_lakehouse.py:nightly_lakehouse
+    parameters: {config: configs/lakehouse.toml}
+    schedules: [{cron: "0 3 * * *", timezone: UTC}]
+    concurrency_limit: *one_at_a_time
+    work_pool: *pool
+
   - name: all
     entrypoint: flows/many_stores.py:many_stores
     parameters: {configs: [configs/array.toml, configs/parquet.toml]}

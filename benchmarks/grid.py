@@ -10,6 +10,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
+import lakehouse
 import measure
 import minio
 import numpy as np
@@ -164,14 +165,27 @@ def in_memory(door, name, workload, arguments):
     return list(cells.values())
 
 
+def in_delta(runs, door, name, workload, arguments):
+    found = Cell(door, name, workload, runs(workload, arguments.repeats))
+    measure.clear()
+    shutil.rmtree(lakehouse.TABLE)
+    return [found]
+
+
 def grid():
     """The door, how it is measured, and its inputs."""
     few = {name: JOBS[name] for name in ("columns", "zarr")}
+    tables = {name: JOBS[name] for name in ("embeddings", "columns", "small files")}
+    many = {"2,000 files": replace(JOBS["columns"], files=200, copies=10)}
+    most = {"100,000 files": replace(JOBS["small files"], rows=100_000, files=1000, copies=100)}
     return [
         ("reduce", whole_job, JOBS | WIDE),
         ("reduce x10", whole_job, {name: replace(job, copies=10) for name, job in JOBS.items()}),
         *((door, whole_job, few) for door in ("fit", "transform", "reconstruct", "S3")),
         *((door, whole_job, {"zarr": JOBS["zarr"]}) for door in ("dask", "cluster")),
+        ("Delta", partial(in_delta, lakehouse.whole), tables),
+        ("Delta, a night", partial(in_delta, lakehouse.night), many),
+        ("Delta, plan", partial(in_delta, lakehouse.plan), most),
         ("PCA", in_memory, SHAPES),
         ("one row", in_memory, {"256": Workload(200_000, 256)}),
         ("partial_fit", in_memory, {"128": Workload(100_000, 128)}),

@@ -21,7 +21,7 @@ from dpca.runs import fitting
 from dpca.runs.run import Run
 from dpca.settings import FitSettings
 from dpca.solvers import Statistics, add_rows, with_profile
-from dpca.sources import Expected, Features, Source, is_lazy, is_table, open_source
+from dpca.sources import Expected, Features, Source, has_log, is_lazy, is_table, open_source
 
 _FITTED = (
     *("components_", "explained_variance_", "explained_variance_ratio_", "singular_values_"),
@@ -244,7 +244,7 @@ def _is_plain(X: Any) -> bool:
 
 
 def _is_stored(X: Any) -> bool:
-    return hasattr(X, "store_path") or is_lazy(X)
+    return hasattr(X, "store_path") or is_lazy(X) or has_log(X)
 
 
 def _is_numbered(X: Any) -> bool:

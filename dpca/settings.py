@@ -65,6 +65,10 @@ class ReadSettings(BaseModel):
     """Columns that are not features. They are carried beside the scores."""
     keep: Names = None
     """The columns to carry beside the scores. By default all that are not features."""
+    source_version: Annotated[int | None, Number] = Field(default=None, ge=0)
+    """A Delta version or an Iceberg snapshot id. By default the newest."""
+    catalog: str | None = Field(default=None, min_length=1)
+    """With this PyIceberg catalog, the source is namespace.table."""
     header: bool | None = None
     """Whether the first row of a CSV file names its columns. By default judged from the row."""
     delimiter: str | None = Field(default=None, min_length=1, max_length=1)
@@ -209,15 +213,12 @@ class FitSettings(ReadSettings, _Fitting):
 class WriteSettings(ReadSettings):
     """Settings for storing results."""
 
-    format: Annotated[Literal["zarr", "parquet"] | None, AnyCase] = None
-    """How to store the results. By default zarr for arrays and parquet for tables."""
+    format: Annotated[Literal["zarr", "parquet", "delta"] | None, AnyCase] = None
+    """How to store the results. By default zarr for arrays, delta for Delta, else parquet."""
     vector_column: str | None = Field(default=None, min_length=1)
-    """In Parquet, store the scores as one list column of this name instead of pc1..pcK."""
+    """In a table, store the scores as one list column of this name instead of pc1..pcK."""
     keep_versions: Annotated[int | None, Number] = Field(default=None, ge=1)
     """Delete all but this many of the newest versions. By default all are kept."""
-
-    def format_for(self, *, is_table: bool) -> str:
-        return self.format or ("parquet" if is_table else "zarr")
 
 
 class ReconstructSettings(WriteSettings):

@@ -44,7 +44,10 @@ class Config:
             if isinstance(table[key], dict) and not hint:
                 hint = f" Settings stand at the top of the file, not under [{key}]."
             raise InputError(f"{path}: Unknown setting {key!r}.{hint}")
+        name = table.get("source")
         source, dest, model = (_place(table.pop(key, None), key, path) for key in _PLACES)
+        if {**table, **(overrides or {})}.get("catalog"):  # a table in a catalog is no path
+            source = name
         if source is None or dest is None:
             key = "dest" if source else "source"
             raise InputError(f'{path} has no {key}. Add a line: {key} = "path or URL"')

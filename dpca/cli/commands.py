@@ -20,12 +20,14 @@ if TYPE_CHECKING:
 app = App(
     name="dpca",
     version=__version__,
-    help="Out-of-core PCA for Zarr, Parquet and CSV. To see it work: dpca demo",
+    help="Out-of-core PCA for Zarr, Parquet, Delta, Iceberg and CSV. To see it work: dpca demo",
     help_format="plaintext",
     suppress_keyboard_interrupt=False,
 )
 
-Source = Annotated[str, Parameter(help="A Zarr, Parquet, CSV or .npy path, pattern or URL.")]
+Source = Annotated[
+    str, Parameter(help="A Zarr, Parquet, Delta, Iceberg, CSV or .npy path or URL, or a pattern.")
+]
 Dest = Annotated[str, Parameter(help="A new folder or URL, or one that holds earlier versions.")]
 Config = Annotated[str, Parameter(help="A TOML file with source, dest and any settings.")]
 ModelPath = Annotated[str, Parameter(help="A model file, or a DEST for its newest model.")]

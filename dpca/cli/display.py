@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 
 _LINE_SECONDS = 10
 _TABLE_ROWS = 30
+_OPENERS = {
+    "zarr": "xarray.open_zarr",
+    "parquet": "pandas.read_parquet",
+    "delta": "polars.read_delta",
+}
 
 
 def printable(text: str) -> str:
@@ -163,7 +168,7 @@ def result(published: Result) -> None:
         _run(published.run)
         _say(f"Report: {published.location / 'report.html'}")
     values = str(published.values_location)
-    opener = "xarray.open_zarr" if published.format == "zarr" else "pandas.read_parquet"
+    opener = _OPENERS[published.format]
     _say(
         f"Results: {published.location} ({counted(published.rows, 'row')})",
         f"Open them: dpca.open({str(published.location.parent)!r}).{published.stem}  or  "

@@ -12,8 +12,8 @@ from typing import Any
 
 from dpca.dest.drafts import OLD_DRAFTS, WORK, Draft, Drafts
 from dpca.dest.locks import file_lock, lease
-from dpca.dest.manifest import damaged
-from dpca.dest.records import COMMIT, MANIFEST, RUN, VERSION, Commit, Manifest
+from dpca.dest.manifest import damaged, table_files
+from dpca.dest.records import COMMIT, MANIFEST, RUN, TABLE, VERSION, Commit, Manifest, in_table
 from dpca.dest.result import Result
 from dpca.engine import Checkpoints
 from dpca.errors import AccuracyError, BusyError, DpcaError, InputError, SourceChangedError, listed
@@ -70,7 +70,7 @@ class Destination:
             )
         if WORK in names or (COMMIT in names and Result.find(self.location)):
             names -= {WORK, COMMIT, "latest", *versions}
-            names = {name for name in names if not name.endswith(PARTIAL_SUFFIX)}
+            names = {n for n in names if not (n.endswith(PARTIAL_SUFFIX) or re.fullmatch(TABLE, n))}
         if names:
             raise InputError(
                 f"{self.location} holds files that dpca did not write: {listed(sorted(names), 5)}. "
@@ -99,6 +99,7 @@ class Destination:
                 self.probe_file.write(self.attempt.encode())
                 yield
             except (InputError, AccuracyError, SourceChangedError) as error:
+                confirm()  # a run that took over, and with that the draft, is the likelier cause
                 with suppress(DpcaError):
                     # A quick refusal leaves no trace. After long work, what was saved is kept.
                     is_cheap = is_first and time.monotonic() - began < _CHEAP_SECONDS
@@ -121,6 +122,16 @@ class Destination:
             self._drop_drafts()
             if summaries is not None:
                 self.summaries.keep_only(summaries)
+            if keep == 1 and any(map(in_table, draft.files)):
+                self._sweep_table()
+
+    def _sweep_table(self) -> None:
+        """Someone else's compaction leaves a copy of the rows, which no version lists."""
+        if len((current := Result.open(self.location)).versions) == 1:
+            found = table_files(self.location, current.values_location.name)
+            self.drafts.confirm()  # after the listing, so that none is a successor's
+            others = (e for n, e in found.items() if n not in current.manifest.files)
+            self.location.remove_each(e for e in others if "/_delta_log/" not in e.name)
 
     def _abandon(self, *, everything: bool, folder_too: bool) -> None:
         self._drop_drafts()

@@ -13,14 +13,16 @@ from __future__ import annotations
 import os
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from typing import Annotated
 
 from pydantic import Field
 
+from dpca.dest.manifest import present, table_files
 from dpca.dest.records import (
     COMMIT,
     MANIFEST,
@@ -33,6 +35,7 @@ from dpca.dest.records import (
     RunRecord,
     Strict,
     Version,
+    in_table,
 )
 from dpca.errors import BusyError, DpcaError, InputError
 from dpca.fs import Entry, Location
@@ -91,13 +94,18 @@ class Drafts:
         versions = list(dict.fromkeys([*(last.versions if last else ()), draft.version]))
         kept = versions[-(keep or len(versions)) :]
         commit = Commit(version=draft.version, rows=rows, versions=kept)
-        ends = [f"/{name}" for name in draft.files] if draft.is_append else [""]
-        moves = [[draft.path + end, draft.version + end] for end in ends]
+        moves = [
+            [f"{draft.path}/{name}", name if in_table(name) else f"{draft.version}/{name}"]
+            for name in draft.files
+        ]
+        if not (draft.is_append or any(map(in_table, draft.files))):
+            moves = [[draft.path, draft.version]]
         draft.folder.flush()
         journal = Journal(moves=moves, commit=commit, prune=versions[: -len(kept)])
         if not self._publish(draft.folder.parent, journal):
             raise DpcaError(
-                f"Files of {draft.folder} were deleted, so nothing was published. Run again."
+                f"Files of {draft.folder} were deleted, or someone else has committed to the table "
+                f"in {self.dest}, so nothing was published. Run again."
             )
 
     def _publish(self, home: Location, journal: Journal) -> bool:
@@ -134,30 +142,53 @@ class Drafts:
     def _finish(self, home: Location) -> bool:
         if (journal := Journal.find(home / _JOURNAL)) is None:
             return False
-        if journal.commit and Commit.find(home / COMMIT):
-            # What describes the data follows it, in order.
-            for is_data, moves in groupby(
-                journal.moves, lambda move: not move[1].endswith(".json")
-            ):
-                for together in [list(moves)] if is_data else ([move] for move in moves):
-                    self.dest.each(lambda m: (self.dest / m[0]).move_to(self.dest / m[1]), together)
-            if self._has_arrived(journal.commit):
-                (home / COMMIT).move_to(self.dest / COMMIT)
+        is_pending = journal.commit and Commit.find(home / COMMIT)
+        if (
+            journal.commit
+            and is_pending
+            and self._move(journal.moves)
+            and self._has_arrived(journal.commit)
+        ):
+            (home / COMMIT).move_to(self.dest / COMMIT)
         home.remove_each([Entry(COMMIT, False, 0, "")])
         commit = Commit.find(self.dest / COMMIT)
-        for version in journal.prune:
-            if commit and version not in commit.versions:
-                _prune(self.dest / version)
+        if commit and (pruned := [v for v in journal.prune if v not in commit.versions]):
+            kept = cache(lambda: {n for v in commit.versions for n in _written(self.dest / v)})
+            for version in pruned:
+                _prune(self.dest / version, kept)
         return commit is not None and commit == journal.commit
+
+    def _move(self, moves: Sequence[Sequence[str]]) -> bool:
+        """The data together, then what describes it in order. False if a table refuses it."""
+        for is_data, run in groupby(moves, lambda move: not move[1].endswith(".json")):
+            for together in [list(run)] if is_data else ([move] for move in run):
+                old, new = together[0]
+                if is_data or not in_table(new):
+                    self.dest.each(lambda m: (self.dest / m[0]).move_to(self.dest / m[1]), together)
+                elif not self._enter(old, new, [n for _, n in moves if in_table(n) and n != new]):
+                    return False
+        return True
+
+    def _enter(self, drafted: str, name: str, added: Sequence[str]) -> bool:
+        """A commit joins a table's log only if its files are there, and no other has its number."""
+        if (commit := (self.dest / drafted).read()) is None:
+            return (self.dest / name).entry() is not None
+        found = table_files(self.dest, name)
+        if found.keys() >= set(added):
+            (self.dest / name).create(commit)
+        # Asked last, since a run that took over may have entered it, and pruned those files since.
+        if (self.dest / name).read() != commit:
+            self.dest.remove_each(found[file] for file in added if file in found)
+            return False
+        return True
 
     def _has_arrived(self, commit: Commit) -> bool:
         """A file that someone has deleted from the draft looks as if it had been moved."""
         folder = self.dest / commit.version
         manifest, run = Manifest.find(folder / MANIFEST), RunRecord.find(folder / RUN)
-        names = {entry.name for entry in folder.files()}
-        return bool(
-            manifest and run and run.scores.rows == commit.rows and names >= {*manifest.files}
-        )
+        if not (manifest and run and run.scores.rows == commit.rows):
+            return False
+        return present(folder, manifest.files).keys() >= manifest.files.keys()
 
     def drop(self) -> None:
         for home in self._homes():
@@ -180,14 +211,25 @@ class Drafts:
         return journal is not None
 
 
-def _prune(folder: Location) -> None:
-    """Delete the files that dpca wrote, if it can tell, and the folders that this leaves empty."""
-    written: list[str] = []
+def _written(version: Location) -> list[str]:
+    """The files that dpca wrote, if it can tell."""
     with suppress(InputError):
-        written = [*Manifest.read(folder / MANIFEST).files, MANIFEST]
-    present = {entry.name: entry for entry in folder.files()}
-    for names in (written[:-1], written[-1:]):  # the manifest last, for a rerun needs it
-        folder.remove_each(present[name] for name in names if name in present)
+        return list(Manifest.read(version / MANIFEST).files)
+    return []
+
+
+def _prune(folder: Location, kept: Callable[[], Collection[str]]) -> None:
+    """Delete its files but those that are `kept`, and the folders that this leaves empty."""
+    written = _written(folder)
+    found = present(folder, written)
+    shared = [found[n] for n in written if in_table(n) and n in found and n not in kept()]
+    folder.parent.remove_each(shared)
+    # The manifest goes last, for a rerun needs it.
+    for names in ([n for n in written if not in_table(n)], [MANIFEST] * bool(written)):
+        folder.remove_each(found[name] for name in names if name in found)
+    for partition in () if folder.is_remote else {os.path.dirname(e.name) for e in shared}:
+        with suppress(OSError):
+            os.removedirs((folder.parent / partition).path)
     for path, _, _ in () if folder.is_remote else os.walk(folder.path, topdown=False):
         with suppress(OSError):
             os.rmdir(path)

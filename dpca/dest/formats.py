@@ -1,15 +1,12 @@
 """The formats of the results, by name. Each is imported only when it is used."""
 
-from pkgutil import resolve_name
-
 from dpca.dest.writer import Writer
+from dpca.extras import imported
 from dpca.settings import WriteSettings
 from dpca.sources import Source
 
-_WRITERS = {"zarr": "zarr_writer:ZarrWriter", "parquet": "parquet_writer:ParquetWriter"}
-
 
 def writer_type(source: Source, settings: WriteSettings) -> type[Writer]:
-    name = settings.format_for(is_table=source.is_table)
-    writer: type[Writer] = resolve_name(f"dpca.dest.{_WRITERS[name]}")
+    name = settings.format or source.usual_format
+    writer: type[Writer] = imported(f"dest.{name}_writer:{name.capitalize()}Writer")
     return writer

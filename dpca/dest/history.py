@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -96,6 +96,18 @@ class ReportRows:
             self.by_error.merge(other.by_error),
             self.by_distance.merge(other.by_distance),
         )
+
+    def renumbered(self, moved: Callable[[int], int | None]) -> ReportRows:
+        """Without the rows that have no new number."""
+        samples = []
+        for sample in (self.sample, self.by_error, self.by_distance):
+            records = [json.loads(record) for record in sample.values.tolist()]
+            records = [[moved(row), *rest] for row, *rest in records]
+            stay = [place for place, record in enumerate(records) if record[0] is not None]
+            samples.append(
+                sample.holding(sample.tickets[stay], _encoded(records[at] for at in stay))
+            )
+        return ReportRows(*samples)
 
     def without_free_text(self, source: Source, shown: Sequence[str]) -> ReportRows:
         """With ids and short labels as its only text, for the report is passed around."""

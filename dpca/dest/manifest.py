@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from dpca.fs import Bytes, Location, crc32c
+from dpca.dest.records import in_table
+from dpca.fs import Bytes, Entry, Location, crc32c
 
 Files = dict[str, list[int]]
 """By name within the version: the size, the CRC-32C and the last four bytes."""
@@ -24,6 +25,25 @@ def put_each(folder: Location, files: Mapping[str, Bytes]) -> Files:
 def _signature(data: Bytes) -> list[int]:
     # All files that end in their own CRC, as Zarr chunks do, have the same CRC.
     return [len(data), crc32c(data), int.from_bytes(data[-4:], "little")]
+
+
+def home_of(version: Location, name: str) -> Location:
+    """The folder to which a name in a version's manifest is relative."""
+    return version.parent if in_table(name) else version
+
+
+def present(version: Location, names: Iterable[str]) -> dict[str, Entry]:
+    """All the files in a version's folder, and in the table if any of `names` lies in one."""
+    found = {entry.name: entry for entry in version.files()}
+    shared = next(filter(in_table, names), None)
+    return found | (table_files(version.parent, shared) if shared else {})
+
+
+def table_files(dest: Location, name: str) -> dict[str, Entry]:
+    """All those of the table in which `name` lies, named within `dest`."""
+    table = name.partition("/")[0]
+    entries = (entry._replace(name=f"{table}/{entry.name}") for entry in (dest / table).files())
+    return {entry.name: entry for entry in entries}
 
 
 def damaged(folder: Location, name: str, expected: Sequence[int]) -> str | None:

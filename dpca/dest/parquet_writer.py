@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import posixpath
 import re
 from functools import cached_property
@@ -20,6 +21,8 @@ from dpca.sources import Source
 from dpca.sources.features import Column
 from dpca.sources.names import is_identifier
 from dpca.sources.tables.arrow import from_numpy
+
+KEY_TYPES = b"dpca.keys"
 
 
 class ParquetWriter(Writer):
@@ -48,17 +51,33 @@ class ParquetWriter(Writer):
         pairs = zip(self.outputs, columns, strict=True)
         return {name: (out.name, place) for out, each in pairs for name, place in each.items()}
 
+    @property
+    def keys(self) -> pa.Schema:
+        return pa.schema(field for field in self.carried or () if field.name in self.partition_keys)
+
+    @cached_property
+    def _about(self) -> dict[bytes, Any]:
+        """The names of folders do not tell the types of their keys."""
+        keys = {KEY_TYPES: base64.b64encode(self.keys.serialize())} if self.partition_keys else {}
+        return {b"dpca.model": self.model, **keys}
+
     def room(self, rows: int, order: Any = "F") -> dict[str, Array]:
         return super().room(rows, "C" if self.vector_column else order)
 
     def write(self, piece: Piece) -> Files:
-        files = {
-            posixpath.join(self.name, folder, f"part-{rows.start:013}.parquet"): self._file(rows)
-            for folder, rows in piece.by_partition()
-        }
+        files = {name: self._file(self.table(rows)) for name, rows in self.files(piece).items()}
         return put_each(self.folder, files)
 
-    def _file(self, piece: Piece) -> memoryview:
+    def files(self, piece: Piece) -> dict[str, Piece]:
+        return {
+            posixpath.join(self.name, folder, self.file_name(rows.start)): rows
+            for folder, rows in piece.by_partition()
+        }
+
+    def file_name(self, start: int) -> str:
+        return f"part-{start:013}.parquet"
+
+    def table(self, piece: Piece) -> pa.Table:
         carried = [
             to_parquet(column, piece.carried)
             for column in self.carried or ()
@@ -71,13 +90,18 @@ class ParquetWriter(Writer):
         values = [(pa.field(name, cells.type), cells) for name, cells in own.items()]
         fields, columns = zip(*carried, *values, strict=True)
         schema = pa.schema(fields, self.carried and self.carried.metadata)
-        file = pa.BufferOutputStream()
-        names = [field.name for field, _ in carried]
+        return pa.Table.from_arrays(columns, schema=schema)
+
+    def _file(self, table: pa.Table) -> memoryview:
+        file, metadata = pa.BufferOutputStream(), table.schema.metadata or {}
+        names = [name for name in table.schema.names if name not in self._columns]
         pq.write_table(
-            pa.Table.from_arrays(columns, schema=schema),
+            table.replace_schema_metadata(metadata | self._about),
             file,
             # Ids and scores are all different, and scores do not compress.
-            use_dictionary=[name for name in names if not is_identifier(name)],
+            use_dictionary=[
+                name for name in names if not is_identifier(name) and name != self.row_column
+            ],
             write_statistics=names,
             compression=dict.fromkeys(names, "snappy"),
             write_page_checksum=True,

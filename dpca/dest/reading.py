@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +37,11 @@ def open_values(
     def first_row(file: Entry) -> int:
         return int(file.name.rpartition("part-")[2].removesuffix(".parquet"))
 
-    files = sorted((present[n] for n in names if first_row(present[n]) < rows), key=first_row)
+    if stored.format == "delta":
+        covered = (piece.files for piece in manifest.pieces if piece.since <= rows)
+        files = [present[name.removeprefix(prefix)] for names in covered for name in names]
+    else:
+        files = sorted((present[n] for n in names if first_row(present[n]) < rows), key=first_row)
     scores = model.score_features()
     features = scores if stored.name == "scores" else model.features
     columns = (stored.vector_column,) if stored.vector_column else tuple(features.by_column())
@@ -44,7 +49,19 @@ def open_values(
     table = open_parquet(listing, ReadSettings(columns=columns), None)
     if table.rows != rows:
         raise InputError(f"{folder} has {table.rows:,} rows of {rows:,}. Run dpca verify on it.")
-    return replace(table, features=scores) if features is scores else table
+    return _with_key_types(replace(table, features=scores) if features is scores else table)
+
+
+def _with_key_types(table: Source) -> Source:
+    import pyarrow as pa
+
+    from dpca.dest.parquet_writer import KEY_TYPES
+
+    if table.carried is None or (stored := table.metadata.get(KEY_TYPES)) is None:
+        return table
+    keys = {key.name: key for key in pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored)))}
+    fields = [keys.get(field.name, field) for field in table.carried]
+    return replace(table, carried=pa.schema(fields, table.carried.metadata))
 
 
 def _values(reader: Reader) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -23,6 +24,8 @@ from dpca.fs.packing import from_the_future
 COMMIT, RUN, MANIFEST = "latest.json", "run.json", "manifest.json"
 MODEL, HISTORY = "model.npz", "history.npz"
 VERSION = r"v[1-9]\d{0,17}"
+TABLE = r"(scores|reconstructed)\.delta"
+"""It lies beside the versions, which share its files."""
 
 
 def _inside(path: str) -> str:
@@ -34,7 +37,11 @@ def _inside(path: str) -> str:
 Count = Annotated[int, Field(ge=0)]
 Inside = Annotated[str, AfterValidator(_inside)]
 Version = Annotated[str, Field(pattern=f"^{VERSION}$")]
-Owned = Annotated[Inside, Field(pattern=rf"^({VERSION}(/|$)|\.dpca/draft)")]
+Owned = Annotated[Inside, Field(pattern=rf"^({VERSION}(/|$)|{TABLE}/|\.dpca/draft)")]
+
+
+def in_table(name: str) -> bool:
+    return re.match(f"{TABLE}/", name) is not None
 
 
 def damaged_file(file: Location, finding: str) -> InputError:
@@ -108,16 +115,39 @@ class Journal(Record):
     prune: list[Version]
 
 
+class PieceRecord(Strict):
+    """Files of a Delta table that were written together, and are kept or replaced together."""
+
+    files: dict[Inside, Count]
+    """The rows of each."""
+    gaps: Count
+    dropped: Count
+    since: Count
+    """If an append brought them, the rows that the version had after it."""
+
+    @property
+    def rows(self) -> int:
+        return sum(self.files.values())
+
+
 class Manifest(Record):
     KIND, FORMAT = "manifest", 3
     files: dict[Inside, Annotated[list[Count], Field(min_length=2, max_length=3)]]
     source: list[list[Any]]
     """The snapshot of the rows that the version covers."""
+    pieces: list[PieceRecord] = []
+    """Of a Delta table, in the order of their rows."""
+
+    @model_validator(mode="after")
+    def _pieces_are_its_files(self) -> Self:
+        if {name for p in self.pieces for name in p.files} != set(filter(in_table, self.files)):
+            raise ValueError("its pieces are not the files of its table")
+        return self
 
     @field_validator("source")
     @classmethod
     def _of_files_or_arrays(cls, entries: list[list[Any]]) -> list[list[Any]]:
-        known = [(str, str), (int, str, str, int), (int, str, str, int, list)]
+        known = [(str, str), (str, str, int), (int, str, str, int), (int, str, str, int, list)]
         if any(tuple(map(type, entry)) not in known for entry in entries):
             raise ValueError("an entry is not that of a file or an array")
         return entries
@@ -132,17 +162,19 @@ class SourceRecord(Strict):
     dtype: str
     carried: list[str]
     set_aside: dict[str, str] = {}
+    version: int | None = None
 
 
 class ScoresRecord(Strict):
     name: Literal["scores", "reconstructed"]
-    format: Literal["zarr", "parquet"]
+    format: Literal["zarr", "parquet", "delta"]
     rows: Count
     rows_added: Count
     components: Count
     dtype: str
     piece_rows: Annotated[int, Field(ge=1)]
     vector_column: str | None
+    table_version: Count | None = None
 
 
 class FitRecord(Strict):

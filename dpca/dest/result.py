@@ -11,7 +11,7 @@ from typing import Any
 
 from dpca.dest import reading
 from dpca.dest.drafts import WORK
-from dpca.dest.manifest import damaged
+from dpca.dest.manifest import damaged, present
 from dpca.dest.records import (
     COMMIT,
     MANIFEST,
@@ -22,8 +22,10 @@ from dpca.dest.records import (
     Manifest,
     RunRecord,
     damaged_file,
+    in_table,
 )
 from dpca.errors import InputError, listed
+from dpca.extras import imported
 from dpca.fs import Location
 from dpca.model import Model
 from dpca.settings import MODEL_OPTIONS
@@ -95,9 +97,18 @@ class Result:
                 raise damaged_file(self.location / name, f"it {fault} in {MANIFEST}")
 
     def is_whole(self) -> bool:
-        sizes = {entry.name: entry.size for entry in self.location.files()}
-        has_all = all(sizes.get(name) == size for name, (size, *_) in self.manifest.files.items())
-        return has_all and not self.strays(sizes)
+        files = self.manifest.files
+        sizes = {name: entry.size for name, entry in present(self.location, files).items()}
+        has_all = all(sizes.get(name) == size for name, (size, *_) in files.items())
+        return has_all and not self.strays(sizes) and self.is_the_table()
+
+    def is_the_table(self) -> bool:
+        """Whether its files, if they are those of a Delta table, are the ones that readers get."""
+        names = {name.partition("/")[2] for name in self.manifest.files if in_table(name)}
+        version = self.record.scores.table_version
+        return not names or imported("dest.delta_table:holds_only")(
+            self.values_location, names, version
+        )
 
     def strays(self, names: Iterable[str]) -> list[str]:
         """Those of its folder's files that are not its own, and that pandas would read as rows."""
@@ -128,7 +139,8 @@ class Result:
 
     @property
     def values_location(self) -> Location:
-        return self.location / f"{self.stem}.{self.format}"
+        folder = self.location.parent if self.format == "delta" else self.location
+        return folder / f"{self.stem}.{self.format}"
 
     @property
     def drift(self) -> Mapping[str, Any] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 
 from dpca.dest.destination import Destination
-from dpca.dest.manifest import damaged
+from dpca.dest.manifest import damaged, home_of
 from dpca.dest.records import COMMIT
 from dpca.dest.result import Result
 from dpca.errors import DpcaError, counted, listed
@@ -26,18 +26,25 @@ def verify_version(place: Location) -> int:
         monitor().progress("Verifying", len(files), "files") as advance,
     ):
         for name, fault in zip(
-            files, pool.map(lambda file: damaged(folder, *file), files.items()), strict=True
+            files,
+            pool.map(lambda file: damaged(home_of(folder, file[0]), *file), files.items()),
+            strict=True,
         ):
             faults += [f"{name} {fault}"] if fault else []
             advance(1)
     strays = result.strays(entry.name for entry in folder.files())
     faults += [f"{name} is not one of its files" for name in strays]
+    is_mended = not faults
+    if result.version == result.versions[-1] and not faults and not result.is_the_table():
+        faults.append(
+            f"the log of {result.values_location} lists other files, which the next run mends"
+        )
     if (place / COMMIT).entry() and not dest.link_is_current(result.version):
         faults.append(f"{place / 'latest'} is not the link to it, which the next run mends")
     if faults:
         raise DpcaError(
             f"{folder} is damaged in {counted(len(faults), 'place')}: {listed(faults, 20)}. "
-            "Restore it, or run the job again with a new DEST."
+            + ("Run the job again." if is_mended else "Restore it, or use a new DEST.")
         )
     result.check_records()
     return len(files)

@@ -64,6 +64,11 @@ class Writer(ABC):
     vector_column: str | None
     may_lack_rows: bool
     """Whether a row can be missing."""
+    model: str = ""
+    tag: str = ""
+    """It differs for every publication into one DEST."""
+    row_column: str | None = None
+    """Where the order of the files is not kept, a column of this name numbers the rows."""
 
     FORMAT: ClassVar[str]
 
@@ -108,6 +113,10 @@ class Writer(ABC):
 
     @abstractmethod
     def write(self, piece: Piece) -> Files: ...
+
+    def rows_by_file(self, piece: Piece) -> dict[str, int]:
+        """If its files can outlive their version."""
+        return {}
 
     def finish(self, rows: int) -> Files:
         """Write what describes the whole, in the order in which readers may see it."""

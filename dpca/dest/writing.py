@@ -30,11 +30,12 @@ class Written:
     files: Files
     tally: Any
     """Whatever the pass learned of the new rows, with a `merge` method; or None."""
+    pieces: Sequence[Sequence[Any]] = ()
+    """Of a Delta table: for each its first row, its `rows_by_file` and its `losses`."""
 
     def merge(self, other: Written) -> Written:
-        return Written(
-            self.rows + other.rows, self.files | other.files, merged(self.tally, other.tally)
-        )
+        tally, pieces = merged(self.tally, other.tally), [*self.pieces, *other.pieces]
+        return Written(self.rows + other.rows, self.files | other.files, tally, pieces)
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,15 @@ class Writing(Work[Written]):
             tally = self.convert(reader, block, rows.between(low, high), out)
             if low >= self.first_new:
                 done = done.merge(Written(high - low, {}, tally))
-        files = self.writer.write(Piece(start, values, rows.carried, rows.partitions))
-        return Written(done.rows, files, done.tally)
+        piece = Piece(start, values, rows.carried, rows.partitions)
+        listed = (
+            [(start, by, *self.losses(done))] if (by := self.writer.rows_by_file(piece)) else []
+        )
+        return Written(done.rows, self.writer.write(piece), done.tally, listed)
+
+    def losses(self, written: Written) -> tuple[int, int]:
+        """How many values were missing, and how many rows were left out."""
+        return 0, 0
 
     def merge(self, first: Written, second: Written) -> Written:
         return first.merge(second)

@@ -59,14 +59,14 @@ class Passes:
         return known
 
     def summarize(self, label: str, work: Work[T], plan: Plan, saving: Saving | None) -> T:
-        reduced = self.over_rows(label, work, plan, plan.edges, saving)
+        reduced = self.over_rows(label, work, plan, self.source.blocks(plan.edges), saving)
         self.rows_read["fit"] += reduced.read
         return reduced.value
 
     def over_rows(
-        self, label: str, work: Work[T], plan: Plan, edges: Sequence[int], saving: Saving | None
+        self, label: str, work: Work[T], plan: Plan, blocks: Sequence[Block], saving: Saving | None
     ) -> Reduced[T]:
-        return self._reduce(label, work, self._rows(plan, self.source.blocks(edges)), plan, saving)
+        return self._reduce(label, work, self._rows(plan, blocks), plan, saving)
 
     def over_sample(self, work: Work[T], plan: Plan, indices: Sequence[int]) -> T:
         """Over a few blocks, which is too little to save or to count as a pass."""

@@ -47,7 +47,7 @@ def reduce(data: Any, dest: Location, settings: Settings) -> Result:
         projection = projecting.project_with_kept_model(run, decision)
         if settings.refit == "on-drift" and (verdict := projection.drift) and verdict["drifted"]:
             monitor().note(reason := f"{verdict['verdict']} Refitting.")
-            refit = replace(decision, action="fit", reason=reason, same_scores=False)
+            refit = replace(decision, action="fit", reason=reason, same_scores=False, kept=None)
             return _refit(run, refit, drift_before_refit=verdict)
         checks = check(run, projection)
         return publish(run, decision, projection, checks=checks, fit=run.previous.record.fit)

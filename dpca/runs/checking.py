@@ -22,7 +22,7 @@ def check(run: Run, projected: Projected, solver: Solver | None = None) -> dict[
     def work() -> dict[str, Any]:
         run.check_source()
         source, written = run.source, projected.written
-        expected = source.rows - (projected.base.rows if projected.base else 0)
+        expected = source.rows - projected.old_rows
         try:
             if written.rows != expected:
                 raise _failed(

@@ -7,7 +7,8 @@ from dataclasses import replace
 from dpca.dest.result import Result
 from dpca.model import Model
 from dpca.runs.decision import Decision, Last, Tonight, decide, feature_changes
-from dpca.runs.projecting import projection_plan
+from dpca.runs.keeping import Kept
+from dpca.runs.projecting import projection_plan, row_column
 from dpca.runs.run import Run
 from dpca.settings import WriteSettings
 
@@ -31,15 +32,21 @@ def decision_for(run: Run, settings: WriteSettings, model: Model | None) -> Deci
         source.rows,
         source.fingerprint,
         source.meaning,
-        source.is_table,
+        source.usual_format,
     )
     decision = decide(last, tonight, settings, model)
-    if not (previous and decision.model and decision.action == "append"):
+    if not (previous and decision.model and decision.same_scores and previous.stem == "scores"):
         return decision
-    old, plan = (
-        previous.manifest.source,
-        projection_plan(run, settings, decision.model.n_components),
-    )
+    may_keep_files = decision.action == "project" and previous.format == "delta"
+    if not (decision.action == "append" or may_keep_files):
+        return decision
+    old, columns = previous.manifest.source, decision.model.n_components
+    plan = projection_plan(run, settings, columns)
+    if previous.format == "delta":  # its files are in no order, so any of them can stay
+        shifts = source.shifts(old, run.is_unchanged(old, plan))
+        shifts = [shift for shift in shifts if shift.old == shift.new or not row_column(source)]
+        kept = Kept.of(previous.manifest.pieces, shifts)
+        return decide(last, replace(tonight, continues=kept.is_all, kept=kept), settings, model)
     continued = source.continuing(old) if run.is_unchanged(old, plan) else None
     new_rows = [previous.rows, source.rows] if source.rows > previous.rows else []
     continues = continued is not None and continued.unseen(old, True) == new_rows

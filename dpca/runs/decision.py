@@ -10,6 +10,7 @@ from typing import Any, Literal
 from dpca.dest.records import RunRecord
 from dpca.errors import InputError, counted, listed
 from dpca.model import Model
+from dpca.runs.keeping import Kept
 from dpca.settings import FEATURE_OPTIONS, ROLE_OPTIONS, SCORE_OPTIONS, Settings, WriteSettings
 from dpca.solvers import Needs, named
 from dpca.sources import Expected, Features
@@ -35,9 +36,11 @@ class Tonight:
     rows: int
     fingerprint: str | None
     meaning: str
-    is_table: bool = False
+    usual_format: str = "zarr"
     continues: bool | None = None
     """Whether it begins with the rows of the last version. Only an append finds out."""
+    kept: Kept | None = None
+    """Of a Delta table, the files that still hold its scores."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,19 @@ class Decision:
     needs: Needs = Needs()  # noqa: RUF009
     same_scores: bool = False
     """Whether the last version holds what this run would write for the same rows."""
+    kept: Kept | None = None
 
 
 def decide(
     last: Last | None, source: Tonight, settings: WriteSettings, model: Model | None = None
 ) -> Decision:
     """`model` is the one that the user gave. Without it, `settings` are those of `reduce`."""
+    is_delta = (settings.format or source.usual_format) == "delta"
+    if last and last.record.scores.format == "delta" and not is_delta:
+        raise InputError(
+            f"{last.label} belongs to a Delta table, whose readers would be left with old scores. "
+            "Pass --format delta, or use another DEST."
+        )
     if model is not None:
         return _projecting(last, source, settings, model)
     assert isinstance(settings, Settings)
@@ -110,7 +120,7 @@ def _projecting(
     if last is None:
         return Decision("project", "Nothing is published yet.", settings, model)
     record, version = last.record, last.record.version
-    now = settings.public() | {"format": settings.format_for(is_table=source.is_table)}
+    now = settings.public() | {"format": settings.format or source.usual_format}
     changed = _changed(SCORE_OPTIONS, now, record.settings | {"format": record.scores.format})
     for applies, reason in (
         (record.model != model.id, f"{version} was made with another model."),
@@ -125,12 +135,15 @@ def _projecting(
         if applies:
             return Decision("project", reason, settings, model)
     added = source.rows - record.scores.rows
-    same = Decision("project", "", settings, model, same_scores=True)
+    same = Decision("project", "", settings, model, same_scores=True, kept=source.kept)
     if source.fingerprint == record.source.fingerprint or (source.continues and not added):
         reason = f"The source and the settings are unchanged: {version} is up to date."
         return replace(same, action="up to date", reason=reason)
     if record.scores.name != "scores":
         return replace(same, reason=f"The source has changed since {version}.")
+    if source.kept and source.kept.rows and not source.continues:
+        stay = counted(source.kept.rows, "row")
+        return replace(same, reason=f"Rows of {version} have changed. The scores of {stay} stay.")
     if source.continues is False or added < 0:
         return replace(same, reason=f"Rows of {version} have changed, so all are projected anew.")
     return replace(same, action="append", reason=f"Appending {counted(added, 'row')} to {version}.")

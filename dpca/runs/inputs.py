@@ -24,7 +24,7 @@ def holds_scores(source: Source) -> bool:
 
 def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) -> Source:
     scores = model.score_features(_SCORES_DIM)
-    if (result := _published(data, settings)) is not None:
+    if settings.source_version is None and (result := _published(data, settings)) is not None:
         if result.model.id != model.id:
             raise InputError(
                 f"The scores in {result.location} were made by another model. Pass --model "
@@ -57,6 +57,10 @@ def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) 
             "components as it has features. Pass --input scores or --input rows."
         )
     ((kind, source),) = readings.items()
+    if kind == "scores" and source.metadata.get(b"dpca.model") not in (None, model.id.encode()):
+        raise InputError(
+            f"The scores in {source.label} were made by another model. Pass that one as --model."
+        )
     return replace(source, features=scores) if kind == "scores" else source
 
 
@@ -65,7 +69,9 @@ def _published(data: Any, settings: ReconstructSettings) -> Result | None:
     if isinstance(data, Result) or not isinstance(data, str | os.PathLike | Location):
         return data if isinstance(data, Result) else None
     place = locate(data, settings.storage_options)
-    place = place.parent if place.name in ("scores.zarr", "scores.parquet") else place
+    place = (
+        place.parent if place.name in ("scores.zarr", "scores.parquet", "scores.delta") else place
+    )
     if (place / COMMIT).entry() or (place / RUN).entry():
         with suppress(InputError):
             if (result := Result.open(place)).stem == "scores":

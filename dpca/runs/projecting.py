@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from dpca.dest.drafts import Draft
 from dpca.dest.formats import writer_type
@@ -19,11 +22,13 @@ from dpca.model import Model, drift, score_dtype
 from dpca.monitor import monitor
 from dpca.runs.decision import Decision
 from dpca.runs.inputs import holds_scores
+from dpca.runs.keeping import Kept, moved
 from dpca.runs.run import Run
 from dpca.runs.scoring import Reconstructing, Scoring, Tally
 from dpca.settings import SCORE_OPTIONS, WriteSettings
 from dpca.solvers import plan_projecting
-from dpca.sources import digest
+from dpca.sources import Source, digest
+from dpca.sources.names import is_identifier
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,22 @@ class Projected:
     written: Written
     base: Result | None
     """The version that is appended to."""
+    kept: Kept | None
     history: History | None = None
     drift: dict[str, Any] | None = None
+
+    @property
+    def old_rows(self) -> int:
+        return self.kept.rows if self.kept else self.base.rows if self.base else 0
+
+
+def row_column(source: Source) -> str | None:
+    """A Delta table has no order, so scores that have no ids are joined back by a number."""
+    has_ids = any(
+        is_identifier(n) or n.casefold() == "row" or n == source.sample_dim
+        for n in source.carried_names
+    )
+    return None if has_ids or source.version is not None else "row"
 
 
 def projection_plan(run: Run, settings: WriteSettings, columns: int) -> Plan:
@@ -61,20 +80,26 @@ def _project(run: Run, decision: Decision, plan: Plan) -> Projected:
     base = standing if action == "append" else None
     # Rows that were judged on earlier nights would hide the drift of tonight's.
     unseen = source.unseen(standing.manifest.source, bool(base)) if standing else []
-    watched = (unseen or [0, source.rows]) if model.profile_rows else []
+    watched = (unseen if standing else [0, source.rows]) if model.profile_rows else []
     sampled = sum(watched[1::2]) - sum(watched[::2]) or model.n_samples
     sampler = drift.Sampler(drift.sample_rows(model.n_features) / sampled, action == "fit")
     no_rows, earlier = ReportRows.empty(source.rows), standing and History.of(standing)
     before = (base and earlier) or History(0, 0, 0, no_rows, None, shown_columns(source))
+    if (kept := decision.kept) and earlier and kept.rows:
+        before = replace(
+            earlier,
+            gaps=sum(piece.gaps for piece in kept.pieces.values()),
+            dropped=sum(piece.dropped for piece in kept.pieces.values()),
+            report_rows=earlier.report_rows.renumbered(partial(moved, shifts=kept.shifts)),
+        )
     shown, missing = before.shown or [], decision.settings.missing
 
-    def work(writer: Writer) -> Writing:
-        first_new = base.rows if base else 0
+    def work(writer: Writer, first_new: int) -> Writing:
         return Scoring(writer, first_new, model, missing, watched, sampler, no_rows, shown)
 
     scores = Output("scores", model.score_features("component"), score_dtype(source.dtype))
-    projected = _write(run, decision.settings, action, model, plan, base, scores, work)
-    tally: Tally = projected.written.tally
+    projected = _write(run, decision, action, plan, base, scores, work)
+    tally: Tally = projected.written.tally or Tally(0, np.zeros(0), 0, 0, no_rows, None, None)
     if action == "fit":
         projected = replace(projected, model=drift.profiled(model, tally.sample))
     batch = tally.sample.counts(model.profile_cuts) if tally.sample and watched else None
@@ -83,10 +108,12 @@ def _project(run: Run, decision: Decision, plan: Plan) -> Projected:
         before.absent_chunks + tally.absent_chunks,
         before.dropped + projected.written.rows - tally.complete,
         before.report_rows.merge(tally.report_rows).without_free_text(source, shown),
-        merged(earlier.since_fit if earlier and unseen else None, batch),
+        merged(earlier.since_fit if earlier else None, batch),
         shown,
     )
-    verdict = drift.judge(model, tally.sums, batch, history.since_fit) if tally.sums else None
+    # With no new rows to judge, the last verdict stands.
+    verdict = standing.run["drift"] if standing else None
+    verdict = drift.judge(model, tally.sums, batch, history.since_fit) if tally.sums else verdict
     return replace(projected, history=history, drift=verdict)
 
 
@@ -94,33 +121,33 @@ def reconstruct(run: Run, decision: Decision) -> Projected:
     model, settings, from_scores = decision.model, decision.settings, holds_scores(run.source)
     assert model is not None
 
-    def work(writer: Writer) -> Writing:
-        return Reconstructing(writer, 0, model, settings.missing, from_scores)
+    def work(writer: Writer, first_new: int) -> Writing:
+        return Reconstructing(writer, first_new, model, settings.missing, from_scores)
 
     run.begin(plan := projection_plan(run, settings, model.n_features))
     action = "reconstruct" if from_scores else "denoise"
     rows = Output("reconstructed", model.features, score_dtype(run.source.dtype))
-    return run.stage(
-        "Reconstruct", partial(_write, run, settings, action, model, plan, None, rows, work)
-    )
+    return run.stage("Reconstruct", partial(_write, run, decision, action, plan, None, rows, work))
 
 
 def _write(
     run: Run,
-    settings: WriteSettings,
+    decision: Decision,
     action: str,
-    model: Model,
     plan: Plan,
     base: Result | None,
     output: Output,
-    work: Callable[[Writer], Writing],
+    work: Callable[[Writer, int], Writing],
 ) -> Projected:
     passes, source, are_scores = run.passes, run.source, output.name == "scores"
-    first_new = base.rows if base else 0
+    settings, model, kept = decision.settings, decision.model, decision.kept
+    assert model is not None
+    first_new = base.rows if base and not kept else 0
+    lacking = kept.lacking(source.rows) if kept else [first_new, source.rows]
     piece_rows = base.record.scores.piece_rows if base else plan.piece_rows(len(output.features))
     options = [getattr(settings, name, None) for name in SCORE_OPTIONS]
     rows = source.fingerprint or run.dest.attempt  # rows in memory are never met again
-    job = digest(rows, model.id, options, action, first_new, piece_rows, plan.batch_rows).hex()
+    job = digest(rows, model.id, options, action, lacking, piece_rows, plan.batch_rows).hex()
     draft = run.dest.drafts.begin(job, base.version if base else None)
     writer = writer_type(source, settings)(
         draft.folder,
@@ -131,6 +158,9 @@ def _write(
         source.sample_dim,
         settings.vector_column,
         not are_scores or settings.missing != "error" or settings.absent_chunks == "drop",
+        model.id,
+        digest(job, draft.version).hex()[:12],
+        row_column(source),
     )
     if clashes := writer.clashes():
         monitor().note(f"Not carried, as the reconstruction has their names: {listed(clashes)}")
@@ -138,13 +168,14 @@ def _write(
     # Which rows count as new depends on what the newest version covers.
     key = [job, draft.version, run.previous and run.previous.record.source.fingerprint]
     saving = passes.saving(run.dest.progress, key, 8192 + 32 * model.n_features)
-    label, edges = (
-        "Projecting" if are_scores else "Reconstructing",
-        plan.edges_from(first_new, writer.chunk_rows),
-    )
+    edges = plan.edges_from(first_new, writer.chunk_rows)
+    blocks = source.blocks(sorted({*edges, *lacking}) if kept else edges)
+    if kept and not (blocks := [b for b in blocks if bisect_right(lacking, b.start) % 2]):
+        return Projected(action, model, draft, writer, Written(0, {}, None), base, kept)
     # No stored chunk may lie in two batches of a table.
     batch_rows = max(plan.batch_rows // writer.chunk_rows, 1) * writer.chunk_rows
     plan = replace(plan, batch_rows=batch_rows if source.is_table else plan.batch_rows)
-    reduced = passes.over_rows(label, work(writer), replace(plan, is_chain=False), edges, saving)
+    label, plan = "Projecting" if are_scores else "Reconstructing", replace(plan, is_chain=False)
+    reduced = passes.over_rows(label, work(writer, first_new), plan, blocks, saving)
     passes.rows_read["scores"] += reduced.read
-    return Projected(action, model, draft, writer, reduced.value, base)
+    return Projected(action, model, draft, writer, reduced.value, base, kept)

@@ -16,6 +16,7 @@ from dpca.dest.history import History, rows_of
 from dpca.dest.manifest import put, put_each
 from dpca.dest.records import HISTORY, MANIFEST, MODEL, RUN, Manifest, RunRecord
 from dpca.dest.result import Result
+from dpca.extras import imported
 from dpca.fs.packing import pack
 from dpca.model import Model, to_bytes
 from dpca.runs.decision import Decision
@@ -40,16 +41,26 @@ def _publish(
         records = {} if base else {MODEL: to_bytes(model)}
         history = projected.history
         facts = facts | (_of_all_rows(history, model, source.carried) if history else {})
-        record = RunRecord.model_validate(_record(run, settings, projected) | facts)
+        facts, table = _record(run, settings, projected) | facts, None
+        if projected.writer.FORMAT == "delta":
+            table = imported("runs.tabling:draft_commit")(run, projected)
+            facts["scores"]["table_version"] = table.version
+        record = RunRecord.model_validate(facts)
         if history:
             sample = rows_of(history.report_rows.sample, source.carried, history.shown or [])
             records[HISTORY] = pack(history)
             records["report.html"] = report.render(model, record.plain(), sample)
+        order = [*files, *([table.commit] if table else [])]
         files |= put_each(draft.folder, records | {RUN: record.to_bytes()})
-        every = (base.manifest.files if base else {}) | files
-        manifest = Manifest(files=every, source=list(map(list, run.snapshot)))
+        order += [*records, RUN, MANIFEST]
+        every = (base.manifest.files if base else {}) | (table.kept if table else {}) | files
+        manifest = Manifest(
+            files=every,
+            source=list(map(list, run.snapshot)),
+            **({"pieces": table.pieces} if table else {}),
+        )
         put(draft.folder, MANIFEST, manifest.to_bytes(indent=None))
-        draft.files = [*files, MANIFEST]
+        draft.files = order
     summaries = run.passes.worth_keeping if projected.action == "fit" else None
     run.dest.commit(draft, source.rows, settings.keep_versions, summaries)
     return replace(Result.open(run.dest.location), is_new=True)
@@ -70,6 +81,7 @@ def _record(run: Run, settings: WriteSettings, projected: Projected) -> dict[str
             "dtype": source.dtype.name,
             "carried": source.carried_names,
             "set_aside": dict(source.set_aside),
+            "version": source.version,
         },
         "settings": settings.public(),
         "model": model.id,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -69,6 +70,9 @@ class Run:
         check_apart(self.source.location, location)
         self.dest = Destination(location)
         self.dest.check()
+        if self.source.usual_format == "delta" and (last := Result.find(location)):
+            # Its readers expect the format that it has.
+            self.opened = self.passes.source = replace(self.opened, usual_format=last.format)
         writer_type(self.source, settings).check(self.source, settings.vector_column)
 
     @contextmanager

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpca.dest.history import ReportRows
-from dpca.dest.writing import Writing, merged
+from dpca.dest.writing import Writing, Written, merged
 from dpca.engine.passes import seed_of
 from dpca.fs.packing import stored_as
 from dpca.linalg import Array, Marginals
@@ -96,6 +96,9 @@ class Scoring(Writing):
             sums,
             sample,
         )
+
+    def losses(self, written: Written) -> tuple[int, int]:
+        return written.tally.gaps, written.rows - written.tally.complete
 
     def _squared_errors(self, scored: Scored) -> Array:
         """Of each row's reconstruction. Spoils the tile."""

@@ -1,9 +1,19 @@
 """Rows of features, from any format, behind one immutable `Source`."""
 
 from dpca.sources.features import Expected, Features
-from dpca.sources.formats import is_lazy, is_table, open_source
+from dpca.sources.formats import has_log, is_lazy, is_table, open_source
 from dpca.sources.layout import Layout, Reading
-from dpca.sources.source import Batch, Block, Described, Reader, Snapshot, Source, digest, rank_of
+from dpca.sources.source import (
+    Batch,
+    Block,
+    Described,
+    Reader,
+    Shift,
+    Snapshot,
+    Source,
+    digest,
+    rank_of,
+)
 
 __all__ = [
     "Batch",
@@ -14,9 +24,11 @@ __all__ = [
     "Layout",
     "Reader",
     "Reading",
+    "Shift",
     "Snapshot",
     "Source",
     "digest",
+    "has_log",
     "is_lazy",
     "is_table",
     "open_source",

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from dpca.errors import InputError, listed
 from dpca.fs import Entry, Location
@@ -39,6 +39,8 @@ class Format:
     magic: bytes = b""
     """How a file begins that has no such suffix."""
     is_table: bool = True
+    sign: Callable[[Location], object] = lambda _: True
+    """Without `suffixes`: whether a place may be of this format, which spares importing it."""
 
     def names(self, file: str, *, is_chosen: bool = True) -> bool:
         suffixes = "|".join(filter(None, (self.suffixes, self.loose_suffixes * is_chosen)))
@@ -113,8 +115,8 @@ class Listing:
 
     def partition(self, file: Entry) -> tuple[str, dict[str, str | None]]:
         """The hive folders of `file`, and the keys and values that they spell."""
-        folders, keys = _partition(file.name)
-        if list(keys) != list(_partition(self.files[0].name)[1]):
+        folders, keys = partition_of(file.name)
+        if list(keys) != list(partition_of(self.files[0].name)[1]):
             raise InputError(
                 f"{self.root / file.name} and {self.root / self.files[0].name} lie under different "
                 "partition keys. Move one, or choose the files with a pattern."
@@ -122,10 +124,15 @@ class Listing:
         return folders, keys
 
 
-def _partition(name: str) -> tuple[str, dict[str, str | None]]:
+def partition_of(name: str) -> tuple[str, dict[str, str | None]]:
     folders = [folder for folder in name.split("/")[:-1] if "=" in folder]
     pairs = [[unquote(word) for word in folder.split("=", 1)] for folder in folders]
     return "/".join(folders), {key: None if value == _HIVE_NULL else value for key, value in pairs}
+
+
+def partition_folders(keys: Mapping[str, str | None]) -> str:
+    spelled = {key: _HIVE_NULL if value is None else value for key, value in keys.items()}
+    return "/".join(f"{quote(key, '')}={quote(value, '')}" for key, value in spelled.items())
 
 
 def is_pattern(location: Location) -> bool:

@@ -5,25 +5,38 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
-from pkgutil import resolve_name
 from typing import Any
 
-from dpca.errors import listed
+from dpca.errors import InputError, listed
+from dpca.extras import imported
 from dpca.fs import Location, locate
 from dpca.settings import ReadSettings
 from dpca.sources.features import Expected
 from dpca.sources.files import Format, Listing
+from dpca.sources.logs import VERSION_HINT
 from dpca.sources.source import Source
 
 Remembered = Callable[[], Mapping[str, Any]]
 
 _PACKED = r"(\.(gz|bz2|xz|zst|zip))?"
 
+
+def _is_delta(place: Location) -> bool:
+    return (place / "_delta_log").entry() is not None
+
+
+def _is_iceberg(place: Location) -> bool:
+    if place.name.endswith((".metadata.json", ".metadata.json.gz")):
+        return place.entry() is not None
+    return (place / VERSION_HINT).entry() is not None
+
+
 FORMATS = [
     Format("Zarr", "arrays.zarr:open_store"),
     Format("Parquet", "tables.parquet:open_parquet", r"parquet|parq|pq", magic=b"PAR1"),
     Format("CSV", "tables.csv:open_csv", f"(csv|tsv|tab|psv){_PACKED}", f"(txt|dat|data){_PACKED}"),
+    Format("Delta", "tables.lake.delta:open_delta", sign=_is_delta),
+    Format("Iceberg", "tables.lake.iceberg:open_iceberg", sign=_is_iceberg),
     Format(".npy", "arrays.npy:open_npy", "npy", is_table=False),
 ]
 
@@ -36,6 +49,13 @@ def is_table(data: Any) -> bool:
     """Whether an object has columns: pandas, Dask, polars, or anything that speaks Arrow."""
     marks = ("iloc", "to_frame", "collect_schema", "scanner", "projected_schema")
     return _has(*marks, "__arrow_c_stream__")(data) and not _is_xarray(data)
+
+
+def has_log(data: Any) -> bool:
+    return _is_delta_object(data) or _is_iceberg_object(data)
+
+
+_is_delta_object, _is_iceberg_object = _has("get_add_actions"), _has("current_snapshot")
 
 
 def is_lazy(data: Any) -> bool:
@@ -52,6 +72,8 @@ def _is_xarray(data: Any) -> bool:
 _OBJECTS: list[tuple[Callable[[Any], bool], str]] = [
     (_is_xarray, "arrays.memory:open_xarray"),
     (_has("store_path"), "arrays.zarr:open_object"),
+    (_is_delta_object, "tables.lake.delta:open_object"),
+    (_is_iceberg_object, "tables.lake.iceberg:open_object"),
     (is_table, "tables.frames:open_frame"),
     (lambda _: True, "arrays.memory:open_array"),
 ]
@@ -65,13 +87,19 @@ def open_source(
 ) -> Source:
     """Open a path, a URL or an object. For a given model, its features are put in that order."""
     source: Source
-    if isinstance(data, str | os.PathLike | Location):
+    if settings.catalog and isinstance(data, str):
+        source = _imported("tables.lake.iceberg:open_in_catalog")(data, settings, expected)
+    elif isinstance(data, str | os.PathLike | Location):
         source = _open_stored(
             locate(data, settings.storage_options), settings, expected, remembered
         )
     else:
         opener = next(opener for is_it, opener in _OBJECTS if is_it(data))
         source = _imported(opener)(data, settings, expected)
+    if settings.source_version is not None and source.version is None:
+        raise InputError(
+            f"{source.label} is not a Delta or Iceberg table. Leave out --source-version."
+        )
     is_for_model = expected is not None and expected.carried is None
     return source.conformed(expected.features) if expected and is_for_model else source
 
@@ -81,7 +109,9 @@ def _open_stored(
 ) -> Source:
     entry = location.entry()
     if not (entry and not entry.is_folder and any(f.names(location.name) for f in FORMATS)):
-        for store in (format for format in FORMATS if not format.suffixes):
+        for store in (
+            format for format in FORMATS if not format.suffixes and format.sign(location)
+        ):
             source: Source | None = _imported(store.opener)(location, settings, expected)
             if source is not None:
                 return source
@@ -96,7 +126,5 @@ def _open_stored(
     return files
 
 
-@cache
 def _imported(opener: str) -> Any:
-    """Only now, since a format's libraries take longer to load than a small job takes to run."""
-    return resolve_name(f"dpca.sources.{opener}")
+    return imported(f"sources.{opener}")

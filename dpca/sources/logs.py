@@ -12,6 +12,7 @@ from functools import cache
 from dpca.errors import InputError
 from dpca.fs import Location
 
+VERSION_HINT = "metadata/version-hint.text"
 _ICEBERG = r"(version-hint\.text|(v\d+|\d+-[\w-]+)(\.gz)?\.metadata\.json(\.gz)?)"
 _LOGS = {
     "_delta_log": ("a Delta table", None),
@@ -21,6 +22,10 @@ _LOGS = {
     "_spark_metadata": ("the sink of a Spark stream", None),
 }
 """By the log's folder: what it shows, and, if its name does not tell, a file that must be in it."""
+_WAY_IN = {
+    "_delta_log": "Give the table's own folder, which holds the log",
+    "metadata": "Give its current metadata file, or its name with --catalog",
+}
 _NAMED_BY_A_LOG = {
     r"(^|/)ducklake-[\da-f-]{36}": "DuckLake",
     r"(^|/)(base|delta_\d{7})_\d{7}(_v?\d+)?/": "Hive",
@@ -42,18 +47,18 @@ def refuse_logs(
     below = (root / n for n in seen if (at := posixpath.split(n))[1] in logs and at[0] in folders)
     above = [folder / log for folder in _above(root, files) for log in logs]
     if log := next(filter(None, root.each(_if_log, [*below, *above])), None):
-        raise _refusal(source, f"{logs[log.name][0]}, whose log is {log}")
+        raise _refusal(source, f"{logs[log.name][0]}, whose log is {log}", log.name)
     for pattern, system in _NAMED_BY_A_LOG.items():
         if parquet and any(re.search(pattern, f"{root.name}/{name}") for name in files):
             raise _refusal(source, f"a transactional {system} table")
     _refuse_uncommitted(source, root, files, seen)
 
 
-def _refusal(source: Location, table: str) -> InputError:
+def _refusal(source: Location, table: str, log: str = "") -> InputError:
+    way_in = _WAY_IN.get(log, "Export the current rows as Parquet, and reduce those")
     return InputError(
-        f"{source} takes in files of {table}. dpca does not read that log, and without it would "
-        "count rows that were deleted or never committed. Export the current rows as Parquet, and "
-        "reduce those."
+        f"{source} takes in files of {table}. Without that log dpca would count rows that were "
+        f"deleted or never committed. {way_in}."
     )
 
 

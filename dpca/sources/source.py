@@ -7,8 +7,9 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -46,6 +47,14 @@ def digest(*parts: object) -> bytes:
 def rank_of(part: str) -> int:
     """A run of files is cut in two before the one of the highest rank, whatever comes or goes."""
     return int.from_bytes(digest(part)[:7])
+
+
+class Shift(NamedTuple):
+    """So many rows that began at `old` now begin at `new`."""
+
+    old: int
+    new: int
+    rows: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +137,10 @@ class Source(Described, ABC):
     """Everything but the stored bytes that decides what the rows are."""
     carried: pa.Schema | None = None
     partition_keys: tuple[str, ...] = ()
+    version: int | None = None
+    """Of a table that has a log."""
+    usual_format: str = "zarr"
+    """Of its results."""
     sample_dim: str = "row"
     take: list[int] | None = None
     """Which of the decoded columns are the features, if not all of them in order."""
@@ -142,6 +155,11 @@ class Source(Described, ABC):
     @property
     def carried_names(self) -> list[str]:
         return [] if self.carried is None else list(self.carried.names)
+
+    @property
+    def metadata(self) -> Mapping[bytes, bytes]:
+        """What the writer of a table has put in its first file."""
+        return {}
 
     def narrowed(self, columns: list[int], features: Features) -> Self:
         """With only `columns`, in that order, as `features`."""
@@ -181,7 +199,7 @@ class Source(Described, ABC):
         groups = [f"{', '.join(names)} ({reason})" for reason, names in by_reason.items()]
         return f"Numbers set aside: {'; '.join(groups)}."
 
-    @property
+    @cached_property
     def fingerprint(self) -> str | None:
         if self.location is None:
             return None
@@ -236,6 +254,10 @@ class Source(Described, ABC):
     @abstractmethod
     def unseen(self, snapshot: Snapshot, is_unchanged: bool) -> list[int]:
         """The starts and stops, in turn, of the runs of rows that are new or rewritten since."""
+
+    @abstractmethod
+    def shifts(self, snapshot: Snapshot, is_unchanged: bool) -> list[Shift]:
+        """The runs of those rows that are still stored as they were, in their old order."""
 
     def continuing(self, snapshot: Snapshot) -> Self | None:
         """With those rows as its first, unless that would part scores from their rows."""

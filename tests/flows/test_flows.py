@@ -12,10 +12,12 @@ from datetime import timedelta
 from pathlib import Path
 
 import httpx
+import lakes
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
+from deltalake import write_deltalake
 from helpers import (
     DPCA,
     ROOT,
@@ -243,12 +245,24 @@ class TestOnAServer:
         assert command("run", "configs/transform.toml").returncode == 0
         assert dpca.open("data/features-projected").rows == 2500
 
+    def test_the_lakehouse_flow(self, api):
+        shutil.copytree(ROOT / "configs", "configs")
+        script = [sys.executable, ROOT / "flows/nightly_lakehouse.py"]
+        for night in range(2):
+            new = lakes.batch(500 * night, 500 * night + 500, day=night)
+            write_deltalake("data/features", new, mode="append", partition_by="day")
+            run = subprocess.run(script, capture_output=True, text=True, check=False, timeout=240)
+            assert run.stdout.strip().endswith("reduced/scores.delta"), run.stderr
+        result = dpca.open("data/reduced")
+        assert result.run["rows_read"] == {"fit": 0, "scores": 500}
+        lakes.assert_published(result, lakes.delta_rows("data/features"), fitted=False)
+
     def test_the_deployments(self, api):
         api.post("/work_pools/", json={"name": "dpca", "type": "process"})
         deploy = [sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--all"]
         subprocess.run(deploy, cwd=ROOT, check=True, capture_output=True)
         deployments = {deployment["name"]: deployment for deployment in api.find("deployments")}
-        assert deployments.keys() >= {"nightly", "weekly", "all"}
+        assert deployments.keys() >= {"nightly", "weekly", "all", "lakehouse"}
 
         for folder in ("configs", "flows"):  # another checkout, with the only data
             shutil.copytree(ROOT / folder, folder)

@@ -28,7 +28,7 @@ from dpca.sources.features import Expected, Features
 from dpca.sources.layout import Layout, Reading
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import find_names, is_time
-from dpca.sources.source import Batch, Block, Reader, Runner, Snapshot, Source, digest
+from dpca.sources.source import Batch, Block, Reader, Runner, Shift, Snapshot, Source, digest
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -181,6 +181,9 @@ class ArraySource(Source):
         ):
             found ^= set(span) if stamps[0] != stamps[1] else set()  # neighbours join into one run
         return sorted(found)
+
+    def shifts(self, snapshot: Snapshot, is_unchanged: bool) -> list[Shift]:
+        return [Shift(0, 0, snapshot[0][0])] if is_unchanged else []
 
     @property
     def probe_file(self) -> Location | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -34,6 +35,7 @@ _BUFFER_BYTES = 8 * 2**20
 _PAGE_BYTES = 2 * 2**20
 _HELD_BYTES = 32 * 2**20
 _FEW_COLUMNS, _MOST_RUNS = 8, 64
+_MOST_METADATA = 256
 
 
 @dataclass(frozen=True)
@@ -201,28 +203,31 @@ class _Schemas:
     """What a footer says of the columns, worked out once for all the files that agree."""
 
     def __init__(self) -> None:
-        self._known: list[tuple[Any, dict[Any, Any]]] = []
+        self._known: deque[tuple[Any, dict[Any, Any]]] = deque(maxlen=4)
 
     def of(self, file: pq.ParquetReader) -> tuple[pa.Schema, dict[str, list[int]], list[int]]:
         """The schema, the leaves of each column, and the leaves of text."""
         footer = file.metadata
         stored = pq.ParquetSchema(footer)  # `footer.schema` makes a cycle, which keeps it in memory
-        found = next((found for known, found in self._known[-4:] if known.equals(stored)), None)
-        if found is None:
+        found = next((found for known, found in list(self._known) if known.equals(stored)), None)
+        if found is None or len(found) > _MOST_METADATA:
             leaves: dict[str, list[int]] = {}
             for leaf, path in enumerate(file.column_paths):
                 leaves.setdefault(path[0], []).append(leaf)
             found = {None: (leaves, list(_of_type(footer, "BYTE_ARRAY").values()))}
-            self._known.append((stored, found))
+            self._known.appendleft((stored, found))
         if (key := tuple((footer.metadata or {}).items())) not in found:
             found[key] = with_instants(file.schema_arrow, footer)
         return found[key], *found[None]
 
 
-def parquet_part(file: ParquetFile, schemas: _Schemas) -> dict[str, Any]:
+_schemas = _Schemas()
+
+
+def parquet_part(file: ParquetFile) -> dict[str, Any]:
     """The fields of a `ParquetPart` that its footer gives."""
     with file.opened(metadata=None if file.is_small else _footer(file)) as opened:
-        footer, (schema, leaves, texts) = opened.metadata, schemas.of(opened)
+        footer, (schema, leaves, texts) = opened.metadata, _schemas.of(opened)
     groups = list(map(footer.row_group, range(footer.num_row_groups)))
     edges = [0, *itertools.accumulate(group.num_rows for group in groups)]
     sizes = [
@@ -234,9 +239,9 @@ def parquet_part(file: ParquetFile, schemas: _Schemas) -> dict[str, Any]:
 
 def staged_part(file: Location) -> dict[str, Any]:
     """The same, of a file that this run has just written."""
-    entry = file.entry()
-    assert entry is not None
-    return parquet_part(ParquetFile(file, entry), _Schemas())
+    if (entry := file.entry()) is None:
+        raise InputError(f"{file} was deleted while this run needed it. Run again.")
+    return parquet_part(ParquetFile(file, entry))
 
 
 def int96_columns(footer: pq.FileMetaData) -> list[str]:
@@ -259,13 +264,13 @@ def with_instants(schema: pa.Schema, footer: pq.FileMetaData) -> pa.Schema:
 def open_parquet(
     listing: Listing, settings: ReadSettings, expected: Expected | None
 ) -> TableSource:
-    known, shared = _Schemas(), dict[bytes, pa.Schema]()
+    shared: dict[bytes, pa.Schema] = {}
     by_identity: dict[int, pa.Schema] = {}
 
     def part(entry: Entry) -> ParquetPart:
         file = listing.root / entry.name
         partition, keys = listing.partition(entry)
-        fields = parquet_part(ParquetFile(file, entry), known)
+        fields = parquet_part(ParquetFile(file, entry))
         return ParquetPart(
             label=str(file),
             name=entry.name,

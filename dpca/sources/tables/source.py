@@ -19,7 +19,7 @@ from dpca.sources.features import Features, item_names
 from dpca.sources.layout import Layout, Reading
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import is_identifier
-from dpca.sources.source import Runner, Snapshot, Source, digest, rank_of
+from dpca.sources.source import Runner, Shift, Snapshot, Source, digest, rank_of
 from dpca.sources.tables.arrow import is_text, numpy_type
 from dpca.sources.tables.kinds import Kinds, carried_schema, joinable
 from dpca.sources.tables.reader import TableReader
@@ -27,6 +27,8 @@ from dpca.sources.tables.roles import Columns, Roles
 from dpca.sources.tables.table import LONG_TEXT_BYTES, Part, Table
 from dpca.sources.tables.vectors import Shape
 
+_VERSION = "\0version"
+"""Stands in a snapshot like the name of a part."""
 _TEXT_COPIES = 6
 """Alive at once while text is decoded, sampled for the report, encoded and compressed."""
 
@@ -61,21 +63,39 @@ class TableSource(Source):
 
     def snapshot(self, batch_rows: int, run: Runner) -> Snapshot:
         stamps = self.table.stamps
-        return [(part.name, stamps[part.name]) for part in self.parts if stamps]
+        parts = [(p.name, stamps[p.name], p.edges[-1]) for p in self.parts if stamps]
+        return parts if self.version is None else [*parts, (_VERSION, str(self.version), 0)]
 
     def is_unchanged(self, snapshot: Snapshot, batch_rows: int, run: Runner) -> bool:
         now = self.table.stamps_now()
-        return all(now.get(name) == stamp for name, stamp in snapshot)
+        return all(now.get(name) == stamp for name, stamp, *_ in snapshot if name != _VERSION)
 
     def unseen(self, snapshot: Snapshot, is_unchanged: bool) -> list[int]:
-        seen, edges = set(map(tuple, snapshot)), set[int]()
+        seen, edges = {name: stamp for name, stamp, *_ in snapshot}, set[int]()
+        log = self.table.log
+        fresh = log.fresh(int(seen[_VERSION])) if log and _VERSION in seen else None
         for start, part in zip(self.starts, self.parts, strict=True):
-            if (part.name, self.table.stamps[part.name]) not in seen:
+            is_seen = seen.get(part.name) == self.table.stamps[part.name]
+            if not is_seen and (fresh is None or part.name in fresh):
                 edges ^= {start, start + part.edges[-1]}  # neighbours join into one run
         return sorted(edges)
 
+    def shifts(self, snapshot: Snapshot, is_unchanged: bool) -> list[Shift]:
+        pairs = zip(self.parts, self.starts, strict=True)
+        starts = {(part.name, self.table.stamps[part.name]): start for part, start in pairs}
+        found, old = list[Shift](), 0
+        for name, stamp, rows in snapshot:
+            if (new := starts.get((name, stamp))) is not None:
+                last = found[-1] if found else None
+                if last and (last.old + last.rows, last.new + last.rows) == (old, new):
+                    found[-1] = last._replace(rows=last.rows + rows)
+                else:
+                    found.append(Shift(old, new, rows))
+            old += rows
+        return found
+
     def continuing(self, snapshot: Snapshot) -> Self | None:
-        known = {name: place for place, (name, _) in enumerate(snapshot)}
+        known = {name: place for place, (name, *_) in enumerate(snapshot)}
         parts = sorted(self.parts, key=lambda part: known.get(part.name, len(known)))
         in_place = all(a is b for a, b in zip(parts, self.parts, strict=True))
         # Without ids, a row's position is all that joins its scores back to it.
@@ -86,6 +106,10 @@ class TableSource(Source):
 
     def _stamp_of_all(self) -> bytes:
         return digest(sorted((part.name, part.stamp) for part in self.parts))
+
+    @property
+    def metadata(self) -> Mapping[bytes, bytes]:
+        return self.parts[0].metadata
 
     @property
     def probe_file(self) -> Location | None:
@@ -141,7 +165,8 @@ def table_source(
     carried_bytes = 2 * longest.row_bytes(roles.carried) + _TEXT_COPIES * text
     # Writers end a page only every 1,024 values. One is held packed, unpacked and as a dictionary.
     pages = min(3 * 1024 * text, 2**25)
-    is_remote = parts[0].is_remote
+    is_remote, log = parts[0].is_remote, table.log
+    meanings = [log.id, *map(log.meaning, [*roles.features, *roles.carried])] if log else []
     return kind(
         label=label,
         features=Features(shape or (len(names),), tuple(names)),
@@ -158,10 +183,17 @@ def table_source(
             is_single=is_single(dtype),
         ),
         location=table.location,
-        identity=[names, dtype.str, None if carried is None else list(map(str, carried))],
+        identity=[
+            names,
+            dtype.str,
+            None if carried is None else list(map(str, carried)),
+            *meanings,
+        ],
         carried=carried
         and pa.schema((f.with_type(joinable(f.type)) for f in carried), carried.metadata),
-        partition_keys=tuple(parts[0].keys),
+        partition_keys=log.partition_keys if log else tuple(parts[0].keys),
+        version=log.version if log else None,
+        usual_format="parquet",
         table=table,
         parts=parts,
         starts=_starts(parts),

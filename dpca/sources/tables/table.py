@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -49,6 +50,10 @@ class Part(ABC):
         return None
 
     @property
+    def metadata(self) -> Mapping[bytes, bytes]:
+        return self.schema.metadata or {}
+
+    @property
     def is_remote(self) -> bool:
         return self.probe_file is not None and self.probe_file.is_remote
 
@@ -70,6 +75,18 @@ class Part(ABC):
         return f"row {row} of {self.label}"
 
 
+class Log(NamedTuple):
+    """What a table's log adds to its parts."""
+
+    id: str
+    version: int
+    partition_keys: tuple[str, ...]
+    meaning: Callable[[str], str]
+    """Of a column, beside its name."""
+    fresh: Callable[[int], Collection[str] | None]
+    """The parts with rows that an earlier version did not have, if the log still tells."""
+
+
 @dataclass(frozen=True)
 class Table:
     label: str
@@ -79,6 +96,7 @@ class Table:
     stamps: Mapping[str, str] = field(default_factory=dict)
     """By the name of a part, what identified it at this moment."""
     stamps_now: Callable[[], Mapping[str, str]] = dict
+    log: Log | None = None
 
     @classmethod
     def of_files(cls, listing: Listing, parts: Sequence[Part]) -> Table:

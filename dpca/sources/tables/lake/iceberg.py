@@ -1,0 +1,260 @@
+"""Iceberg tables: columns by field id, position deletes, and hidden partitioning."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyiceberg.catalog import load_catalog
+from pyiceberg.io import FileIO, InputFile
+from pyiceberg.io.pyarrow import schema_to_pyarrow
+from pyiceberg.manifest import DataFileContent, FileFormat, ManifestContent
+from pyiceberg.serializers import FromInputFile
+from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
+from pyiceberg.table.puffin import PuffinFile
+from pyiceberg.table.snapshots import ancestors_of
+from pyiceberg.transforms import IdentityTransform
+from pyroaring import BitMap64
+
+from dpca.errors import DpcaError, InputError
+from dpca.fs import Location, locate
+from dpca.linalg import Array
+from dpca.settings import ReadSettings
+from dpca.sources.features import Expected
+from dpca.sources.logs import VERSION_HINT
+from dpca.sources.source import digest
+from dpca.sources.tables.lake.columns import FIELD_ID, STORED_NAMES, Columns, described
+from dpca.sources.tables.lake.part import gone
+from dpca.sources.tables.lake.snapshot import DataFile, Snapshot, as_text, located, with_access
+from dpca.sources.tables.source import TableSource
+
+_BYTES = ("binary", "fixed", "uuid")
+
+
+def open_iceberg(place: Location, settings: ReadSettings, expected: Expected | None) -> TableSource:
+    """By a metadata file, or by a folder whose version hint names one."""
+    with _explaining(place):
+        if ".metadata" not in place.name:
+            hint = (place / VERSION_HINT).read() or b""
+            if not (word := hint.decode().strip().removesuffix(".metadata.json")):
+                raise InputError(f"{place / VERSION_HINT} is empty. Give a metadata file instead.")
+            names = [f"{'v' * word.isdecimal()}{word}{gz}.metadata.json" for gz in ("", ".gz")]
+            files = [place / "metadata" / name for name in names]
+            place = next((file for file in files if file.entry()), files[0])
+        metadata = FromInputFile.table_metadata(_File(place, "its version hint"))
+    return _source(metadata, settings.storage_options, settings, expected)
+
+
+def open_in_catalog(name: str, settings: ReadSettings, expected: Expected | None) -> TableSource:
+    advice = "Check the name, and the catalog in .pyiceberg.yaml or PYICEBERG_CATALOG__ variables."
+    with _explaining(f"{name} in the catalog {settings.catalog}", advice):
+        table = load_catalog(settings.catalog).load_table(name)
+    return open_object(table, settings, expected)
+
+
+def open_object(table: Any, settings: ReadSettings, expected: Expected | None) -> TableSource:
+    options = with_access(table.location(), table.io.properties, settings.storage_options)
+    return _source(table.metadata, options, settings, expected)
+
+
+@contextmanager
+def _explaining(table: object, advice: str = "Check the table.") -> Iterator[None]:
+    try:
+        yield
+    except (DpcaError, MemoryError):
+        raise
+    except Exception as error:  # the library has no one class for them
+        reason = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        raise InputError(f"Cannot read the Iceberg table {table}: {reason}. {advice}") from None
+
+
+def _source(
+    metadata: Any, options: Mapping[str, Any], settings: ReadSettings, expected: Expected | None
+) -> TableSource:
+    root, wanted = located(metadata.location, locate("/"), options), settings.source_version
+    snapshot = metadata.current_snapshot() if wanted is None else metadata.snapshot_by_id(wanted)
+    if snapshot is None:
+        problem = "no rows" if wanted is None else f"no snapshot {wanted}, or it has expired"
+        raise InputError(
+            f"{root} has {problem}. Check the job that writes it, and --source-version."
+        )
+    is_past = wanted is not None and snapshot.schema_id is not None
+    schema = metadata.schema_by_id(snapshot.schema_id) if is_past else metadata.schema()
+    reader = _Reader(metadata, snapshot, root, options)
+    with _explaining(root):
+        columns, keys = _columns(schema, metadata, root), reader.keys(schema)
+        files = list(reader.files(keys, columns.schema))
+    fresh = partial(_fresh, metadata, snapshot, reader.added_by)
+    name, version = str(metadata.table_uuid), snapshot.snapshot_id
+    found = Snapshot("Iceberg", name, root, options, version, columns, list(keys), fresh)
+    return found.source(files, settings, expected)
+
+
+def _columns(schema: Any, metadata: Any, root: Location) -> Columns:
+    for field in map(schema.find_field, schema.field_ids):
+        if field.initial_default is not None:
+            raise _cannot(root, f"a default value, for column {field.name!r}")
+    aliases, mapped = {}, list(metadata.name_mapping() or ())
+    while mapped:  # for files that were written without ids
+        each = mapped.pop()
+        aliases[str(each.field_id).encode()] = json.dumps(each.names)
+        mapped += each.fields
+
+    def stored_as(field: pa.Field) -> dict[bytes, Any]:
+        number = (field.metadata or {}).get(FIELD_ID, b"")
+        return {FIELD_ID: number} | ({STORED_NAMES: aliases[number]} if number in aliases else {})
+
+    return Columns([described(field, stored_as) for field in schema_to_pyarrow(schema)])
+
+
+def _cannot(root: Location, feature: str) -> InputError:
+    return InputError(
+        f"{root} has {feature}, which dpca cannot honour. Rewrite its data files as Parquet, for "
+        "instance with rewrite_data_files."
+    )
+
+
+class _Reader(FileIO):
+    """The manifests of one snapshot, through dpca's own file systems."""
+
+    def __init__(
+        self, metadata: Any, snapshot: Any, root: Location, options: Mapping[str, Any]
+    ) -> None:
+        self._metadata, self._snapshot = metadata, snapshot
+        self._root, self._options = root, options
+        self.added_by: dict[str, int] = {}
+        """The snapshot that brought each file."""
+
+    def _name(self, url: str) -> str:
+        return url.removeprefix(f"{self._metadata.location.rstrip('/')}/")
+
+    def new_input(self, location: str) -> _File:
+        words = f"version {self._snapshot.snapshot_id} of {self._root}"
+        return _File(located(self._name(location), self._root, self._options), words)
+
+    def new_output(self, location: str) -> NoReturn:
+        raise NotImplementedError
+
+    def delete(self, location: Any) -> NoReturn:
+        raise NotImplementedError
+
+    def _manifests(self, content: ManifestContent) -> list[Any]:
+        return [m for m in self._snapshot.manifests(self) if m.content == content]
+
+    def keys(self, schema: Any) -> dict[str, dict[int, int]]:
+        """The columns that partition every file as they are, with their place in each spec."""
+        specs = {m.partition_spec_id for m in self._manifests(ManifestContent.DATA)}
+        places: dict[int, dict[int, int]] = defaultdict(dict)
+        for spec in sorted(specs):
+            for place, field in enumerate(self._metadata.specs()[spec].fields):
+                if isinstance(field.transform, IdentityTransform):
+                    places[field.source_id][spec] = place
+        # A folder's name cannot spell bytes. Such a column is read from the files, as any other.
+        plain = (f for f in schema.fields if not str(f.field_type).startswith(_BYTES))
+        names = {field.field_id: field.name for field in plain}
+        return {names[at]: of for at, of in places.items() if at in names and len(of) == len(specs)}
+
+    def files(self, keys: Mapping[str, Mapping[int, int]], schema: pa.Schema) -> Iterator[DataFile]:
+        deletes = self._deletes()
+        for manifest in self._manifests(ManifestContent.DATA):
+            entries = manifest.fetch_manifest_entry(self)
+            places = {key: of[manifest.partition_spec_id] for key, of in keys.items()}
+            values = [
+                as_text(
+                    pa.array([e.data_file.partition[at] for e in entries], schema.field(key).type)
+                )
+                for key, at in places.items()
+            ]
+            for row, entry in enumerate(entries):
+                stored, age = entry.data_file, entry.sequence_number or 0
+                if stored.file_format != FileFormat.PARQUET:
+                    raise _cannot(self._root, f"{stored.file_format.value} files")
+                self.added_by[name := self._name(stored.file_path)] = entry.snapshot_id
+                partition = tuple(column[row] for column in values)
+                file = DataFile(
+                    name, stored.file_size_in_bytes, age, stored.record_count, partition
+                )
+                found = (rows for at, rows in deletes.get(stored.file_path, ()) if at >= age)
+                yield _without(file, BitMap64().union(*found, BitMap64()))
+
+    def _deletes(self) -> dict[str, list[tuple[int, BitMap64]]]:
+        """By data file: sets of its positions, each with the sequence number of its deletion."""
+        found = defaultdict(list)
+        for manifest in self._manifests(ManifestContent.DELETES):
+            entries = manifest.fetch_manifest_entry(self)
+            if any(e.data_file.content == DataFileContent.EQUALITY_DELETES for e in entries):
+                raise _cannot(self._root, "equality deletes")
+            distinct = list({entry.data_file.file_path: entry for entry in entries}.values())
+            for entry, of_files in zip(
+                distinct, self._root.each(self._positions, distinct), strict=True
+            ):
+                for path, positions in of_files.items():
+                    found[path].append((entry.sequence_number or 0, positions))
+        return found
+
+    def _positions(self, entry: Any) -> dict[str, BitMap64]:
+        kind, data = entry.data_file.file_format, self.new_input(entry.data_file.file_path).read()
+        if kind == FileFormat.PUFFIN:
+            vectors = deletion_vectors_from_puffin_file(PuffinFile(data))
+            return {v.referenced_data_file: BitMap64(v.to_vector().to_pylist()) for v in vectors}
+        if kind != FileFormat.PARQUET:
+            raise _cannot(self._root, f"deletes in {kind.value} files")
+        rows = pq.ParquetFile(pa.py_buffer(data)).read(["file_path", "pos"])
+        grouped = rows.group_by("file_path").aggregate([("pos", "list")]).to_pylist()
+        return {group["file_path"]: BitMap64(group["pos_list"]) for group in grouped}
+
+
+def _without(file: DataFile, dead: BitMap64) -> DataFile:
+    if not dead:
+        return file
+    deleted = partial(_positions_in, dead.serialize())
+    return file._replace(dead=len(dead), deleted=deleted, deletes=digest(deleted()).hex())
+
+
+def _positions_in(bitmap: bytes) -> Array:
+    return np.array(BitMap64.deserialize(bitmap).to_array(), np.int64)
+
+
+def _fresh(metadata: Any, last: Any, added_by: Mapping[str, int], since: int) -> set[str] | None:
+    """A compaction's files are fresh only if some that were have gone into them."""
+    later: Sequence[Any] = list(ancestors_of(last, metadata))
+    if since not in (ids := [snapshot.snapshot_id for snapshot in later]):
+        return None
+    later = later[: ids.index(since)]
+    writes = {
+        s.snapshot_id: s for s in later if not s.summary or s.summary.operation.value != "replace"
+    }
+    fresh = {name for name, at in added_by.items() if at in writes}
+    added = sum(
+        int((s.summary and s.summary.get("added-data-files")) or 0) for s in writes.values()
+    )
+    every = {snapshot.snapshot_id for snapshot in later}
+    return {name for name, at in added_by.items() if at in every} if added > len(fresh) else fresh
+
+
+class _File(InputFile):
+    def __init__(self, file: Location, needed_by: str) -> None:
+        super().__init__(file.path)
+        self._file, self._needed_by = file, needed_by
+
+    def read(self) -> bytes:
+        if (data := self._file.read()) is None:
+            raise gone(self._file, self._needed_by)
+        return data
+
+    def open(self, seekable: bool = True) -> Any:
+        return io.BytesIO(self.read())
+
+    def exists(self) -> bool:
+        return self._file.entry() is not None
+
+    def __len__(self) -> int:
+        return len(self.read())
