@@ -207,3 +207,11 @@ def test_carried_types_that_differ_only_in_how_they_are_stored():
     refused("'name' of u/name=a/p.parquet varies", "u")
     months = pd.DataFrame(x, index=pd.period_range("2020-01", periods=30, freq="M"))
     refused("pandas.period", months, format="zarr")
+
+
+@pytest.mark.parametrize("store_schema", [True, False])
+def test_list_columns_in_another_order_in_each_file(store_schema):
+    x, other = rows(200, 4), lists(rows(100, 4, seed=1) + 9)
+    parquet("t/a.parquet", {"v": lists(x[:100]), "w": other}, store_schema=store_schema)
+    parquet("t/b.parquet", {"w": other, "v": lists(x[100:])}, store_schema=store_schema)
+    assert_fits(dpca.fit("t", columns="v"), x)

@@ -203,19 +203,23 @@ class _Schemas:
     """What a footer says of the columns, worked out once for all the files that agree."""
 
     def __init__(self) -> None:
-        self._known: deque[tuple[Any, dict[Any, Any]]] = deque(maxlen=4)
+        self._known: deque[tuple[Any, Any, dict[Any, Any]]] = deque(maxlen=4)
 
     def of(self, file: pq.ParquetReader) -> tuple[pa.Schema, dict[str, list[int]], list[int]]:
         """The schema, the leaves of each column, and the leaves of text."""
         footer = file.metadata
         stored = pq.ParquetSchema(footer)  # `footer.schema` makes a cycle, which keeps it in memory
-        found = next((found for known, found in list(self._known) if known.equals(stored)), None)
+        paths = file.column_paths  # `equals` compares only the leaves, and not what they lie in
+        alike = (
+            found for known, at, found in list(self._known) if at == paths and known.equals(stored)
+        )
+        found = next(alike, None)
         if found is None or len(found) > _MOST_METADATA:
             leaves: dict[str, list[int]] = {}
-            for leaf, path in enumerate(file.column_paths):
+            for leaf, path in enumerate(paths):
                 leaves.setdefault(path[0], []).append(leaf)
             found = {None: (leaves, list(_of_type(footer, "BYTE_ARRAY").values()))}
-            self._known.appendleft((stored, found))
+            self._known.appendleft((stored, paths, found))
         if (key := tuple((footer.metadata or {}).items())) not in found:
             found[key] = with_instants(file.schema_arrow, footer)
         return found[key], *found[None]
