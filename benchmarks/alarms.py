@@ -1,7 +1,11 @@
 """How often the drift verdict is raised, on rows that have not changed and on rows that have."""
 
+import shutil
+
 import numpy as np
-from measure import heading, row
+import zarr
+from measure import OUT, heading, row
+from workloads import DATA
 
 import dpca
 from dpca.model import drift
@@ -36,7 +40,7 @@ def is_flagged(model, batch):
     counts = drift.measured(model, batch, were_fitted=False).counts(model.profile_cuts)
     zeros = np.zeros(model.n_features)  # the verdict rests on the counts alone
     sums = drift.Sums(len(batch), zeros, len(batch), np.zeros(model.n_components), zeros, zeros)
-    return drift.judge(model, sums, counts, counts)["drifted"]
+    return drift.has_drifted(model, drift.Seen(sums, counts))
 
 
 def rates(draw, fitted=20_000, change=lambda x: x, batches=BATCHES):
@@ -55,6 +59,34 @@ for kind, draw in KINDS.items():
 row("unchanged, normal, fitted on 400 rows", *rates(KINDS["normal"], 400))
 for name, change in CHANGES.items():
     row(name, *rates(KINDS["normal"], change=change, batches=5))
+
+
+def night(draw, change, places, name):
+    """Whether a night of chunks of 300 rows is flagged, when `change` befalls one of them."""
+    array = zarr.create_array(
+        store := DATA / "alarms", data=draw(20_100), chunks=(300, D), overwrite=True
+    )
+    dpca.reduce(store, name)
+    verdicts = []
+    for _ in range(5):
+        new = draw(300 * places)
+        new[600:900] = change(new[600:900])
+        array.append(new)
+        try:
+            dpca.reduce(store, name, refit="never", hold_on_drift=True)
+            verdicts.append(False)
+        except dpca.HeldError:
+            verdicts.append(True)
+            array.resize((array.shape[0] - len(new), D))
+    shutil.rmtree(name), shutil.rmtree(store)
+    return verdicts
+
+
+heading("Held: one of 50 new chunks of 300 rows", "Nights", "Share")
+cases = [(f"unchanged, {kind}", draw, lambda x: x, 10) for kind, draw in KINDS.items()]
+for name, draw, change, fits in [*cases, *((n, KINDS["normal"], c, 4) for n, c in CHANGES.items())]:
+    held = [flag for _ in range(fits) for flag in night(draw, change, 50, OUT)]
+    row(name, len(held), f"{np.mean(held):.1%}")
 
 flags = []
 for index, draw in enumerate(2 * list(KINDS.values())):

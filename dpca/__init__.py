@@ -3,19 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dpca.errors import AccuracyError, DpcaError, DriftError, InputError
+from dpca.errors import AccuracyError, DpcaError, DriftError, HeldError, InputError
 from dpca.version import __version__
 
 if TYPE_CHECKING:
     from dpca.api import (
         fit,
+        history,
         inspect,
         load_model,
         open,
         plan,
         reconstruct,
         reduce,
+        rollback,
         transform,
+        unpin,
         verify,
     )
     from dpca.dest.result import Result
@@ -29,21 +32,25 @@ __all__ = [
     "AccuracyError",
     "DpcaError",
     "DriftError",
+    "HeldError",
     "InputError",
     "Model",
     "Result",
     "__version__",
     "demo",
     "fit",
+    "history",
     "inspect",
     "load_model",
     "open",
     "plan",
     "reconstruct",
     "reduce",
+    "rollback",
     "run",
     "schedule",
     "transform",
+    "unpin",
     "verify",
 ]
 

@@ -1,6 +1,6 @@
 """The failures that dpca explains. Each message says what, where, and what to do."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -22,6 +22,10 @@ class InputError(DpcaError, ValueError):
     exit_status = 2
 
 
+class ShrunkError(InputError):
+    """The source has lost too many of the rows that were published."""
+
+
 class AccuracyError(DpcaError):
     """The result cannot be held to the accuracy promise."""
 
@@ -39,13 +43,27 @@ class ClusterError(DpcaError):
 
 
 class DriftError(DpcaError):
-    """The scores were published, but the rows have drifted from the model."""
+    """The rows have drifted from the model. `result` is the current version, if there is one."""
 
     exit_status = 3
 
     def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
         self.result = result
+
+
+class HeldError(DriftError):
+    """The rows have drifted, so nothing was published."""
+
+    def __init__(
+        self,
+        message: str,
+        result: Any = None,
+        finding: str = "",
+        verdict: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(message, result)
+        self.finding, self.verdict = finding, verdict or {}
 
 
 class BusyError(DpcaError):

@@ -81,6 +81,9 @@ class ReadSettings(BaseModel):
     """Missing values: stop, drop the row (its scores are NaN), or fill with the column mean."""
     absent_chunks: Annotated[Literal["error", "fill", "drop"], AnyCase] = "error"
     """Zarr chunks that are not in the store: stop, read the fill value, or drop their rows."""
+    fill_absent: Names = None
+    """Carried Zarr arrays, such as a label that is mostly zeros, whose absent chunks hold the fill
+    value."""
     memory: Annotated[ByteSize | None, Number] = None
     """Memory budget per worker, such as 2GB. By default from the machine."""
     workers: Annotated[int | None, Number] = Field(default=None, ge=1, le=4096)
@@ -161,9 +164,15 @@ class ReadSettings(BaseModel):
 _SELECTION = {"threshold", "components"}
 
 
-class _Fitting(BaseModel):
+class _Losing(BaseModel):
     model_config = ReadSettings.model_config
 
+    max_loss: Annotated[float, Number] = Field(default=0.5, ge=0, le=1)
+    """Refuse a fit that leaves out more than this share of the rows as missing, and a source that
+    has shrunk by as much."""
+
+
+class _Fitting(_Losing):
     threshold: Annotated[float | None, Number] = None
     """Keep the fewest components whose cumulative contribution reaches this. By default 0.9."""
     components: Annotated[int | None, Number] = Field(default=None, ge=1)
@@ -178,8 +187,6 @@ class _Fitting(BaseModel):
     """One such as covariance or tsqr. auto takes the cheapest that keeps the accuracy promise."""
     max_passes: Annotated[int, Number] = Field(default=60, ge=2)
     """The randomized solver fails if it needs more passes over the rows than this."""
-    max_loss: Annotated[float, Number] = Field(default=0.5, ge=0, le=1)
-    """Refuse a fit that leaves out more than this share of the rows as missing."""
 
     @field_validator("threshold")
     @classmethod
@@ -228,9 +235,11 @@ class ReconstructSettings(WriteSettings):
     """What the source holds: scores or rows. By default judged from its columns."""
 
 
-class TransformSettings(WriteSettings):
+class TransformSettings(WriteSettings, _Losing):
     """Settings for projecting with a model."""
 
+    hold_on_drift: bool = False
+    """When the new rows have drifted from the model, publish nothing, and exit with status 3."""
     fail_on_drift: bool = False
     """When the new rows have drifted from the model, publish, then exit with status 3."""
 

@@ -1,4 +1,4 @@
-"""Every night: append the new rows' scores, and fail the run if those rows have drifted."""
+"""Every night: append the new rows' scores, unless those rows have drifted."""
 
 import sys
 
@@ -7,7 +7,7 @@ from dpca.flows import config_flow, flow
 
 @flow(name="nightly-append")
 def nightly_append(config: str = "configs/nightly.toml") -> str:
-    return str(config_flow(config, {"refit": "never", "fail_on_drift": True}).path)
+    return str(config_flow(config, {"refit": "never", "hold_on_drift": True}).path)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import psutil
 import dpca.api
 from dpca.dest import locks
 from dpca.engine import sizing
-from dpca.errors import BusyError
+from dpca.errors import BusyError, HeldError
 from dpca.fs.local import LocalLocation
 from dpca.fs.remote import RemoteLocation
 from dpca.fs.systems import BucketLocation
@@ -27,13 +27,14 @@ _context.set_forkserver_preload(
         "zarr",
         "s3fs",
         "filelock",
+        "dpca.runs.tabling",
         "dpca.sources.tables.parquet",
         "dpca.dest.parquet_writer",
     ]
 )
 
 
-def _run(step, stop, folder, source, dest, options):
+def _run(step, stop, folder, arguments, options):
     os.chdir(folder)
     sizing.BLOCK_BYTES = 1
     locks.BEAT_SECONDS, locks.LEASE_SECONDS = 0.1, 0.5
@@ -56,32 +57,34 @@ def _run(step, stop, folder, source, dest, options):
     ]:
         setattr(kind, name, stopping(getattr(kind, name)))
     try:
-        dpca.api.reduce(source, dest, **options)
+        getattr(dpca.api, options.pop("command", "reduce"))(*arguments, **options)
+    except HeldError:
+        pass
     except BusyError as error:
         sys.exit(10 + ("published nothing" in str(error)))
 
 
-def _start(step, stop, source, dest, options):
-    process = _context.Process(target=_run, args=(step, stop, os.getcwd(), source, dest, options))
+def _start(step, stop, arguments, options):
+    process = _context.Process(target=_run, args=(step, stop, os.getcwd(), arguments, options))
     process.start()
     return process
 
 
-def killed_at(step, source, dest, **options):
+def killed_at(step, *arguments, **options):
     """Run until the `step`-th change to storage, then kill -9. False if the run finished first."""
-    process = _start(step, signal.SIGKILL, source, dest, options)
+    process = _start(step, signal.SIGKILL, arguments, options)
     process.join(120)
     assert process.exitcode in (0, -signal.SIGKILL)
     return process.exitcode != 0
 
 
 @contextmanager
-def stalled_at(step, source, dest, **options):
+def stalled_at(step, *arguments, **options):
     """As `killed_at`, but yields a function that lets the run go on; None if it finished first.
 
     That function returns whether the run says that it published nothing.
     """
-    process = _start(step, signal.SIGSTOP, source, dest, options)
+    process = _start(step, signal.SIGSTOP, arguments, options)
 
     def wake():
         os.kill(process.pid, signal.SIGCONT)

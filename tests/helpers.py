@@ -124,9 +124,16 @@ def refused(pattern, source, dest="out", **options):
     assert not Path(dest).exists()
 
 
-def snapshot(folder):
+def snapshot(folder, *, history=False):
+    """By default without the history, which grows with any run."""
     files = (path for path in Path(folder).rglob("*") if path.is_file())
+    files = (path for path in files if history or ".dpca/history/" not in str(path))
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def published(dest="out"):
+    """All that readers see of a DEST."""
+    return {name: data for name, data in snapshot(dest).items() if not name.startswith(".dpca")}
 
 
 def rows_in(place, x):

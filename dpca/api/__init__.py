@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from dpca import runs
+from dpca.dest.drafts import WORK
+from dpca.dest.log import lines, logged
 from dpca.dest.result import Result
 from dpca.dest.verification import verify_version
 from dpca.errors import DriftError, InputError
 from dpca.fs import Address, Location, locate
 from dpca.model import Model
 from dpca.model.meaning import explain
-from dpca.runs import planning
+from dpca.runs import pinning, planning
 from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformSettings
 
 Options = Mapping[str, Any] | None
@@ -21,7 +23,9 @@ Options = Mapping[str, Any] | None
 def reduce(source: Any, dest: Address, **options: Any) -> Result:
     """Fit `source` (a path, a URL, an array or a table), and publish its scores in `dest`."""
     settings = Settings.parse(options)
-    return _gated(runs.reduce(source, locate(dest, settings.storage_options), settings), settings)
+    with logged(place := locate(dest, settings.storage_options), "reduce") as line:
+        result = runs.reduce(source, place, settings, line)
+    return _gated(result, settings)
 
 
 def fit(source: Any, model: Address | None = None, **options: Any) -> Model:
@@ -34,21 +38,41 @@ def fit(source: Any, model: Address | None = None, **options: Any) -> Model:
 def transform(source: Any, dest: Address, model: Model | Address, **options: Any) -> Result:
     """Publish the scores of `source` under an existing model: an object, a file or a DEST."""
     settings = TransformSettings.parse(options)
-    place, model = (
-        locate(dest, settings.storage_options),
-        load_model(model, settings.storage_options),
-    )
-    return _gated(runs.transform(source, place, model, settings), settings)
+    with logged(place := locate(dest, settings.storage_options), "transform") as line:
+        model = load_model(model, settings.storage_options)
+        result = runs.transform(source, place, model, settings, line)
+    return _gated(result, settings)
 
 
 def reconstruct(source: Any, dest: Address, model: Model | Address, **options: Any) -> Result:
     """Publish the rows that the scores in `source` stand for. Raw rows are denoised instead."""
     settings = ReconstructSettings.parse(options)
-    place, model = (
-        locate(dest, settings.storage_options),
-        load_model(model, settings.storage_options),
-    )
-    return runs.reconstruct(source, place, model, settings)
+    with logged(place := locate(dest, settings.storage_options), "reconstruct") as line:
+        model = load_model(model, settings.storage_options)
+        return runs.reconstruct(source, place, model, settings, line)
+
+
+def rollback(dest: Address, to: str | int | None = None, storage_options: Options = None) -> Result:
+    """Make the previous version of `dest` current, or the version `to`, and pin its model."""
+    with logged(place := locate(dest, storage_options), "rollback") as line:
+        return pinning.rollback(place, None if to is None else str(to), line)
+
+
+def unpin(dest: Address, storage_options: Options = None) -> Result:
+    """Let runs on `dest` refit again."""
+    with logged(place := locate(dest, storage_options), "unpin") as line:
+        return pinning.unpin(place, line)
+
+
+def history(
+    dest: Address, storage_options: Options = None, *, last: int | None = None
+) -> list[dict[str, Any]]:
+    """Every run on `dest`, or the `last` so many, oldest first."""
+    if last is not None and last < 1:
+        raise InputError(f"--last is {last}. Give 1 or more.")
+    if not ((place := locate(dest, storage_options)) / WORK).entry() and not Result.find(place):
+        raise InputError(f"No job has run on {place}. Give the DEST of one.")
+    return [line.model_dump() for line in lines(place, last)]
 
 
 def _gated(result: Result, settings: TransformSettings) -> Result:
@@ -94,7 +118,7 @@ def inspect(target: Address | Model | Result, storage_options: Options = None) -
     if isinstance(target, Model):
         return explain(target)
     where = {"path": target.path, "version": target.version, "versions": list(target.versions)}
-    return explain(target.model) | where | {"run": target.run}
+    return explain(target.model) | where | {"pinned": target.pinned, "run": target.run}
 
 
 def verify(dest: Address, storage_options: Options = None) -> int:

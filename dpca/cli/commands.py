@@ -10,7 +10,7 @@ from cyclopts import App, Parameter
 import dpca
 from dpca.cli import display, startup
 from dpca.cli.flags import with_flags
-from dpca.errors import DriftError, counted
+from dpca.errors import DriftError, HeldError, counted
 from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformSettings
 from dpca.version import __version__
 
@@ -30,6 +30,7 @@ Source = Annotated[
 ]
 Dest = Annotated[str, Parameter(help="A new folder or URL, or one that holds earlier versions.")]
 Config = Annotated[str, Parameter(help="A TOML file with source, dest and any settings.")]
+Published = Annotated[str, Parameter(help="The DEST of a job.")]
 ModelPath = Annotated[str, Parameter(help="A model file, or a DEST for its newest model.")]
 Json = Annotated[bool, Parameter(help="Print JSON, for scripts.", negative=(), show_default=False)]
 
@@ -37,6 +38,8 @@ Json = Annotated[bool, Parameter(help="Print JSON, for scripts.", negative=(), s
 def _published(job: Callable[[], "Result"]) -> None:
     try:
         display.result(job())
+    except HeldError:
+        raise
     except DriftError as error:
         display.result(error.result)
         raise DriftError(
@@ -139,9 +142,36 @@ def verify(dest: Annotated[str, Parameter(help="A DEST, or one of its versions."
     print(f"All {counted(dpca.verify(dest), 'file')} match their checksums.")
 
 
-def _show(
-    facts: dict[str, Any], in_words: Callable[[dict[str, Any]], None], *, as_json: bool
+@app.command(sort_key=10)
+def history(
+    dest: Published,
+    /,
+    *,
+    last: Annotated[int | None, Parameter(help="Only so many of the newest runs.")] = None,
+    json: Json = False,
 ) -> None:
+    """Show every run: when, what it did and why."""
+    _show(dpca.history(dest, last=last), display.history, as_json=json)
+
+
+@app.command(sort_key=11)
+def rollback(
+    dest: Published,
+    /,
+    *,
+    to: Annotated[str | None, Parameter(help="Such as v3. By default the previous one.")] = None,
+) -> None:
+    """Make an earlier version current, and pin its model."""
+    display.pin(dpca.rollback(dest, to))
+
+
+@app.command(sort_key=12)
+def unpin(dest: Published, /) -> None:
+    """Let runs refit again after a rollback."""
+    display.pin(dpca.unpin(dest))
+
+
+def _show(facts: Any, in_words: Callable[[Any], None], *, as_json: bool) -> None:
     if as_json:
         print(json_module.dumps(facts, indent=2))
     else:

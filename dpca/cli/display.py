@@ -153,11 +153,9 @@ def _run(run: Mapping[str, Any]) -> None:
             f"{counted(missing['absent_chunks'], 'absent chunk')}; {fate}."
         )
     if change := run["change"]:
-        turned = max(change["degrees_turned"])
-        _say(
-            f"The previous model had {counted(change['components_before'], 'component')}; none "
-            f"has turned by more than {turned:.1f} degrees."
-        )
+        from dpca.model.wording import of_turning
+
+        _say(of_turning(change))
     if run["drift"]:
         _say(run["drift"]["verdict"])
 
@@ -208,7 +206,46 @@ def inspection(facts: Mapping[str, Any]) -> None:
             f"Version {facts['version']}: {counted(run['scores']['rows'], 'row')} of "
             f"{run['source']['location']}, written {run['finished']}.",
             f"Versions, newest first: {listed(facts['versions'][::-1], 20)}",
+            *([f"Pinned: {facts['pinned']}"] if facts["pinned"] else []),
         )
+
+
+def history(lines: Sequence[Mapping[str, Any]]) -> None:
+    row = "{:<19}  {:<11}  {:>7}  {:>13}  {:<7}  {:<8}  {}".format
+    _say(
+        row(
+            "started (UTC)",
+            "outcome",
+            "seconds",
+            "source rows",
+            "version",
+            "model",
+            "source version",
+        )
+    )
+    for line in lines:
+        seconds, rows, source_version = line["seconds"], line["source_rows"], line["source_version"]
+        cells = (
+            line["started"][:19].replace("T", " "),
+            line["outcome"],
+            "" if seconds is None else f"{seconds:.1f}",
+            "" if rows is None else f"{rows:,}",
+            line["version"] or "",
+            (line["model"] or "")[:8],
+            "" if source_version is None else source_version,
+        )
+        why = filter(None, (line["reason"], line["verdict"]))
+        _say(row(*cells).rstrip(), *(f"    {text}" for text in why))
+
+
+def pin(current: Result) -> None:
+    dest = current.location.parent
+    _say(
+        f"{current.version} is current in {dest}, with {counted(current.rows, 'row')}.",
+        f"Its model is pinned: runs go on with it, and do not refit, until: dpca unpin {dest}"
+        if current.pinned
+        else "Nothing is pinned, so runs refit as their settings say.",
+    )
 
 
 def plan(facts: Mapping[str, Any]) -> None:

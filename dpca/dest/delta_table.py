@@ -9,7 +9,7 @@ import json
 import re
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -48,12 +48,18 @@ class Contents(NamedTuple):
 
     files: Mapping[str, tuple[int, int]]
     """By their names within it, their bytes and rows."""
-    stored: pa.Schema
-    """Of those files."""
-    keys: pa.Schema
+    schema: str
     about: Mapping[str, str]
-    """Names the model, in the commit and in each of the columns `own`."""
-    own: frozenset[str]
+    """Names the model."""
+
+
+def schema_of(columns: pa.Schema, own: Collection[str], about: Mapping[str, str]) -> str:
+    """As the log has it, with `about` on each of the columns `own`."""
+    fields = [
+        pa.field(f.name, delta_type(f.type), metadata=dict(about) if f.name in own else None)
+        for f in columns
+    ]
+    return Schema.from_arrow(pa.schema(fields)).to_json()
 
 
 def holds_only(table: Location, files: set[str], version: int | None) -> bool:
@@ -112,22 +118,14 @@ def next_commit(table: Location, contents: Contents, *, is_append: bool) -> tupl
 
 def _description(state: _State, contents: Contents, now: int) -> list[dict[str, Any]]:
     """The schema, and the protocol unless the table's will do."""
-    fields = [
-        pa.field(
-            f.name,
-            delta_type(f.type),
-            metadata=dict(contents.about) if f.name in contents.own else None,
-        )
-        for f in (*contents.stored, *contents.keys)
-    ]
-    schema, old = Schema.from_arrow(pa.schema(fields)).to_json(), state.metadata
+    schema, old = contents.schema, state.metadata
     metadata = {
         "id": old.id if old else str(uuid.uuid4()),
         "name": old and old.name,
         "description": old and old.description,
         "format": {"provider": "parquet", "options": {}},
         "schemaString": schema,
-        "partitionColumns": contents.keys.names,
+        "partitionColumns": list(partition_of(next(iter(contents.files)))[1]),
         "configuration": dict(old.configuration) if old else {},
         "createdTime": old.created_time if old else now,
     }

@@ -16,7 +16,15 @@ from dpca.dest.manifest import damaged, table_files
 from dpca.dest.records import COMMIT, MANIFEST, RUN, TABLE, VERSION, Commit, Manifest, in_table
 from dpca.dest.result import Result
 from dpca.engine import Checkpoints
-from dpca.errors import AccuracyError, BusyError, DpcaError, InputError, SourceChangedError, listed
+from dpca.errors import (
+    AccuracyError,
+    BusyError,
+    DpcaError,
+    HeldError,
+    InputError,
+    SourceChangedError,
+    listed,
+)
 from dpca.fs import Location
 from dpca.fs.local import PARTIAL_SUFFIX
 from dpca.version import __version__
@@ -43,6 +51,8 @@ class Destination:
         self.summaries = Checkpoints(self._work / "summaries")
         self.progress = Checkpoints(self._work / "progress")
         """Tallies of the parts of the drafts that are finished."""
+        self.held_rows = Checkpoints(self._work / "held")
+        """What the source was when a run was held for drift, and the verdict."""
         self.scratch = self._work / "staged" / self.attempt
         self.probe_file = self.scratch / "run"
         """It is this run's alone, so a worker that reads it sees this very folder."""
@@ -93,11 +103,15 @@ class Destination:
             self.drafts = Drafts(location, confirm)
             try:
                 if self.drafts.take_over():
-                    self._drop_drafts()
+                    self.drop_drafts()
                 self._mend_link()
                 self._clear(self.scratch.parent)
                 self.probe_file.write(self.attempt.encode())
                 yield
+            except HeldError:
+                with suppress(DpcaError):
+                    self.drop_drafts()
+                raise
             except (InputError, AccuracyError, SourceChangedError) as error:
                 confirm()  # a run that took over, and with that the draft, is the likelier cause
                 with suppress(DpcaError):
@@ -110,38 +124,49 @@ class Destination:
             finally:
                 with suppress(DpcaError):  # it is a copy of rows
                     self.scratch.remove()
-                for folder in () if location.is_remote else ("staged", "drafts", "progress"):
+                for folder in (
+                    () if location.is_remote else ("staged", "drafts", "progress", "held")
+                ):
                     with suppress(OSError):
                         os.rmdir((self._work / folder).path)
 
-    def commit(self, draft: Draft, rows: int, keep: int | None, summaries: set[str] | None) -> None:
-        """Publish `draft`, with `keep` versions in all. After a fit, only its `summaries` stay."""
-        self.drafts.commit(draft, rows, keep)
+    def commit(self, draft: Draft, commit: Commit, summaries: set[str] | None = None) -> None:
+        """Publish `draft`. If `summaries` are given, no others stay."""
+        self.drafts.commit(draft, commit)
         self._mend_link()
         with suppress(BusyError):  # it is published, and the run that took over tidies up
-            self._drop_drafts()
+            self.drop_drafts()
             if summaries is not None:
                 self.summaries.keep_only(summaries)
-            if keep == 1 and any(map(in_table, draft.files)):
+            if len(commit.versions) == 1 and any(map(in_table, draft.files)):
                 self._sweep_table()
 
     def _sweep_table(self) -> None:
         """Someone else's compaction leaves a copy of the rows, which no version lists."""
-        if len((current := Result.open(self.location)).versions) == 1:
-            found = table_files(self.location, current.values_location.name)
-            self.drafts.confirm()  # after the listing, so that none is a successor's
-            others = (e for n, e in found.items() if n not in current.manifest.files)
-            self.location.remove_each(e for e in others if "/_delta_log/" not in e.name)
+        current = Result.open(self.location)
+        found = table_files(self.location, current.values_location.name)
+        self.drafts.confirm()  # after the listing, so that none is a successor's
+        others = (e for n, e in found.items() if n not in current.manifest.files)
+        self.location.remove_each(e for e in others if "/_delta_log/" not in e.name)
+
+    def commit_for(self, version: str, rows: int, keep: int | None) -> Commit:
+        first = Commit(version=version, rows=rows, versions=[version])
+        return (Commit.find(self.location / COMMIT) or first).at(version, rows, keep)
+
+    def amend(self, commit: Commit) -> None:
+        """For a commit that needs no new files."""
+        if commit != Commit.find(self.location / COMMIT):
+            self.commit(self.drafts.begin("amend", commit.version), commit)
 
     def _abandon(self, *, everything: bool, folder_too: bool) -> None:
-        self._drop_drafts()
+        self.drop_drafts()
         if everything:
             (self.summaries.folder if self.location.is_remote else self._work).remove()
         if folder_too:
             with suppress(OSError):
                 os.rmdir(self.location.path)
 
-    def _drop_drafts(self) -> None:
+    def drop_drafts(self) -> None:
         self.drafts.drop()
         self._clear(self.progress.folder)
 

@@ -77,7 +77,7 @@ class Drafts:
     def begin(self, job: str, append_to: str | None) -> Draft:
         """A new draft, with whatever earlier attempts at `job` wrote."""
         numbers = [int(c.name[1:]) for c in self.dest.children() if re.fullmatch(VERSION, c.name)]
-        earlier = self._homes()
+        last, earlier = Commit.find(self.dest / COMMIT), self._homes()
         path = f"{self._new_home(job, earlier)}/files"
         attempts = [home for home in earlier if f"-{job}-" in home.name]
         others = [home for home in earlier if home not in attempts]
@@ -86,14 +86,12 @@ class Drafts:
         # The newest of another job stays: it may be the append that led to this refit.
         for home in [*attempts, *others[:-1]]:
             home.remove()
-        version = append_to or f"v{max(numbers, default=0) + 1}"
+        version = append_to or f"v{max([last.highest if last else 0, *numbers]) + 1}"
         return Draft(path, self.dest / path, version, bool(append_to))
 
-    def commit(self, draft: Draft, rows: int, keep: int | None) -> None:
+    def commit(self, draft: Draft, commit: Commit) -> None:
         last = Commit.find(self.dest / COMMIT)
-        versions = list(dict.fromkeys([*(last.versions if last else ()), draft.version]))
-        kept = versions[-(keep or len(versions)) :]
-        commit = Commit(version=draft.version, rows=rows, versions=kept)
+        pruned = [v for v in (last.versions if last else ()) if v not in commit.versions]
         moves = [
             [f"{draft.path}/{name}", name if in_table(name) else f"{draft.version}/{name}"]
             for name in draft.files
@@ -101,7 +99,7 @@ class Drafts:
         if not (draft.is_append or any(map(in_table, draft.files))):
             moves = [[draft.path, draft.version]]
         draft.folder.flush()
-        journal = Journal(moves=moves, commit=commit, prune=versions[: -len(kept)])
+        journal = Journal(moves=moves, commit=commit, prune=pruned)
         if not self._publish(draft.folder.parent, journal):
             raise DpcaError(
                 f"Files of {draft.folder} were deleted, or someone else has committed to the table "

@@ -87,16 +87,40 @@ class Record(Strict):
 
 
 class Commit(Record):
-    KIND = "commit"
+    KIND, FORMAT = "commit", 2
     version: Version
     rows: Count
     versions: list[Version]
+    """In the order in which they are pruned."""
+    pinned: Version | None = None
+    highest: Count = 0
+    """After a rollback, the number of the newest version that there has been."""
 
     @model_validator(mode="after")
-    def _newest_is_last(self) -> Self:
+    def _agrees(self) -> Self:
         if self.versions[-1:] != [self.version]:
             raise ValueError("its version is not the last of its versions")
+        if self.pinned not in (None, *self.versions):
+            raise ValueError("it pins a version that it does not have")
         return self
+
+    def at(self, version: str, rows: int, keep: int | None) -> Self:
+        """With `version` as the current one of `keep`, which do not count a pinned one."""
+        versions = list(dict.fromkeys([*self.versions, version]))
+        kept = {self.pinned, *versions[-(keep or len(versions)) :]}
+        versions = [name for name in versions if name in kept]
+        return self.model_copy(update={"version": version, "rows": rows, "versions": versions})
+
+    def back_at(self, version: str, rows: int) -> Commit:
+        """The versions that this undoes are the first to be pruned."""
+        after = self.versions.index(version) + 1
+        return Commit(
+            version=version,
+            rows=rows,
+            versions=[*self.versions[after:], *self.versions[:after]],
+            pinned=version,
+            highest=max(self.highest, *(int(name[1:]) for name in self.versions)),
+        )
 
 
 def _untagged(commit: object) -> object:
@@ -137,6 +161,8 @@ class Manifest(Record):
     """The snapshot of the rows that the version covers."""
     pieces: list[PieceRecord] = []
     """Of a Delta table, in the order of their rows."""
+    table_schema: str | None = None
+    """Of a Delta table, as its log has it."""
 
     @model_validator(mode="after")
     def _pieces_are_its_files(self) -> Self:
@@ -163,6 +189,11 @@ class SourceRecord(Strict):
     carried: list[str]
     set_aside: dict[str, str] = {}
     version: int | None = None
+    origin: str | None = None
+    place: str | None = None
+    """Where it was first read, and where by this run, each in its one spelling."""
+    stamp: str | None = None
+    """Of one of its files."""
 
 
 class ScoresRecord(Strict):
@@ -187,6 +218,8 @@ class FitRecord(Strict):
 class Verdict(Strict):
     verdict: str
     drifted: bool
+    sudden: bool = False
+    places: list[str] = []
     rows: Count
     score: float
     retained: float

@@ -39,9 +39,11 @@ class Result:
     location: Location
     version: str
     versions: tuple[str, ...]
-    """All that the destination holds, oldest first."""
+    """All that the destination holds, oldest first. Those that a rollback undid count as oldest."""
     rows: int
     record: RunRecord
+    pinned: str | None = None
+    """The version whose model runs must keep, if any."""
     is_new: bool = field(default=False, compare=False)
     """Whether the call that returned this published anything."""
 
@@ -63,7 +65,7 @@ class Result:
         if record.version != version or rows not in (stored.rows, before):
             found = f"{stored.rows:,} rows of {record.version}, not {rows:,} of {version}"
             raise _disagree(dest / COMMIT, dest / version / RUN, f"that has {found}")
-        return cls(dest / version, version, tuple(commit.versions), rows, record)
+        return cls(dest / version, version, tuple(commit.versions), rows, record, commit.pinned)
 
     @classmethod
     def open(cls, place: Location, version: str | None = None) -> Result:
@@ -97,10 +99,13 @@ class Result:
                 raise damaged_file(self.location / name, f"it {fault} in {MANIFEST}")
 
     def is_whole(self) -> bool:
+        return self.has_its_files() and self.is_the_table()
+
+    def has_its_files(self) -> bool:
         files = self.manifest.files
         sizes = {name: entry.size for name, entry in present(self.location, files).items()}
         has_all = all(sizes.get(name) == size for name, (size, *_) in files.items())
-        return has_all and not self.strays(sizes) and self.is_the_table()
+        return has_all and not self.strays(sizes)
 
     def is_the_table(self) -> bool:
         """Whether its files, if they are those of a Delta table, are the ones that readers get."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -69,6 +69,10 @@ class Plan:
         later = (edge for edge in self.edges if edge > row)
         moved = (min(-(-edge // chunk_rows) * chunk_rows, self.layout.rows) for edge in later)
         return list(dict.fromkeys([row - row % chunk_rows, *moved]))
+
+    def unchained(self) -> Plan:
+        """For a pass whose results are small."""
+        return replace(self, is_chain=False)
 
     @property
     def blocks(self) -> int:

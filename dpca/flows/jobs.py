@@ -7,21 +7,33 @@ from typing import Any
 from dpca import api
 from dpca.api.config import Config
 from dpca.dest.result import Result
-from dpca.errors import DriftError
+from dpca.errors import DriftError, HeldError
+from dpca.flows import quiet
 from dpca.flows.safe import flow
-from dpca.flows.watching import FlowMonitor, announce
+from dpca.flows.watching import FlowMonitor, announce, announce_drift, show_history
+from dpca.fs import locate
 from dpca.monitor import monitor, watched_by
 from dpca.settings import Settings, TransformSettings
 
+quiet.install()
 
-def _as_tasks(job: Callable[..., Result], *places: Any, options: dict[str, Any]) -> Result:
-    with watched_by(FlowMonitor(monitor())):
-        try:
-            result = job(*places, **options)
-        except DriftError as error:
-            if error.result.is_new:
-                announce(error.result)
-            raise
+
+def _as_tasks(
+    job: Callable[..., Result], source: str, dest: str, *model: str, options: dict[str, Any]
+) -> Result:
+    place = locate(dest, options.get("storage_options"))
+    try:
+        with watched_by(FlowMonitor(monitor())):
+            result = job(source, dest, *model, **options)
+    except HeldError as error:
+        announce_drift(place, error.result and error.result.version, error.verdict, is_held=True)
+        raise
+    except DriftError as error:
+        if error.result.is_new:
+            announce(error.result)
+        raise
+    finally:
+        show_history(place)
     if result.is_new:
         announce(result)
     return result

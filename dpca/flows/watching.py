@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import httpx
@@ -18,15 +18,17 @@ from prefect.cache_policies import NO_CACHE
 from prefect.events import emit_event
 from prefect.exceptions import PrefectException
 
+from dpca.dest.log import lines
 from dpca.dest.result import Result
-from dpca.errors import StorageError
+from dpca.errors import DpcaError, StorageError
+from dpca.fs import Location
 from dpca.monitor import Monitor, monitor
 
 T = TypeVar("T")
 
 DRIFT_EVENT = "dpca.drift.detected"
 RETRY_SECONDS = [5.0, 30.0, 120.0]
-_PROGRESS_SECONDS = 5
+_PROGRESS_SECONDS, _RUNS_SHOWN = 5, 10
 
 
 def _may_pass(task: object, run: object, state: Any) -> bool:
@@ -127,17 +129,36 @@ def announce(result: Result) -> None:
     ]
     with _optional("the table of components"):
         create_table_artifact(rows, "dpca-contributions", f"Components of {result.version}")
-    drift: Mapping[str, Any] | None = result.drift or result.run.get("drift_before_refit")
-    if drift is None:
-        return
+    if drift := result.drift or result.run.get("drift_before_refit"):
+        announce_drift(result.location.parent, result.version, drift, is_held=False)
+
+
+def announce_drift(
+    dest: Location, version: str | None, drift: Mapping[str, Any], *, is_held: bool
+) -> None:
     # A table, since Markdown would interpret the names of the user's columns.
     with _optional("the verdict on drift"):
-        title = "Drift" if drift["drifted"] else "No drift"
+        title = "Held for drift" if is_held else "Drift" if drift["drifted"] else "No drift"
         create_table_artifact([{"verdict": drift["verdict"]}], "dpca-drift", title)
     if drift["drifted"]:
-        dest = result.location.parent
         resource = {
             "prefect.resource.id": f"dpca.dest.{dest.canonical}",
             "prefect.resource.name": str(dest),
         }
-        emit_event(DRIFT_EVENT, resource, payload={"version": result.version, **drift})
+        emit_event(DRIFT_EVENT, resource, payload={"version": version, "held": is_held, **drift})
+
+
+def show_history(dest: Location) -> None:
+    with suppress(DpcaError), _optional("the history"):
+        rows = [
+            {
+                "started": line.started,
+                "outcome": line.outcome,
+                **line.model_dump(include={"source_version", "source_rows", "version", "seconds"}),
+                "model": (line.model or "")[:8],
+                "why": " ".join(filter(None, (line.reason, line.verdict))),
+            }
+            for line in reversed(lines(dest, _RUNS_SHOWN))
+        ]
+        if rows:
+            create_table_artifact(rows, "dpca-history", "The last runs, newest first")

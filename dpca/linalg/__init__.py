@@ -5,7 +5,7 @@ from dpca.linalg.factors import varimax
 from dpca.linalg.float32 import AUDIT_EVERY, AUDITED_ROWS, Float32Moments
 from dpca.linalg.krylov import Estimate, Subspace
 from dpca.linalg.products import Array, add_outer
-from dpca.linalg.profile import Counts, Marginals, chance_distance
+from dpca.linalg.profile import Counts, Marginals, chance_distance, kuiper
 from dpca.linalg.rows import Mean, Rows, Tile, cached_tile_rows, gram_tile_rows
 from dpca.linalg.sample import Sample
 from dpca.linalg.spectrum import (
@@ -46,6 +46,7 @@ __all__ = [
     "eigenpairs",
     "gram_tile_rows",
     "is_single",
+    "kuiper",
     "orient",
     "reaching",
     "svd_rounding",

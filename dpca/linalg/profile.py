@@ -46,13 +46,18 @@ class Counts:
     below: Array
 
     def merge(self, other: Counts) -> Counts:
-        return Counts(self.rows + other.rows, self.below.astype(np.int64) + other.below)
+        rows = self.rows + other.rows
+        return Counts(rows, self.below.astype(np.min_scalar_type(rows)) + other.below)
 
-    def distance(self, other: Counts) -> Array:
-        """Kuiper's distance per column: the most by which the share of any interval differs."""
-        gap = self.below / self.rows - other.below / other.rows
-        distance: Array = gap.max(axis=1, initial=0) - gap.min(axis=1, initial=0)
-        return distance
+    @property
+    def shares(self) -> Array:
+        return self.below / self.rows
+
+
+def kuiper(gap: Array) -> Array:
+    """Per column, from the gaps between two `shares`: the most by which any interval's differs."""
+    distance: Array = gap.max(axis=1, initial=0) - gap.min(axis=1, initial=0)
+    return distance
 
 
 def chance_distance(first: int, second: int, probability: float) -> float:

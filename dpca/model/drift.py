@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from dpca.errors import listed
-from dpca.linalg import Array, Counts, Marginals, Rows, cached_tile_rows, chance_distance
+from dpca.linalg import Array, Counts, Marginals, Rows, cached_tile_rows, chance_distance, kuiper
+from dpca.model import wording
 from dpca.model.model import Model
+from dpca.model.projection import Scored
 
-FALSE_ALARMS = 0.004
-"""The chance allowed for each of the two comparisons: this batch, and all batches since the fit."""
+FALSE_ALARMS = 0.003
+"""The chance allowed for each comparison: of this batch, of its places, of all since the fit."""
 SMALLEST_DRIFT = 0.15
 """The least distance that counts, however many rows show it."""
-_MOST_RESPONSIBLE = 5
+GROSS_DRIFT = 0.75
+"""The same for one place, where nothing shows how much places usually differ."""
+_MOST_RESPONSIBLE, _MOST_NAMED = 5, 100
 _NEGLIGIBLE = 1e-12
 _FEWEST_MIXED = 8
 
@@ -23,6 +27,16 @@ _FEWEST_MIXED = 8
 def sample_rows(features: int) -> int:
     """How many rows stand for a fit or a batch when their distributions are compared."""
     return min(max(2**21 // features, 128), 2048)
+
+
+def place_rows(features: int) -> int:
+    """How many stand for one file or partition of a batch."""
+    return min(max(2**16 // features, 64), 256)
+
+
+def most_places(model: Model) -> int:
+    """So that their counts take at most 32 MB."""
+    return min(2**18 // (model.n_features + model.n_components) + 1, 512)
 
 
 def profiled(model: Model, sample: Marginals | None) -> Model:
@@ -104,6 +118,10 @@ class Sums:
     """(k,) squared scores."""
     features: Array
     squares: Array
+    zeros: int = 0
+    """Rows of nothing but zeros."""
+    uniform: int = 0
+    """Rows of one other value."""
 
     def merge(self, other: Sums) -> Sums:
         return Sums(
@@ -111,100 +129,173 @@ class Sums:
         )
 
 
-def judge(
-    model: Model, sums: Sums, batch: Counts | None, since_fit: Counts | None
-) -> dict[str, Any]:
-    """The verdict on a batch of new rows, and the figures behind it, as run.json holds them."""
-    width, deviation, complete = model.n_features, _deviation(model), max(sums.complete, 1)
-    excess, missing = _excess(model, batch), sums.gaps / sums.rows
-    sampled = min(sums.rows, model.profile_rows)
-    excess[:width] = np.maximum(
-        excess[:width], np.abs(missing - model.feature_missing) / _limit(model, sampled)
-    )
-    is_sudden = bool(excess.max() > 1)
-    excess = excess if is_sudden else np.maximum(excess, _excess(model, since_fit))
+class Summing:
+    """Gathers the `Sums` of a batch from its tiles."""
 
-    shift = np.where(model.empty, 0, sums.features / complete)
-    spread = np.sqrt(np.maximum(sums.squares / complete - shift**2, 0)) / deviation
+    def __init__(self, model: Model) -> None:
+        self._complete, self._retained = 0, np.zeros(model.n_components)
+        self._features, self._squares = np.zeros((2, model.n_features))
+
+    def add(self, scored: Scored) -> None:
+        count, offset = len(scored.squared_scores), scored.offset
+        total, squares = scored.tile.column_sums()
+        self._complete += count
+        self._retained += scored.squares
+        self._features += total - count * offset
+        self._squares += squares - offset * (2 * total - count * offset)
+
+    def of(self, values: Array, gaps: Array) -> Sums:
+        likely = values[values[:, 0] == values[:, -1]] if values.shape[1] > 1 else values[:0]
+        uniform = likely[(likely == likely[:, :1]).all(axis=1), 0]
+        zeros = int(np.sum(uniform == 0))
+        moments = self._retained, self._features, self._squares
+        return Sums(len(values), gaps, self._complete, *moments, zeros, len(uniform) - zeros)
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Some new rows: the sums of all of them, and the counts of a sample."""
+
+    sums: Sums
+    counts: Counts | None
+
+    def merge(self, other: Seen) -> Seen:
+        both = self.counts and other.counts and self.counts.merge(other.counts)
+        return Seen(self.sums.merge(other.sums), both or self.counts or other.counts)
+
+    @classmethod
+    def of(cls, model: Model, sums: Sums, sample: Marginals | None) -> Seen:
+        return cls(sums, sample.counts(model.profile_cuts) if sample else None)
+
+    @property
+    def missing(self) -> Array:
+        return self.sums.gaps / self.sums.rows
+
+
+def has_drifted(
+    model: Model,
+    seen: Seen,
+    *,
+    among: int = 1,
+    usual: Sequence[Seen] = (),
+    least: float = SMALLEST_DRIFT,
+) -> bool:
+    """In one of `among` comparisons. What lies between the fit and `usual` rows is no drift."""
+    return bool(_excess(model, seen, among, usual, least).max() > 1)
+
+
+def judge(
+    model: Model,
+    batch: Seen,
+    since_fit: Counts | None,
+    at_fault: Seen | None = None,
+    places: Sequence[str] = (),
+) -> dict[str, Any]:
+    """The verdict on a batch of new rows, and the figures behind it, as run.json holds them.
+
+    `at_fault` are those of them that have drifted, which lie in `places`.
+    """
+    sums, blamed = batch.sums, at_fault or batch
+    excess = _excess(model, blamed)
+    if not at_fault:  # what the batch seems to show may have been explained
+        excess = np.maximum(np.minimum(excess, 1), _distances(model, since_fit))
+    shift, spread = _mean_and_spread(model, blamed.sums)
     total = np.sum((sums.squares / model.scale**2)[~model.empty])
-    floor = _NEGLIGIBLE * model.total_variance
-    worst = np.argsort(-excess[:width], kind="stable")[:_MOST_RESPONSIBLE].tolist()
+    floor, deviation = _NEGLIGIBLE * model.total_variance, _deviation(model)
+    worst = np.argsort(-excess[: model.n_features], kind="stable")[:_MOST_RESPONSIBLE].tolist()
+    moved = np.linalg.norm(_mean_and_spread(model, sums)[0] / model.scale)
     verdict = {
-        "drifted": bool(excess.max() > 1),
+        "drifted": bool(at_fault or excess.max() > 1),
+        "sudden": bool(at_fault),
+        "places": list(places[:_MOST_NAMED]),
         "rows": sums.rows,
         "score": float(excess.max()),
         "retained": float(sums.retained.sum() / total) if total else 0.0,
         "retained_at_fit": float(model.cumulative_ratio[-1]),
-        "mean_shift": float(np.linalg.norm(shift / model.scale) / np.sqrt(model.total_variance)),
+        "mean_shift": float(moved / np.sqrt(model.total_variance)),
         "variance_ratios": (
-            (sums.retained / complete + floor) / (model.explained_variance + floor)
+            (sums.retained / max(sums.complete, 1) + floor) / (model.explained_variance + floor)
         ).tolist(),
         "features": [
             {
                 "name": model.features.name(column),
                 "score": float(excess[column]),
                 "mean_shift": float(shift[column] / deviation[column]),
-                "spread_ratio": float(spread[column]),
-                "missing": float(missing[column]),
+                "spread_ratio": float(spread[column] / deviation[column]),
+                "missing": float(blamed.missing[column]),
                 "missing_at_fit": float(model.feature_missing[column]),
             }
             for column in worst
         ],
     }
-    return {
-        "verdict": _in_words(verdict, list(map(model.features.describe, worst)), is_sudden),
-        **verdict,
-    }
+    columns = list(map(model.features.describe, worst))
+    return {"verdict": wording.of_drift(verdict, columns, vars(blamed.sums)), **verdict}
 
 
-def _limit(model: Model, rows: int) -> float:
-    chance = FALSE_ALARMS / len(model.profile_cuts)
-    return max(chance_distance(rows, model.profile_rows, chance), SMALLEST_DRIFT)
+def _mean_and_spread(model: Model, sums: Sums) -> tuple[Array, Array]:
+    complete = max(sums.complete, 1)
+    shift = np.where(model.empty, 0, sums.features / complete)
+    return shift, np.sqrt(np.maximum(sums.squares / complete - shift**2, 0))
 
 
-def _excess(model: Model, counts: Counts | None) -> Array:
+def _excess(
+    model: Model,
+    seen: Seen,
+    among: int = 1,
+    usual: Sequence[Seen] = (),
+    least: float = SMALLEST_DRIFT,
+) -> Array:
     """Each measure's distance from the fit, as a multiple of what chance could explain."""
-    if counts is None:
-        return np.zeros(len(model.profile_cuts))
-    distance = counts.distance(model.profile)
-    limit = np.full(len(distance), _limit(model, counts.rows))
-    # Scores are distributed differently in the rows that were fitted, the more so the fewer.
-    varying = np.sum(~(model.constant | model.empty))
-    limit[model.n_features : -1] += np.sqrt(varying / model.n_samples * min(model.n_components, 16))
-    # The last measure has allowed for that already, so it counts only if it has risen.
-    distance[-1] = np.max(
-        model.profile_below[-1] / model.profile_rows - counts.below[-1] / counts.rows
-    )
-    excess: Array = distance / limit
+    sums, width = seen.sums, model.n_features
+    excess = _distances(model, seen.counts, among, [r.counts for r in usual if r.counts], least)
+    rows = min(sums.rows, model.profile_rows)
+    missing = _beyond(seen.missing, [model.feature_missing, *(r.missing for r in usual)])
+    excess[:width] = np.maximum(excess[:width], np.abs(missing) / _limit(model, rows, among, least))
+    if sums.zeros:  # the commonest fault, and they are counted exactly
+        known = max([_zeros_at_fit(model), *(r.sums.zeros / r.sums.rows for r in usual)])
+        more = sums.zeros / sums.rows - known
+        excess[-1] = max(excess[-1], more / _limit(model, rows, among, least / 3))
     return excess
 
 
-def _in_words(verdict: dict[str, Any], columns: list[str], is_sudden: bool) -> str:
-    retains = (
-        f"The model retains {verdict['retained']:.1%} of the variance of the {verdict['rows']:,} "
-        f"new rows, against {verdict['retained_at_fit']:.1%} at its fit."
-    )
-    if not verdict["drifted"]:
-        return f"No drift. {retains}"
-    changed = [
-        f"{column} ({_change(found)})"
-        for column, found in zip(columns, verdict["features"], strict=True)
-        if found["score"] > 1
-    ]
-    cause = (
-        f"Most changed: {listed(changed)}."
-        if changed
-        else "The features now vary together in another way."
-    )
-    return f"Drift{'' if is_sudden else ', over the batches since the fit'}. {cause} {retains}"
+def _limit(model: Model, rows: int, among: int, least: float) -> float:
+    chance = FALSE_ALARMS / len(model.profile_cuts) / among
+    return max(chance_distance(rows, model.profile_rows, chance), least)
 
 
-def _change(feature: dict[str, float]) -> str:
-    if abs(feature["missing"] - feature["missing_at_fit"]) > SMALLEST_DRIFT:
-        return (
-            f"missing in {feature['missing']:.0%} of rows, against {feature['missing_at_fit']:.0%}"
-        )
-    return f"mean {feature['mean_shift']:+.2g} sd, spread x{feature['spread_ratio']:.3g}"
+def _distances(
+    model: Model,
+    counts: Counts | None,
+    among: int = 1,
+    usual: Sequence[Counts] = (),
+    least: float = SMALLEST_DRIFT,
+) -> Array:
+    if counts is None:
+        return np.zeros(len(model.profile_cuts))
+    gap = _beyond(counts.shares, [known.shares for known in (model.profile, *usual)])
+    distance, limits = kuiper(gap), np.full(len(gap), _limit(model, counts.rows, among, least))
+    # Scores are distributed differently in the rows that were fitted, the more so the fewer.
+    varying = np.sum(~(model.constant | model.empty))
+    limits[model.n_features : -1] += np.sqrt(
+        varying / model.n_samples * min(model.n_components, 16)
+    )
+    # The last measure has allowed for that already, so it counts only if it has risen.
+    distance[-1] = np.max(-gap[-1])
+    excess: Array = distance / limits
+    return excess
+
+
+def _zeros_at_fit(model: Model) -> float:
+    """At most this share of its rows were all zeros: each measure has them between two cuts."""
+    zero = Marginals.of(_measures(model, np.zeros((1, model.n_features)), 0))
+    is_below, shares = zero.counts(model.profile_cuts).below > 0, model.profile.shares
+    between = np.where(is_below, shares, 1).min(axis=1) - np.where(is_below, 0, shares).max(axis=1)
+    return float(between[:-2].min())
+
+
+def _beyond(values: Array, known: Sequence[Array]) -> Array:
+    gap: Array = values - np.clip(values, np.min(known, axis=0), np.max(known, axis=0))
+    return gap
 
 
 def turning(previous: Model, model: Model) -> dict[str, Any]:

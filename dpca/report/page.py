@@ -14,6 +14,7 @@ import numpy as np
 from dpca.errors import byte_size, counted, listed
 from dpca.model import Model
 from dpca.model.meaning import explain
+from dpca.model.wording import of_turning
 from dpca.report import figures
 
 _LIBRARY = b"/* plotly.js */"
@@ -52,6 +53,7 @@ def render(model: Model, run: Mapping[str, Any], sample: Sequence[Mapping[str, A
         run=run,
         facts=explain(model),
         drift=run["drift"] or run.get("drift_before_refit"),
+        turning=run["change"] and of_turning(run["change"]),
         size_before=rows * model.n_features * np.dtype(source["dtype"]).itemsize,
         size_after=rows * model.n_components * np.dtype(scores["dtype"]).itemsize,
         figures={name: figure for name, figure in drawn.items() if figure},

@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any
 
 from dpca.dest.destination import Destination, check_apart
+from dpca.dest.log import Line
 from dpca.dest.records import FitRecord
 from dpca.dest.result import Result
 from dpca.errors import AccuracyError
 from dpca.fs import Location
 from dpca.model import Model, drift, replaceable_model
 from dpca.monitor import monitor
-from dpca.runs import fitting, projecting
+from dpca.runs import fitting, gates, projecting
 from dpca.runs.checking import check
 from dpca.runs.deciding import decision_for, last_of
 from dpca.runs.decision import Decision, expected
@@ -32,29 +33,52 @@ from dpca.solvers import Shortfall, with_profile
 from dpca.sources import Expected, Source, open_source
 
 
-def reduce(data: Any, dest: Location, settings: Settings) -> Result:
+def reduce(data: Any, dest: Location, settings: Settings, line: Line) -> Result:
     """Fit unless the last model still stands, project the rows that need it, and publish."""
     with (
         Run(partial(open_for, data, dest, settings), settings) as run,
-        run.holding(dest, settings, "scores"),
+        run.holding(dest, settings, "scores", line),
     ):
         decision = _decided(run, settings, None)
-        if decision.action == "fit":
-            return _refit(run, decision)
-        assert run.previous is not None
         if decision.action == "up to date":
-            return run.previous
-        projection = projecting.project_with_kept_model(run, decision)
-        if settings.refit == "on-drift" and (verdict := projection.drift) and verdict["drifted"]:
+            return _unchanged(run, settings)
+        verdict = gates.before_work(run, decision)
+        if decision.action == "fit":
+            return _refit(run, decision, verdict)
+        assert run.previous is not None
+        projection = _projected(run, decision)
+        verdict = projection.drift
+        if decision.settings.refit == "on-drift" and verdict and verdict["drifted"]:
             monitor().note(reason := f"{verdict['verdict']} Refitting.")
             refit = replace(decision, action="fit", reason=reason, same_scores=False, kept=None)
-            return _refit(run, refit, drift_before_refit=verdict)
+            return _refit(run, refit, verdict)
         checks = check(run, projection)
         return publish(run, decision, projection, checks=checks, fit=run.previous.record.fit)
 
 
-def _refit(run: Run, decision: Decision, **facts: Any) -> Result:
+def _projected(run: Run, decision: Decision) -> projecting.Projected:
+    projection = projecting.project_with_kept_model(run, decision)
+    if finding := projection.finding:
+        run.line.add(verdict=finding.verdict["verdict"])
+        gates.hold_if_drifted(run, decision, finding)
+    return projection
+
+
+def _unchanged(run: Run, settings: WriteSettings) -> Result:
+    """It publishes nothing, but still deletes what `keep_versions` does not keep."""
+    assert run.previous is not None
+    if not (keep := settings.keep_versions):
+        return run.ended("up to date", run.previous)
+    run.dest.amend(commit := run.dest.commit_for(run.previous.version, run.previous.rows, keep))
+    run.dest.drop_drafts()
+    return run.ended("up to date", replace(run.previous, versions=tuple(commit.versions)))
+
+
+def _refit(run: Run, decision: Decision, verdict: dict[str, Any] | None) -> Result:
+    """`verdict` is that of the last model on the new rows, if they were judged."""
     earlier, settings = decision.model, decision.settings
+    facts = {"drift_before_refit": verdict} if verdict else {}
+    run.line.add(verdict=verdict and verdict["verdict"])
 
     def project_and_publish(fit: fitting.Fit) -> Result:
         projection = projecting.project(run, replace(decision, model=fit.model), fit.solver.plan)
@@ -91,18 +115,33 @@ def fit(data: Any, file: Location | None, settings: FitSettings) -> Model:
         return model
 
 
-def transform(data: Any, dest: Location, model: Model, settings: TransformSettings) -> Result:
+def transform(
+    data: Any, dest: Location, model: Model, settings: TransformSettings, line: Line
+) -> Result:
     """Project the rows that need it with a given model, and publish."""
-    opening = partial(
-        open_source, data, settings, Expected(model.features), Destination(dest).remembered
-    )
-    return _with_model(opening, dest, model, settings, "scores", projecting.project_with_kept_model)
+
+    def project(run: Run, decision: Decision) -> projecting.Projected:
+        gates.before_work(run, decision)
+        return _projected(run, decision)
+
+    model, remembered = _unless_pinned(model, dest), Destination(dest).remembered
+    opening = partial(open_source, data, settings, Expected(model.features), remembered)
+    return _with_model(opening, dest, model, settings, "scores", project, line)
 
 
-def reconstruct(data: Any, dest: Location, model: Model, settings: ReconstructSettings) -> Result:
+def reconstruct(
+    data: Any, dest: Location, model: Model, settings: ReconstructSettings, line: Line
+) -> Result:
     """Publish the rows that scores stand for, or what the model makes of raw rows."""
+    model = _unless_pinned(model, dest)
     opening = partial(open_scores_or_rows, data, model, settings)
-    return _with_model(opening, dest, model, settings, "reconstructed", projecting.reconstruct)
+    write = projecting.reconstruct
+    return _with_model(opening, dest, model, settings, "reconstructed", write, line)
+
+
+def _unless_pinned(model: Model, dest: Location) -> Model:
+    current = Result.find(dest)
+    return current.model if current and current.pinned else model
 
 
 def _with_model(
@@ -112,11 +151,12 @@ def _with_model(
     settings: WriteSettings,
     stem: str,
     write: Callable[[Run, Decision], projecting.Projected],
+    line: Line,
 ) -> Result:
-    with Run(opening, settings) as run, run.holding(dest, settings, stem):
+    with Run(opening, settings) as run, run.holding(dest, settings, stem, line):
         decision = _decided(run, settings, model)
-        if run.previous and decision.action == "up to date":
-            return run.previous
+        if decision.action == "up to date":
+            return _unchanged(run, settings)
         projection = write(run, decision)
         return publish(run, decision, projection, checks=check(run, projection))
 
@@ -130,6 +170,8 @@ def open_for(data: Any, dest: Location | None, settings: Settings) -> Source:
 
 def _decided(run: Run, settings: WriteSettings, model: Model | None) -> Decision:
     decision = decision_for(run, settings, model)
+    run.line.add(reason=decision.reason if run.previous else "The first run.")
     if run.previous:
-        monitor().note(decision.reason + " Refitting." * (decision.action == "fit"))
+        unless = ", unless the new rows have drifted" * getattr(settings, "hold_on_drift", False)
+        monitor().note(decision.reason + f" Refitting{unless}." * (decision.action == "fit"))
     return decision

@@ -8,13 +8,16 @@ from dpca.dest.result import Result
 from dpca.model import Model
 from dpca.runs.decision import Decision, Last, Tonight, decide, feature_changes
 from dpca.runs.keeping import Kept
+from dpca.runs.moving import doubt, followed
 from dpca.runs.projecting import projection_plan, row_column
 from dpca.runs.run import Run
 from dpca.settings import WriteSettings
 
 
 def last_of(result: Result | None) -> Last | None:
-    return Last(str(result.location), result.record, result.model) if result else None
+    if result is None:
+        return None
+    return Last(str(result.location), result.record, result.model, pinned=result.pinned)
 
 
 def decision_for(run: Run, settings: WriteSettings, model: Model | None) -> Decision:
@@ -24,7 +27,8 @@ def decision_for(run: Run, settings: WriteSettings, model: Model | None) -> Deci
         previous.check_records()
         last = replace(last, is_whole=previous.is_whole())
         if model is None and not feature_changes(run.opened.features, last.model.features):
-            run.opened = run.passes.source = run.opened.conformed(last.model.features)
+            run.opened = run.opened.conformed(last.model.features)
+        run.opened = run.passes.source = followed(run.opened, last.record.source)
     source = run.source
     tonight = Tonight(
         source.label,
@@ -33,6 +37,7 @@ def decision_for(run: Run, settings: WriteSettings, model: Model | None) -> Deci
         source.fingerprint,
         source.meaning,
         source.usual_format,
+        doubt=doubt(source, last.record.source) if last else "",
     )
     decision = decide(last, tonight, settings, model)
     if not (previous and decision.model and decision.same_scores and previous.stem == "scores"):

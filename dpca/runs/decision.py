@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from dpca.dest.records import RunRecord
-from dpca.errors import InputError, counted, listed
+from dpca.errors import BusyError, InputError, counted, listed
 from dpca.model import Model
 from dpca.runs.keeping import Kept
 from dpca.settings import FEATURE_OPTIONS, ROLE_OPTIONS, SCORE_OPTIONS, Settings, WriteSettings
@@ -25,6 +25,7 @@ class Last:
     model: Model
     is_whole: bool = True
     """Whether all its files are there, and no others."""
+    pinned: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Tonight:
     """Whether it begins with the rows of the last version. Only an append finds out."""
     kept: Kept | None = None
     """Of a Delta table, the files that still hold its scores."""
+    doubt: str = ""
+    """Why it counts as changed, if its rows may be the same."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,18 @@ def decide(
     last: Last | None, source: Tonight, settings: WriteSettings, model: Model | None = None
 ) -> Decision:
     """`model` is the one that the user gave. Without it, `settings` are those of `reduce`."""
+    decision = _decide(last, source, settings, model)
+    remarks = [decision.reason, source.doubt * (decision.action in ("fit", "project"))]
+    if last and last.pinned:
+        remarks.append(
+            f"{last.pinned} is pinned: it is kept, and its model used, until dpca unpin."
+        )
+    return replace(decision, reason=" ".join(filter(None, remarks)))
+
+
+def _decide(
+    last: Last | None, source: Tonight, settings: WriteSettings, model: Model | None
+) -> Decision:
     is_delta = (settings.format or source.usual_format) == "delta"
     if last and last.record.scores.format == "delta" and not is_delta:
         raise InputError(
@@ -68,11 +83,15 @@ def decide(
             "Pass --format delta, or use another DEST."
         )
     if model is not None:
+        if last and last.pinned and model.id != last.model.id:
+            raise BusyError(f"{last.pinned} was pinned as this run began. Run again.")
         return _projecting(last, source, settings, model)
     assert isinstance(settings, Settings)
     named(settings.solver)
     if last is None:
         return Decision("fit", "Nothing is published yet.", settings)
+    if last.pinned:
+        settings = Settings.parse(settings.given(), last.model.options, {"refit": "never"})
     if settings.refit != "always":  # the options that were left out are the kept model's
         settings = Settings.parse(last.model.options, settings.given())
     roles = _changed_features(settings, last.record)
@@ -92,6 +111,11 @@ def decide(
 
 
 def _refit_for(changed: Mapping[str, str], settings: Settings, last: Last) -> str:
+    if changed and last.pinned:
+        raise InputError(
+            f"The model of {last.label} was fitted with {_in_words(changed)}, and it is pinned. "
+            "Restore the setting, or run dpca unpin."
+        )
     if changed and settings.refit == "never":
         raise InputError(
             f"The model of {last.label} was fitted with {_in_words(changed)}, and "

@@ -35,6 +35,10 @@ def plan(data: Any, dest: Location | None, settings: Settings) -> dict[str, Any]
             chosen, passes = solver.plan, solver.passes + 1 + (settings.missing == "mean")
     may_refit = settings.refit == "on-drift" and decision.action in ("append", "project")
     reason = decision.reason + " A refit follows if the rows have drifted." * may_refit
+    if settings.hold_on_drift and decision.model and decision.action != "up to date":
+        reason += " The new rows are judged first, and held if they have drifted."
+    if run.previous and run.source.rows < (1 - settings.max_loss) * run.previous.rows:
+        reason += f" It is held if the source has shrunk from its {run.previous.rows:,} rows."
     return {
         **({"action": decision.action, "reason": reason} if dest else {}),
         "rows": chosen.layout.rows,

@@ -15,16 +15,18 @@ from dpca.dest.formats import writer_type
 from dpca.dest.history import History, ReportRows, shown_columns
 from dpca.dest.result import Result
 from dpca.dest.writer import Output, Writer
-from dpca.dest.writing import Writing, Written, merged
+from dpca.dest.writing import Writing, Written
 from dpca.engine import Plan
 from dpca.errors import listed
 from dpca.model import Model, drift, score_dtype
 from dpca.monitor import monitor
 from dpca.runs.decision import Decision
 from dpca.runs.inputs import holds_scores
+from dpca.runs.judging import Finding, Judge
 from dpca.runs.keeping import Kept, moved
 from dpca.runs.run import Run
 from dpca.runs.scoring import Reconstructing, Scoring, Tally
+from dpca.runs.watching import Watch
 from dpca.settings import SCORE_OPTIONS, WriteSettings
 from dpca.solvers import plan_projecting
 from dpca.sources import Source, digest
@@ -44,6 +46,8 @@ class Projected:
     kept: Kept | None
     history: History | None = None
     drift: dict[str, Any] | None = None
+    finding: Finding | None = None
+    """If `drift` is about rows of this run."""
 
     @property
     def old_rows(self) -> int:
@@ -81,8 +85,9 @@ def _project(run: Run, decision: Decision, plan: Plan) -> Projected:
     # Rows that were judged on earlier nights would hide the drift of tonight's.
     unseen = source.unseen(standing.manifest.source, bool(base)) if standing else []
     watched = (unseen if standing else [0, source.rows]) if model.profile_rows else []
-    sampled = sum(watched[1::2]) - sum(watched[::2]) or model.n_samples
-    sampler = drift.Sampler(drift.sample_rows(model.n_features) / sampled, action == "fit")
+    judge = Judge.of(run, model, decision.settings, plan, watched)
+    share = drift.sample_rows(model.n_features) / model.n_samples
+    watch, sampler = Watch.of(judge.places), drift.Sampler(share, True) if action == "fit" else None
     no_rows, earlier = ReportRows.empty(source.rows), standing and History.of(standing)
     before = (base and earlier) or History(0, 0, 0, no_rows, None, shown_columns(source))
     if (kept := decision.kept) and earlier and kept.rows:
@@ -95,26 +100,28 @@ def _project(run: Run, decision: Decision, plan: Plan) -> Projected:
     shown, missing = before.shown or [], decision.settings.missing
 
     def work(writer: Writer, first_new: int) -> Writing:
-        return Scoring(writer, first_new, model, missing, watched, sampler, no_rows, shown)
+        return Scoring(writer, first_new, model, missing, watch, sampler, no_rows, shown)
 
     scores = Output("scores", model.score_features("component"), score_dtype(source.dtype))
     projected = _write(run, decision, action, plan, base, scores, work)
-    tally: Tally = projected.written.tally or Tally(0, np.zeros(0), 0, 0, no_rows, None, None)
+    tally: Tally = projected.written.tally or Tally(0, np.zeros(0), 0, 0, no_rows)
     if action == "fit":
         projected = replace(projected, model=drift.profiled(model, tally.sample))
-    batch = tally.sample.counts(model.profile_cuts) if tally.sample and watched else None
+    since_fit = earlier.since_fit if earlier else None
+    finding = judge.finding(tally.watched, since_fit) if tally.watched else None
     history = History(
         before.gaps + tally.gaps,
         before.absent_chunks + tally.absent_chunks,
         before.dropped + projected.written.rows - tally.complete,
         before.report_rows.merge(tally.report_rows).without_free_text(source, shown),
-        merged(earlier.since_fit if earlier else None, batch),
+        finding.since_fit if finding else since_fit,
         shown,
     )
-    # With no new rows to judge, the last verdict stands.
-    verdict = standing.run["drift"] if standing else None
-    verdict = drift.judge(model, tally.sums, batch, history.since_fit) if tally.sums else verdict
-    return replace(projected, history=history, drift=verdict)
+    if finding:
+        return replace(projected, history=history, drift=finding.verdict, finding=finding)
+    # With no new rows, the last verdict stands, unless its rows may be among those that are gone.
+    last = standing.run["drift"] if standing and standing.rows == source.rows else None
+    return replace(projected, history=history, drift=last)
 
 
 def reconstruct(run: Run, decision: Decision) -> Projected:
@@ -175,7 +182,7 @@ def _write(
     # No stored chunk may lie in two batches of a table.
     batch_rows = max(plan.batch_rows // writer.chunk_rows, 1) * writer.chunk_rows
     plan = replace(plan, batch_rows=batch_rows if source.is_table else plan.batch_rows)
-    label, plan = "Projecting" if are_scores else "Reconstructing", replace(plan, is_chain=False)
+    label, plan = "Projecting" if are_scores else "Reconstructing", plan.unchained()
     reduced = passes.over_rows(label, work(writer, first_new), plan, blocks, saving)
     passes.rows_read["scores"] += reduced.read
     return Projected(action, model, draft, writer, reduced.value, base, kept)

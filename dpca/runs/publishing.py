@@ -20,6 +20,7 @@ from dpca.extras import imported
 from dpca.fs.packing import pack
 from dpca.model import Model, to_bytes
 from dpca.runs.decision import Decision
+from dpca.runs.moving import whereabouts
 from dpca.runs.projecting import Projected
 from dpca.runs.run import Run
 from dpca.settings import WriteSettings
@@ -57,13 +58,16 @@ def _publish(
         manifest = Manifest(
             files=every,
             source=list(map(list, run.snapshot)),
-            **({"pieces": table.pieces} if table else {}),
+            **({"pieces": table.pieces, "table_schema": table.schema} if table else {}),
         )
         put(draft.folder, MANIFEST, manifest.to_bytes(indent=None))
         draft.files = order
     summaries = run.passes.worth_keeping if projected.action == "fit" else None
-    run.dest.commit(draft, source.rows, settings.keep_versions, summaries)
-    return replace(Result.open(run.dest.location), is_new=True)
+    if summaries is None and settings.keep_versions == 1 and not draft.is_append:
+        summaries = set()  # some are sums over rows that are gone
+    commit = run.dest.commit_for(draft.version, source.rows, settings.keep_versions)
+    run.dest.commit(draft, commit, summaries)
+    return run.ended(projected.action, replace(Result.open(run.dest.location), is_new=True))
 
 
 def _record(run: Run, settings: WriteSettings, projected: Projected) -> dict[str, Any]:
@@ -82,6 +86,7 @@ def _record(run: Run, settings: WriteSettings, projected: Projected) -> dict[str
             "carried": source.carried_names,
             "set_aside": dict(source.set_aside),
             "version": source.version,
+            **whereabouts(source),
         },
         "settings": settings.public(),
         "model": model.id,

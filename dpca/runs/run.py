@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from dpca.dest.destination import Destination, check_apart
 from dpca.dest.formats import writer_type
+from dpca.dest.log import Line
 from dpca.dest.result import Result
 from dpca.engine import Passes, Plan, executor_for
 from dpca.errors import InputError, SourceChangedError
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 class Run:
     dest: Destination
+    line: Line
     previous: Result | None = None
     """The newest version of `dest` when the run began."""
 
@@ -76,8 +78,12 @@ class Run:
         writer_type(self.source, settings).check(self.source, settings.vector_column)
 
     @contextmanager
-    def holding(self, location: Location, settings: WriteSettings, stem: str) -> Iterator[None]:
+    def holding(
+        self, location: Location, settings: WriteSettings, stem: str, line: Line
+    ) -> Iterator[None]:
         """Hold `location`, for versions that store `stem`: scores, or reconstructed rows."""
+        self.line = line
+        line.add(source_version=self.source.version, source_rows=self.source.rows)
         self.look_at(location, settings)
         dest, passes = self.dest, self.passes
         passes.summaries, passes.scratch = dest.summaries, dest.scratch
@@ -87,6 +93,9 @@ class Run:
             dest.summaries.upgrade(without_rows)
             dest.progress.upgrade(lambda _: None)
             self.previous = previous = Result.find(location)
+            if previous:
+                line.add_current(previous)
+            line.write()  # it stays, as unfinished, if the run is killed
             if previous and previous.stem != stem:
                 raise InputError(
                     f"{location} holds {previous.values_location.name}, which its readers "
@@ -98,6 +107,26 @@ class Run:
             except InputError:
                 self.check_source()  # a writer at work is the likelier cause
                 raise
+
+    def say(self, text: str) -> None:
+        """Tell whoever is watching, and the history."""
+        monitor().note(text)
+        self.line.add_reason(text)
+
+    def ended(self, outcome: str, result: Result) -> Result:
+        if (
+            (last := self.previous)
+            and last.record.model != result.record.model
+            and last.stem == "scores"
+        ):
+            self.say(
+                f"The scores of {result.version} are in a new space, and cannot be compared with "
+                f"those of {last.version}: rebuild any index or model that rests on those."
+            )
+        self.dest.held_rows.keep_only(())
+        self.line.add_current(result)
+        self.line.add(outcome=outcome)
+        return result
 
     def begin(self, plan: Plan) -> None:
         """Before a first pass: note which rows there are."""

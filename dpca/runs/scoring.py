@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,11 +13,9 @@ from dpca.engine.passes import seed_of
 from dpca.fs.packing import stored_as
 from dpca.linalg import Array, Marginals
 from dpca.model import Model, Scored
-from dpca.model.drift import Sampler, Sums
+from dpca.model.drift import Sampler, Summing
+from dpca.runs.watching import Watch, Watched
 from dpca.sources import Batch, Block, Reader
-
-stored_as("Sums")(Sums)
-stored_as("Marginals")(Marginals)
 
 
 @stored_as("Tally", report_rows="highlights")
@@ -31,10 +28,10 @@ class Tally:
     """Missing values, in the columns that the model uses."""
     absent_chunks: int
     report_rows: ReportRows
-    sums: Sums | None
-    """Of the rows that are watched for drift."""
-    sample: Marginals | None
-    """Of those, or of the rows of a fit."""
+    watched: Watched | None = None
+    """Of the rows that are judged for drift."""
+    sample: Marginals | None = None
+    """Of the rows of a fit."""
 
     def merge(self, other: Tally) -> Tally:
         return Tally(
@@ -43,7 +40,7 @@ class Tally:
             self.gaps + other.gaps,
             self.absent_chunks + other.absent_chunks,
             self.report_rows.merge(other.report_rows),
-            merged(self.sums, other.sums),
+            merged(self.watched, other.watched),
             merged(self.sample, other.sample),
         )
 
@@ -52,40 +49,39 @@ class Tally:
 class Scoring(Writing):
     model: Model
     missing: str
-    watched: Sequence[int]
-    """The starts and stops, in turn, of the runs of rows that are watched for drift."""
-    sampler: Sampler
+    watch: Watch
+    sampler: Sampler | None
+    """If these are the rows of the fit."""
     no_rows: ReportRows
     shown: Sequence[str]
     """The carried columns that the report's rows hold."""
 
     def cuts(self) -> Sequence[int]:
-        return [self.first_new, *self.watched]
+        return [self.first_new, *self.watch.edges]
 
     def convert(
         self, reader: Reader, block: Block, batch: Batch, out: Mapping[str, Array]
     ) -> Tally:
         model, values, scores = self.model, batch.values, out["scores"]
-        is_watched = bisect_right(self.watched, batch.start) % 2 == 1
-        squares, moments = np.zeros(model.n_components), np.zeros((2, model.n_features))
+        is_watched = self.watch.number_at(batch.start) is not None
+        squares, sums = np.zeros(model.n_components), Summing(model)
         misfits, variances = np.full((2, len(values)), np.nan), model.explained_variance
         precisions = 1 / np.where(variances > 1e-24 * variances[0], variances, np.inf)
         gaps = np.zeros(model.n_features, np.int64)
         for scored in model.project(batch, scores, self.missing, reader.place, gaps):
             squares += scored.squares
             if is_watched:
-                moments += _moments(scored)
+                sums.add(scored)
             places = scored.tile.places
             with np.errstate(over="ignore"):
                 misfits[0][places] = self._squared_errors(scored)
                 misfits[1][places] = np.dot(scored.squared_scores, precisions)  # Hotelling's T²
 
         complete = np.flatnonzero(~np.isnan(misfits[0]))
-        seed, sums, sample = seed_of(block, batch, self.first_new + 1), None, None
+        seed, watched = seed_of(block, batch, self.first_new + 1), None
         if is_watched:
-            sums = Sums(len(values), gaps, len(complete), squares, moments[0], moments[1])
-        if is_watched or self.sampler.were_fitted:
-            sample = self.sampler.of(model, values, complete, seed + 1)
+            watched = self.watch.of_rows(model, batch, complete, sums.of(values, gaps), seed + 1)
+        sample = self.sampler.of(model, values, complete, seed + 1) if self.sampler else None
         report_rows = self.no_rows.of(batch, self.shown, scores, misfits, seed)
         return Tally(
             len(complete),
@@ -93,7 +89,7 @@ class Scoring(Writing):
             int(gaps @ ~model.empty),
             batch.absent_chunks,
             report_rows,
-            sums,
+            watched,
             sample,
         )
 
@@ -109,13 +105,6 @@ class Scoring(Writing):
         explained = np.dot(scored.squared_scores, np.ones(model.n_components))
         errors: Array = np.maximum(lengths - explained, 0)
         return errors
-
-
-def _moments(scored: Scored) -> list[Array]:
-    """Each feature's sum and sum of squares about the model's mean."""
-    count, offset = len(scored.squared_scores), scored.offset
-    total, squares = scored.tile.column_sums()
-    return [total - count * offset, squares - offset * (2 * total - count * offset)]
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from dpca.dest.delta_table import Contents, next_commit
+from dpca.dest.delta_table import Contents, next_commit, schema_of
+from dpca.dest.drafts import Draft
 from dpca.dest.manifest import Files, put
 from dpca.dest.records import PieceRecord
+from dpca.dest.result import Result
+from dpca.fs import Location
 from dpca.runs.projecting import Projected
 from dpca.runs.run import Run
 from dpca.sources.tables.parquet import staged_part
@@ -17,6 +21,7 @@ from dpca.sources.tables.parquet import staged_part
 class Tabled(NamedTuple):
     kept: Files
     pieces: list[PieceRecord]
+    schema: str
     version: int
     commit: str
     """The name of that file of the draft."""
@@ -35,17 +40,35 @@ def draft_commit(run: Run, projected: Projected) -> Tabled:
     pieces, signatures = [by_row[row] for row in sorted(by_row)], kept | projected.written.files
 
     first = next(iter(signatures))
-    contents = Contents(
-        {
-            name.partition("/")[2]: (signatures[name][0], rows)
-            for piece in pieces
-            for name, rows in piece.files.items()
-        },
-        staged_part((dest if first in kept else draft.folder) / first)["schema"],
-        pa.schema(writer.carried.field(key) for key in writer.partition_keys if writer.carried),
-        {"dpca.model": projected.model.id, "dpca.version": draft.version},
-        frozenset(writer.own_names),
-    )
-    version, name, data = next_commit(dest / writer.name, contents, is_append=draft.is_append)
-    put(draft.folder, f"{writer.name}/{name}", data)
-    return Tabled(kept, pieces, version, f"{writer.name}/{name}")
+    stored = staged_part((dest if first in kept else draft.folder) / first)["schema"]
+    keys = [writer.carried.field(key) for key in writer.partition_keys if writer.carried]
+    about = _about(projected.model.id, draft)
+    schema = schema_of(pa.schema([*stored, *keys]), writer.own_names, about)
+    contents = Contents(_files(pieces, signatures), schema, about)
+    return Tabled(kept, pieces, schema, *_put(dest / writer.name, draft, contents, draft.is_append))
+
+
+def draft_return(target: Result, draft: Draft) -> str:
+    """The commit that brings back the files of an earlier version: its name in `draft`."""
+    manifest, about = target.manifest, _about(target.record.model, draft)
+    assert manifest.table_schema is not None
+    contents = Contents(_files(manifest.pieces, manifest.files), manifest.table_schema, about)
+    return _put(target.values_location, draft, contents, is_append=False)[1]
+
+
+def _about(model: str, draft: Draft) -> dict[str, str]:
+    return {"dpca.model": model, "dpca.version": draft.version}
+
+
+def _files(pieces: Sequence[PieceRecord], signatures: Files) -> dict[str, tuple[int, int]]:
+    return {
+        name.partition("/")[2]: (signatures[name][0], rows)
+        for piece in pieces
+        for name, rows in piece.files.items()
+    }
+
+
+def _put(table: Location, draft: Draft, contents: Contents, is_append: bool) -> tuple[int, str]:
+    version, name, data = next_commit(table, contents, is_append=is_append)
+    put(draft.folder, f"{table.name}/{name}", data)
+    return version, f"{table.name}/{name}"

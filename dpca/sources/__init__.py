@@ -11,6 +11,7 @@ from dpca.sources.source import (
     Shift,
     Snapshot,
     Source,
+    Span,
     digest,
     rank_of,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "Shift",
     "Snapshot",
     "Source",
+    "Span",
     "digest",
     "has_log",
     "is_lazy",

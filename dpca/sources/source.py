@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 AS_ID = "an id"
 """The one reason for setting a column aside that surprises nobody."""
 
+_SPAN_ROWS, _MOST_SPANS = 64, 64
+
 Snapshot = Sequence[Sequence[Any]]
 """Plain values by which a source knows the rows that it once had: an entry a file or an array."""
 Runner = Callable[[Callable[[], Any]], Any]
@@ -55,6 +57,17 @@ class Shift(NamedTuple):
     old: int
     new: int
     rows: int
+
+
+class Span(NamedTuple):
+    """Rows start:stop, of one file of a table, or of a few chunks of an array."""
+
+    start: int
+    stop: int
+    file: str = ""
+    partition: str = ""
+    is_band: bool = False
+    """Whether it is a stretch within its file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +146,8 @@ class Source(Described, ABC):
 
     location: Location | None = None
     """None for an object in memory, which has no fingerprint."""
+    origin: str | None = None
+    """Where it was first read, if it has moved since."""
     identity: object = None
     """Everything but the stored bytes that decides what the rows are."""
     carried: pa.Schema | None = None
@@ -208,7 +223,8 @@ class Source(Described, ABC):
     @property
     def meaning(self) -> str:
         """A fingerprint of how the stored bytes become rows."""
-        return digest(self.location and self.location.canonical, self.identity, self.take).hex()
+        place = self.origin or (self.location and self.location.canonical)
+        return digest(place, self.identity, self.take).hex()
 
     def _stamp_of_all(self) -> bytes:
         return self.stamp(0, self.rows)
@@ -235,6 +251,16 @@ class Source(Described, ABC):
 
     def part_at(self, row: int) -> str:
         return ""
+
+    def rows_by_file(self, snapshot: Snapshot) -> dict[str, int]:
+        """If that is the snapshot of a table."""
+        return {entry[0]: entry[2] for entry in snapshot if len(entry) == 3}
+
+    def spans(self, start: int, stop: int) -> list[Span]:
+        chunk = max(self.layout.chunk_rows, 1)
+        step = chunk * -(-max(_SPAN_ROWS, (stop - start) // _MOST_SPANS) // chunk)
+        edges = [start, *range(start - start % chunk + step, stop, step), stop]
+        return [Span(*rows) for rows in pairwise(edges)]
 
     @abstractmethod
     def reader(self, start: int, stop: int, batch_rows: int) -> Reader: ...

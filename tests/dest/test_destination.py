@@ -65,7 +65,7 @@ def test_versions_are_added_never_changed():
     assert os.readlink("out/latest") == "v2"
     commit = json.loads(Path("out/latest.json").read_text())
     assert commit == {
-        "format": 1,
+        "format": 2,
         "kind": "commit",
         "version": "v2",
         "rows": 300,
@@ -106,7 +106,7 @@ def test_later_formats_ask_for_an_upgrade():
     file = io.BytesIO()
     np.savez(file, **{**np.load("out/v1/model.npz"), "format": 3})
     Path("m.npz").write_bytes(file.getvalue())
-    Path("out/latest.json").write_text('{"format": 2}')
+    Path("out/latest.json").write_text('{"format": 3}')
     for attempt in (
         lambda: dpca.load_model("m.npz"),
         lambda: dpca.open("out"),

@@ -118,7 +118,7 @@ def test_the_commit_that_a_run_of_0_2_began_is_finished(published):
     assert dpca.verify("out")
     assert_array_equal(dpca.open("out").scores, later.scores)
     assert sorted(os.listdir("out")) == [".dpca", "latest", "latest.json", "v2"]
-    assert sorted(os.listdir("out/.dpca")) == ["lock", "summaries"]
+    assert sorted(os.listdir("out/.dpca")) == ["history", "lock", "summaries"]
 
 
 def test_a_version_that_0_2_left_in_place_keeps_its_number(published):

@@ -181,7 +181,19 @@ class TestOnAServer:
         (deployment,) = served.find("deployments")
         assert deployment["global_concurrency_limit"]["limit"] == 1
         assert "threshold" in json.dumps(deployment["parameter_openapi_schema"])
+        (served.folder / "x.zarr").rename(served.folder / "gone")
+        wait_for(lambda: "There is nothing at" in (served.folder / "log").read_text(), 240)
         served.post(f"/deployments/{deployment['id']}/pause_deployment")
+        said = (served.folder / "log").read_text().splitlines()
+        assert all(
+            "| ERROR" in line and "Flow run" in line
+            for line in said
+            if "There is nothing at" in line
+        )
+        shown = [
+            json.loads(a["data"]) for a in served.find("artifacts") if a["key"] == "dpca-history"
+        ]
+        assert {"fit", "append", "failed"} <= {line["outcome"] for lines in shown for line in lines}
 
     def test_it_keeps_to_loopback_and_reports_nothing_home(self, served, home):
         sockets = [found for server in servers_of(home) for found in server.net_connections()]
@@ -237,8 +249,13 @@ class TestOnAServer:
             in flow("many_stores", "configs/parquet.toml", "configs/nightly.toml").stderr
         )
         append("data/features.zarr", x[:500] + 3)
-        assert "DriftError" in flow("nightly_append").stderr
-        assert dpca.open("data/features-nightly").rows == 2500
+        assert "Held: nothing was published" in flow("nightly_append").stderr
+        assert dpca.open("data/features-nightly").rows == 2000
+        artifacts = {
+            artifact["description"]: artifact["data"] for artifact in api.find("artifacts")
+        }
+        assert "Drift in rows 2,000 to 2,499" in artifacts["Held for drift"]
+        dpca.reduce("data/features.zarr", "data/features-nightly", refit="never")
         assert flow("periodic_refit").stdout.strip().endswith("v2")
         assert flow("on_cluster").returncode == 0
         assert_reduces(dpca.open("data/features-reduced"), np.vstack([x, x[:500] + 3]))

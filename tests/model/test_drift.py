@@ -25,7 +25,7 @@ def is_flagged(model, batch):
     )
     zeros = np.zeros(model.n_features)  # the verdict rests on the counts alone
     sums = drift.Sums(len(batch), zeros, len(batch), np.zeros(model.n_components), zeros, zeros)
-    return drift.judge(model, sums, counts, counts)["drifted"]
+    return drift.has_drifted(model, drift.Seen(sums, counts))
 
 
 @pytest.mark.parametrize("kind", KINDS)

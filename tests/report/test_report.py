@@ -81,7 +81,7 @@ class TestInABrowser:
         data.sst[300:] += 9
         page = opened(browser, dpca.reduce(data, "out", components=1, refit="on-drift"))
         text = page.inner_text("body")
-        assert "Drift. Most changed" in text
+        assert "Drift in rows " in text
         assert "Degrees turned since: pc1" in text
         assert "2026-" in text
         page.select_option("#colouring", "row number")

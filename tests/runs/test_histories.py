@@ -81,9 +81,9 @@ def test_any_history(kind, seed):
         asked = {"components": int(random.integers(1, 4)), "whiten": bool(random.integers(2))}
         refit = str(random.choice(["always", "never", "on-drift", "transform"]))
         given = asked if refit == "always" or not kept or random.random() < 0.3 else {}
-        options = {**given, "refit": refit, "keep_versions": 2}
+        options = {**given, "refit": refit, "keep_versions": 2, "max_loss": 1}
         if refit == "transform":
-            result = dpca.transform("src", "out", dpca.fit("src", **asked))
+            result = dpca.transform("src", "out", dpca.fit("src", **asked), max_loss=1)
         elif refit == "never" and kept and given not in ({}, kept):
             with pytest.raises(dpca.InputError, match="--refit never keeps it"):
                 dpca.reduce("src", "out", **options)

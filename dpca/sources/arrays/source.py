@@ -146,7 +146,7 @@ class ArraySource(Source):
     def _bands(self, rows: int) -> tuple[list[int], list[str]]:
         """The full files of the first `rows` rows as a few bands: their edges and fingerprints."""
         per_file = self.array.rows_per_file(self.axis)
-        files = min(rows // per_file, len(self.stamps[0]))
+        files = rows // per_file if len(self.stamps[0]) else 0
         edges = [*range(0, files, files // _MOST_BANDS + 1), files]
         stamps = [digest(self.stamps[0][a:b])[:4].hex() for a, b in pairwise(edges)]
         return [edge * per_file for edge in edges], stamps
@@ -172,14 +172,16 @@ class ArraySource(Source):
         rows, *_, before = snapshot[0]
         if is_unchanged:
             return sorted({rows} ^ {self.rows})
-        edges, now = self._bands(min(rows, self.rows))
+        edges, now = self._bands(rows)
+        edges = [min(edge, self.rows) for edge in edges]
         found = {edges[-1]} ^ {self.rows}
         for span, stamps in zip(
             pairwise(edges),
             zip_longest(now, before if isinstance(before, list) else []),
             strict=False,
         ):
-            found ^= set(span) if stamps[0] != stamps[1] else set()  # neighbours join into one run
+            if stamps[0] != stamps[1]:
+                found ^= {span[0]} ^ {span[1]}  # neighbours join into one run
         return sorted(found)
 
     def shifts(self, snapshot: Snapshot, is_unchanged: bool) -> list[Shift]:

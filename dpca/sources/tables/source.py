@@ -19,7 +19,7 @@ from dpca.sources.features import Features, item_names
 from dpca.sources.layout import Layout, Reading
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import is_identifier
-from dpca.sources.source import Runner, Shift, Snapshot, Source, digest, rank_of
+from dpca.sources.source import Runner, Shift, Snapshot, Source, Span, digest, rank_of
 from dpca.sources.tables.arrow import is_text, numpy_type
 from dpca.sources.tables.kinds import Kinds, carried_schema, joinable
 from dpca.sources.tables.reader import TableReader
@@ -48,6 +48,13 @@ class TableSource(Source):
     def part_at(self, row: int) -> str:
         return self.parts[bisect_right(self.starts, row) - 1].name
 
+    def spans(self, start: int, stop: int) -> list[Span]:
+        spans = [
+            Span(max(first, start), min(first + part.edges[-1], stop), part.name, part.partition)
+            for first, part in self._covering(start, stop)
+        ]
+        return spans if self.location else super().spans(start, stop)
+
     def reader(self, start: int, stop: int, batch_rows: int) -> TableReader:
         parts = self._covering(start, stop)
         return TableReader(
@@ -64,7 +71,16 @@ class TableSource(Source):
     def snapshot(self, batch_rows: int, run: Runner) -> Snapshot:
         stamps = self.table.stamps
         parts = [(p.name, stamps[p.name], p.edges[-1]) for p in self.parts if stamps]
-        return parts if self.version is None else [*parts, (_VERSION, str(self.version), 0)]
+        return (
+            parts
+            if self.version is None
+            else [*parts, (_VERSION, f"{self.version} {self._home}", 0)]
+        )
+
+    @property
+    def _home(self) -> str:
+        """A copy of a table gives the same numbers to other commits."""
+        return digest(self.location and self.location.canonical).hex()
 
     def is_unchanged(self, snapshot: Snapshot, batch_rows: int, run: Runner) -> bool:
         now = self.table.stamps_now()
@@ -73,7 +89,8 @@ class TableSource(Source):
     def unseen(self, snapshot: Snapshot, is_unchanged: bool) -> list[int]:
         seen, edges = {name: stamp for name, stamp, *_ in snapshot}, set[int]()
         log = self.table.log
-        fresh = log.fresh(int(seen[_VERSION])) if log and _VERSION in seen else None
+        version, _, home = seen.get(_VERSION, "").partition(" ")
+        fresh = log.fresh(int(version)) if log and home == self._home else None
         for start, part in zip(self.starts, self.parts, strict=True):
             is_seen = seen.get(part.name) == self.table.stamps[part.name]
             if not is_seen and (fresh is None or part.name in fresh):

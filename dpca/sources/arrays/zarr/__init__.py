@@ -18,6 +18,7 @@ from dpca.sources.arrays.variables import choose_variable
 from dpca.sources.arrays.zarr.archive import Archive
 from dpca.sources.arrays.zarr.array import ZarrArray, read_metadata
 from dpca.sources.features import Expected
+from dpca.sources.names import find_names
 
 _DEEPEST_GROUP = 8
 
@@ -41,7 +42,10 @@ def open_store(
     arrays = _members(location, settings, depth=0)
     name, beside = _choose(arrays, metadata["attributes"], settings, expected, str(location))
     array = arrays.pop(name)
-    neighbours = {name: arrays[path].as_coordinate() for name, path in beside.items()}
+    filled = find_names(settings.fill_absent or (), list(beside), "--fill-absent", str(location))
+    neighbours = {
+        n: arrays[path].as_coordinate(is_filled=n in filled) for n, path in beside.items()
+    }
     if name == "X" and len(array.shape) == 2 and not array.dims:
         array, neighbours = _as_anndata(location, array, arrays, neighbours)
     return array_source(array, settings, expected, neighbours, location)
@@ -124,7 +128,11 @@ def open_object(node: Any, settings: ReadSettings, expected: Expected | None) ->
     members = sorted(node.members(max_depth=_DEEPEST_GROUP))
     arrays = {p: ZarrObject(m, f"Zarr array {p!r}") for p, m in members if hasattr(m, "shape")}
     name, beside = _choose(arrays, node.attrs, settings, expected, "the Zarr group")
-    neighbours = {n: arrays[path].complete(settings.absent_chunks) for n, path in beside.items()}
+    filled = find_names(settings.fill_absent or (), list(beside), "--fill-absent", "the Zarr group")
+    neighbours = {
+        n: arrays[path].complete("fill" if n in filled else settings.absent_chunks)
+        for n, path in beside.items()
+    }
     return array_source(
         arrays[name].complete(settings.absent_chunks), settings, expected, neighbours
     )

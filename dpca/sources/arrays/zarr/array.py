@@ -121,12 +121,12 @@ class ZarrArray(Stored):
         named.dims = dims
         return named
 
-    def as_coordinate(self) -> ZarrArray:
+    def as_coordinate(self, *, is_filled: bool = False) -> ZarrArray:
         """This array as labels, which keep their type and have no rows to drop."""
         labels = copy.copy(self)
         # A lone level of 0 is an everyday case of a chunk that Zarr leaves out.
-        is_strict = self._absent == "error" and math.prod(self.shape) > 1
-        labels._absent = "error" if is_strict else "fill"
+        is_strict = self._absent == "error" and math.prod(self.shape) > 1 and not is_filled
+        labels._absent = "carried" if is_strict else "fill"
         return labels
 
     @property
@@ -223,12 +223,17 @@ class ZarrArray(Stored):
                 f"{self._files.describe(index)} is absent or empty. If its version was deleted, "
                 "open the DEST again; else restore it, or run the job again."
             )
-        if self._absent == "error" and not self._fill_is_missing:
+        if self._absent in ("error", "carried") and not self._fill_is_missing:
+            advice = (
+                f"--fill-absent {self.location.name}. If it was lost, restore it"
+                if self._absent == "carried"
+                else "--absent-chunks fill. If it was lost, restore it, or leave its rows out with "
+                "--absent-chunks drop"
+            )
             raise InputError(
                 f"{self._files.describe(index)} is absent or empty. Zarr leaves out a chunk that "
                 f"holds only the fill value ({self._fill}): if that is the case here, pass "
-                "--absent-chunks fill. If it was lost, restore it, or leave its rows out with "
-                "--absent-chunks drop."
+                f"{advice}."
             )
 
     def _decode(self, index: Index, data: Bytes, buffer: Array) -> Array:

@@ -1,0 +1,40 @@
+"""A failure that dpca explains needs no traceback, of which Prefect would log three."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import sys
+from types import TracebackType
+
+from dpca import errors
+
+_LOGGERS = ("prefect.task_runs", "prefect.flow_runs", "prefect.engine", "prefect.flow_engine")
+
+
+_FAILED = re.compile(r"Finished in state Failed\(.*? an exception:? (\w+)")
+
+
+def _said_once(record: logging.LogRecord) -> bool:
+    """The flow logs the message. Its tasks, the engine and the final states would repeat it."""
+    if isinstance(error := record.exc_info and record.exc_info[1], errors.DpcaError):
+        record.msg, record.args, record.exc_info = "%s", (str(error),), None
+        return record.name == "prefect.flow_runs"
+    failed = _FAILED.match(record.getMessage())
+    if failed and hasattr(errors, failed[1]):
+        record.msg, record.args = "Finished in state Failed", ()
+    return True
+
+
+def install() -> None:
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(_said_once)
+    if "PREFECT__FLOW_RUN_ID" in os.environ:  # a process that Prefect started for one run
+        usual = sys.excepthook
+
+        def show(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
+            if not isinstance(error, errors.DpcaError):
+                usual(kind, error, at)
+
+        sys.excepthook = show

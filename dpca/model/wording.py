@@ -1,0 +1,70 @@
+"""Drift, and how a refit differs, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dpca.errors import counted, listed
+
+_STUCK, _MOVED, _WIDER, _MISSING = 0.01, 0.2, 1.25, 0.1
+_OTHER_DIRECTION = 45
+
+
+def of_drift(verdict: Mapping[str, Any], columns: Sequence[str], focus: Mapping[str, int]) -> str:
+    """`focus` counts the `rows` to blame, and those of them that are `zeros` or `uniform`."""
+    rows = verdict["rows"]
+    retains = (
+        f"The model retains {verdict['retained']:.1%} of the variance of the {rows:,} new rows, "
+        f"against {verdict['retained_at_fit']:.1%} at its fit."
+    )
+    if not verdict["drifted"]:
+        return f"No drift. {retains}"
+    sentences = ["Drift, over the batches since the fit."]
+    if verdict["sudden"]:
+        some = f", {focus['rows']:,} of the {rows:,} new rows" * (focus["rows"] < rows)
+        where = f" in {listed(verdict['places'], 5)}" * bool(verdict["places"])
+        sentences = [f"Drift{where}{some}."]
+        for kind, words in (("zeros", "are all zeros"), ("uniform", "have one value throughout")):
+            if (share := focus[kind] / focus["rows"]) >= 0.01:
+                sentences.append(f"{share:.0%} of these rows {words}.")
+    changed = [
+        f"{column} ({_change(found)})"
+        for column, found in zip(columns, verdict["features"], strict=True)
+        if found["score"] > 1
+    ]
+    cause = "The features now vary together in another way."
+    return " ".join(
+        [*sentences, f"Most changed: {listed(changed)}." if changed else cause, retains]
+    )
+
+
+def _change(feature: Mapping[str, float]) -> str:
+    missing, before = feature["missing"], feature["missing_at_fit"]
+    if abs(missing - before) > _MISSING:
+        return f"missing in {missing:.0%} of rows, against {before:.0%}"
+    shift, spread, words = feature["mean_shift"], feature["spread_ratio"], []
+    if spread < _STUCK:
+        words.append("stuck at one value")
+    elif not 1 / _WIDER < spread < _WIDER:
+        words.append(f"{_figure(spread)} times the spread")
+    if abs(shift) > _MOVED:
+        words.append(f"mean {'up' if shift > 0 else 'down'} by {_figure(abs(shift))} sd")
+    return ", ".join(words) or "distributed otherwise"
+
+
+def _figure(number: float) -> str:
+    return f"{float(f'{number:.2g}'):,g}"
+
+
+def of_turning(change: Mapping[str, Any]) -> str:
+    degrees, before = change["degrees_turned"], counted(change["components_before"], "component")
+    turned = [f"pc{n + 1}" for n, angle in enumerate(degrees) if angle > _OTHER_DIRECTION]
+    if not turned:
+        return f"The previous model had {before}. They have turned by at most {max(degrees):.1f}°."
+    is_other = "pc1" in turned or 2 * len(turned) > len(degrees)
+    return (
+        f"{'This is a different model. ' * is_other}The previous model had {before}, of which "
+        f"{listed(turned, 5)} now point{'s' * (len(turned) == 1)} another way, by up to "
+        f"{max(degrees):.0f}°."
+    )

@@ -1,0 +1,84 @@
+"""Going back to an earlier version, and holding on to its model."""
+
+from __future__ import annotations
+
+from dpca.dest.destination import Destination
+from dpca.dest.log import Line, lines
+from dpca.dest.records import COMMIT, Commit
+from dpca.dest.result import Result
+from dpca.errors import InputError, listed
+from dpca.extras import imported
+from dpca.fs import Location
+
+
+def rollback(location: Location, to: str | None, line: Line) -> Result:
+    # As the user saw it: taking hold may complete the commit of a run that was killed.
+    seen, dest = _commit_of(location), Destination(location)
+    version = (
+        _previous(location, seen) if to is None else f"v{to}" if to.isdecimal() else to.lower()
+    )
+    with dest.held():
+        current, target = Result.open(location), Result.open(location, version)
+        line.add_current(current)
+        _check(target, current)
+        line.add(reason=f"From {seen.version} back to {version}, whose model is now pinned.")
+        line.add(version=version)
+        line.write()
+        draft = dest.drafts.begin("rollback", version)
+        if target.format == "delta" and not target.is_the_table():
+            draft.files = [imported("runs.tabling:draft_return")(target, draft)]
+        dest.commit(draft, _commit_of(location).back_at(version, target.rows))
+        return _ended(location, line, "rolled back")
+
+
+def unpin(location: Location, line: Line) -> Result:
+    _commit_of(location)
+    with (dest := Destination(location)).held():
+        last = _commit_of(location)
+        dest.amend(last.model_copy(update={"pinned": None}))
+        was = f"{last.pinned} is no longer pinned." if last.pinned else "Nothing was pinned."
+        line.add(reason=was)
+        return _ended(location, line, "unpinned")
+
+
+def _ended(location: Location, line: Line, outcome: str) -> Result:
+    line.add_current(result := Result.open(location))
+    line.add(outcome=outcome)
+    return result
+
+
+def _commit_of(location: Location) -> Commit:
+    if (commit := Commit.find(location / COMMIT)) is None:
+        raise InputError(f"No results are published at {location}. Give the DEST of a job.")
+    return commit
+
+
+def _previous(location: Location, commit: Commit) -> str:
+    last = next(iter(lines(location, 1)), None)
+    is_cut_short = last and last.command == "rollback" and last.outcome in ("unfinished", "stopped")
+    if last and is_cut_short and last.version == commit.version == commit.pinned:
+        return commit.version  # running it again must not go back twice
+    *others, current = commit.versions
+    if others and int(others[-1][1:]) < int(current[1:]):
+        return others[-1]
+    advice = (
+        f"Choose one of {listed(others)} with --to."
+        if others
+        else "--keep-versions may have deleted it. To undo an append, or such a night, mend or "
+        "delete its rows in the source, and run the job again."
+    )
+    raise InputError(f"{location} keeps no version from before {current}. {advice}")
+
+
+def _check(target: Result, current: Result) -> None:
+    target.check_records()
+    if current.format == "delta" and target.format != "delta":
+        raise InputError(
+            f"{target.version} is not in {current.values_location}, whose readers would be left "
+            f"with the scores of {current.version}. Transform with --model {target.location}."
+        )
+    if not target.has_its_files():
+        raise InputError(
+            f"Files of {target.location} are missing, damaged or not its own: dpca verify names "
+            "them. Restore them, or choose another version with --to."
+        )

@@ -1,0 +1,110 @@
+"""Knowing published rows by their scores, where their files were written anew."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dpca.engine import Passes, Plan, Work
+from dpca.linalg import Array
+from dpca.model import Model
+from dpca.runs.decision import feature_changes
+from dpca.runs.run import Run
+from dpca.settings import WriteSettings
+from dpca.solvers import plan_projecting
+from dpca.sources import Batch, Block, Reader
+
+_SAMPLED_ROWS, _SCORES = 256, 8
+
+
+class Found(NamedTuple):
+    """Of the distinct rows of a sample: how many the version holds never, once and twice."""
+
+    rows: int
+    never: int
+    once: int
+    twice: int
+
+    @property
+    def has_published_rows(self) -> bool:
+        """Fresh rows match too if few values are possible, but then once² <= 2 never twice."""
+        return bool(self.once > 1.5 * np.sqrt(2 * (self.never + 1) * (self.twice + 1)))
+
+    @property
+    def is_published(self) -> bool:
+        return self.never <= 0.05 * self.rows and self.once > 0.5 * self.rows
+
+    @classmethod
+    def of(cls, matches: Array, rows: int) -> Found:
+        return cls(rows, *np.bincount(matches, minlength=3)[:3].tolist())
+
+
+def find(
+    run: Run, settings: WriteSettings, plan: Plan, starts: Sequence[Sequence[int]]
+) -> list[Found]:
+    """For each start and stop, of a sample of the batch of rows that begins there.
+
+    It reads all the current version's scores, and finds nothing if they cannot be compared.
+    """
+    from scipy.spatial import KDTree
+
+    previous, source = run.previous, run.source
+    if not previous or feature_changes(source.features, previous.model.features):
+        return []
+    if not previous.has_its_files():
+        return []
+    model, executor = previous.model, run.passes.executor
+    rows = Passes(source.conformed(model.features), executor, scratch=run.passes.scratch)
+    ends = ([start, min(stop, start + plan.batch_rows)] for start, stop in starts)
+    blocks = [rows.source.blocks(edges)[0] for edges in ends]
+    sampling = _Sampling(model, settings.missing)
+    samples = rows.over_rows("Sampling", sampling, plan.unchained(), blocks, None).value
+    distinct, which = np.unique(np.vstack(samples), axis=0, return_inverse=True)
+    if not len(distinct):
+        return []
+    stored = Passes(previous.values_source(), executor)
+    tolerance = 1e-4 if stored.source.layout.is_single or source.layout.is_single else 1e-9
+    reading = plan_projecting(stored.source.layout, 1, settings, executor.machine())
+    matches = stored.summarize(
+        "Comparing", _Searching(model, KDTree(distinct), tolerance), reading, None
+    )
+    each = np.split(which.ravel(), np.cumsum([len(sample) for sample in samples])[:-1])
+    return [Found.of(matches[np.unique(own)], len(own)) for own in each]
+
+
+def _comparable(model: Model, scores: Array) -> Array:
+    """The first scores of the complete rows, in units in which rounding is alike for all."""
+    deviations = np.sqrt(model.explained_variance[:_SCORES]) if model.whiten else 1
+    scores = scores[:, :_SCORES] * (deviations / np.sqrt(model.total_variance))
+    return np.compress(np.isfinite(scores).all(axis=1), scores, axis=0)
+
+
+@dataclass(frozen=True)
+class _Sampling(Work[list[Array]]):
+    model: Model
+    missing: str
+
+    def on_batch(self, reader: Reader, block: Block, batch: Batch) -> list[Array]:
+        scores = self.model.scores_of(batch, self.missing, reader.place, np.dtype(np.float64))
+        return [_comparable(self.model, scores[:: len(scores) // _SAMPLED_ROWS + 1])]
+
+    def merge(self, first: list[Array], second: list[Array]) -> list[Array]:
+        return first + second
+
+
+@dataclass(frozen=True)
+class _Searching(Work[Array]):
+    model: Model
+    tree: Any
+    tolerance: float
+
+    def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Array:
+        scores = _comparable(self.model, batch.values)
+        _, nearest = self.tree.query(scores, p=np.inf, distance_upper_bound=self.tolerance)
+        return np.bincount(nearest, minlength=self.tree.n + 1)[:-1]
+
+    def merge(self, first: Array, second: Array) -> Array:
+        return first + second

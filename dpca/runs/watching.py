@@ -1,0 +1,96 @@
+"""What the workers gather of new rows to show drift: of all together, and place by place."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from dpca.dest.writing import merged
+from dpca.engine import FEWEST_SAVED_ROWS, Work
+from dpca.engine.passes import seed_of
+from dpca.fs.packing import stored_as
+from dpca.linalg import Array, Marginals
+from dpca.model import Model, drift, score_dtype
+from dpca.model.drift import Sampler, Seen, Sums
+from dpca.runs.places import Place
+from dpca.sources import Batch, Block, Reader
+
+stored_as("Sums")(Sums)
+stored_as("Seen")(Seen)
+stored_as("Marginals")(Marginals)
+
+
+@stored_as("Watched")
+@dataclass(frozen=True)
+class Watched:
+    sums: Sums
+    sample: Marginals | None
+    places: Mapping[str, Seen]
+    """By their numbers."""
+
+    def merge(self, other: Watched) -> Watched:
+        both = {key: merged(self.places.get(key), seen) for key, seen in other.places.items()}
+        sample = merged(self.sample, other.sample)
+        return Watched(self.sums.merge(other.sums), sample, {**self.places, **both})
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Which rows are judged, as the workers know it."""
+
+    edges: Sequence[int]
+    numbers: Sequence[int | None]
+    """Of the place that begins at each edge."""
+    sizes: Sequence[int]
+
+    @classmethod
+    def of(cls, places: Sequence[Place]) -> Watch:
+        begins: dict[int, int | None] = {s.stop: None for place in places for s in place.spans}
+        begins |= {s.start: number for number, place in enumerate(places) for s in place.spans}
+        steps = pairwise([(0, None), *sorted(begins.items())])
+        changes = {row: number for (_, before), (row, number) in steps if number != before}
+        return cls(list(changes), list(changes.values()), [place.rows for place in places])
+
+    def number_at(self, row: int) -> int | None:
+        return self.numbers[at - 1] if (at := bisect_right(self.edges, row)) else None
+
+    def of_rows(
+        self, model: Model, batch: Batch, complete: Array, sums: Sums, seed: int
+    ) -> Watched:
+        """`batch` lies in one place, and `complete` are those of its rows that have scores."""
+        number, width = self.number_at(batch.start), model.n_features
+        assert number is not None
+
+        def sample(share: float, seed: int) -> Marginals | None:
+            return Sampler(share, were_fitted=False).of(model, batch.values, complete, seed)
+
+        places = {}
+        if len(self.sizes) > 1 and not 0 < len(complete) < FEWEST_SAVED_ROWS:
+            own = sample(drift.place_rows(width) / self.sizes[number], seed + 1)
+            places[str(number)] = Seen.of(model, sums, own)
+        return Watched(sums, sample(drift.sample_rows(width) / sum(self.sizes), seed), places)
+
+
+@dataclass(frozen=True)
+class Watching(Work[Watched]):
+    """For rows that get no scores."""
+
+    model: Model
+    missing: str
+    watch: Watch
+
+    def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Watched:
+        model, values = self.model, batch.values
+        scores = np.empty((len(values), model.n_components), score_dtype(values.dtype))
+        gaps, sums = np.zeros(model.n_features, np.int64), drift.Summing(model)
+        for scored in model.project(batch, scores, self.missing, reader.place, gaps):
+            sums.add(scored)
+        complete, seed = np.flatnonzero(~np.isnan(scores[:, 0])), seed_of(block, batch, 1)
+        return self.watch.of_rows(model, batch, complete, sums.of(values, gaps), seed)
+
+    def merge(self, first: Watched, second: Watched) -> Watched:
+        return first.merge(second)
