@@ -66,6 +66,11 @@ class Line:
             pinned=current.pinned,
         )
 
+    def end(self, outcome: str, current: Result) -> Result:
+        self.add_current(current)
+        self.add(outcome=outcome)
+        return current
+
     def write(self) -> None:
         """It is not worth a run, and it leaves no trace in a folder that is not dpca's."""
         with suppress(DpcaError):

@@ -92,7 +92,7 @@ def _decide(
         return Decision("fit", "Nothing is published yet.", settings)
     if last.pinned:
         settings = Settings.parse(settings.given(), last.model.options, {"refit": "never"})
-    if settings.refit != "always":  # the options that were left out are the kept model's
+    elif settings.refit != "always":  # the options that were left out are the kept model's
         settings = Settings.parse(last.model.options, settings.given())
     roles = _changed_features(settings, last.record)
     if roles and source.features != last.model.features:

@@ -89,8 +89,9 @@ class Judge:
         blamed, new = self._explained(whole, seen)
         since_fit = merged(since_fit, new.counts if new else None)
         numbers = [number for group in blamed for number in group]
-        at_fault = _together(seen, numbers) if blamed else None
-        at_fault = whole if blamed and len(numbers) == len(seen) else at_fault
+        at_fault = None
+        if blamed:
+            at_fault = whole if len(numbers) == len(seen) else _together(seen, numbers)
         files = self._files(numbers)
         names = map(self._name, blamed) if files else row_ranges(self.places[n] for n in numbers)
         verdict = drift.judge(self.model, whole, since_fit, at_fault, list(dict.fromkeys(names)))
@@ -98,9 +99,11 @@ class Judge:
 
     def _explained(self, whole: Seen, seen: Mapping[int, Seen]) -> tuple[Groups, Seen | None]:
         """The places that are to blame, and the rows that are really new."""
+        if not (suspects := self._suspects(whole, seen)):
+            return [], whole
         old = spans_of(self.run.source, sorted({0, self.run.source.rows} ^ {*self.runs}))
         # Without old rows an alarm must be gross, so first see whether these include some.
-        blamed = self._blamed(whole, seen, old) if old else self._suspects(whole, seen)
+        blamed = self._blamed(whole, seen, old) if old else suspects
         if published := self._published() if blamed and self.may_be_old else set():
             if not (seen := {n: own for n, own in seen.items() if n not in published}):
                 return [], None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dpca.dest.destination import Destination
-from dpca.dest.log import Line, lines
+from dpca.dest.log import UNFINISHED, Line, lines
 from dpca.dest.records import COMMIT, Commit
 from dpca.dest.result import Result
 from dpca.errors import InputError, listed
@@ -28,7 +28,7 @@ def rollback(location: Location, to: str | None, line: Line) -> Result:
         if target.format == "delta" and not target.is_the_table():
             draft.files = [imported("runs.tabling:draft_return")(target, draft)]
         dest.commit(draft, _commit_of(location).back_at(version, target.rows))
-        return _ended(location, line, "rolled back")
+        return line.end("rolled back", Result.open(location))
 
 
 def unpin(location: Location, line: Line) -> Result:
@@ -38,13 +38,7 @@ def unpin(location: Location, line: Line) -> Result:
         dest.amend(last.model_copy(update={"pinned": None}))
         was = f"{last.pinned} is no longer pinned." if last.pinned else "Nothing was pinned."
         line.add(reason=was)
-        return _ended(location, line, "unpinned")
-
-
-def _ended(location: Location, line: Line, outcome: str) -> Result:
-    line.add_current(result := Result.open(location))
-    line.add(outcome=outcome)
-    return result
+        return line.end("unpinned", Result.open(location))
 
 
 def _commit_of(location: Location) -> Commit:
@@ -55,7 +49,7 @@ def _commit_of(location: Location) -> Commit:
 
 def _previous(location: Location, commit: Commit) -> str:
     last = next(iter(lines(location, 1)), None)
-    is_cut_short = last and last.command == "rollback" and last.outcome in ("unfinished", "stopped")
+    is_cut_short = last and last.command == "rollback" and last.outcome in (UNFINISHED, "stopped")
     if last and is_cut_short and last.version == commit.version == commit.pinned:
         return commit.version  # running it again must not go back twice
     *others, current = commit.versions

@@ -124,9 +124,7 @@ class Run:
                 f"those of {last.version}: rebuild any index or model that rests on those."
             )
         self.dest.held_rows.keep_only(())
-        self.line.add_current(result)
-        self.line.add(outcome=outcome)
-        return result
+        return self.line.end(outcome, result)
 
     def begin(self, plan: Plan) -> None:
         """Before a first pass: note which rows there are."""
