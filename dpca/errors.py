@@ -11,6 +11,8 @@ class DpcaError(Exception):
     """A run failed for a reason that its message gives in full, less any credentials."""
 
     exit_status = 1
+    is_logged = False
+    """By a flow, which meets the same error more than once on its way out."""
 
     def __init__(self, message: str) -> None:
         super().__init__(redact_url(message))

@@ -8,6 +8,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -183,6 +184,10 @@ class TestOnAServer:
         assert "threshold" in json.dumps(deployment["parameter_openapi_schema"])
         (served.folder / "x.zarr").rename(served.folder / "gone")
         wait_for(lambda: "There is nothing at" in (served.folder / "log").read_text(), 240)
+        # Between two polls: a pause deletes the run that a poll has just been given.
+        polled = served.find("deployments")[0]["last_polled"]
+        wait_for(lambda: served.find("deployments")[0]["last_polled"] != polled)
+        time.sleep(3)
         served.post(f"/deployments/{deployment['id']}/pause_deployment")
         said = (served.folder / "log").read_text().splitlines()
         assert all(
@@ -190,6 +195,8 @@ class TestOnAServer:
             for line in said
             if "There is nothing at" in line
         )
+        runs = [line.split(" - ")[0].rpartition("|")[2] for line in said if "nothing at" in line]
+        assert len(runs) == len(set(runs))
         shown = [
             json.loads(a["data"]) for a in served.find("artifacts") if a["key"] == "dpca-history"
         ]
@@ -284,7 +291,8 @@ class TestOnAServer:
         for folder in ("configs", "flows"):  # another checkout, with the only data
             shutil.copytree(ROOT / folder, folder)
         store(rows(), "data/features.zarr")
-        api.post(f"/deployments/{deployments['weekly']['id']}/create_flow_run", json={})
+        start = f"/deployments/{deployments['weekly']['id']}/create_flow_run"
+        wait_for(lambda: api.post(start, json={}).is_success)
         worker = [sys.executable, "-m", "prefect", "worker", "start", "--pool=dpca", "--run-once"]
         subprocess.run(worker, check=True, capture_output=True, timeout=240)
         assert_reduces(dpca.open("data/features-nightly"), rows())
