@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 from measure import HERE, OUT, Measured, cell, heading, row
 from threadpoolctl import threadpool_info
-from workloads import DATA, JOBS, SHAPES, TABLES, WIDE, Workload, drawn
+from workloads import DATA, JOBS, RAW, SHAPES, TABLES, WIDE, Workload, drawn
 
 PACKAGES = "dask[array,distributed] faiss-cpu polars s3fs scikit-learn scikit-learn-intelex zarr"
 LATENCY_SECONDS = 0.03
@@ -76,14 +76,16 @@ def kind_of(workload):
 def peer(name, door, workload, source, out, **options):
     script = [peers_python(), HERE / "peers.py", name, door, kind_of(workload), source, out]
     model = workload.folder / f"{name}.pickle"
-    measured = measure.process([*script, workload.components, model], **options)
+    script[3] = "raw" if workload.levels else door
+    sample = [workload.sample] if workload.sample else []
+    measured = measure.process([*script, workload.components, model, *sample], **options)
     if not measured.failure:
         measured.error = measure.worst_error(json.loads(measured.output), workload.make()[1])
     return measured
 
 
 def ours(door, workload, source, out, **options):
-    k, model = ["--components", workload.components], workload.folder / "dpca.npz"
+    k, model = workload.flags, workload.folder / "dpca.npz"
     command = {
         "fit": ["-m", "dpca", "fit", source, model, *k],
         "transform": ["-m", "dpca", "transform", source, out, "--model", model],
@@ -98,9 +100,18 @@ def ours(door, workload, source, out, **options):
     return measured
 
 
+def on_all_rows(door, workload, source, out, **options):
+    flags = ["--components", workload.components]
+    return measure.process([sys.executable, "-m", "dpca", "reduce", source, out, *flags], **options)
+
+
 def peers_for(door, workload):
     if door == "cluster":
         return ["Dask by hand"]
+    if workload.sample:
+        return ["FAISS"]
+    if workload.levels:
+        return ["scikit-learn"]
     if workload.columns > 4096:
         return ["scikit-learn"]  # the others would form a matrix of the features or the rows
     # polars holds a table twice on its way to NumPy.
@@ -117,6 +128,8 @@ def whole_job(door, name, workload, arguments):
     source, found = workload.make()[0], Cell(door, name, workload)
     peers = [name for name in peers_for(door, workload) if re.search(arguments.peers, name)]
     contenders = {"dpca": ours, **{name: partial(peer, name) for name in peers}}
+    if workload.sample:
+        contenders["all rows"] = on_all_rows
     sources = dict.fromkeys(contenders, source)
     for who, run in contenders.items() if door in ("transform", "reconstruct") else ():
         run("fit", workload, source, OUT)
@@ -181,6 +194,8 @@ def grid():
     return [
         ("reduce", whole_job, JOBS | WIDE),
         ("reduce x10", whole_job, {name: replace(job, copies=10) for name, job in JOBS.items()}),
+        ("raw table", whole_job, {"gaps, categories and a filter": RAW}),
+        ("sample", whole_job, {"zarr": replace(JOBS["zarr"], copies=8, sample=500_000)}),
         *((door, whole_job, few) for door in ("fit", "transform", "reconstruct", "S3")),
         *((door, whole_job, {"zarr": JOBS["zarr"]}) for door in ("dask", "cluster")),
         ("Delta", partial(in_delta, lakehouse.whole), tables),

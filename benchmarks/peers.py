@@ -1,4 +1,4 @@
-"""A job with a peer: peers.py PEER DOOR KIND SOURCE OUT COMPONENTS [MODEL].
+"""A job with a peer: peers.py PEER DOOR KIND SOURCE OUT COMPONENTS [MODEL [SAMPLE]].
 
 Prints the variances as JSON. It runs in an environment of its own, without dpca, and imports only
 what the job needs.
@@ -149,7 +149,49 @@ def with_dask(source, out, k, is_cluster):
     return variances[::-1][:k]
 
 
-def main(peer, door, kind, source, out, k, model=None):
+def raw_table(source, out, k):
+    """polars encodes the text, which is several times faster than leaving that to scikit-learn."""
+    from datetime import datetime
+
+    import polars as pl
+    from sklearn.compose import make_column_transformer
+    from sklearn.impute import SimpleImputer
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+    table = pl.read_parquet(f"{source}/*.parquet")
+    numbers, texts = ([n for n in table.columns if n[0] == first] for first in "xc")
+    codes = pl.col(texts).cast(pl.Categorical).to_physical()
+    x = table.select(*numbers, codes).to_numpy()
+    fitted = x[(table["event_ts"] < datetime(2026, 10, 1)).to_numpy()]
+    encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
+    columns = make_column_transformer(
+        (SimpleImputer(), slice(0, len(numbers))), (encoder, slice(len(numbers), None))
+    )
+    pca = estimator("scikit-learn", k, x.shape)
+    scores = make_pipeline(columns, StandardScaler(copy=False), pca).fit(fitted).transform(x)
+    data = Tables(source, out, "parquet")
+    data.ids = table.select("id", "event_ts")
+    data.write(scores)
+    return [np.nan]  # its levels are scaled otherwise
+
+
+def on_a_sample(source, out, k, sample):
+    """Evenly spaced chunks, and then a block at a time."""
+    data = Arrays(source, out)
+    rows, chunk = data.array.shape[0], data.array.chunks[0]
+    starts = np.linspace(0, rows // chunk - 1, sample // chunk).astype(int) * chunk
+    pca = Faiss(k).fit(np.concatenate([data.array[at : at + chunk] for at in starts]))
+    for number, block in enumerate(data.blocks()):
+        data.write(pca.transform(block), number)
+    return pca.explained_variance_
+
+
+def main(peer, door, kind, source, out, k, model=None, sample=None):
+    if door == "raw":
+        return raw_table(source, out, int(k))
+    if sample:
+        return on_a_sample(source, out, int(k), int(sample))
     if peer == "Dask by hand":
         return with_dask(source, out, int(k), door == "cluster")
     data = Arrays(source, out) if kind == "array" else Tables(source, out, kind)
@@ -179,4 +221,4 @@ def main(peer, door, kind, source, out, k, model=None):
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(*sys.argv[1:]).tolist()))
+    print(json.dumps(np.asarray(main(*sys.argv[1:])).tolist()))

@@ -11,6 +11,7 @@ import numpy as np
 
 DATA = Path(os.environ.get("DPCA_BENCHMARK_DATA", Path(__file__).parent / "data"))
 CHUNK_BYTES = 2**25
+GAPS, WHERE = 0.05, "event_ts < '2026-10-01'"
 TABLES = ("list", "columns", "csv")
 
 
@@ -34,6 +35,16 @@ class Workload:
     copies: int = 1
     """The store holds the rows so many times over, as hard links where the format allows."""
     seed: int = 0
+    levels: tuple[int, ...] = ()
+    """Of a table as they come: so many in each categorical column. It also has `GAPS`, and days."""
+    sample: int | None = None
+    """So many rows are enough for the fit."""
+
+    @property
+    def flags(self):
+        flags = ["--components", self.components, *["--fit-rows", self.sample] * bool(self.sample)]
+        raw = ["--missing", "mean", "--categorical", "c*", "--standardize", "--fit-where", WHERE]
+        return flags + raw * bool(self.levels)
 
     @property
     def size(self):
@@ -54,6 +65,27 @@ class Workload:
         for block in np.array_split(x, -(-x.nbytes // CHUNK_BYTES)):
             block[:] = random.standard_normal((len(block), rank), self.dtype) @ mixing + mean
         return x.round(6) if self.storage == "csv" else x
+
+    def raw_table(self, x, path):
+        """Writes it, and returns its prepared rows of before October."""
+        import polars as pl
+
+        random, n = np.random.default_rng(self.seed), len(x)
+        # The levels follow the numbers, and some are rare.
+        ranks = np.argsort(np.argsort(x[:, : len(self.levels)], axis=0), axis=0) / n
+        codes = ((ranks + random.random(ranks.shape)) ** 2 / 4 * self.levels).astype(int)
+        x[random.random(x.shape, np.float32) < GAPS] = np.nan
+        times = np.datetime64("2026-01-01", "us") + np.arange(n) * (365 * 86400 * 10**6 // n)
+        table = pl.from_numpy(x, [f"x{j}" for j in range(self.columns)]).fill_nan(None)
+        names = {f"c{j}": "level " + pl.Series(c).cast(str) for j, c in enumerate(codes.T)}
+        table = table.with_columns(id=np.arange(n), event_ts=times, **names)
+        for index, part in enumerate(table.iter_slices(-(-n // self.files))):
+            file = path / f"part-{index:05}.parquet"
+            part.write_parquet(file, use_pyarrow=self.writer == "pyarrow", compression="snappy")
+        x, codes = (each[times < np.datetime64("2026-10-01")] for each in (x, codes))
+        x = np.nan_to_num(x - np.nanmean(x, axis=0))
+        ones = np.hstack([column[:, None] == np.unique(column) for column in codes.T])
+        return np.hstack([x / x.std(axis=0, ddof=1), ones / np.sqrt(ones.sum(0) / (len(x) - 1))])
 
     def variances(self, x):
         """By plain float64 arithmetic that shares nothing with dpca."""
@@ -76,7 +108,10 @@ class Workload:
             shutil.rmtree(self.folder, ignore_errors=True)
             (path if self.storage in TABLES else self.folder).mkdir(parents=True)
             write = self._tables if self.storage in TABLES else self._array
-            write(x := self.matrix(), path)
+            if self.levels:
+                x = self.raw_table(self.matrix(), path)
+            else:
+                write(x := self.matrix(), path)
             truth.write_text(json.dumps(self.variances(x).tolist()))
         return path, np.array(json.loads(truth.read_text()))
 
@@ -155,6 +190,9 @@ JOBS = {
     "zarr": Workload(400_000, 768, components=128),
     "default chunks": Workload(400_000, 384, storage="default", components=64),
 }
+RAW = Workload(
+    600_000, 200, "float64", "columns", 20, files=6, levels=(2, 3, 4, 5, 8, 12, 20, 30, 50, 80)
+)
 WIDE = {
     "wide": Workload(2_500, 60_000, chunks=(125, 60_000)),
     "large": Workload(50_000, 20_000, chunks=(500, 20_000)),

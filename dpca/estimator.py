@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
@@ -14,13 +14,14 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
 from dpca.blas import one_blas_thread
+from dpca.errors import InputError
 from dpca.linalg import Array
 from dpca.model import Model
 from dpca.model.sklearn import fitted_attributes
 from dpca.runs import fitting
 from dpca.runs.run import Run
-from dpca.settings import FitSettings
-from dpca.solvers import Statistics, add_rows, with_profile
+from dpca.settings import FitSettings, ReadSettings
+from dpca.solvers import Statistics, add_rows, with_sample
 from dpca.sources import Expected, Features, Source, has_log, is_lazy, is_table, open_source
 
 _FITTED = (
@@ -49,6 +50,13 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         ddof: int = 1,
         solver: str = "auto",
         missing: str = "error",
+        center: bool = True,
+        log1p: bool = False,
+        categorical: str | Sequence[str | int] | None = None,
+        feature_weights: Any = None,
+        weights: str | None = None,
+        fit_where: str | None = None,
+        fit_rows: int | None = None,
         max_loss: float = 0.5,
         memory: int | str | None = None,
         workers: int | None = None,
@@ -60,28 +68,40 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.ddof = ddof
         self.solver = solver
         self.missing = missing
+        self.center = center
+        self.log1p = log1p
+        self.categorical = categorical
+        self.feature_weights = feature_weights
+        self.weights = weights
+        self.fit_where = fit_where
+        self.fit_rows = fit_rows
         self.max_loss = max_loss
         self.memory = memory
         self.workers = workers
         self.scheduler = scheduler
 
-    def fit(self, X: Any, y: object = None) -> Self:
+    def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         with self._run(X, reset=True, least=2) as run:
-            fitted = fitting.fit(run, self._settings(run.source.rows), lambda fit: fit)
+            weights = self._row_weights(sample_weight, run.source.rows)
+            rows = run.source.rows if weights is None else int(np.count_nonzero(weights))
+            settings = self._settings(rows)
+            fitted = fitting.fit(run, settings, lambda fit: fit, weights=weights, samples=1)
             run.check_source()
         self._keep(X, fitted.statistics, None)
         return self._adopt(fitted.model)
 
-    def partial_fit(self, X: Any, y: object = None) -> Self:
+    def partial_fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         """Add a batch of any size. The result is that of `fit` on all the batches so far.
 
         The estimator counts as fitted once they hold enough rows for `n_components`.
         """
         before = getattr(self, "_statistics", None)
         with self._run(X, reset=before is None, least=1) as run:
-            settings = self._settings(run.source.rows + (before.rows if before else 0))
+            weights = self._row_weights(sample_weight, run.source.rows)
+            rows = run.source.rows if weights is None else int(np.count_nonzero(weights))
+            settings = self._settings(rows + (before.rows if before else 0))
             with one_blas_thread():
-                statistics, finish = add_rows(run.passes, settings, before)
+                statistics, finish = add_rows(run.passes, settings, before, weights)
         self._keep(X, statistics, finish)
         self.n_samples_seen_ = statistics.summary.count
         return self
@@ -91,10 +111,10 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
         model = self._model
-        if _is_plain(X):
+        if self._is_plain(X):
             return model.transform(self._validated(X, reset=False, least=1), missing=self.missing)
         if isinstance(X, str | os.PathLike) or _is_stored(X):
-            source = open_source(X, FitSettings(), Expected(model.features))
+            source = open_source(X, ReadSettings(), model.expected)
             return model.lazy_scores(source, self.missing)
         options = {} if model.feature_names else _every_column(X, is_fit=False)
         return model.transform(X, missing=self.missing, **options)
@@ -112,7 +132,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         settings = FitSettings.parse(self._options())
 
         def opening() -> Source:
-            if _is_plain(X):
+            if self._is_plain(X):
                 source = open_source(self._validated(X, reset=reset, least=least), settings)
                 if reset:
                     self._features = Features(source.features.shape, self._names())
@@ -122,13 +142,31 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             source = open_source(X, FitSettings.parse(self._options(), options), expected)
             if reset:
                 self._features = source.features
-                self.n_features_in_ = len(source.features)
+                names = source.features.names
+                if source.side.taken:  # as they stand in a frame
+                    names = options.get("columns") or (*(names or ()), *source.side.taken)
+                self.n_features_in_ = len(names or source.features)
                 self.__dict__.pop("feature_names_in_", None)
-                if source.features.names and not _is_numbered(X):
-                    self.feature_names_in_ = np.array(source.features.names, object)
+                if names and not (_is_numbered(X) or isinstance(X, np.ndarray)):
+                    self.feature_names_in_ = np.array(names, object)
             return replace(source, features=self._features)
 
         return Run(opening, settings)
+
+    def _is_plain(self, X: Any) -> bool:
+        return not (self.categorical or self.weights or self.fit_where) and _is_plain(X)
+
+    def _row_weights(self, given: Any, rows: int) -> Array | None:
+        if given is None:
+            return None
+        if self.weights is not None:
+            raise InputError("Give either weights or sample_weight, not both.")
+        weights = np.asarray(given, float)
+        if weights.shape not in ((), (rows,)):
+            raise InputError(f"sample_weight has shape {weights.shape}. Give ({rows},): one a row.")
+        if not weights.any():
+            raise InputError("All weights are zero. Give some rows a weight.")
+        return np.broadcast_to(weights, rows)
 
     def _names(self) -> tuple[str, ...] | None:
         return tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
@@ -157,10 +195,11 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _settings(self, rows: int) -> FitSettings:
         wanted = self.n_components
-        if wanted is None and self.missing != "error":
+        is_chosen = self.categorical or self.weights or self.fit_where or self.fit_rows
+        if wanted is None and (is_chosen or self.missing != "error"):
             wanted = 1.0  # how many rows and columns count is not known yet
         if wanted is None:
-            wanted = max(1, min(rows - 1, self.n_features_in_))
+            wanted = max(1, min(rows - self.center, self.n_features_in_))
         return FitSettings.parse(
             self._options(), {"components" if isinstance(wanted, Integral) else "threshold": wanted}
         )
@@ -168,7 +207,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def _keep(
         self, X: Any, statistics: Statistics, finish: Callable[[], Model | None] | None
     ) -> None:
-        if self.missing == "error" and statistics.gaps.any() and _is_plain(X):
+        if self.missing == "error" and statistics.gaps.any() and self._is_plain(X):
             assert_all_finite(X, input_name="X")  # dpca itself would pass over an empty column
         for name in (*_FITTED, "_model", "model_"):
             self.__dict__.pop(name, None)
@@ -190,7 +229,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                     self._adopt(model)
                     self._finish = None
                 if name == "model_" and name not in known and "_model" in known:
-                    known[name] = with_profile(self._model, self._statistics)
+                    known[name] = with_sample(self._model, self._statistics)
         if name not in known:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return known[name]
@@ -255,7 +294,7 @@ def _is_numbered(X: Any) -> bool:
 def _every_column(X: Any, *, is_fit: bool) -> dict[str, Any]:
     """Of a data frame, as scikit-learn has it, but not its index. Stored tables are as paths."""
     if hasattr(X, "column_names"):
-        from dpca.sources.tables.arrow import stored_index
+        from dpca.sources.arrow import stored_index
 
         names = [name for name in X.column_names if name not in stored_index(X.schema)]
     else:

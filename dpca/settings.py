@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from dpca.errors import InputError, suggestion
+from dpca.errors import InputError, shortened, suggestion
 
 DEFAULT_THRESHOLD = 0.9
 Missing = Literal["error", "drop", "mean"]
@@ -38,6 +38,28 @@ def _no_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _feature_weights(value: Any) -> object:
+    """`coslat`, numbers by name, or numbers by position. Text has them as `a=2,b=1` or `2,1`."""
+    if _any_case(value) is None or (isinstance(value, str) and _any_case(value) == "coslat"):
+        return _any_case(value)
+    try:
+        if isinstance(value, str):
+            cells = [cell.rpartition("=") for cell in value.split(",")]
+            value = {n.strip(): w for n, _, w in cells} if "=" in value else value.split(",")
+        if hasattr(value, "keys") and all(isinstance(name, str) for name in value.keys()):  # noqa: SIM118
+            found: Any = {name: float(weight) for name, weight in value.items()}
+        elif isinstance(value, Mapping):
+            found = {str(name): float(weight) for name, weight in value.items()}
+        else:
+            found = list(map(float, value.__array__().flat if hasattr(value, "shape") else value))
+    except (TypeError, ValueError):
+        raise ValueError("should be coslat, or numbers such as age=2,income=0.5 or 2,0.5") from None
+    weights = list(found.values() if isinstance(found, dict) else found)
+    if not (weights and all(weight == 0 or 1e-30 <= weight <= 1e30 for weight in weights)):
+        raise ValueError("each should be 0, or from 1e-30 to 1e30")
+    return found
 
 
 AnyCase = BeforeValidator(_any_case)
@@ -78,7 +100,8 @@ class ReadSettings(BaseModel):
     encoding: Annotated[str, AnyCase] = "utf-8"
     """The text encoding of CSV files, such as cp1252, gbk or utf-16."""
     missing: Annotated[Missing, AnyCase] = "error"
-    """Missing values: stop, drop the row (its scores are NaN), or fill with the column mean."""
+    """Missing values: stop, drop the row (its scores are NaN), or fill with the column mean. A
+    model remembers it."""
     absent_chunks: Annotated[Literal["error", "fill", "drop"], AnyCase] = "error"
     """Zarr chunks that are not in the store: stop, read the fill value, or drop their rows."""
     fill_absent: Names = None
@@ -125,7 +148,7 @@ class ReadSettings(BaseModel):
             return problem
         name = str(fault["loc"][0])
         if fault["type"] != "extra_forbidden":
-            shown = "" if name == "storage_options" else f" is {fault['input']!r}"
+            shown = "" if name == "storage_options" else f" is {shortened(repr(fault['input']))}"
             return f"Setting {name}{shown}: {problem}."
         if name in Settings.model_fields:
             return f"Setting {name} has no effect on this job. Leave it out."
@@ -149,9 +172,9 @@ class ReadSettings(BaseModel):
             raise ValueError("should be a text encoding, such as cp1252, gbk or utf-16") from None
         return value
 
-    @field_validator("sample_dim", mode="before")
+    @field_validator("sample_dim", "weights", mode="before", check_fields=False)
     @classmethod
-    def _axis_number(cls, value: object) -> object:
+    def _number_as_name(cls, value: object) -> object:
         return str(value) if isinstance(value, int) else value
 
     @model_validator(mode="after")
@@ -177,8 +200,25 @@ class _Fitting(_Losing):
     """Keep the fewest components whose cumulative contribution reaches this. By default 0.9."""
     components: Annotated[int | None, Number] = Field(default=None, ge=1)
     """Keep exactly this many components instead."""
+    fit_where: str | None = Field(default=None, min_length=1, max_length=100_000)
+    """Fit on the rows that meet an SQL condition, such as "day < '2026-10-01'". All get scores."""
+    fit_rows: Annotated[int | None, Number] = Field(default=None, ge=2)
+    """Fit on a seeded sample of about this many rows. All get scores."""
+    weights: str | None = Field(default=None, min_length=1)
+    """The column that holds the weight of each row in the fit."""
+    log1p: bool = False
+    """Take sign(x) log(1 + |x|) of the numbers first, which tames heavy tails."""
+    categorical: Names = None
+    """Columns that become one feature for each of their levels."""
+    center: bool = True
+    """Subtract each feature's mean. --no-center decomposes the second moments instead."""
     standardize: bool = False
     """Divide each feature by its standard deviation: PCA of the correlation matrix."""
+    feature_weights: Annotated[
+        Literal["coslat"] | dict[str, float] | list[float] | None, BeforeValidator(_feature_weights)
+    ] = None
+    """Multiply the features, after standardizing: by name (age=2,income=0.5), by position (2,0.5),
+    or by the root of the cosine of their latitude (coslat)."""
     whiten: bool = False
     """Give the scores unit variance."""
     ddof: Annotated[int, Number] = Field(default=1, ge=0)
@@ -203,13 +243,15 @@ class _Fitting(_Losing):
 
     def of_model(self) -> dict[str, Any]:
         """Those that decide a model, given the rows."""
-        options = {name: getattr(self, name) for name in MODEL_OPTIONS}
+        options = self.model_dump(mode="json", include=set(MODEL_OPTIONS))
         return options | {"threshold": None if self.components else self.share}
 
     @model_validator(mode="after")
     def _one_selection(self) -> Self:
         if self.threshold is not None and self.components is not None:
             raise ValueError("Give either threshold or components, not both.")
+        if self.fit_rows and self.fit_rows <= (self.components or 0):
+            raise ValueError("fit_rows is too few for that many components. Give far more rows.")
         return self
 
 
@@ -238,6 +280,8 @@ class ReconstructSettings(WriteSettings):
 class TransformSettings(WriteSettings, _Losing):
     """Settings for projecting with a model."""
 
+    anomaly: bool = False
+    """Beside the scores, store how odd each row is: t2, spe, anomalous and worst_feature."""
     hold_on_drift: bool = False
     """When the new rows have drifted from the model, publish nothing, and exit with status 3."""
     fail_on_drift: bool = False
@@ -258,9 +302,9 @@ class Settings(TransformSettings, FitSettings):
 
 
 MODEL_OPTIONS = tuple(name for name in _Fitting.model_fields if not name.startswith("max_"))
-SCORE_OPTIONS = ("missing", "format", "vector_column", "input")
+SCORE_OPTIONS = ("missing", "format", "vector_column", "input", "anomaly")
 """The options that decide the stored scores, given the rows and a model."""
-ROLE_OPTIONS = ("exclude", "keep")
+ROLE_OPTIONS = ("exclude", "keep", "categorical", "weights")
 """The options that take single columns out of the features."""
 FEATURE_OPTIONS = ("features_in_rows", "sample_dim", "variable", "columns", "header", *ROLE_OPTIONS)
 """The options that decide which features a source has."""

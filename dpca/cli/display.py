@@ -128,8 +128,15 @@ def _model(facts: Mapping[str, Any], *, full: bool = False) -> None:
     _table(components, full=full)
     options = "".join(
         f", {word}"
-        for key, word in (("standardize", "standardized"), ("whiten", "whitened"))
-        if facts[key]
+        for applies, word in (
+            (facts["fit_where"], f"where {facts['fit_where']}"),
+            (facts["weights"], f"weighted by {facts['weights']}"),
+            (facts["log1p"], "after log1p"),
+            (not facts["center"], "not centred"),
+            (facts["standardize"], "standardized"),
+            (facts["whiten"], "whitened"),
+        )
+        if applies
     )
     _say(
         f"Kept {counted(len(components), 'component')} of {counted(facts['features'], 'feature')}: "
@@ -140,8 +147,20 @@ def _model(facts: Mapping[str, Any], *, full: bool = False) -> None:
 
 
 def _run(run: Mapping[str, Any]) -> None:
+    from dpca.model import wording
+
     if (error := run["checks"].get("variance_error")) is not None:
         _say(f"Checked: the scores' variances are within {max(error, 1e-16):.0e} of the model's.")
+    if population := (run["fit"] or {}).get("population"):
+        _say(
+            f"That was a sample. Of all the {population['rows']:,} rows that it was drawn from, "
+            f"the model retains {population['retained']:.2%} of the variance."
+        )
+    if unseen := run.get("unseen_levels"):
+        _say(wording.of_unseen(unseen))
+    if (flagged := run.get("anomalous")) is not None:
+        rows = run["scores"]["rows_added"]
+        _say(f"Anomalous: {flagged:,} of {counted(rows, 'row')} ({flagged / rows:.2%}).")
     missing = run["missing"]
     if missing["values"] or missing["absent_chunks"]:
         fate = f"{counted(missing['rows_dropped'], 'row')} left out, with NaN scores"
@@ -153,9 +172,7 @@ def _run(run: Mapping[str, Any]) -> None:
             f"{counted(missing['absent_chunks'], 'absent chunk')}; {fate}."
         )
     if change := run["change"]:
-        from dpca.model.wording import of_turning
-
-        _say(of_turning(change))
+        _say(wording.of_turning(change))
     if run["drift"]:
         _say(run["drift"]["verdict"])
 
@@ -181,6 +198,10 @@ def fitted(model: Model, path: str) -> None:
 
 def inspection(facts: Mapping[str, Any]) -> None:
     _model(facts, full=True)
+    if facts["units"]:
+        _say(facts["units"])
+    if limits := facts["limits"]:
+        _say(f"A row is anomalous above t2 {limits['t2']:.4g} or spe {limits['spe']:.4g}.")
     more = f"more than {len(facts['components'])}"
     needed = (f"{count or more} for {level}" for level, count in facts["components_needed"].items())
     _say(f"Components needed: {', '.join(needed)}.", "", "After varimax rotation:")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 import numpy as np
@@ -11,23 +10,19 @@ import pyarrow as pa
 from dpca.errors import InputError
 from dpca.linalg import Array
 from dpca.sources.arrays import cf
-from dpca.sources.arrays.coordinates import ATTRIBUTES_KEY
+from dpca.sources.arrays.coordinates import attributes_of, decoded_column
 
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
-def _attributes(column: pa.Field) -> dict[str, Any]:
-    return dict(json.loads((column.metadata or {}).get(ATTRIBUTES_KEY, "{}")))
-
-
 def is_coded(column: pa.Field) -> bool:
-    return cf.is_coded(_attributes(column))
+    return cf.is_coded(attributes_of(column))
 
 
 def to_zarr(column: pa.Field, table: pa.Table | None) -> tuple[Array, dict[str, Any]]:
     """The values of `column` in `table`, if there is one, and the attributes that explain them."""
     cells = pa.nulls(0, column.type) if table is None else table[column.name].combine_chunks()
-    attributes = _attributes(column)
+    attributes = attributes_of(column)
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
     if pa.types.is_date(cells.type):
@@ -62,12 +57,4 @@ def to_zarr(column: pa.Field, table: pa.Table | None) -> tuple[Array, dict[str, 
 
 
 def to_parquet(column: pa.Field, table: pa.Table) -> tuple[pa.Field, Any]:
-    cells, attributes = table[column.name], _attributes(column)
-    if not is_coded(column):
-        return column.remove_metadata() if ATTRIBUTES_KEY in (
-            column.metadata or {}
-        ) else column, cells
-    values = cf.decoded(cells.to_numpy(), attributes)
-    # Arrow has no type for the dates of other calendars.
-    cells = pa.array([str(date) for date in values] if values.dtype == object else values)
-    return pa.field(column.name, cells.type), cells
+    return decoded_column(column, table[column.name])

@@ -13,7 +13,7 @@ from dpca.dest.writer import Piece
 from dpca.errors import InputError
 from dpca.extras import imported
 from dpca.sources import Source
-from dpca.sources.tables.arrow import from_numpy, is_bytes, is_list, is_text, plain
+from dpca.sources.arrow import from_numpy, is_bytes, is_list, is_text, plain
 
 _SIGNED = {
     pa.uint8(): pa.int16(),

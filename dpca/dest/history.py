@@ -113,7 +113,7 @@ class ReportRows:
         """With ids and short labels as its only text, for the report is passed around."""
         if source.carried is None:
             return self
-        from dpca.sources.tables.arrow import is_bytes, is_text, stored_index
+        from dpca.sources.arrow import is_bytes, is_text, stored_index
 
         samples = [self.sample, self.by_error, self.by_distance]
         tables = [[json.loads(record) for record in sample.values.tolist()] for sample in samples]
@@ -161,7 +161,7 @@ def _records(
 ) -> Array:
     carried: list[list[Any]] = []
     if batch.carried is not None:
-        from dpca.sources.tables.arrow import from_numpy
+        from dpca.sources.arrow import from_numpy
 
         carried = [_cells(batch.carried[name].take(from_numpy(rows))) for name in shown]
     fields = zip(

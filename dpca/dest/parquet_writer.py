@@ -14,13 +14,13 @@ import pyarrow.parquet as pq
 
 from dpca.dest.columns import to_parquet
 from dpca.dest.manifest import Files, put_each
-from dpca.dest.writer import Piece, Writer
+from dpca.dest.writer import Output, Piece, Writer
 from dpca.errors import InputError
 from dpca.linalg import Array
-from dpca.sources import Source
+from dpca.sources import Features, Source
+from dpca.sources.arrow import from_numpy, from_texts, null_where
 from dpca.sources.features import Column
 from dpca.sources.names import is_identifier
-from dpca.sources.tables.arrow import from_numpy
 
 KEY_TYPES = b"dpca.keys"
 
@@ -43,13 +43,13 @@ class ParquetWriter(Writer):
         return list(self._columns)
 
     @cached_property
-    def _columns(self) -> dict[str, tuple[str, Column]]:
+    def _columns(self) -> dict[str, tuple[Output, Column]]:
         """For each column of the file, its output and its place in that."""
         columns = [output.features.by_column() for output in self.outputs]
         if self.vector_column:
             columns[0] = {self.vector_column: Column(0, (len(self.outputs[0].features),))}
         pairs = zip(self.outputs, columns, strict=True)
-        return {name: (out.name, place) for out, each in pairs for name, place in each.items()}
+        return {name: (out, place) for out, each in pairs for name, place in each.items()}
 
     @property
     def keys(self) -> pa.Schema:
@@ -84,7 +84,7 @@ class ParquetWriter(Writer):
             if column.name not in self.partition_keys  # the folders' names hold those
         ]
         own = {
-            name: self._cells(piece.values[of], column)
+            name: self._cells(piece.values[of.name], column, of.labels)
             for name, (of, column) in self._columns.items()
         }
         values = [(pa.field(name, cells.type), cells) for name, cells in own.items()]
@@ -94,7 +94,8 @@ class ParquetWriter(Writer):
 
     def _file(self, table: pa.Table) -> memoryview:
         file, metadata = pa.BufferOutputStream(), table.schema.metadata or {}
-        names = [name for name in table.schema.names if name not in self._columns]
+        own = {name for name, (output, _) in self._columns.items() if output.dtype.kind == "f"}
+        names = [name for name in table.schema.names if name not in own]
         pq.write_table(
             table.replace_schema_metadata(metadata | self._about),
             file,
@@ -108,18 +109,21 @@ class ParquetWriter(Writer):
         )
         return memoryview(file.getvalue())
 
-    def _cells(self, values: Array, column: Column) -> pa.Array:
+    def _cells(self, values: Array, column: Column, labels: Features | None) -> pa.Array:
         values = values[:, column.span]
+        if labels is not None:
+            distinct, which = np.unique(values.ravel(), return_inverse=True)
+            texts = from_texts(labels.titles(distinct, "").tolist())
+            return null_where(from_numpy(distinct < 0), texts).take(from_numpy(which))
         if not (column.shape and self.may_lack_rows):
             cells = from_numpy(values)
             for size in reversed(column.shape):
                 cells = pa.FixedSizeListArray.from_arrays(cells, size)
             return cells
         # Plain lists, since most releases of Arrow cannot read a null among those of fixed size.
-        present = ~np.isnan(values).all(axis=1)
+        present = np.asarray(~np.isnan(values).all(axis=1))
         cells = from_numpy(values[present])
         for size in reversed(column.shape[1:]):
             cells = pa.ListArray.from_arrays(from_numpy(np.arange(0, len(cells) + 1, size)), cells)
         ends = np.r_[0, np.cumsum(present)] * column.shape[0]
-        is_null = from_numpy(np.where(present, 0, 1)).cast(pa.bool_())
-        return pa.ListArray.from_arrays(from_numpy(ends), cells, mask=is_null)
+        return pa.ListArray.from_arrays(from_numpy(ends), cells, mask=from_numpy(~present))

@@ -30,7 +30,8 @@ def open_values(
     if stored.format == "zarr":
         from dpca.sources.arrays.zarr import open_published
 
-        return open_published(folder, stored.name, rows)
+        array = open_published(folder, stored.name, rows)
+        return array if stored.name == "scores" else replace(array, features=model.inputs)
 
     from dpca.sources.tables.parquet import open_parquet
 
@@ -43,7 +44,7 @@ def open_values(
     else:
         files = sorted((present[n] for n in names if first_row(present[n]) < rows), key=first_row)
     scores = model.score_features()
-    features = scores if stored.name == "scores" else model.features
+    features = scores if stored.name == "scores" else model.inputs
     columns = (stored.vector_column,) if stored.vector_column else tuple(features.by_column())
     listing = Listing(folder, folder, Format("Parquet", ""), tuple(files), ())
     table = open_parquet(listing, ReadSettings(columns=columns), None)

@@ -208,11 +208,21 @@ class ScoresRecord(Strict):
     table_version: Count | None = None
 
 
+class Population(Strict):
+    """The rows that a sample was drawn from, and the share of their variance that is retained."""
+
+    rows: Count
+    retained: float
+
+
 class FitRecord(Strict):
     fingerprint: str | None
     settings: dict[str, Any]
     needed_float64: bool
     needed_solver: str | None = None
+    matching: Count | None = None
+    """The rows that met its condition."""
+    population: Population | None = None
 
 
 class Verdict(Strict):
@@ -273,6 +283,9 @@ class RunRecord(Record):
     checks: dict[str, int | float]
     seconds: dict[str, float]
     missing: Gaps | None = None
+    unseen_levels: dict[str, Count] = {}
+    anomalous: Count | None = None
+    """These two count among the rows that the run added."""
     constant_columns: list[str] = []
     worst_rows: dict[Literal["squared_error", "t_squared"], list[ShownRow]] = {}
 

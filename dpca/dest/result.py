@@ -159,7 +159,7 @@ class Result:
             raise _disagree(self.location / MODEL, self.location / RUN, "that names another model")
         if model.settings is None and fit:  # format 1 has them in run.json
             options = {name: fit.settings.get(name) for name in MODEL_OPTIONS}
-            return replace(model, settings=json.dumps(options))
+            return replace(model, settings=json.dumps(options), missing=fit.settings["missing"])
         return model
 
     @cached_property
@@ -180,7 +180,7 @@ class Result:
     @cached_property
     def reconstructed(self) -> Any:
         """Of a version that `reconstruct` wrote: a lazy Dask array of rows in their first shape."""
-        return self._lazy("reconstructed").reshape(self.rows, *self.model.feature_shape)
+        return self._lazy("reconstructed").reshape(self.rows, *self.model.inputs.shape)
 
     def _lazy(self, stem: str) -> Any:
         if stem != self.stem:

@@ -25,6 +25,12 @@ class Output(NamedTuple):
     name: str
     features: Features
     dtype: np.dtype[Any]
+    labels: Features | None = None
+    """If it is stored as text: what its numbers stand for. -1 is missing."""
+
+    @classmethod
+    def scalar(cls, name: str, kind: type, labels: Features | None = None) -> Output:
+        return cls(name, Features((), (name,)), np.dtype(kind), labels)
 
 
 @dataclass(frozen=True)

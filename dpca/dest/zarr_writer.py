@@ -6,6 +6,7 @@ import base64
 import json
 import re
 import struct
+from dataclasses import dataclass
 from typing import Any
 
 import numcodecs
@@ -22,8 +23,14 @@ _BLOSC = {"cname": "lz4", "clevel": 5, "blocksize": 0}
 _TAKEN = ("scores", "reconstructed", "component", "zarr.json", "", ".", "..")
 
 
+@dataclass(frozen=True)
 class ZarrWriter(Writer):
     FORMAT = "zarr"
+
+    def __post_init__(self) -> None:
+        for name, *_ in self.outputs[1:]:
+            if name in _TAKEN or not _is_file_name(name):
+                raise InputError(f"Zarr cannot name an array {name!r}. Use --format parquet.")
 
     @property
     def chunk_rows(self) -> int:
@@ -52,8 +59,9 @@ class ZarrWriter(Writer):
 
     def write(self, piece: Piece) -> Files:
         index, files = piece.start // self.piece_rows, dict[str, bytes]()
-        for name, features, _ in self.outputs:
+        for name, features, _, labels in self.outputs:
             values = piece.values[name].reshape(-1, *features.shape)
+            values = values if labels is None else labels.titles(values, "")
             files |= self._chunk(name, index, values, self.piece_rows)
         for column in self.carried or ():
             from dpca.dest.columns import to_zarr
@@ -86,8 +94,14 @@ class ZarrWriter(Writer):
         coordinates = " ".join(n for n in names if n != self.sample_dim and len(n.split()) == 1)
         attributes = {"coordinates": coordinates} if coordinates else {}
         arrays = {
-            name: _metadata((rows, *of.shape), self.piece_rows, dtype, dims + _dims(of), attributes)
-            for name, of, dtype in self.outputs
+            name: _metadata(
+                (rows, *of.shape),
+                self.piece_rows,
+                dtype if labels is None else np.dtype(object),
+                dims + _dims(of),
+                attributes,
+            )
+            for name, of, dtype, labels in self.outputs
         }
         for column in self.carried or ():
             from dpca.dest.columns import to_zarr
@@ -96,7 +110,7 @@ class ZarrWriter(Writer):
             arrays[column.name] = _metadata(
                 (rows,), self.piece_rows, sample.dtype, dims, attributes
             )
-        for _, features, _ in self.outputs:
+        for _, features, *_ in self.outputs:
             for dim, labels in features.labels().items():
                 files |= self._chunk(dim, 0, labels, len(labels))
                 attributes = features.attributes_of(dim)

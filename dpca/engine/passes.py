@@ -58,8 +58,10 @@ class Passes:
         known: T = self._known[name]
         return known
 
-    def summarize(self, label: str, work: Work[T], plan: Plan, saving: Saving | None) -> T:
-        reduced = self.over_rows(label, work, plan, self.source.blocks(plan.edges), saving)
+    def summarize(
+        self, label: str, work: Work[T], plan: Plan, blocks: Sequence[Block], saving: Saving | None
+    ) -> T:
+        reduced = self.over_rows(label, work, plan, blocks, saving)
         self.rows_read["fit"] += reduced.read
         return reduced.value
 
@@ -68,27 +70,32 @@ class Passes:
     ) -> Reduced[T]:
         return self._reduce(label, work, self._rows(plan, blocks), plan, saving)
 
-    def over_sample(self, work: Work[T], plan: Plan, indices: Sequence[int]) -> T:
+    def over_sample(self, work: Work[T], plan: Plan, blocks: Sequence[Block]) -> T:
         """Over a few blocks, which is too little to save or to count as a pass."""
-        blocks = self.source.blocks(plan.edges)
-        rows = self._rows(plan, [blocks[index] for index in indices])
+        rows = self._rows(plan, blocks)
         return reduce_blocks("Sampling", work, rows, plan, self.executor).value
 
     def over_columns(
-        self, label: str, work: Work[T], plan: Plan, step: int, saving: Saving | None
+        self,
+        label: str,
+        work: Work[T],
+        plan: Plan,
+        of_rows: Sequence[Block],
+        columns: range,
+        saving: Saving | None,
     ) -> T:
-        """A pass whose blocks are ranges of `step` columns, each over all the rows."""
-        rows, width = self.source.rows, plan.layout.features
-        spans = enumerate(pairwise([*range(0, width, step), width]))
+        """A pass whose blocks begin at each of `columns`, and hold all the blocks `of_rows`."""
+        rows = sum(block.stop - block.start for block in of_rows)
+        spans = enumerate(pairwise([*columns, columns.stop]))
         blocks = [Block(low, high, "", index, digest(low, high)) for index, (low, high) in spans]
 
         def graph(wanted: Sequence[Block]) -> tuple[dict[Any, Any], list[Any]]:
             self.rows_read["fit"] += len(wanted) * rows
-            readers = [self.source.reader(*span, plan.batch_rows) for span in pairwise(plan.edges)]
+            readers = [self.source.reader(b.start, b.stop, plan.batch_rows) for b in of_rows]
             return {}, [DataNode(None, _EveryRow(readers))] * len(wanted)
 
         def begin(wanted: Sequence[Block]) -> None:
-            self._stage(plan, self.source.blocks(plan.edges) if wanted else [])
+            self._stage(plan, of_rows if wanted else [])
 
         ranges = Input(blocks, graph, begin, "columns", 4 * rows, is_stored=True)
         return self._reduce(label, work, ranges, plan, saving).value
@@ -115,7 +122,7 @@ class Passes:
             return graph, [Task(None, caching[block], readers[block]) for block in wanted]
 
         begin, is_stored = partial(self._stage, plan), self.source.location is not None
-        return Input(blocks, graph, begin, "rows", 4 * plan.layout.features, is_stored)
+        return Input(blocks, graph, begin, "rows", 4 * plan.layout.width, is_stored)
 
     def _reduce(
         self, label: str, work: Work[T], blocks: Input, plan: Plan, saving: Saving | None

@@ -2,6 +2,7 @@
 
 from dpca.linalg.eigen import eigenpairs
 from dpca.linalg.factors import varimax
+from dpca.linalg.filling import Filling
 from dpca.linalg.float32 import AUDIT_EVERY, AUDITED_ROWS, Float32Moments
 from dpca.linalg.krylov import Estimate, Subspace
 from dpca.linalg.products import Array, add_outer
@@ -29,6 +30,7 @@ __all__ = [
     "Counts",
     "Diagonal",
     "Estimate",
+    "Filling",
     "Float32Moments",
     "Marginals",
     "Mean",

@@ -38,7 +38,7 @@ class Float32Moments(Moments):
     Independent roundings average out, which `rounding` bounds. Those of repeated values do not, so
     some rows are audited: done again in float64. Nor do those after an outlier, which an audit
     would seldom meet, so rows with outliers are summarized in float64, as are those with a column
-    of very few values.
+    of very few values, with weights, or with columns of zeros and ones added.
     """
 
     rounding: Array | float = 0.0
@@ -52,7 +52,7 @@ class Float32Moments(Moments):
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
         origin, count = origin.astype(np.float32), len(rows)
-        if _has_few_values(glimpse := rows.glimpse() - origin):
+        if not rows.is_plain or _has_few_values(glimpse := rows.glimpse() - origin):
             return cls._in_float64(rows, origin, tile_rows)
         products = rows.gram(origin, tile_rows, units := _units(glimpse))
         origin = origin.astype(float)
@@ -105,7 +105,9 @@ class Float32Moments(Moments):
             self.agreement + other.agreement,
         )
         merged = super().merge(other)
-        return type(self)(merged.count, merged.mean, merged.matrix, *evidence)
+        return type(self)(
+            merged.count, merged.mean, merged.matrix, *evidence, weights=merged.weights
+        )
 
     def extrapolated(self, times: float) -> Self:
         """With one row in `AUDIT_EVERY` audited, and roundings that average out."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,10 +29,14 @@ class Products(NamedTuple):
     """(d,) each column's largest sum of squares in any tile."""
 
     @classmethod
-    def of(cls, tiles: Iterable[Array]) -> Products:
+    def of(cls, tiles: Iterable[Array], roots: Iterable[Array] | None = None) -> Products:
+        """`roots` are those of the weights of each tile's rows, which are scaled in place."""
         scatter: Any = None
         product, total, squares = None, np.zeros(1), []
-        for tile in tiles:
+        every: Iterable[Array | None] = roots or repeat(None)
+        for tile, root in zip(tiles, every, strict=False):
+            if root is not None:
+                tile *= root[:, None]
             # NumPy sees the symmetry: syrk.
             product = np.matmul(tile.T, tile, out=None if product is scatter else product)
             if scatter is None:
@@ -39,7 +44,7 @@ class Products(NamedTuple):
                 scatter = product.astype(float, copy=False)
             else:
                 scatter += product
-            total = total + _column_sums(tile)
+            total = total + (_column_sums(tile) if root is None else root @ tile)
             squares.append(product.diagonal().astype(float))
         return cls(scatter, total, np.square(squares).sum(axis=0), np.max(squares, axis=0))
 
@@ -49,9 +54,9 @@ class Products(NamedTuple):
         scatter *= units[:, None]
         return Products(scatter, self.total * units, self.rounding * units**4, self.peak * units**2)
 
-    def centred(self, count: int) -> Array:
-        """The scatter of the `count` rows about their mean. It overwrites `scatter`."""
-        root = self.total / count**0.5
+    def centred(self, weight: float) -> Array:
+        """The scatter about their mean of rows that weigh so much. It overwrites `scatter`."""
+        root = self.total / weight**0.5
         return add_outer(self.scatter, -root, root)
 
 

@@ -16,7 +16,7 @@ _CACHE_BYTES = 2**20
 
 def cached_tile_rows(width: int) -> int:
     """For a tile that is used several times, and so should stay in the cache."""
-    return min(max(_CACHE_BYTES // (4 * width), 64), 4096)
+    return min(max(_CACHE_BYTES // (4 * width or 1), 64), 4096)
 
 
 def gram_tile_rows(width: int, per_column: int = 4) -> int:
@@ -52,6 +52,7 @@ class Tile(NamedTuple):
     places: slice | Array
     """Of its rows among the `values`."""
     centred: Array
+    weights: Array | None = None
 
     def times(self, matrix: Array) -> Array:
         product: Array = self.centred @ matrix
@@ -65,6 +66,8 @@ class Tile(NamedTuple):
     def column_sums(self) -> tuple[Array, Array]:
         """Of the values and of their squares."""
         tile = self.centred
+        if self.weights is not None:
+            return self.weights @ tile, np.einsum("i,ij,ij->j", self.weights, tile, tile)
         return np.dot(np.ones(len(tile), tile.dtype), tile), np.einsum("ij,ij->j", tile, tile)
 
     def row_squares(self, offset: Array | None, weights: Array | None) -> Array:
@@ -78,24 +81,52 @@ class Tile(NamedTuple):
         squares: Array = np.vecdot(tile, tile) if is_by_row else np.einsum("ij,ij->i", tile, tile)
         return squares
 
+    def furthest(self, left: Array, right: Array, units: Array) -> Array:
+        """For each row of the tile less `left @ right`, its largest column in `units`."""
+        rest = left.astype(right.dtype) @ right
+        rest -= self.centred
+        rest /= units
+        columns: Array = np.abs(rest, out=rest).argmax(axis=1)
+        return columns
+
 
 @dataclass(frozen=True)
 class Rows:
     """The rows of `values` (n, d) at the indices `keep`, with `fill` (d,) in place of NaN.
 
+    Columns of zeros and ones may follow the values: the `levels`, then one for each of `gapped`.
     Passes ask for products, and never how the rows are held.
     """
 
     values: Array
     keep: Array | None = None
     fill: Array | None = None
+    weights: Array | None = None
+    """(n,)"""
+    levels: int = 0
+    ones: Array | None = None
+    """(n, any) which of the `levels` hold a one in each row. A negative number means none."""
+    gapped: Array | None = None
+    """The columns whose gaps are marked by a column of their own."""
 
     def __len__(self) -> int:
         return len(self.values if self.keep is None else self.keep)
 
     @property
     def width(self) -> int:
-        return int(self.values.shape[1])
+        return int(self.values.shape[1]) + self.levels + np.size(self._gapped)
+
+    @property
+    def _gapped(self) -> Any:
+        return () if self.gapped is None else self.gapped
+
+    @property
+    def is_plain(self) -> bool:
+        return self.weights is None and self.width == self.values.shape[1]
+
+    @property
+    def weight(self) -> float:
+        return len(self) if self.weights is None else float(self.weights[self.places].sum())
 
     @property
     def places(self) -> Array:
@@ -104,7 +135,13 @@ class Rows:
     def gram(self, origin: Array, tile_rows: int, units: Array | None = None) -> Products:
         """Of the rows minus `origin`, and over `units`, multiplied in the dtype of `origin`."""
         tiles = self.tiles(origin, tile_rows)
-        return Products.of(tiles if units is None else (np.divide(t, units, out=t) for t in tiles))
+        tiles = tiles if units is None else (np.divide(tile, units, out=tile) for tile in tiles)
+        return Products.of(tiles, None if self.weights is None else self.roots(tile_rows))
+
+    def roots(self, size: int) -> Iterator[Array]:
+        """Of the weights, for each of the `tiles`."""
+        roots = np.ones(len(self)) if self.weights is None else np.sqrt(self.weights[self.places])
+        return (roots[start : start + size] for start in range(0, len(self), size))
 
     def column_sums(self, origin: Array) -> Array:
         """(2, d): of the rows minus `origin`, and of their squares."""
@@ -114,11 +151,27 @@ class Rows:
     def around(self, origin: Array, size: int) -> Iterator[Tile]:
         """As `tiles`, for multiplying by a matrix."""
         for start, centred in zip(range(0, len(self), size), self.tiles(origin, size), strict=True):
-            span = slice(start, start + len(centred))
-            yield Tile(span if self.keep is None else self.keep[span], centred)
+            places = self._places(start, len(centred))
+            yield Tile(places, centred, None if self.weights is None else self.weights[places])
+
+    def _places(self, start: int, count: int) -> slice | Array:
+        span = slice(start, start + count)
+        return span if self.keep is None else self.keep[span]
 
     def columns(self, span: slice) -> Rows:
-        return Rows(self.values[:, span], self.keep, None if self.fill is None else self.fill[span])
+        numbers = self.values.shape[1]
+        low, high = (max(edge - numbers, 0) for edge in (span.start, span.stop))
+        ones = None if self.ones is None else np.where(self.ones < high, self.ones - low, -1)
+        fill = None if self.fill is None else self.fill[span]
+        return Rows(self.values[:, span], self.keep, fill, self.weights, high - low, ones)
+
+    def dense(self, places: Array) -> Array:
+        """The values and the levels of the rows at `places`, with their gaps."""
+        if self.ones is None:
+            return self.values[places]
+        levels = np.zeros((len(places), self.levels), np.float32)
+        levels[_where_ones(self.ones[places])] = 1
+        return np.hstack([self.values[places], levels])
 
     def runs(self, count: int, length: int) -> Rows:
         """So many runs of consecutive rows, evenly spaced."""
@@ -147,18 +200,39 @@ class Rows:
 
     def tiles(self, origin: Array, size: int) -> Iterator[Array]:
         """The rows minus `origin`, in its dtype, `size` at a time. Each overwrites the last."""
-        order: Any = (
-            "F" if self.keep is None and self.values.strides[0] < self.values.strides[1] else "C"
+        is_by_column, numbers = (
+            self.values.strides[0] < self.values.strides[1],
+            self.values.shape[1],
         )
+        # A few rows are quickest taken whole.
+        is_by_column &= 8 * len(self) > len(self.values)
+        order: Any = "F" if is_by_column else "C"
         buffer = np.empty((min(size, len(self)), self.width), origin.dtype, order)
         for start in range(0, len(self), size):
-            span = slice(start, start + size)
-            values = self.values[span if self.keep is None else self.keep[span]]
+            values = _taken(self.values, places := self._places(start, size), is_by_column)
             tile = buffer[: len(values)]
-            _subtract(values, origin, tile)
+            head, levels, marks = np.hsplit(tile, [numbers, numbers + self.levels])
+            _subtract(values, origin[:numbers], head)
             if self.fill is not None:
-                np.copyto(tile, self.fill - origin, where=np.isnan(values))
+                np.copyto(head, self.fill - origin[:numbers], where=(absent := np.isnan(values)))
+                if marks.size:
+                    _subtract(absent[:, self._gapped], origin[numbers + self.levels :], marks)
+            if self.ones is not None:
+                levels[...] = -origin[numbers:][: self.levels]
+                row, column = _where_ones(self.ones[places])
+                levels[row, column] = 1 - origin[numbers + column]
             yield tile
+
+
+def _taken(values: Array, places: slice | Array, is_by_column: bool) -> Array:
+    if isinstance(places, slice) or not (is_by_column and values.flags.f_contiguous):
+        return values[places]
+    return values.T.take(places, axis=1).T
+
+
+def _where_ones(ones: Array) -> tuple[Array, Array]:
+    is_one = ones >= 0
+    return np.repeat(np.arange(len(ones)), is_one.sum(axis=1)), ones[is_one]
 
 
 def _subtract(values: Array, origin: Array, out: Array) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from dpca.linalg.eigen import Needed
 from dpca.linalg.products import Array
+from dpca.linalg.rows import Mean
 from dpca.linalg.summaries import EPS, Moments, Summary, Triangle
 
 # Measured errors of a variance stay well under this times the total variance.
@@ -46,25 +47,47 @@ def reaching(variances: Array, total: float, threshold: float, rest: float = 0.0
 
 @dataclass(frozen=True)
 class Columns:
-    """Each column on its own: all arrays are (d,)."""
+    """Each column on its own, about the point that is subtracted: all arrays are (d,)."""
 
     dtype: np.dtype[Any]
-    divisor: int
-    mean: Array
+    divisor: float
+    origin: Mean
+    """The mean, or zero if the rows are not centred."""
     variance: Array
     constant: Array
+    """Whether it adds nothing."""
     scale: Array
+    """Infinite for a weight of zero."""
+    is_centred: bool
 
     @classmethod
-    def of(cls, summary: Summary, dtype: np.dtype[Any], *, standardize: bool, ddof: int) -> Columns:
-        """The columns of `summary`, whose rows were stored as `dtype`."""
-        mean = summary.mean.origin + summary.mean.offset
-        variance = np.maximum(summary.squares(), 0) / (summary.count - ddof)
+    def of(
+        cls,
+        summary: Summary,
+        dtype: np.dtype[Any],
+        *,
+        standardize: bool,
+        ddof: int,
+        center: bool = True,
+        levels: int = 0,
+        weights: Array | None = None,
+    ) -> Columns:
+        """The columns of `summary`, whose rows were stored as `dtype` and end in the `levels`."""
+        nothing, divisor = np.zeros_like(summary.mean.origin), summary.divisor(ddof)
+        origin = summary.mean.moved(nothing)
+        variance = np.maximum(summary.squares(), 0) / divisor
+        about_zero = variance + origin.origin**2 * (summary.weight / divisor)
         # Standardizing would blow a wobble in the last bit up to unit variance.
-        wobble = EPS * np.abs(mean) if standardize and dtype.kind == "f" else 0
+        wobble = EPS * np.abs(origin.origin) if standardize and dtype.kind == "f" else 0
         constant = np.sqrt(variance) <= wobble
-        scale = np.where(constant, 1.0, np.sqrt(variance)) if standardize else np.ones_like(mean)
-        return cls(dtype, summary.count - ddof, mean, variance, constant, scale)
+        # A level is divided by the root of its share, as in the factor analysis of mixed data.
+        squares = np.where(np.arange(len(variance), 0, -1) <= levels, about_zero, variance)
+        scale = np.sqrt(np.where(constant | (not standardize), 1.0, squares))
+        if not center:
+            origin, variance, constant = Mean(nothing, nothing), about_zero, about_zero == 0
+        if weights is not None:
+            scale = np.divide(scale, weights, np.full(len(scale), np.inf), where=weights > 0)
+        return cls(dtype, divisor, origin, variance, constant | np.isinf(scale), scale, center)
 
     @property
     def varying(self) -> Array:
@@ -78,7 +101,7 @@ class Columns:
         """`vectors` over the columns that vary, with zeros for the others."""
         if not self.constant.any():
             return vectors
-        wide = np.zeros((len(vectors), len(self.mean)))
+        wide = np.zeros((len(vectors), len(self.scale)))
         wide[:, ~self.constant] = vectors
         return wide
 
@@ -101,10 +124,11 @@ class Spectrum:
     def of(cls, summary: Moments | Triangle, columns: Columns, needed: Needed) -> Spectrum:
         """`needed` is given the shares of the total variance."""
         varying, whole = columns.varying, columns.total * columns.divisor
+        summary = summary if columns.is_centred else summary.about_zero()
         squares, axes = summary.decompose(
             varying, columns.scale[varying], lambda s: needed(s / whole)
         )
-        most = summary.count - 1
+        most = summary.count - columns.is_centred
         share = ROUNDING if isinstance(summary, Moments) else svd_rounding(summary.count) ** 2
         noise = share * columns.total
         return cls(columns, squares[:most] / columns.divisor, axes[:most], noise)
@@ -114,7 +138,8 @@ class Spectrum:
         """How many components stand above rounding, the solver's and the stored values'."""
         columns = self.columns
         resolution = float(np.finfo(columns.dtype).eps) if columns.dtype.kind == "f" else 0.0
-        grain = resolution / 2 * np.hypot(columns.mean, np.sqrt(columns.variance)) / columns.scale
+        size = np.hypot(columns.origin.origin, np.sqrt(columns.variance))
+        grain = resolution / 2 * size / columns.scale
         stored = np.zeros(len(self.variances))
         stored[: len(self.axes)] = np.einsum(
             "ij,ij,j->i", self.axes, self.axes, grain[columns.varying] ** 2

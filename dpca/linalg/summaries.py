@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +26,25 @@ class Summary(ABC):
     count: int
     mean: Mean
     matrix: Array
+    weights: Sequence[float] = field(default=(), kw_only=True)
+    """If the rows have any: their sum, and that of their squares."""
+
+    @property
+    def _weights(self) -> Array:
+        return np.array(self.weights or (self.count, self.count), float)
+
+    @property
+    def weight(self) -> float:
+        return self.weights[0] if self.weights else self.count
+
+    @property
+    def effective_count(self) -> float:
+        """So many rows of one weight would tell as much (Kish)."""
+        return self.weights[0] ** 2 / self.weights[1] if self.weights else self.count
+
+    def divisor(self, ddof: int) -> float:
+        """As NumPy's `cov` has it under `aweights`."""
+        return self.weight - ddof * (self.weights[1] / self.weight if self.weights else 1)
 
     @classmethod
     def empty(cls, width: int) -> Self:
@@ -40,24 +60,58 @@ class Summary(ABC):
             summary = cls._around(rows, rows.typical(), tile_rows)
             mean = summary.mean
             # An origin far from the mean costs digits. The mean just found is a better one.
-            if np.any(len(rows) * mean.offset**2 > 4 * summary.squares()):
+            if np.any(rows.weight * mean.offset**2 > 4 * summary.squares()):
                 summary = cls._around(rows, mean.origin + mean.offset, tile_rows)
-        return summary
+        if rows.weights is None:
+            return summary
+        return replace(
+            summary, weights=(rows.weight, float(np.sum(rows.weights[rows.places] ** 2)))
+        )
 
     def merge(self, other: Self) -> Self:
         """The summary of both sets of rows (Chan, Golub and LeVeque)."""
         if not (self.count and other.count):
             return self if self.count else other
-        count = self.count + other.count
+        weight = self.weight + other.weight
         gap = other.mean.minus(self.mean)
-        between = gap * (self.count * other.count / count) ** 0.5
-        mean = self.mean.moved(gap * (other.count / count))
-        return type(self)(count, mean, self._joined(other.matrix, between))
+        between = gap * (self.weight * other.weight / weight) ** 0.5
+        mean = self.mean.moved(gap * (other.weight / weight))
+        weights = (self._weights + other._weights).tolist() if self.weights or other.weights else ()
+        matrix = self._joined(other.matrix, between)
+        return type(self)(self.count + other.count, mean, matrix, weights=weights)
+
+    def about_zero(self) -> Self:
+        """With the second moments of the rows as they are, and a mean of zero."""
+        mean, nothing = self.mean.origin + self.mean.offset, np.zeros_like(self.mean.origin)
+        matrix = self._joined(np.zeros_like(self.matrix[:1]), mean * self.weight**0.5)
+        return replace(self, mean=Mean(nothing, nothing), matrix=matrix)
+
+    def rearranged(self, places: Array, constants: Array | float = 0.0) -> Self:
+        """With the columns at `places`. Where that is negative comes a new one, of a constant."""
+        if not self.count:
+            return self.empty(len(places))
+        if np.array_equal(places, np.arange(len(self.mean.origin))):
+            return self
+        is_old = places >= 0
+        origin = np.where(is_old, self.mean.origin[places], constants)
+        mean = Mean(origin, self.mean.offset[places] * is_old)
+        return replace(self, mean=mean, matrix=self._rearranged(places))
+
+    def refilled(self, columns: Array, old: Array, new: Array) -> Self:
+        """With `new` for `old` in the gaps of `columns`, which as many last columns mark."""
+        if not (self.count and len(columns)):
+            return self
+        origin, offset, marks = self.mean.origin, self.mean.offset, slice(-len(columns), None)
+        shares, step, moves = origin[marks] + offset[marks], new - old, np.zeros(len(origin))
+        moves[columns] = shares * step
+        products = self.weight * shares * ((old - origin[columns]) - offset[columns])
+        matrix = self._added(columns, marks, step, products)
+        return replace(self, mean=self.mean.moved(moves), matrix=matrix)
 
     def is_within(self, largest: float) -> bool:
         """False if a value was NaN, or so far beyond `largest` that merging could overflow."""
         with np.errstate(all="ignore"):
-            bound = 4 * self.count * largest**2
+            bound = 4 * self.weight * largest**2
             return bool(
                 np.all(self.squares() <= bound) & np.all(np.abs(self.mean.origin) <= largest)
             )
@@ -73,6 +127,17 @@ class Summary(ABC):
     @abstractmethod
     def _joined(self, matrix: Array, between: Array) -> Array: ...
 
+    def _rearranged(self, places: Array) -> Array:
+        matrix = self.matrix.take(places, axis=1)
+        matrix[:, places < 0] = 0
+        return matrix
+
+    def _added(self, columns: Array, others: slice, step: Array, products: Array) -> Array:
+        """With `step` times the `others` added to `columns`. `products` are those of each pair."""
+        matrix = self.matrix.copy()
+        matrix[:, columns] += matrix[:, others] * step
+        return matrix
+
 
 class Moments(Summary):
     """`matrix` is the scatter Xc' Xc of the centred rows, (d, d)."""
@@ -82,7 +147,8 @@ class Moments(Summary):
 
     def extrapolated(self, times: float) -> Self:
         """What to expect of `times` as many rows of the same kind."""
-        return replace(self, count=round(self.count * times), matrix=self.matrix * times)
+        count, weights = round(self.count * times), [times * each for each in self.weights]
+        return replace(self, count=count, matrix=self.matrix * times, weights=weights)
 
     def decompose(self, columns: Array, scale: Array, needed: Needed) -> tuple[Array, Array]:
         """Sums of squares along the principal axes of `columns` / `scale`, and the axes as rows."""
@@ -93,14 +159,25 @@ class Moments(Summary):
 
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
-        if rows.values.itemsize == 1:
+        if rows.values.itemsize == 1 and rows.is_plain:
             origin, products = byte_products(rows)
         else:
             products = rows.gram(origin, tile_rows)
-        return cls(len(rows), Mean(origin, products.total / len(rows)), products.centred(len(rows)))
+        weight = rows.weight
+        return cls(len(rows), Mean(origin, products.total / weight), products.centred(weight))
 
     def _joined(self, matrix: Array, between: Array) -> Array:
         return add_outer(self.matrix + matrix, between, between)
+
+    def _rearranged(self, places: Array) -> Array:
+        matrix = super()._rearranged(places).take(places, axis=0)
+        matrix[places < 0] = 0
+        return matrix
+
+    def _added(self, columns: Array, others: slice, step: Array, products: Array) -> Array:
+        matrix = super()._added(columns, others, step, products)
+        matrix[columns] += step[:, None] * matrix[others]
+        return matrix
 
 
 def byte_products(rows: Rows) -> tuple[Array, Products]:
@@ -143,13 +220,13 @@ class Triangle(Summary):
 
 
 def _householder(rows: Rows, origin: Array, tile_rows: int) -> Array:
-    """The R of [1, rows - origin]."""
+    """The R of [1, rows - origin], each row times the root of its weight."""
     factor = np.zeros((0, rows.width + 1))
-    for tile in rows.tiles(origin, tile_rows):
+    for tile, roots in zip(rows.tiles(origin, tile_rows), rows.roots(tile_rows), strict=True):
         stack = np.empty((len(factor) + len(tile), rows.width + 1), order="F")
         stack[: len(factor)] = factor
-        stack[len(factor) :, 0] = 1
-        stack[len(factor) :, 1:] = tile
+        stack[len(factor) :, 0] = roots
+        np.multiply(tile, roots[:, None], out=stack[len(factor) :, 1:])
         factor = _triangular(stack)
     return factor
 
@@ -161,7 +238,7 @@ def _preconditioned(rows: Rows, origin: Array, tile_rows: int) -> Array | None:
     squaring them is harmless.
     """
     sampled = _SAMPLED_PER_COLUMN * (rows.width + 1)
-    if len(rows) < 4 * sampled:
+    if len(rows) < 4 * sampled or rows.levels:  # those add up to a constant
         return None
     sample = _householder(rows.spread(sampled), origin, sampled)
     lengths = np.linalg.norm(sample, axis=0)
@@ -169,9 +246,11 @@ def _preconditioned(rows: Rows, origin: Array, tile_rows: int) -> Array | None:
         return None
     _, singular, axes = np.linalg.svd(sample / lengths)
     forward, gram = axes.T / singular / lengths[:, None], np.zeros_like(axes)
-    for tile in rows.tiles(origin, tile_rows):
+    for _, tile, weights in rows.around(origin, tile_rows):
         turned = tile @ forward[1:]
         turned += forward[0]
+        if weights is not None:
+            turned *= np.sqrt(weights)[:, None]
         gram += turned.T @ turned
     if not np.isfinite(gram).all():
         return None
@@ -196,9 +275,14 @@ class Diagonal(Summary):
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
         total, squares = rows.column_sums(origin)
-        offset = total / len(rows)
+        offset = total / rows.weight
         return cls(len(rows), Mean(origin, offset), (squares - total * offset)[None])
 
     def _joined(self, matrix: Array, between: Array) -> Array:
         joined: Array = self.matrix + matrix + between**2
         return joined
+
+    def _added(self, columns: Array, others: slice, step: Array, products: Array) -> Array:
+        matrix = super()._added(columns, others, step**2, products)
+        matrix[:, columns] += 2 * step * products
+        return matrix

@@ -11,6 +11,7 @@ import numpy as np
 from dpca.linalg import Array, Counts, Marginals, Rows, cached_tile_rows, chance_distance, kuiper
 from dpca.model import wording
 from dpca.model.model import Model
+from dpca.model.preparation import Prepared
 from dpca.model.projection import Scored
 
 FALSE_ALARMS = 0.003
@@ -60,13 +61,13 @@ class Sampler:
     share: float
     were_fitted: bool
 
-    def of(self, model: Model, values: Array, complete: Array, seed: int) -> Marginals | None:
+    def of(self, model: Model, rows: Rows, complete: Array, seed: int) -> Marginals | None:
         random = np.random.default_rng(seed)
         if not (count := random.binomial(len(complete), min(self.share, 1))):
             return None
         # Sorting would not take one row apart, so each column draws its own from several.
         picks = random.choice(complete, min(max(count, _FEWEST_MIXED), len(complete)), False)
-        sample = measured(model, values[picks], were_fitted=self.were_fitted)
+        sample = measured(model, rows.dense(picks), were_fitted=self.were_fitted)
         assert sample is not None
         if count == len(picks):
             return sample
@@ -79,11 +80,13 @@ def _measures(model: Model, sample: Array, optimism: float) -> Array:
     deviation, floor = _deviation(model), _NEGLIGIBLE * model.total_variance
     spread = np.sqrt(model.explained_variance + floor)
     measures = []
-    for tile in Rows(sample, fill=model.mean).tiles(model.mean, cached_tile_rows(model.n_features)):
+    rows, size = Rows(sample, fill=model.feature_mean), cached_tile_rows(model.n_features)
+    for tile in rows.tiles(model.mean, size):
         tile[:, model.empty] = 0
         scaled = tile / model.scale
         scores = scaled @ model.components.T
         unexplained = 1 - np.vecdot(scores, scores) / (np.vecdot(scaled, scaled) + floor)
+        tile -= 0 if model.center else model.uncentred
         columns = [tile / deviation, scores / spread, unexplained, unexplained - optimism]
         measures.append(np.clip(np.column_stack(columns), -1e30, 1e30).astype(np.float32))
     return np.vstack(measures)
@@ -91,8 +94,9 @@ def _measures(model: Model, sample: Array, optimism: float) -> Array:
 
 def _deviation(model: Model) -> Array:
     """Each feature's standard deviation, or a stand-in where it had none."""
-    stand_in = np.where(model.mean == 0, 1.0, np.abs(model.mean))
-    return np.where(model.constant | model.empty, stand_in, np.sqrt(model.feature_variance))
+    stand_in = np.where(model.feature_mean == 0, 1.0, np.abs(model.feature_mean))
+    is_flat = model.constant | model.empty | (model.feature_variance == 0)
+    return np.where(is_flat, stand_in, np.sqrt(model.feature_variance))
 
 
 def _optimism(model: Model) -> float:
@@ -112,7 +116,7 @@ class Sums:
 
     rows: int
     gaps: Array
-    """(d,) missing values."""
+    """(d,) missing values. For a level: its column's, and those that the fit did not see."""
     complete: int
     retained: Array
     """(k,) squared scores."""
@@ -133,7 +137,7 @@ class Summing:
     """Gathers the `Sums` of a batch from its tiles."""
 
     def __init__(self, model: Model) -> None:
-        self._complete, self._retained = 0, np.zeros(model.n_components)
+        self._model, self._complete, self._retained = model, 0, np.zeros(model.n_components)
         self._features, self._squares = np.zeros((2, model.n_features))
 
     def add(self, scored: Scored) -> None:
@@ -144,8 +148,11 @@ class Summing:
         self._features += total - count * offset
         self._squares += squares - offset * (2 * total - count * offset)
 
-    def of(self, values: Array, gaps: Array) -> Sums:
-        likely = values[values[:, 0] == values[:, -1]] if values.shape[1] > 1 else values[:0]
+    def of(self, prepared: Prepared) -> Sums:
+        values, gaps = prepared.rows.values, prepared.gaps.copy()
+        gaps[values.shape[1] :] += np.array(prepared.unseen, int)
+        gaps = gaps[self._model.input_of]
+        likely = values[values[:, 0] == values[:, -1]] if values.shape[1] > 1 else np.zeros((0, 1))
         uniform = likely[(likely == likely[:, :1]).all(axis=1), 0]
         zeros = int(np.sum(uniform == 0))
         moments = self._retained, self._features, self._squares
@@ -202,7 +209,9 @@ def judge(
     shift, spread = _mean_and_spread(model, blamed.sums)
     total = np.sum((sums.squares / model.scale**2)[~model.empty])
     floor, deviation = _NEGLIGIBLE * model.total_variance, _deviation(model)
-    worst = np.argsort(-excess[: model.n_features], kind="stable")[:_MOST_RESPONSIBLE].tolist()
+    worst = np.argsort(-excess[: model.n_features], kind="stable")
+    # One level speaks for its column.
+    worst = worst[np.sort(np.unique(model.input_of[worst], True)[1])][:_MOST_RESPONSIBLE].tolist()
     moved = np.linalg.norm(_mean_and_spread(model, sums)[0] / model.scale)
     verdict = {
         "drifted": bool(at_fault or excess.max() > 1),
@@ -228,14 +237,14 @@ def judge(
             for column in worst
         ],
     }
-    columns = list(map(model.features.describe, worst))
+    columns = [(model.features.describe(at), at >= len(model.inputs)) for at in worst]
     return {"verdict": wording.of_drift(verdict, columns, vars(blamed.sums)), **verdict}
 
 
 def _mean_and_spread(model: Model, sums: Sums) -> tuple[Array, Array]:
     complete = max(sums.complete, 1)
     shift = np.where(model.empty, 0, sums.features / complete)
-    return shift, np.sqrt(np.maximum(sums.squares / complete - shift**2, 0))
+    return shift - model.uncentred, np.sqrt(np.maximum(sums.squares / complete - shift**2, 0))
 
 
 def _excess(
@@ -290,7 +299,7 @@ def _zeros_at_fit(model: Model) -> float:
     zero = Marginals.of(_measures(model, np.zeros((1, model.n_features)), 0))
     is_below, shares = zero.counts(model.profile_cuts).below > 0, model.profile.shares
     between = np.where(is_below, shares, 1).min(axis=1) - np.where(is_below, 0, shares).max(axis=1)
-    return float(between[:-2].min())
+    return float(between[: len(model.inputs) if model.categories else -2].min())
 
 
 def _beyond(values: Array, known: Sequence[Array]) -> Array:
@@ -301,7 +310,9 @@ def _beyond(values: Array, known: Sequence[Array]) -> Array:
 def turning(previous: Model, model: Model) -> dict[str, Any]:
     """How a refit differs from the model before it."""
     shared = min(previous.n_components, model.n_components)
-    apart = np.linalg.norm(previous.components[:shared] - model.components[:shared], axis=1)
+    before = previous.components_over(model.features)[:shared]
+    lost = np.maximum(1 - np.vecdot(before, before), 0) * bool(previous.categories)
+    apart = np.sqrt(np.sum((before - model.components[:shared]) ** 2, axis=1) + lost)
     degrees = np.degrees(2 * np.arcsin(np.minimum(apart / 2, 1)))
     return {
         "components_before": previous.n_components,

@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from typing import Any
 
 import numpy as np
@@ -23,20 +23,23 @@ FORMAT = 2
 _MOST_BYTES = 2**35
 # The kind of each array's values, and its dimensions: d features, k components, m drift measures.
 _ARRAYS = {
-    ("f", "d"): "mean mean_residual scale feature_variance feature_missing",
+    ("f", "d"): "mean mean_residual scale feature_mean feature_variance feature_missing",
     ("f", "kd"): "components",
     ("f", "k"): "explained_variance explained_variance_ratio",
     ("f", "s"): "spectrum",
     ("b", "d"): "constant empty",
-    ("f", ""): "total_variance",
+    ("f", ""): "total_variance effective_samples t2_limit spe_limit",
     ("iu", ""): "n_samples ddof profile_rows",
-    ("b", ""): "standardize whiten",
-    ("U", ""): "solver solver_reason precision feature_coords feature_attributes settings",
+    ("b", ""): "standardize whiten log1p center",
+    ("U", ""): "solver solver_reason precision feature_coords feature_attributes settings "
+    "missing levels",
     ("iu", "g"): "feature_shape",
     ("U", "d"): "feature_names",
     ("U", "g"): "feature_dims",
 }
-_OPTIONAL = ("feature_names", "feature_dims", "feature_coords", "feature_attributes", "settings")
+_OPTIONAL = dict.fromkeys(["feature_names", "feature_dims", "feature_coords"]) | {
+    field.name: field.default for field in fields(Projection) if field.default is not MISSING
+}
 _TUPLES = ("feature_shape", "feature_names", "feature_dims")
 
 
@@ -73,7 +76,7 @@ def _require(is_sound: object, name: str) -> None:
 
 
 def _validated(stored: Mapping[str, Array]) -> dict[str, Any]:
-    sizes: dict[str, int] = {}
+    sizes, stored = dict[str, int](), {"feature_mean": stored["mean"], **stored}
     for (kinds, dims), names in _ARRAYS.items():
         for name in (name for name in names.split() if name in stored or name not in _OPTIONAL):
             array = stored[name]
@@ -81,7 +84,7 @@ def _validated(stored: Mapping[str, Array]) -> dict[str, Any]:
             _require(
                 array.dtype.kind in kinds and (array.ndim, array.shape) == (len(dims), shape), name
             )
-            _require(kinds != "f" or np.isfinite(array).all(), name)
+            _require(kinds != "f" or name == "scale" or np.isfinite(array).all(), name)
     found = {field.name: _restored(field.name, stored) for field in fields(Projection)}
     model = Projection(**found)
     measures = sizes["d"] + sizes["k"] + 2
@@ -92,7 +95,12 @@ def _validated(stored: Mapping[str, Array]) -> dict[str, Any]:
     _require(np.allclose(np.vecdot(model.components, model.components), 1), "components")
     shapes = (np.shape(model.profile_cuts), np.shape(model.profile_below))
     _require(not model.profile_rows or shapes == ((measures, 32), (measures, 64)), "drift profile")
-    FitSettings.parse(dict(model.options))
+    limits = model.t2_limit, model.spe_limit
+    _require(limits == (None, None) or all(limit and limit > 0 for limit in limits), "limit")
+    _require((model.effective_samples or np.inf) > model.ddof, "effective_samples")
+    levels = [f"{column}={level}" for column, each in model.categories.items() for level in each]
+    _require(levels == list(model.feature_names or ())[len(model.inputs) :], "levels")
+    FitSettings.parse(dict(model.options), {"missing": model.missing})
     (
         dict(json.loads(model.feature_coords or "{}")),
         dict(json.loads(model.feature_attributes or "{}")),
@@ -102,7 +110,7 @@ def _validated(stored: Mapping[str, Array]) -> dict[str, Any]:
 
 def _restored(name: str, stored: Mapping[str, Array]) -> Any:
     if name in _OPTIONAL and name not in stored:
-        return None
+        return _OPTIONAL[name]
     value = stored[name]
     if name in _TUPLES:
         return tuple(value.tolist())

@@ -14,6 +14,7 @@ MOST_FACTORS = 8
 _LEADING = 5
 _SHOWN_FEATURES = 24
 _MOST_ROTATED_FEATURES = 2000
+_OTHER_UNITS = 100
 
 
 def explain(model: Model) -> dict[str, Any]:
@@ -29,6 +30,13 @@ def explain(model: Model) -> dict[str, Any]:
         "solver_reason": model.solver_reason,
         "standardize": model.standardize,
         "whiten": model.whiten,
+        "center": model.center,
+        "log1p": model.log1p,
+        "weights": model.options.get("weights"),
+        "fit_where": model.options.get("fit_where"),
+        "levels": {column: len(levels) for column, levels in model.categories.items()},
+        "limits": model.t2_limit and {"t2": model.t2_limit, "spe": model.spe_limit},
+        "units": on_units(model),
         "total_variance": model.total_variance,
         "components": [
             {
@@ -50,6 +58,37 @@ def explain(model: Model) -> dict[str, Any]:
         },
         "factors": _factors(model, correlations),
     }
+
+
+def on_units(model: Model) -> str | None:
+    """A remark, if some features drown the others by their units alone."""
+    if model.standardize or model.options.get("feature_weights") or model.n_features < 2:
+        return None
+    variances, name = model.feature_variance, model.features.title
+    if not variances.any():
+        return None
+    shares, largest = variances / variances.sum(), int(variances.argmax())
+    advice = "If the features have different units, use --standardize"
+    if shares[largest] >= (0.9 if model.n_features > 2 else 0.99):  # of two, one often holds most
+        column = model.features.describe(largest).removeprefix("column ")
+        return (
+            f"Column {column} alone holds {shares[largest]:.1%} of the variance. {advice}; if it "
+            "is not a feature, --exclude it."
+        )
+    # A rare level varies little, in the same unit as the others.
+    order = np.flatnonzero(variances[: len(model.inputs)])
+    order = order[np.argsort(variances[order])]
+    if len(model.feature_shape) > 1 or not len(order):
+        return None
+    small = int(order[len(order) // 4])
+    least, what = (0.25, "a level") if model.categories else (np.inf, "")
+    least, what = min((least, what), (variances[small], name(small)))
+    if (ratio := np.sqrt(variances[largest] / least)) < _OTHER_UNITS:
+        return None
+    return (
+        f"The spread of {name(largest)} is {float(f'{ratio:.2g}'):,g} times that of {what}, so the "
+        f"components hardly see the smaller features. {advice}."
+    )
 
 
 def _largest(values: Array, count: int) -> list[int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
@@ -12,10 +11,13 @@ import numpy as np
 from dpca.errors import InputError, counted
 from dpca.fs import Address, Location, locate
 from dpca.linalg import Array, varimax
+from dpca.model import anomalies
 from dpca.model.files import read_fields, save
-from dpca.model.projection import Projection, score_dtype
+from dpca.model.projection import Projecting, Projection, score_dtype
+from dpca.model.wording import of_unseen
+from dpca.monitor import monitor
 from dpca.settings import MISSING, ReadSettings
-from dpca.sources import Expected, Reader, Source, is_table, open_source
+from dpca.sources import Reader, Source, is_table, open_source
 from dpca.sources.lazy import lazily, readers
 
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
@@ -25,7 +27,8 @@ class Model(Projection):
     """Principal components of d features, of which k are kept.
 
     Scores are `((x - mean) / scale) @ components.T`, divided by `sqrt(explained_variance)` if
-    `whiten`. Each array of the model's file is an attribute of the same name.
+    `whiten`, where x has been through any `log1p`, and has its gaps filled and its `levels` added.
+    Each array of the model's file is an attribute of the same name.
     """
 
     @classmethod
@@ -41,19 +44,20 @@ class Model(Projection):
     def transform(self, rows: Any, **options: Any) -> Any:
         """The scores (n, k) of any source: lazy for a Dask collection, else a NumPy array.
 
-        Named features are matched by name. `options` are those of reading, such as `missing`.
+        Named features are matched by name. `options` are those of reading. `missing` is by default
+        that of the fit.
         """
         is_simple = not options or (len(options) == 1 and options.get("missing") in MISSING)
         if is_simple and self._takes_at_once(rows):
             scores = self.scores_if_clean(rows if rows.ndim == 2 else rows[None])
             if scores is not None:
                 return scores if rows.ndim == 2 else scores[0]
-        settings, expected = ReadSettings.parse(options), Expected(self.features)
+        settings, expected = ReadSettings.parse({"missing": self.missing}, options), self.expected
         if _is_dask(rows) and not options.keys() - {"missing"}:
             open_source(np.zeros((1, *rows.shape[1:]), rows.dtype), settings, expected)
             return _by_chunk(partial(self.transform, **options), rows, self.n_components)
         is_plain = isinstance(rows, np.ndarray | list | tuple)
-        if is_plain and self.n_features > 1 and np.ndim(rows) == 1:
+        if is_plain and len(self.inputs) + len(self.categories) > 1 and np.ndim(rows) == 1:
             return self.transform([rows], **options)[0]
         if is_plain and not len(rows):
             return np.zeros((0, self.n_components), score_dtype(np.asarray(rows).dtype))
@@ -61,14 +65,46 @@ class Model(Projection):
         if is_table(rows) and hasattr(rows, "npartitions"):
             return self.lazy_scores(source, settings.missing)
         scores = np.empty((source.rows, self.n_components), score_dtype(source.dtype))
+        unseen = np.zeros(len(self.categories), int)
         for reader in readers(source):
             for batch in reader.batches(carry=False):
                 out = scores[batch.start :][: len(batch.values)]
-                deque(self.project(batch, out, settings.missing, reader.place), maxlen=0)
+                prepared = Projecting(self, batch, out, settings.missing, reader.place).finished()
+                unseen += np.array(prepared.unseen, int)
+        if unseen.any():
+            monitor().note(of_unseen(dict(zip(self.categories, unseen.tolist(), strict=True))))
         return scores
 
+    def anomalies(self, rows: Any, **options: Any) -> Any:
+        """A data frame of how odd each row is: `t2`, `spe`, `anomalous` and `worst_feature`.
+
+        It takes what `transform` takes, and keeps the index of a pandas frame.
+        """
+        anomalies.require_limits(self)
+        settings = ReadSettings.parse({"missing": self.missing}, options)
+        is_one = isinstance(rows, np.ndarray | list | tuple) and np.ndim(rows) == 1
+        source = open_source([rows] if is_one else rows, settings, self.expected)
+        found: Any = {name: np.empty(source.rows, kind) for name, kind in anomalies.COLUMNS.items()}
+        for reader in readers(source):
+            for batch in reader.batches(carry=False):
+                out = {
+                    name: cells[batch.start :][: len(batch.values)] for name, cells in found.items()
+                }
+                scores = np.empty((len(batch.values), self.n_components), score_dtype(source.dtype))
+                misfits = anomalies.Misfits(self, len(scores), blames=True)
+                for scored in Projecting(self, batch, scores, settings.missing, reader.place):
+                    misfits.add(scored)
+                misfits.write(out)
+        found["worst_feature"] = self.features.titles(found["worst_feature"], None)
+        return _frame(found, index=rows.index if hasattr(rows, "axes") else None)
+
     def _takes_at_once(self, rows: Any) -> bool:
-        if type(rows) is not np.ndarray or rows.dtype not in _FLOATS:
+        if (
+            type(rows) is not np.ndarray
+            or rows.dtype not in _FLOATS
+            or self.log1p
+            or self.categories
+        ):
             return False
         width = self.n_features
         return rows.shape[1:] == (width,) or (rows.shape == (width,) and width > 1)
@@ -78,7 +114,10 @@ class Model(Projection):
         return lazily(source, partial(_read_scores, self, missing, dtype), self.n_components, dtype)
 
     def inverse_transform(self, scores: Any) -> Any:
-        """The rows (n, d) that `scores` (n, k) stand for, in the original units."""
+        """The rows (n, d) that `scores` (n, k) stand for, in the original units.
+
+        A level is about 1 where it is likely, and about 0 where it is not.
+        """
         if _is_dask(scores):
             return _by_chunk(self.inverse_transform, scores, self.n_features)
         names = getattr(scores, "column_names", None) or getattr(scores, "columns", ())

@@ -1,15 +1,17 @@
-"""All that happens to a row before it is multiplied: which rows count, and what fills a gap."""
+"""All that happens to a row before it is multiplied: whether it counts, and what its values are."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from dpca.errors import InputError
 from dpca.linalg import Array, Rows
+from dpca.model import levels
+from dpca.model.levels import Coded, Levels
 from dpca.sources import Batch, Features
 
 LARGEST = 1e140
@@ -22,53 +24,90 @@ class Prepared(NamedTuple):
     rows: Rows
     """Those that count."""
     present: int
-    """How many rows there are, without those of absent chunks that are dropped."""
+    """How many rows were chosen, without those of absent chunks that are dropped."""
     gaps: Array
-    """(d,) how many of their values are missing."""
+    """How many of their values are missing: in each numeric feature, then in each category."""
+    levels: Levels = ()
+    unseen: Sequence[int] = ()
+    """For each category, how many rows have a level that is not among those."""
 
 
-def looks_clean(batch: Batch) -> bool:
-    """Clean rows are the rule, and a bad value shows in any product: only then is one sought."""
-    return batch.dropped is None and not np.isnan(batch.values[0]).any()
-
-
-def as_it_is(batch: Batch, fill: Array | None = None) -> Prepared:
-    rows = Rows(batch.values, None, fill)
-    return Prepared(rows, len(rows), np.zeros(rows.width, np.int64))
+def signed_log1p(values: Array) -> Array:
+    """In float64: float32 would lose the differences between large values."""
+    logs: Array = np.abs(values, dtype=float)
+    np.copysign(np.log1p(logs, out=logs), values, out=logs)
+    return logs
 
 
 @dataclass(frozen=True)
 class Preparation:
     features: Features
+    """The numeric ones."""
     missing: str
     fill: Array
     """(d,) what stands for a missing value in a row that counts."""
     empty: Array | None = None
     """(d,) a mask of the features that have no values. Until that is known, each batch judges."""
     largest: float = LARGEST
+    log1p: bool = False
+    categorical: Sequence[str] = ()
+    levels: Levels | None = None
+    """Until they are known, each batch has its own."""
 
-    def prepare(self, batch: Batch, place: Place) -> Prepared:
-        values = batch.values
-        if values.dtype.kind != "f":
-            return as_it_is(batch)
-        self.reject_extremes(batch, place)
-        absent, present = np.isnan(values), np.ones(len(values), bool)
+    def unchecked(self, batch: Batch, chosen: Array | None = None) -> Prepared | None:
+        """The rows as they are, if they look ready.
+
+        Clean rows are the rule, and a bad value shows in any product: only then is one sought.
+        """
+        if self.log1p or self.categorical or batch.dropped is not None:
+            return None
+        if np.isnan(batch.values[0]).any():
+            return None
+        rows = _rows(batch.values, chosen, None, chosen)
+        return Prepared(rows, len(rows), np.zeros(rows.width, np.int64))
+
+    def prepare(self, batch: Batch, place: Place, chosen: Array | None = None) -> Prepared:
+        """`chosen` (n,) is a mask of the rows to look at, or their weights."""
+        values, side, width = batch.values, batch.side, len(self.features)
+        present = np.ones(len(values), bool) if chosen is None else chosen > 0
+        values = signed_log1p(values) if self.log1p else values
+        self._reject_extremes(values, present, lambda row: place(batch.start + row))
         if batch.dropped is not None and self.missing != "mean":
-            absent[batch.dropped], present = False, ~batch.dropped
-        gaps, count = absent.sum(axis=0), int(present.sum())
-        empty = gaps == count if self.empty is None else self.empty
+            present &= ~batch.dropped
+        columns = [Coded.of(side.column(at)) for at in range(len(self.categorical))] if side else []
+        absent = np.empty_like(values, bool, shape=(len(values), width + len(columns)))
+        np.isnan(values, out=absent[:, :width])
+        for at, cells in enumerate(columns, width):
+            absent[:, at] = cells.is_missing
+        if not present.all():
+            absent &= present[:, None]
+        gaps, count = absent.sum(axis=0, dtype=np.uint32).astype(np.int64), int(present.sum())
+        empty = np.flatnonzero(gaps[:width] == count if self.empty is None else self.empty)
+        absent[:, empty] = self.missing == "mean"
         if self.missing == "mean":  # with nothing to go by, there is nothing to fill in
-            counts = ~(absent | empty).all(axis=1)
+            counts = present & ~absent.all(axis=1)
         else:
-            absent[:, empty] = False
             counts = present & ~absent.any(axis=1)
             if self.missing == "error" and absent.any():
                 row, column = _first_true(absent)
                 raise self.missing_value(place(batch.start + row), column, values[row])
-        keep = None if counts.all() else np.flatnonzero(counts)
-        return Prepared(Rows(values, keep, self.fill if gaps.any() else None), count, gaps)
+        rows = _rows(values, counts, self.fill if gaps[:width].any() else None, chosen)
+        if not columns:
+            return Prepared(rows, count, gaps)
+        ones, found = levels.encoded(columns, rows.places, self.levels)
+        levels.check_count(found, self.categorical)
+        unseen = np.sum(ones[rows.places] < 0, axis=0).tolist()
+        return Prepared(
+            replace(rows, levels=levels.count(found), ones=ones), count, gaps, found, unseen
+        )
 
     def missing_value(self, place: str, column: int, row: Array | None = None) -> InputError:
+        if (category := column - len(self.features)) >= 0:
+            return InputError(
+                f"A value is missing (null or empty) at {place}, column "
+                f"{self.categorical[category]!r}. Leave such rows out with --missing drop, or make "
+                "it a level of its own with --missing mean."
+            )
         if row is not None and len(row) > 1 and np.isnan(row).all():
             return InputError(
                 f"Every value is missing (NaN or empty) at {place}. Delete the row if it is not "
@@ -80,20 +119,27 @@ class Preparation:
             "Leave such rows out with --missing drop, or fill the gaps with --missing mean."
         )
 
-    def reject_extremes(self, batch: Batch, place: Place) -> None:
+    def _reject_extremes(self, values: Array, chosen: Array, place: Place) -> None:
         """Fail at the first value that is infinite or too large to square."""
-        if (values := batch.values).dtype.kind != "f":
+        if values.dtype.kind != "f" or not values.size:
             return
         limit = min(self.largest, float(np.finfo(values.dtype).max))
         if np.fmax.reduce(values, axis=None) > limit or np.fmin.reduce(values, axis=None) < -limit:
-            row, column = _first_true((values > limit) | (values < -limit))
-            value, where = values[row, column], place(batch.start + row)
+            if not (extremes := (np.abs(values) > limit) & chosen[:, None]).any():
+                return
+            row, column = _first_true(extremes)
+            value = values[row, column]
             advice = "Replace it, with NaN if it is missing"
             if np.isfinite(value):
                 advice = f"Values beyond {limit:.0e} would overflow: rescale the column"
             raise InputError(
-                f"There is {value:.3g} at {where}, {self.features.describe(column)}. {advice}."
+                f"There is {value:.3g} at {place(row)}, {self.features.describe(column)}. {advice}."
             )
+
+
+def _rows(values: Array, counts: Array | None, fill: Array | None, chosen: Array | None) -> Rows:
+    keep = None if counts is None or counts.all() else np.flatnonzero(counts)
+    return Rows(values, keep, fill, None if chosen is None or chosen.dtype == bool else chosen)
 
 
 def _first_true(mask: Array) -> tuple[int, int]:

@@ -1,22 +1,21 @@
-"""The fitted function: its arrays, and how they turn rows into scores."""
+"""How a model turns rows into scores, and scores into rows."""
 
 from __future__ import annotations
 
-import json
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpca.blas import blas_threads, one_blas_thread
-from dpca.linalg import Array, Counts, Rows, Tile, cached_tile_rows, is_single, reaching
-from dpca.model.preparation import LARGEST, Place, Preparation, looks_clean
-from dpca.settings import FitSettings
-from dpca.sources import Batch, Features, digest
+from dpca.linalg import Array, Rows, Tile, cached_tile_rows, is_single
+from dpca.model.fitted import Fitted
+from dpca.model.preparation import LARGEST, Place, Preparation, Prepared
+from dpca.sources import Batch
 
 MOST_CANCELLATION: dict[type, int] = {np.float32: 2**8, np.float64: 2**16}
 """How many times its variance the squared terms of a score may add up to, in each arithmetic."""
@@ -43,120 +42,50 @@ class Scored(NamedTuple):
     tile: Tile
     offset: Array
     """(d,) what the tile still lacks of being centred on the mean."""
+    scores: Array
+    """Not whitened."""
     squared_scores: Array
-    """In float64, and not whitened."""
+    """In float64."""
     squares: Array
     """(k,) their sums."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Projection:
-    """Of d features onto k components. Each field is stored as an array of the same name."""
+class Projecting:
+    """Iterating over it writes the scores of a batch to `out` (n, k), a tile at a time."""
 
-    mean: Array
-    """(d,)"""
-    mean_residual: Array
-    """(d,) what float64 rounds off the mean. It matters when the mean dwarfs the spread."""
-    scale: Array
-    """(d,) the standard deviations if `standardize`, else ones."""
-    components: Array
-    """(k, d) with orthonormal rows."""
-    explained_variance: Array
-    """(k,)"""
-    explained_variance_ratio: Array
-    """(k,) the contribution of each component to `total_variance`."""
-    spectrum: Array
-    """The variances of all the components that the solver found, kept or not."""
-    total_variance: float
-    feature_variance: Array
-    """(d,) before scaling."""
-    feature_missing: Array
-    """(d,) the share of each feature's values that were missing."""
-    constant: Array
-    """(d,) mask of the features that do not vary."""
-    empty: Array
-    """(d,) mask of the features that had no values. Their loadings are zero."""
-    n_samples: int
-    ddof: int
-    standardize: bool
-    whiten: bool
-    solver: str
-    solver_reason: str
-    precision: str
-    """The arithmetic that is enough for projecting float32 rows: float32 or float64."""
-    feature_shape: tuple[int, ...]
-    feature_names: tuple[str, ...] | None
-    feature_dims: tuple[str, ...] | None
-    feature_coords: str | None
-    profile_cuts: Array
-    """Quantiles of a sample of the fitted rows, against which drift is judged."""
-    profile_below: Array
-    profile_rows: int
-    feature_attributes: str | None = None
-    settings: str | None = None
-    """JSON: those that decided it, given its rows. Format 1 has none."""
+    prepared: Prepared
+    """Once that is done, what was made of the batch."""
 
-    def __post_init__(self) -> None:
-        for value in vars(self).values():
-            if isinstance(value, np.ndarray):
-                value.flags.writeable = False
+    def __init__(self, model: Projection, batch: Batch, out: Array, missing: str, place: Place):
+        self._model, self._batch, self._out = model, batch, out
+        self._missing, self._place = missing, place
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    def __iter__(self) -> Iterator[Scored]:
+        model, out, done = self._model, self._out, 0
+        largest = min(LARGEST, float(np.finfo(out.dtype).max))
+        preparation = model.preparation(self._missing, largest / model.n_features)
+        if unchecked := preparation.unchecked(self._batch):
+            self.prepared = unchecked
+            for scored in model.scored(unchecked.rows, out):
+                if not np.all(scored.squares < largest**2):
+                    break
+                done += len(scored.scores)
+                yield scored
+        if done < len(out):
+            self.prepared = preparation.prepare(self._batch, self._place)
+            rows, out[done:] = self.prepared.rows, np.nan
+            yield from model.scored(replace(rows, keep=rows.places[done:]) if done else rows, out)
 
-    @property
-    def n_components(self) -> int:
-        return len(self.components)
+    def finished(self) -> Prepared:
+        deque(self, maxlen=0)
+        return self.prepared
 
-    @property
-    def n_features(self) -> int:
-        return len(self.mean)
 
-    @property
-    def cumulative_ratio(self) -> Array:
-        return np.cumsum(self.explained_variance_ratio)
-
-    @cached_property
-    def component_names(self) -> list[str]:
-        return [f"pc{number}" for number in range(1, self.n_components + 1)]
-
-    @cached_property
-    def correlations(self) -> Array:
-        """(k, d) of each component's scores with each feature; zero for one that does not vary."""
-        deviation = np.where(self.constant | self.empty, np.inf, np.sqrt(self.feature_variance))
-        correlations: Array = (
-            self.components * np.sqrt(self.explained_variance)[:, None] * (self.scale / deviation)
-        )
-        return correlations
-
-    @property
-    def features(self) -> Features:
-        return Features(
-            self.feature_shape,
-            self.feature_names,
-            self.feature_dims,
-            self.feature_coords,
-            self.feature_attributes,
-        )
-
-    def score_features(self, dim: str | None = None) -> Features:
-        """What a row of scores consists of."""
-        return Features((self.n_components,), tuple(self.component_names), (dim,) if dim else None)
-
-    @property
-    def profile(self) -> Counts:
-        return Counts(self.profile_rows, self.profile_below)
-
-    @cached_property
-    def id(self) -> str:
-        """A fingerprint of the projection."""
-        parts = (self.mean, self.mean_residual, self.scale, self.components, self.score_scale)
-        return digest(*parts, self.feature_names, self.precision).hex()
-
-    @property
-    def score_scale(self) -> Array:
-        """(k,) what the projections are divided by."""
-        return np.sqrt(self.explained_variance) if self.whiten else np.ones(self.n_components)
+class Projection(Fitted):
+    def preparation(self, missing: str, largest: float = LARGEST) -> Preparation:
+        numbers, levels = slice(len(self.inputs)), self.categories
+        known = self.feature_mean[numbers], self.empty[numbers], largest, self.log1p
+        return Preparation(self.inputs, missing, *known, list(levels), list(levels.values()))
 
     @cached_property
     def _maps(self) -> dict[tuple[bool, bool], _Map]:
@@ -169,7 +98,7 @@ class Projection:
             weights = np.ascontiguousarray((self.components / self.scale).T)
             origin: Array | None = self.mean.astype(kind)
             with np.errstate(all="ignore"):
-                terms = (self.feature_variance + self.mean**2) @ weights**2
+                terms = (self.feature_variance + self.feature_mean**2) @ weights**2
             if not centred and np.all(terms <= MOST_CANCELLATION[kind] * self.explained_variance):
                 origin = None
             offset = (self.mean - (0 if origin is None else origin)) + self.mean_residual
@@ -177,45 +106,7 @@ class Projection:
             self._maps[key] = _Map(origin, offset, weights.astype(kind, copy=False), shift)
         return self._maps[key]
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """The settings that would fit this model again."""
-        known = {"standardize": self.standardize, "whiten": self.whiten, "ddof": self.ddof}
-        return json.loads(self.settings or "{}") or known | {"components": self.n_components}
-
-    def differences(self, settings: FitSettings) -> list[str]:
-        """The names of those of `settings` that ask for another model."""
-        own, wanted = self.options, settings.of_model()
-        if self.settings is None:  # any way to ask for what it is will do
-            own["solver"] = settings.solver if settings.solver == self.solver else "auto"
-            if self.n_components == reaching(self.spectrum, self.total_variance, settings.share):
-                own |= (
-                    {} if settings.components else {"threshold": settings.share, "components": None}
-                )
-        return [name for name, value in wanted.items() if value not in (None, own.get(name))]
-
-    def project(
-        self, batch: Batch, out: Array, missing: str, place: Place, gaps: Array | None = None
-    ) -> Iterator[Scored]:
-        """Write the scores of `batch` to `out` (n, k), and add its missing values to `gaps`."""
-        done, stop = 0, batch.start + len(out)
-        largest = min(LARGEST, float(np.finfo(out.dtype).max))
-        for scored in self._scored(Rows(batch.values), out) if looks_clean(batch) else ():
-            if not np.all(scored.squares < largest**2):
-                break
-            done += len(scored.squared_scores)
-            yield scored
-        if done < len(out):
-            limit = largest / self.n_features
-            preparation = Preparation(self.features, missing, self.mean, self.empty, limit)
-            rows, _, found = preparation.prepare(batch.between(batch.start + done, stop), place)
-            if gaps is not None:
-                gaps += found
-            out[done:] = np.nan
-            rest = replace(rows, values=batch.values, keep=done + rows.places) if done else rows
-            yield from self._scored(rest, out)
-
-    def _scored(self, rows: Rows, out: Array) -> Iterator[Scored]:
+    def scored(self, rows: Rows, out: Array) -> Iterator[Scored]:
         origin, offset, weights, shift = self._map(rows.values.dtype, centred=True)
         assert origin is not None
         for tile in rows.around(origin, cached_tile_rows(self.n_features)):
@@ -223,9 +114,9 @@ class Projection:
                 scores = tile.times(weights)
                 scores -= shift
                 out[tile.places] = scores / self.score_scale if self.whiten else scores
-                squared = scores.astype(np.float64, copy=False)
-                squares = np.dot(np.ones(len(scores)), np.square(squared, out=squared))
-            yield Scored(tile, offset, squared, squares)
+                squared = np.square(scores, dtype=np.float64)
+                squares = np.dot(np.ones(len(scores)), squared)
+            yield Scored(tile, offset, scores, squared, squares)
 
     def scores_if_clean(self, values: Array) -> Array | None:
         """Of floats (n, d) in memory, on every core. None if a value is missing or extreme."""
@@ -257,7 +148,8 @@ class Projection:
         """Write the rows that `scores` (n, k) stand for to `out` (n, d)."""
         is_enough = self.precision == "float32" and is_single(out.dtype)
         kind = np.float32 if is_enough else np.float64
-        axes, mean = self._inverse[kind], np.where(self.empty, np.nan, self.mean)
+        mean = np.where(np.isinf(self.scale), self.feature_mean, self.mean)
+        axes, mean = self._inverse[kind], np.where(self.empty, np.nan, mean)
         origin = mean.astype(kind)
         offset = (mean - origin + self.mean_residual).astype(kind)
         step = max(cached_tile_rows(self.n_features), 256)
@@ -266,16 +158,21 @@ class Projection:
             some = scores[start : start + step].astype(kind, copy=False)
             rows = np.matmul(some, axes, out=buffer[: len(some)])
             rows += offset
-            np.add(rows, origin, out=out[start : start + step])
+            np.add(rows, origin, out=rows if self.log1p else out[start : start + step])
+            if self.log1p:
+                numbers = rows[:, : len(self.inputs)]
+                with np.errstate(over="ignore"):
+                    np.copysign(np.expm1(np.abs(numbers)), numbers, out=numbers)
+                    out[start : start + step] = rows
 
     @cached_property
     def _inverse(self) -> dict[type, Array]:
-        axes = self.score_scale[:, None] * self.components * self.scale
+        axes = self.score_scale[:, None] * self.components * self.finite_scale
         return {np.float64: axes} | (
             {np.float32: axes.astype("f4")} if self.precision == "float32" else {}
         )
 
     def scores_of(self, batch: Batch, missing: str, place: Place, dtype: np.dtype[Any]) -> Array:
         scores = np.empty((len(batch.values), self.n_components), dtype)
-        deque(self.project(batch, scores, missing, place), maxlen=0)
+        Projecting(self, batch, scores, missing, place).finished()
         return scores

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 from sklearn import decomposition
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.compose import ColumnTransformer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from sklearn.utils import check_array
 
 from dpca.errors import InputError
+from dpca.model.levels import MISSING_LEVEL, SPELLINGS
 from dpca.model.projection import Projection
 
 
@@ -30,7 +36,7 @@ def fitted_attributes(model: Projection) -> dict[str, Any]:
 
 
 def to_sklearn(model: Projection) -> Any:
-    """A fitted pipeline of scikit-learn's own StandardScaler and PCA, which needs no dpca."""
+    """A fitted pipeline of scikit-learn's own transformers, which needs no dpca."""
     if model.empty.any():
         raise InputError(
             "Some features had no values, and scikit-learn cannot leave them out. Fit again "
@@ -40,8 +46,57 @@ def to_sklearn(model: Projection) -> Any:
     scaler = StandardScaler()
     scaler.__dict__.update(mean_=model.mean.copy(), scale_=model.scale.copy(), var_=model.scale**2)
     scaler.n_features_in_, scaler.n_samples_seen_ = model.n_features, model.n_samples
-    if model.feature_names:
+    first = _preparing(model)
+    if model.feature_names and not first:
         scaler.feature_names_in_ = np.array(model.feature_names, object)
     pca = decomposition.PCA(model.n_components, whiten=model.whiten)
     pca.__dict__.update(fitted_attributes(model), mean_=model.mean_residual / model.scale)
-    return make_pipeline(scaler, pca)
+    return make_pipeline(*first, scaler, pca)
+
+
+def _preparing(model: Projection) -> list[Any]:
+    """The steps before the scaler, fitted on one row that holds what fills each gap."""
+    import pandas as pd
+
+    numeric = [_signed_log1p(len(model.inputs))] if model.log1p else []
+    numeric += [SimpleImputer()] if model.missing == "mean" else []
+    fill = model.feature_mean[None, : len(model.inputs)]
+    fill = np.sign(fill) * np.expm1(np.abs(fill)) if model.log1p else fill
+    names = model.inputs.names
+    row = fill if names is None else pd.DataFrame(fill, columns=list(names))
+    if not model.categories:
+        return [step for _, step in make_pipeline(*numeric).fit(row).steps] if numeric else []
+
+    levels = [np.array(each, object) for each in model.categories.values()]
+    first = pd.DataFrame({column: each[:1] for column, each in model.categories.items()})
+    missing = MISSING_LEVEL if model.missing == "mean" else np.nan
+    as_text = (
+        methodcaller("astype", "string"),
+        *(methodcaller("replace", *pair, regex=True) for pair in SPELLINGS.items()),
+        methodcaller("replace", "", None),
+        methodcaller("to_numpy", object, na_value=missing),
+        partial(check_array, dtype=object),  # it refuses NaN
+    )
+    encoder = OneHotEncoder(categories=levels, handle_unknown="ignore", sparse_output=False)
+    encoding = make_pipeline(*map(FunctionTransformer, as_text), encoder)
+    steps = [
+        ("numbers", make_pipeline(*numeric) if numeric else "passthrough", list(names or ())),
+        ("levels", encoding, list(model.categories)),
+    ]
+    return [ColumnTransformer(steps).fit(pd.concat([row, first], axis=1))]
+
+
+def _signed_log1p(width: int) -> Any:
+    def signed(function: Any) -> Any:
+        """sign(x) function(|x|), from NumPy's functions alone: a pickle holds only their names."""
+        size = make_pipeline(FunctionTransformer(np.abs), FunctionTransformer(function))
+        steps = make_pipeline(
+            FunctionTransformer(partial(np.asarray, dtype=float)),
+            make_union(FunctionTransformer(np.sign), size),
+            FunctionTransformer(methodcaller("reshape", -1, 2, width)),
+            FunctionTransformer(partial(np.prod, axis=1)),
+        )
+        return steps.fit(np.zeros((1, width))).transform
+
+    checks = {"feature_names_out": "one-to-one", "check_inverse": False}
+    return FunctionTransformer(signed(np.log1p), signed(np.expm1), **checks)

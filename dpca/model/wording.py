@@ -1,4 +1,4 @@
-"""Drift, and how a refit differs, in words."""
+"""Drift, new levels, and how a refit differs, in words."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ _STUCK, _MOVED, _WIDER, _MISSING = 0.01, 0.2, 1.25, 0.1
 _OTHER_DIRECTION = 45
 
 
-def of_drift(verdict: Mapping[str, Any], columns: Sequence[str], focus: Mapping[str, int]) -> str:
-    """`focus` counts the `rows` to blame, and those of them that are `zeros` or `uniform`."""
+def of_drift(
+    verdict: Mapping[str, Any], columns: Sequence[tuple[str, bool]], focus: Mapping[str, int]
+) -> str:
+    """Each of `columns` comes with whether it is a level. `focus` counts the `rows` to blame, and
+    those of them that are `zeros` or `uniform`."""
     rows = verdict["rows"]
     retains = (
         f"The model retains {verdict['retained']:.1%} of the variance of the {rows:,} new rows, "
@@ -29,8 +32,8 @@ def of_drift(verdict: Mapping[str, Any], columns: Sequence[str], focus: Mapping[
             if (share := focus[kind] / focus["rows"]) >= 0.01:
                 sentences.append(f"{share:.0%} of these rows {words}.")
     changed = [
-        f"{column} ({_change(found)})"
-        for column, found in zip(columns, verdict["features"], strict=True)
+        f"{column} ({_change(found, is_level)})"
+        for (column, is_level), found in zip(columns, verdict["features"], strict=True)
         if found["score"] > 1
     ]
     cause = "The features now vary together in another way."
@@ -39,10 +42,11 @@ def of_drift(verdict: Mapping[str, Any], columns: Sequence[str], focus: Mapping[
     )
 
 
-def _change(feature: Mapping[str, float]) -> str:
+def _change(feature: Mapping[str, float], is_level: bool) -> str:
     missing, before = feature["missing"], feature["missing_at_fit"]
     if abs(missing - before) > _MISSING:
-        return f"missing in {missing:.0%} of rows, against {before:.0%}"
+        what = "its column is missing or has a new level" if is_level else "missing"
+        return f"{what} in {missing:.0%} of rows, against {before:.0%}"
     shift, spread, words = feature["mean_shift"], feature["spread_ratio"], []
     if spread < _STUCK:
         words.append("stuck at one value")
@@ -55,6 +59,11 @@ def _change(feature: Mapping[str, float]) -> str:
 
 def _figure(number: float) -> str:
     return f"{float(f'{number:.2g}'):,g}"
+
+
+def of_unseen(counts: Mapping[str, int]) -> str:
+    columns = [f"{name} in {counted(count, 'row')}" for name, count in counts.items() if count]
+    return f"Levels that the fit did not see, scored as none of the known ones: {listed(columns)}."
 
 
 def of_turning(change: Mapping[str, Any]) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from dpca.errors import byte_size, counted, listed
 from dpca.model import Model
 from dpca.model.meaning import explain
-from dpca.model.wording import of_turning
+from dpca.model.wording import of_turning, of_unseen
 from dpca.report import figures
 
 _LIBRARY = b"/* plotly.js */"
@@ -54,6 +54,7 @@ def render(model: Model, run: Mapping[str, Any], sample: Sequence[Mapping[str, A
         facts=explain(model),
         drift=run["drift"] or run.get("drift_before_refit"),
         turning=run["change"] and of_turning(run["change"]),
+        unseen="unseen_levels" in run and of_unseen(run["unseen_levels"]),
         size_before=rows * model.n_features * np.dtype(source["dtype"]).itemsize,
         size_after=rows * model.n_components * np.dtype(scores["dtype"]).itemsize,
         figures={name: figure for name, figure in drawn.items() if figure},

@@ -18,7 +18,8 @@ from dpca.monitor import monitor
 from dpca.runs import fitting, gates, projecting
 from dpca.runs.checking import check
 from dpca.runs.deciding import decision_for, last_of
-from dpca.runs.decision import Decision, expected
+from dpca.runs.decision import Decision, expected, inherited
+from dpca.runs.flagging import project_with_flags
 from dpca.runs.inputs import open_scores_or_rows
 from dpca.runs.publishing import publish
 from dpca.runs.run import Run
@@ -29,8 +30,8 @@ from dpca.settings import (
     TransformSettings,
     WriteSettings,
 )
-from dpca.solvers import Shortfall, with_profile
-from dpca.sources import Expected, Source, open_source
+from dpca.solvers import Shortfall, with_sample
+from dpca.sources import Source, open_source
 
 
 def reduce(data: Any, dest: Location, settings: Settings, line: Line) -> Result:
@@ -52,8 +53,10 @@ def reduce(data: Any, dest: Location, settings: Settings, line: Line) -> Result:
             monitor().note(reason := f"{verdict['verdict']} Refitting.")
             refit = replace(decision, action="fit", reason=reason, same_scores=False, kept=None)
             return _refit(run, refit, verdict)
-        checks = check(run, projection)
-        return publish(run, decision, projection, checks=checks, fit=run.previous.record.fit)
+        checks, fit = check(run, projection), run.previous.record.fit
+        if fit and decision.fits_the_same:
+            fit = fit.model_copy(update={"fingerprint": run.source.fingerprint})
+        return publish(run, decision, projection, checks=checks, fit=fit)
 
 
 def _projected(run: Run, decision: Decision) -> projecting.Projected:
@@ -81,7 +84,15 @@ def _refit(run: Run, decision: Decision, verdict: dict[str, Any] | None) -> Resu
     run.line.add(verdict=verdict and verdict["verdict"])
 
     def project_and_publish(fit: fitting.Fit) -> Result:
-        projection = projecting.project(run, replace(decision, model=fit.model), fit.solver.plan)
+        model, plan, selection = fit.model, fit.solver.plan, fit.solver.selection
+
+        def project(model: Model) -> projecting.Projected:
+            return projecting.project(run, replace(decision, model=model), plan, selection)
+
+        is_flagged = settings.anomaly
+        projection = (
+            project_with_flags(run, model, fit.solver, project) if is_flagged else project(model)
+        )
         try:
             checks = check(run, projection, fit.solver)
         except AccuracyError:
@@ -95,8 +106,10 @@ def _refit(run: Run, decision: Decision, verdict: dict[str, Any] | None) -> Resu
             settings=settings.public(),
             needed_float64=fit.needs.float64,
             needed_solver=fit.needs.solver,
+            matching=selection.matching,
+            population=projection.written.tally.measured.of_population(model),
         )
-        change = earlier and drift.turning(earlier, fit.model)
+        change = earlier and drift.turning(earlier, model)
         return publish(run, decision, projection, checks=checks, fit=record, change=change, **facts)
 
     return fitting.fit(run, settings, project_and_publish, earlier, decision.needs)
@@ -108,7 +121,9 @@ def fit(data: Any, file: Location | None, settings: FitSettings) -> Model:
         if file is not None:
             check_apart(run.source.location, file)
             replaceable_model(file)
-        model = fitting.fit(run, settings, lambda fit: with_profile(fit.model, fit.statistics))
+        model = fitting.fit(
+            run, settings, lambda fit: with_sample(fit.model, fit.statistics), samples=4
+        )
         run.stage("Check", run.check_source)
         if file is not None and (backup := run.stage("Save", partial(model.save, file))):
             monitor().note(f"The model that was at {file} is now {backup}.")
@@ -125,7 +140,8 @@ def transform(
         return _projected(run, decision)
 
     model, remembered = _unless_pinned(model, dest), Destination(dest).remembered
-    opening = partial(open_source, data, settings, Expected(model.features), remembered)
+    settings = settings.parse({"missing": model.missing}, settings.given())
+    opening = partial(open_source, data, settings, model.expected, remembered)
     return _with_model(opening, dest, model, settings, "scores", project, line)
 
 
@@ -134,6 +150,7 @@ def reconstruct(
 ) -> Result:
     """Publish the rows that scores stand for, or what the model makes of raw rows."""
     model = _unless_pinned(model, dest)
+    settings = settings.parse({"missing": model.missing}, settings.given())
     opening = partial(open_scores_or_rows, data, model, settings)
     write = projecting.reconstruct
     return _with_model(opening, dest, model, settings, "reconstructed", write, line)
@@ -165,6 +182,7 @@ def open_for(data: Any, dest: Location | None, settings: Settings) -> Source:
     """The source of a `reduce` into `dest`."""
     last = last_of(Result.find(dest)) if dest else None
     remembered = Destination(dest).remembered if dest else dict
+    settings = inherited(last, settings)
     return open_source(data, settings, expected(last, settings), remembered)
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from dpca.errors import AccuracyError
 from dpca.linalg import Array, svd_rounding
 from dpca.model import Model
+from dpca.runs.measuring import Measured
 from dpca.runs.projecting import Projected
 from dpca.runs.run import Run
-from dpca.runs.scoring import Tally
 from dpca.solvers import Solver
 from dpca.sources import Source
 
@@ -28,7 +28,9 @@ def check(run: Run, projected: Projected, solver: Solver | None = None) -> dict[
                 raise _failed(
                     source, f"{written.rows:,} rows were projected instead of {expected:,}"
                 )
-            figures = solver and _check_variances(projected.model, written.tally, source, solver)
+            figures = solver and _check_variances(
+                projected.model, written.tally.measured, source, solver
+            )
         except AccuracyError:
             run.dest.summaries.keep_only(())  # they may be what is wrong
             raise
@@ -37,10 +39,13 @@ def check(run: Run, projected: Projected, solver: Solver | None = None) -> dict[
     return run.stage("Check", work)
 
 
-def _check_variances(model: Model, tally: Tally, source: Source, solver: Solver) -> dict[str, Any]:
-    if tally.complete != model.n_samples:
-        raise _failed(source, f"it had {model.n_samples:,} complete rows, then {tally.complete:,}")
-    claimed, measured = model.explained_variance, tally.squares / (tally.complete - model.ddof)
+def _check_variances(
+    model: Model, scores: Measured, source: Source, solver: Solver
+) -> dict[str, Any]:
+    if scores.rows != model.n_samples:
+        raise _failed(source, f"it had {model.n_samples:,} complete rows, then {scores.rows:,}")
+    divisor = scores.weight * (1 - model.ddof / (model.effective_samples or model.n_samples))
+    claimed, measured = model.explained_variance, scores.squares / divisor
     accuracy, noise = solver.accuracy(source), _noise(model)
     allowed = accuracy * claimed + noise * (2 * np.sqrt(claimed) + noise)
     error = np.abs(measured - claimed)
@@ -59,9 +64,8 @@ def _check_variances(model: Model, tally: Tally, source: Source, solver: Solver)
 def _noise(model: Model) -> Array:
     """Per component, the standard deviation below which an SVD of the rows is no more certain."""
     # A feature that was judged constant may still differ in its last bit.
-    wobble = np.abs(model.components[:, model.constant]) @ np.sqrt(
-        model.feature_variance[model.constant]
-    )
+    spread = (np.sqrt(model.feature_variance) / model.scale)[model.constant]
+    wobble = np.abs(model.components[:, model.constant]) @ spread
     noise: Array = svd_rounding(model.n_samples) * np.sqrt(model.total_variance) + 2 * wobble
     return noise
 

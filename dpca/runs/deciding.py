@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from dpca.dest.result import Result
 from dpca.model import Model
 from dpca.runs.decision import Decision, Last, Tonight, decide, feature_changes
@@ -12,6 +14,7 @@ from dpca.runs.moving import doubt, followed
 from dpca.runs.projecting import projection_plan, row_column
 from dpca.runs.run import Run
 from dpca.settings import WriteSettings
+from dpca.solvers import count_matches
 
 
 def last_of(result: Result | None) -> Last | None:
@@ -26,8 +29,8 @@ def decision_for(run: Run, settings: WriteSettings, model: Model | None) -> Deci
     if previous and last:
         previous.check_records()
         last = replace(last, is_whole=previous.is_whole())
-        if model is None and not feature_changes(run.opened.features, last.model.features):
-            run.opened = run.opened.conformed(last.model.features)
+        if model is None and not feature_changes(run.opened.features, run.opened.side, last.model):
+            run.opened = run.opened.conformed(last.model.inputs)
         run.opened = run.passes.source = followed(run.opened, last.record.source)
     source = run.source
     tonight = Tonight(
@@ -38,8 +41,14 @@ def decision_for(run: Run, settings: WriteSettings, model: Model | None) -> Deci
         source.meaning,
         source.usual_format,
         doubt=doubt(source, last.record.source) if last else "",
+        side=source.side,
     )
     decision = decide(last, tonight, settings, model)
+    if previous and decision.action == "fit" and source.side.condition:
+        hoped = replace(tonight, fits_the_same=True)
+        kept_model = decide(last, hoped, settings, model)
+        if kept_model.action != "fit" and _fits_the_same(run, previous, settings):
+            tonight, decision = hoped, kept_model
     if not (previous and decision.model and decision.same_scores and previous.stem == "scores"):
         return decision
     may_keep_files = decision.action == "project" and previous.format == "delta"
@@ -57,3 +66,19 @@ def decision_for(run: Run, settings: WriteSettings, model: Model | None) -> Deci
     continues = continued is not None and continued.unseen(old, True) == new_rows
     run.passes.source = continued if continued and continues else source
     return decide(last, replace(tonight, continues=continues), settings, model)
+
+
+def _fits_the_same(run: Run, previous: Result, settings: WriteSettings) -> bool:
+    """Whether no row that meets the condition has come, gone or changed since a fit that stood."""
+    source, fit, was = run.source, previous.record.fit, previous.record.source
+    if not (fit and fit.fingerprint == was.fingerprint and was.meaning == source.meaning):
+        return False
+    old, edges = previous.manifest.source, np.array([0, source.rows])
+    is_unchanged = run.is_unchanged(old, projection_plan(run, settings, 1))
+    if not (is_unchanged or source.is_table):  # its neighbours may be what has changed
+        return False
+    if count_matches(run.passes, settings, source.unseen(old, is_unchanged), edges).any():
+        return False
+    return (
+        is_unchanged or count_matches(run.passes, settings, list(edges), edges)[0] == fit.matching
+    )

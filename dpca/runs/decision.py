@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from dpca.dest.records import RunRecord
-from dpca.errors import BusyError, InputError, counted, listed
+from dpca.errors import BusyError, InputError, counted, listed, shortened
 from dpca.model import Model
 from dpca.runs.keeping import Kept
 from dpca.settings import FEATURE_OPTIONS, ROLE_OPTIONS, SCORE_OPTIONS, Settings, WriteSettings
 from dpca.solvers import Needs, named
-from dpca.sources import Expected, Features
+from dpca.sources import Expected, Features, Side
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,9 @@ class Tonight:
     """Of a Delta table, the files that still hold its scores."""
     doubt: str = ""
     """Why it counts as changed, if its rows may be the same."""
+    side: Side = Side()  # noqa: RUF009
+    fits_the_same: bool = False
+    """Whether the rows that meet its condition are those that the last model was fitted on."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Decision:
     same_scores: bool = False
     """Whether the last version holds what this run would write for the same rows."""
     kept: Kept | None = None
+    fits_the_same: bool = False
 
 
 def decide(
@@ -65,12 +69,19 @@ def decide(
 ) -> Decision:
     """`model` is the one that the user gave. Without it, `settings` are those of `reduce`."""
     decision = _decide(last, source, settings, model)
-    remarks = [decision.reason, source.doubt * (decision.action in ("fit", "project"))]
+    stays = "No row that meets fit_where has changed, so the model stays." * source.fits_the_same
+    remarks = [
+        stays * (decision.action != "fit"),
+        decision.reason,
+        source.doubt * (decision.action in ("fit", "project")),
+    ]
     if last and last.pinned:
         remarks.append(
             f"{last.pinned} is pinned: it is kept, and its model used, until dpca unpin."
         )
-    return replace(decision, reason=" ".join(filter(None, remarks)))
+    return replace(
+        decision, reason=" ".join(filter(None, remarks)), fits_the_same=source.fits_the_same
+    )
 
 
 def _decide(
@@ -90,14 +101,12 @@ def _decide(
     named(settings.solver)
     if last is None:
         return Decision("fit", "Nothing is published yet.", settings)
-    if last.pinned:
-        settings = Settings.parse(settings.given(), last.model.options, {"refit": "never"})
-    elif settings.refit != "always":  # the options that were left out are the kept model's
-        settings = Settings.parse(last.model.options, settings.given())
-    roles = _changed_features(settings, last.record)
-    if roles and source.features != last.model.features:
+    settings = inherited(last, settings)
+    roles = _changed_features(settings, last)
+    problem = feature_changes(source.features, source.side, last.model)
+    if roles and (problem or source.features != last.model.inputs):
         return Decision("fit", _refit_for(roles, settings, last), settings)
-    if problem := feature_changes(source.features, last.model.features):
+    if problem:
         raise InputError(
             f"The columns of {source.label} are not those of {last.label}: it {problem}. "
             "Restore them, choose the features with --columns or --exclude, or use a new DEST."
@@ -108,6 +117,16 @@ def _decide(
     if reason := _refit_for(changed, settings, last) or _why_stale(last, source, settings):
         return Decision("fit", reason, settings, last.model, needs)
     return replace(_projecting(last, source, settings, last.model), needs=needs)
+
+
+def inherited(last: Last | None, settings: Settings) -> Settings:
+    """Where the model is kept, the options that were left out are its own."""
+    if last is None or not (last.pinned or settings.refit != "always"):
+        return settings
+    missing, own, given = {"missing": last.model.missing}, last.model.options, settings.given()
+    if last.pinned:
+        return Settings.parse(missing, given, own, {"refit": "never"})
+    return Settings.parse(missing, own, given)
 
 
 def _refit_for(changed: Mapping[str, str], settings: Settings, last: Last) -> str:
@@ -126,6 +145,8 @@ def _refit_for(changed: Mapping[str, str], settings: Settings, last: Last) -> st
 
 def _why_stale(last: Last, source: Tonight, settings: Settings) -> str:
     record, fit = last.record, last.record.fit
+    if settings.anomaly and last.model.t2_limit is None and settings.refit != "never":
+        return f"The model of {record.version} has no limits for anomalies."
     if settings.refit != "always":
         has_drifted = settings.refit == "on-drift" and record.drift and record.drift.drifted
         return f"The last rows of {record.version} had drifted." if has_drifted else ""
@@ -133,7 +154,7 @@ def _why_stale(last: Last, source: Tonight, settings: Settings) -> str:
         return f"The model of {record.version} was given, not fitted here."
     if source.fingerprint is None:
         return "Rows in memory cannot be recognized."
-    if source.fingerprint != fit.fingerprint:
+    if source.fingerprint != fit.fingerprint and not source.fits_the_same:
         return "The source has changed since the last fit."
     return _refit_for(_changed(["missing"], settings.public(), fit.settings), settings, last)
 
@@ -145,7 +166,8 @@ def _projecting(
         return Decision("project", "Nothing is published yet.", settings, model)
     record, version = last.record, last.record.version
     now = settings.public() | {"format": settings.format or source.usual_format}
-    changed = _changed(SCORE_OPTIONS, now, record.settings | {"format": record.scores.format})
+    before = {"anomaly": False} | record.settings | {"format": record.scores.format}
+    changed = _changed(SCORE_OPTIONS, now, before)
     for applies, reason in (
         (record.model != model.id, f"{version} was made with another model."),
         (source.fingerprint is None, "Rows in memory cannot be recognized."),
@@ -175,13 +197,16 @@ def _projecting(
 
 def expected(last: Last | None, settings: Settings) -> Expected | None:
     """A DEST goes on with the features that it was fitted on, whatever the defaults are now."""
-    if last is None or set(changed := _changed_features(settings, last.record)) - {*ROLE_OPTIONS}:
+    if last is None or set(changed := _changed_features(settings, last)) - {*ROLE_OPTIONS}:
         return None
-    return Expected(last.model.features, () if changed else last.record.source.carried)
+    return Expected(last.model.inputs, () if changed else last.record.source.carried)
 
 
-def feature_changes(now: Features, before: Features) -> str:
-    """In words; nothing if at most their order or their letter case differs."""
+def feature_changes(now: Features, side: Side, model: Model) -> str:
+    """In words; nothing if at most the numbers' order or the letter case differs."""
+    before = model.inputs
+    if list(map(str.casefold, side.categorical)) != list(map(str.casefold, model.categories)):
+        return f"has as categorical {listed(side.categorical) or 'none'}"
     if not (now.names and before.names):
         return f"has {now.grid()} features" * (now.shape != before.shape)
     changes = {
@@ -204,13 +229,13 @@ def _changed(
     return {n: f"{_spelled(a)} (now {_spelled(b)})" for n, (a, b) in pairs.items() if a != b}
 
 
-def _changed_features(settings: Settings, record: RunRecord) -> dict[str, str]:
-    before = dict.fromkeys(FEATURE_OPTIONS) | record.settings
+def _changed_features(settings: Settings, last: Last) -> dict[str, str]:
+    before = dict.fromkeys(FEATURE_OPTIONS) | last.model.options | last.record.settings
     return _changed(FEATURE_OPTIONS, settings.public(), before)
 
 
 def _spelled(value: object) -> str:
-    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+    return "unset" if value is None else shortened(json.dumps(value, ensure_ascii=False))
 
 
 def _in_words(changed: Mapping[str, str]) -> str:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
 from dpca import solvers
 from dpca.blas import one_blas_thread
-from dpca.model import Model
+from dpca.linalg import Array
+from dpca.model import Model, drift, levels
+from dpca.model.weighting import input_weights
 from dpca.monitor import monitor
 from dpca.runs.run import Run
 from dpca.settings import FitSettings
-from dpca.solvers import Needs, Solver, Statistics
+from dpca.solvers import Needs, Selection, Solver, Statistics
+from dpca.sources import Layout, Source
 
 T = TypeVar("T")
 
+_PROBED_ROWS = 8192
 _THREADS_PAY_FROM_FEATURES = 500
 """In the decomposition, which runs here and not on the workers."""
 
@@ -31,9 +36,28 @@ class Fit:
 
 
 def solvers_for(run: Run, settings: FitSettings, needs: Needs) -> list[Solver]:
-    source = run.opened
-    solvers.check_shape(source, settings, source.rows, len(source.features))
-    return solvers.candidates(source.layout, settings, run.passes.executor.machine(), needs)
+    source, width = run.opened, len(run.opened.features)
+    solvers.check_shape(
+        source, settings, source.rows, math.inf if source.side.categorical else width
+    )
+    if settings.feature_weights:
+        input_weights(settings.feature_weights, source)
+    layout = _with_levels(source, settings) if source.side.categorical else source.layout
+    return solvers.candidates(layout, settings, run.passes.executor.machine(), needs)
+
+
+def _with_levels(source: Source, settings: FitSettings) -> Layout:
+    """As many as its first rows have. Too many are refused here, unless they may not be fitted."""
+    side, width = source.side, len(source.features)
+    rows = min(_PROBED_ROWS, source.rows, 2**24 // source.layout.row_bytes + 1)
+    first = next(source.reader(0, rows, rows).batches(carry=False)).side
+    assert first is not None
+    chosen = side.condition.holds(first) if side.condition else slice(None)
+    found = [list(levels.Coded.of(first[name]).used(chosen).values()) for name in side.categorical]
+    levels.check_count(found, side.categorical)
+    return replace(
+        source.layout, levels=max(levels.count(found), (settings.components or 1) - width)
+    )
 
 
 def fit(
@@ -42,36 +66,38 @@ def fit(
     then: Callable[[Fit], T],
     earlier: Model | None = None,
     needs: Needs = Needs(),  # noqa: B008
+    *,
+    weights: Array | None = None,
+    samples: int = 0,
 ) -> T:
-    """Signs follow `earlier`. `then` goes on with the fit, and may itself find it to fall short."""
+    """Signs follow `earlier`. `then` goes on with the fit, and may itself find it to fall short.
+
+    It keeps so many drift `samples` of rows. A summary that may be saved must keep none.
+    """
     run.passes.source = run.opened
     first, *_ = candidates = solvers_for(run, settings, needs)
     run.begin(first.plan)
 
     def work(solver: Solver, is_last: bool) -> Fit:
-        writes = run.passes.summaries is not None
-        run.passes.expect(solver.passes + (settings.missing == "mean") + writes, carry=writes)
-        if earlier and solver is first:
-            _note_if_all_is_read(run, solver)
-        is_small = len(run.source.features) < _THREADS_PAY_FROM_FEATURES
+        passes, writes = run.passes, run.passes.summaries is not None
+        if earlier and solver is first and not solver.is_incremental:
+            monitor().note(f"This refit reads all the rows again: {solver.name} keeps no summary.")
+        selection: Selection = passes.once(
+            "selection", lambda: solvers.select(passes, settings, weights)
+        )
+        size = samples * drift.sample_rows(solver.shape[1])
+        solver = replace(solver, selection=selection, sample_size=size)
+        passes.expect(solver.passes + writes, carry=writes)
+        is_small = solver.shape[1] < _THREADS_PAY_FROM_FEATURES
         with one_blas_thread() if is_small else nullcontext():
             if not (is_last or earlier):  # a refit builds on saved summaries instead
                 solver.try_on_sample(run.passes)
             solution = solver.solve(run.passes)
             model = solvers.finished_model(solution, solver, run.source, earlier)
-        solvers.point_out(model, run.source)
+        solvers.point_out(model)
         return Fit(model, solver, solution.statistics, needs.after(first, solver))
 
     def attempt(solver: Solver, is_last: bool) -> T:
         return then(run.stage("Fit", partial(work, solver, is_last)))
 
     return solvers.falling_back(candidates, attempt, run.source.label)
-
-
-def _note_if_all_is_read(run: Run, solver: Solver) -> None:
-    if solver.preparation(run.passes).fill.any():
-        monitor().note(
-            "This refit reads all the rows again, to fill their gaps with the new means."
-        )
-    elif not solver.is_incremental:
-        monitor().note(f"This refit reads all the rows again: {solver.name} keeps no summary.")

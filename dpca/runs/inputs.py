@@ -34,10 +34,10 @@ def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) 
 
     readings: dict[str, Source] = {}
     refusals = []
-    for kind, features in (("rows", model.features), ("scores", scores)):
+    for kind, expected in (("rows", model.expected), ("scores", Expected(scores))):
         if settings.input in (None, kind):
             try:
-                readings[kind] = open_source(data, settings, Expected(features))
+                readings[kind] = open_source(data, settings, expected)
             except InputError as refusal:
                 refusals.append(refusal)
     if not readings:

@@ -32,7 +32,7 @@ def plan(data: Any, dest: Location | None, settings: Settings) -> dict[str, Any]
             passes = int(decision.action != "up to date")
         else:
             solver = solvers_for(run, decision.settings, decision.needs)[0]
-            chosen, passes = solver.plan, solver.passes + 1 + (settings.missing == "mean")
+            chosen, passes = solver.plan, solver.passes + 1
     may_refit = settings.refit == "on-drift" and decision.action in ("append", "project")
     reason = decision.reason + " A refit follows if the rows have drifted." * may_refit
     if settings.hold_on_drift and decision.model and decision.action != "up to date":
@@ -42,7 +42,7 @@ def plan(data: Any, dest: Location | None, settings: Settings) -> dict[str, Any]
     return {
         **({"action": decision.action, "reason": reason} if dest else {}),
         "rows": chosen.layout.rows,
-        "features": chosen.layout.features,
+        "features": chosen.layout.width,
         "solver": solver and solver.name,
         "solver_reason": solver and solver.reason,
         "passes": passes,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,8 +17,8 @@ from dpca.dest.result import Result
 from dpca.dest.writer import Output, Writer
 from dpca.dest.writing import Writing, Written
 from dpca.engine import Plan
-from dpca.errors import listed
-from dpca.model import Model, drift, score_dtype
+from dpca.errors import InputError, listed
+from dpca.model import Model, anomalies, score_dtype
 from dpca.monitor import monitor
 from dpca.runs.decision import Decision
 from dpca.runs.inputs import holds_scores
@@ -28,8 +28,8 @@ from dpca.runs.run import Run
 from dpca.runs.scoring import Reconstructing, Scoring, Tally
 from dpca.runs.watching import Watch
 from dpca.settings import SCORE_OPTIONS, WriteSettings
-from dpca.solvers import plan_projecting
-from dpca.sources import Source, digest
+from dpca.solvers import Selection, plan_projecting
+from dpca.sources import Features, Source, digest
 from dpca.sources.names import is_identifier
 
 
@@ -73,11 +73,14 @@ def project_with_kept_model(run: Run, decision: Decision) -> Projected:
     return project(run, decision, plan)
 
 
-def project(run: Run, decision: Decision, plan: Plan) -> Projected:
-    return run.stage("Project", partial(_project, run, decision, plan))
+def project(
+    run: Run, decision: Decision, plan: Plan, selection: Selection | None = None
+) -> Projected:
+    """`selection` is that of a fit that has just ended."""
+    return run.stage("Project", partial(_project, run, decision, plan, selection))
 
 
-def _project(run: Run, decision: Decision, plan: Plan) -> Projected:
+def _project(run: Run, decision: Decision, plan: Plan, selection: Selection | None) -> Projected:
     source, model, action = run.source, decision.model, decision.action
     assert model is not None
     standing = run.previous if decision.same_scores else None
@@ -86,8 +89,7 @@ def _project(run: Run, decision: Decision, plan: Plan) -> Projected:
     unseen = source.unseen(standing.manifest.source, bool(base)) if standing else []
     watched = (unseen if standing else [0, source.rows]) if model.profile_rows else []
     judge = Judge.of(run, model, decision.settings, plan, watched)
-    share = drift.sample_rows(model.n_features) / model.n_samples
-    watch, sampler = Watch.of(judge.places), drift.Sampler(share, True) if action == "fit" else None
+    watch = Watch.of(judge.places)
     no_rows, earlier = ReportRows.empty(source.rows), standing and History.of(standing)
     before = (base and earlier) or History(0, 0, 0, no_rows, None, shown_columns(source))
     if (kept := decision.kept) and earlier and kept.rows:
@@ -100,13 +102,17 @@ def _project(run: Run, decision: Decision, plan: Plan) -> Projected:
     shown, missing = before.shown or [], decision.settings.missing
 
     def work(writer: Writer, first_new: int) -> Writing:
-        return Scoring(writer, first_new, model, missing, watch, sampler, no_rows, shown)
+        return Scoring(writer, first_new, model, missing, watch, selection, no_rows, shown)
 
-    scores = Output("scores", model.score_features("component"), score_dtype(source.dtype))
-    projected = _write(run, decision, action, plan, base, scores, work)
-    tally: Tally = projected.written.tally or Tally(0, np.zeros(0), 0, 0, no_rows)
-    if action == "fit":
-        projected = replace(projected, model=drift.profiled(model, tally.sample))
+    outputs = [Output("scores", model.score_features("component"), score_dtype(source.dtype))]
+    if decision.settings.anomaly:
+        anomalies.require_limits(model)
+        for name, kind in anomalies.COLUMNS.items():
+            outputs.append(Output.scalar(name, kind, model.features if kind is np.int32 else None))
+    projected = _write(run, decision, action, plan, base, outputs, work)
+    tally: Tally = projected.written.tally or Tally(0, 0, 0, no_rows)
+    if tally.measured:
+        projected = replace(projected, model=tally.measured.completed(model))
     since_fit = earlier.since_fit if earlier else None
     finding = judge.finding(tally.watched, since_fit) if tally.watched else None
     history = History(
@@ -133,8 +139,15 @@ def reconstruct(run: Run, decision: Decision) -> Projected:
 
     run.begin(plan := projection_plan(run, settings, model.n_features))
     action = "reconstruct" if from_scores else "denoise"
-    rows = Output("reconstructed", model.features, score_dtype(run.source.dtype))
-    return run.stage("Reconstruct", partial(_write, run, decision, action, plan, None, rows, work))
+    if not len(model.inputs):
+        raise InputError("The model has only levels. Use its inverse_transform, in Python.")
+    outputs = [Output("reconstructed", model.inputs, score_dtype(run.source.dtype))]
+    for name, levels in model.categories.items():
+        if name not in run.source.carried_names:
+            outputs.append(Output.scalar(name, np.int32, Features((len(levels),), tuple(levels))))
+    return run.stage(
+        "Reconstruct", partial(_write, run, decision, action, plan, None, outputs, work)
+    )
 
 
 def _write(
@@ -143,22 +156,23 @@ def _write(
     action: str,
     plan: Plan,
     base: Result | None,
-    output: Output,
+    outputs: Sequence[Output],
     work: Callable[[Writer, int], Writing],
 ) -> Projected:
-    passes, source, are_scores = run.passes, run.source, output.name == "scores"
+    passes, source, output = run.passes, run.source, outputs[0]
+    are_scores = output.name == "scores"
     settings, model, kept = decision.settings, decision.model, decision.kept
     assert model is not None
     first_new = base.rows if base and not kept else 0
     lacking = kept.lacking(source.rows) if kept else [first_new, source.rows]
     piece_rows = base.record.scores.piece_rows if base else plan.piece_rows(len(output.features))
-    options = [getattr(settings, name, None) for name in SCORE_OPTIONS]
+    options = [*(getattr(settings, name, None) for name in SCORE_OPTIONS), model.t2_limit]
     rows = source.fingerprint or run.dest.attempt  # rows in memory are never met again
     job = digest(rows, model.id, options, action, lacking, piece_rows, plan.batch_rows).hex()
     draft = run.dest.drafts.begin(job, base.version if base else None)
     writer = writer_type(source, settings)(
         draft.folder,
-        (output,),
+        tuple(outputs),
         piece_rows,
         source.carried,
         source.partition_keys,
@@ -173,7 +187,12 @@ def _write(
         monitor().note(f"Not carried, as the reconstruction has their names: {listed(clashes)}")
         writer = writer.without(clashes)
     # Which rows count as new depends on what the newest version covers.
-    key = [job, draft.version, run.previous and run.previous.record.source.fingerprint]
+    key = [
+        job,
+        model.settings,
+        draft.version,
+        run.previous and run.previous.record.source.fingerprint,
+    ]
     saving = passes.saving(run.dest.progress, key, 8192 + 32 * model.n_features)
     edges = plan.edges_from(first_new, writer.chunk_rows)
     blocks = source.blocks(sorted({*edges, *lacking}) if kept else edges)

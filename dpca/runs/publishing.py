@@ -72,7 +72,15 @@ def _publish(
 
 def _record(run: Run, settings: WriteSettings, projected: Projected) -> dict[str, Any]:
     source, model, writer, passes = run.source, projected.model, projected.writer, run.passes
+    counts: dict[str, Any] = {}
+    if tally := projected.written.tally:
+        unseen = {
+            name: rows for name, rows in zip(model.categories, tally.unseen, strict=True) if rows
+        }
+        counts = {"unseen_levels": unseen} if unseen else {}
+        counts |= {"anomalous": tally.flagged} if getattr(settings, "anomaly", False) else {}
     return {
+        **counts,
         "version": projected.draft.version,
         "action": projected.action,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),

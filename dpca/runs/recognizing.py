@@ -52,12 +52,12 @@ def find(
     from scipy.spatial import KDTree
 
     previous, source = run.previous, run.source
-    if not previous or feature_changes(source.features, previous.model.features):
+    if not previous or feature_changes(source.features, source.side, previous.model):
         return []
     if not previous.has_its_files():
         return []
     model, executor = previous.model, run.passes.executor
-    rows = Passes(source.conformed(model.features), executor, scratch=run.passes.scratch)
+    rows = Passes(source.conformed(model.inputs), executor, scratch=run.passes.scratch)
     ends = ([start, min(stop, start + plan.batch_rows)] for start, stop in starts)
     blocks = [rows.source.blocks(edges)[0] for edges in ends]
     sampling = _Sampling(model, settings.missing)
@@ -68,9 +68,11 @@ def find(
     stored = Passes(previous.values_source(), executor)
     tolerance = 1e-4 if stored.source.layout.is_single or source.layout.is_single else 1e-9
     reading = plan_projecting(stored.source.layout, 1, settings, executor.machine())
-    matches = stored.summarize(
-        "Comparing", _Searching(model, KDTree(distinct), tolerance), reading, None
+    searching, blocks = (
+        _Searching(model, KDTree(distinct), tolerance),
+        stored.source.blocks(reading.edges),
     )
+    matches = stored.over_rows("Comparing", searching, reading, blocks, None).value
     each = np.split(which.ravel(), np.cumsum([len(sample) for sample in samples])[:-1])
     return [Found.of(matches[np.unique(own)], len(own)) for own in each]
 

@@ -16,6 +16,7 @@ from dpca.dest.result import Result
 from dpca.engine import Passes, Plan, executor_for
 from dpca.errors import InputError, SourceChangedError
 from dpca.fs import Location
+from dpca.model import anomalies
 from dpca.monitor import monitor
 from dpca.settings import ReadSettings, WriteSettings
 from dpca.solvers import Shortfall, without_rows
@@ -75,6 +76,12 @@ class Run:
         if self.source.usual_format == "delta" and (last := Result.find(location)):
             # Its readers expect the format that it has.
             self.opened = self.passes.source = replace(self.opened, usual_format=last.format)
+        taken = [name for name in self.source.carried_names if name.casefold() in anomalies.COLUMNS]
+        if taken and getattr(settings, "anomaly", False):
+            raise InputError(
+                f"Column {taken[0]!r} of {self.source.label} would clash with that of --anomaly. "
+                "Rename it, or choose the columns to carry with --keep."
+            )
         writer_type(self.source, settings).check(self.source, settings.vector_column)
 
     @contextmanager

@@ -13,8 +13,8 @@ from dpca.dest.writing import merged
 from dpca.engine import FEWEST_SAVED_ROWS, Work
 from dpca.engine.passes import seed_of
 from dpca.fs.packing import stored_as
-from dpca.linalg import Array, Marginals
-from dpca.model import Model, drift, score_dtype
+from dpca.linalg import Array, Marginals, Rows
+from dpca.model import Model, Projecting, drift, score_dtype
 from dpca.model.drift import Sampler, Seen, Sums
 from dpca.runs.places import Place
 from dpca.sources import Batch, Block, Reader
@@ -59,14 +59,14 @@ class Watch:
         return self.numbers[at - 1] if (at := bisect_right(self.edges, row)) else None
 
     def of_rows(
-        self, model: Model, batch: Batch, complete: Array, sums: Sums, seed: int
+        self, model: Model, start: int, rows: Rows, complete: Array, sums: Sums, seed: int
     ) -> Watched:
-        """`batch` lies in one place, and `complete` are those of its rows that have scores."""
-        number, width = self.number_at(batch.start), model.n_features
+        """`rows` lie in one place from `start` on, and `complete` are those that have scores."""
+        number, width = self.number_at(start), model.n_features
         assert number is not None
 
         def sample(share: float, seed: int) -> Marginals | None:
-            return Sampler(share, were_fitted=False).of(model, batch.values, complete, seed)
+            return Sampler(share, were_fitted=False).of(model, rows, complete, seed)
 
         places = {}
         if len(self.sizes) > 1 and not 0 < len(complete) < FEWEST_SAVED_ROWS:
@@ -86,11 +86,12 @@ class Watching(Work[Watched]):
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Watched:
         model, values = self.model, batch.values
         scores = np.empty((len(values), model.n_components), score_dtype(values.dtype))
-        gaps, sums = np.zeros(model.n_features, np.int64), drift.Summing(model)
-        for scored in model.project(batch, scores, self.missing, reader.place, gaps):
+        sums = drift.Summing(model)
+        for scored in (projecting := Projecting(model, batch, scores, self.missing, reader.place)):
             sums.add(scored)
         complete, seed = np.flatnonzero(~np.isnan(scores[:, 0])), seed_of(block, batch, 1)
-        return self.watch.of_rows(model, batch, complete, sums.of(values, gaps), seed)
+        rows, found = projecting.prepared.rows, sums.of(projecting.prepared)
+        return self.watch.of_rows(model, batch.start, rows, complete, found, seed)
 
     def merge(self, first: Watched, second: Watched) -> Watched:
         return first.merge(second)

@@ -49,7 +49,7 @@ def candidates(
         raise refusals[min(kinds, key=lambda kind: kind.is_exact)]  # an iterative one needs least
 
     # An iterative result is less accurate, so it has to be much cheaper, or the only one that fits.
-    handicap = 2 if layout.features > VERY_WIDE else math.inf
+    handicap = 2 if layout.width > VERY_WIDE else math.inf
     solvers.sort(key=lambda solver: solver.cost() * (1 if solver.is_exact else handicap))
     first, rest = solvers[0], [solver for solver in solvers[1:] if solver.is_exact]
     for place, solver in enumerate(rest):

@@ -36,9 +36,9 @@ class OnePass(Solver):
         )
 
     def decompose(self, statistics: Statistics, source: Described) -> Solution:
-        assert isinstance(statistics.summary, Moments | Triangle)
-        columns = columns_of(statistics, source, self.settings)
-        spectrum = Spectrum.of(statistics.summary, columns, self.axes_needed)
+        columns, summary = columns_of(statistics, source, self.settings), statistics.settled[1]
+        assert isinstance(summary, Moments | Triangle)
+        spectrum = Spectrum.of(summary, columns, self.axes_needed)
         return Solution(statistics, spectrum, self.select(spectrum))
 
     def footprint_of(self, size: int, tiles: float, copies: int, levels: int) -> Footprint:
@@ -57,12 +57,12 @@ class Tsqr(OnePass):
         return self.read_cost + 8 * n * d * small + 25 * small**2 * d
 
     def footprint(self) -> Footprint:
-        (n, d), levels = self.shape, self.plan.levels
+        n, d, levels = self.shape[0], self.summarized_width, self.plan.levels
         return self.footprint_of(8 * d * min(n, d), 4, 8, min(levels, 1) if n < d else levels)
 
     @property
     def tile_rows(self) -> int:
-        return min(self.plan.batch_rows, gram_tile_rows(self.shape[1], 16))
+        return min(self.plan.batch_rows, gram_tile_rows(self.plan.layout.features, 16))
 
 
 class Covariance(OnePass):
@@ -70,7 +70,7 @@ class Covariance(OnePass):
 
     @classmethod
     def suits(cls, layout: Layout) -> bool:
-        return 2 * layout.rows >= layout.features
+        return 2 * layout.rows >= layout.width
 
     def cost(self) -> float:
         n, d = self.shape
@@ -78,7 +78,11 @@ class Covariance(OnePass):
 
     def footprint(self) -> Footprint:
         more = 1.5 if self.float32 else 1
-        return self.footprint_of(int(8 * self.shape[1] ** 2 * more), more, 4, self.plan.levels)
+        size, is_aligned = (
+            int(8 * self.summarized_width**2 * more),
+            self.summarized_width > self.plan.layout.features,
+        )
+        return self.footprint_of(size, more, 7 if is_aligned else 4, self.plan.levels)
 
     @property
     def kind(self) -> type[Moments]:
@@ -88,7 +92,8 @@ class Covariance(OnePass):
         n, d = self.shape
         plan = replace(self.plan, footprint=replace(self, float32=True).footprint())
         least = FLOAT32_FROM_VALUES // (16 if plan.layout.in_memory else 1)
-        pays = n * d >= least and plan.worker_bytes <= plan.budget
+        is_plain = not (self.settings.weights or self.settings.categorical)
+        pays = is_plain and n * d >= least and plan.worker_bytes <= plan.budget
         return replace(self, plan=plan, float32=True) if pays else self
 
     def solve(self, passes: Passes) -> Solution:
@@ -102,8 +107,8 @@ class Covariance(OnePass):
 
     def decompose(self, statistics: Statistics, source: Described) -> Solution:
         solution = super().decompose(statistics, source)
-        if isinstance(statistics.summary, Float32Moments):
-            self._require_float32_is_enough(statistics.summary, solution, self.accuracy(source))
+        if isinstance(summary := statistics.settled[1], Float32Moments):
+            self._require_float32_is_enough(summary, solution, self.accuracy(source))
         self.require_resolved(solution.spectrum, solution.count, source)
         return solution
 
@@ -122,20 +127,23 @@ class Covariance(OnePass):
             raise Shortfall(reason, of_float32=True)
 
     def try_on_sample(self, passes: Passes) -> None:
-        source, blocks = passes.source, self.plan.blocks
-        count = min(blocks // _BLOCKS_PER_SAMPLED, _MOST_SAMPLED)
+        source = passes.source
+        blocks = self.blocks(passes) if self.plan.blocks >= _BLOCKS_PER_SAMPLED else []
+        count = min(len(blocks) // _BLOCKS_PER_SAMPLED, _MOST_SAMPLED)
         # Part of a Dask array may cost as much as all of it.
         is_cheap = source.location and self.shape[1] <= VERY_WIDE and not self.plan.restages
         if count < _FEWEST_SAMPLED or not is_cheap:
             return
         work = replace(self.summarizing(passes, self.kind), audit_spacing=1)
-        spread = [(2 * place + 1) * blocks // (2 * count) for place in range(count)]
+        spread = [blocks[(2 * place + 1) * len(blocks) // (2 * count)] for place in range(count)]
         try:
             sample = passes.over_sample(work, self.plan, spread)
             assert isinstance(sample.summary, Moments)
             if sample.summary.count >= 4 * self.shape[1]:  # fewer are ill conditioned by chance
-                expected = sample.summary.extrapolated(source.rows / sample.rows)
-                self.decompose(replace(sample, summary=expected), source)
+                rows = sum(block.stop - block.start for block in blocks)
+                expected = sample.summary.extrapolated(rows / (sample.rows + sample.passed_over))
+                others = source.rows - expected.count
+                self.decompose(replace(sample, summary=expected, passed_over=others), source)
         except Shortfall as shortfall:
             shortfall.reason = f"judging by a sample, {shortfall.reason}"
             raise

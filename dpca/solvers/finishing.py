@@ -11,45 +11,50 @@ import numpy as np
 
 from dpca.engine import Passes
 from dpca.errors import AccuracyError, InputError
-from dpca.linalg import Triangle, orient
-from dpca.model import Model, drift
+from dpca.linalg import Array, Triangle, orient
+from dpca.model import Model, anomalies, drift
+from dpca.model.meaning import on_units
 from dpca.model.projection import MOST_CANCELLATION
 from dpca.monitor import monitor
 from dpca.settings import FitSettings
 from dpca.solvers.exact import Covariance, OnePass, Tsqr
 from dpca.solvers.refusals import describe_columns
+from dpca.solvers.selection import Selection
 from dpca.solvers.solver import Shortfall, Solution, Solver
 from dpca.solvers.summarizing import Statistics
-from dpca.sources import Described, Source
+from dpca.sources import Described, Features
 
 
 def add_rows(
-    passes: Passes, settings: FitSettings, before: Statistics | None
+    passes: Passes, settings: FitSettings, before: Statistics | None, weights: Array | None
 ) -> tuple[Statistics, Callable[[], Model | None]]:
     """Add the source's rows to `before`. The decomposition waits until the model is asked for."""
     source, kind = passes.source, Triangle if before is None else type(before.summary)
     able = next((each for each in (Tsqr, Covariance) if issubclass(kind, each.summary)), None)
-    if able is None or settings.missing == "mean":
+    if able is None or settings.fit_rows:
         raise InputError(
-            "Rows cannot be added to a fit that fills missing values or used a wide solver. "
-            'Use missing="drop" and solver="tsqr", or fit all the rows at once.'
+            "Rows cannot be added to a fit on a sample, or to one that used a wide solver. Leave "
+            'out fit_rows and use solver="tsqr", or fit all the rows at once.'
         )
     solver = replace(
         able.planned(source.layout, settings, passes.executor.machine()),
         reason="it adds rows exactly",
+        selection=Selection(source.side, weights),
+        sample_size=drift.sample_rows(source.layout.width),
     )
     work = solver.summarizing(passes, kind, before.rows if before else 0)
     statistics = solver.summarize(passes, work, 0)
     statistics = work.merge(before, statistics) if before else statistics
-    layout = replace(source.layout, rows=statistics.rows)
-    seen = Described(source.label, source.features, source.dtype, layout)
+    layout = replace(source.layout, rows=statistics.rows + statistics.passed_over)
+    seen = Described(source.label, source.features, source.dtype, layout, source.side)
     return statistics, partial(_model_so_far, solver, statistics, seen)
 
 
 def _model_so_far(solver: OnePass, statistics: Statistics, seen: Described) -> Model | None:
     """None while the rows are too few for one."""
     summary, settings = statistics.summary, solver.settings
-    if summary.count <= max(settings.components or 1, settings.ddof) or not summary.squares().any():
+    fewest = max((settings.components or 1) + settings.center, settings.ddof + 1, 2)
+    if summary.count < fewest or (settings.center and not summary.squares().any()):
         return None
     try:
         solution = solver.decompose(statistics, seen)
@@ -73,10 +78,11 @@ def finished_model(
             f"{source.label} has rank {rank}, so whitening {count} components would blow "
             f"rounding noise up into features. Use --components {rank}, or drop --whiten."
         )
-    columns, features = spectrum.columns, source.features
-    mean = statistics.summary.mean.moved(np.zeros(len(features)))
-    constant = columns.constant & ~statistics.empty
-    variances, components = spectrum.leading(count, spare=constant)
+    columns, features = spectrum.columns, _with_levels(source, statistics)
+    (means, summary), mean, levels = statistics.settled, columns.origin, statistics.levels
+    empty = np.append(statistics.empty, np.zeros(len(features) - len(source.features), bool))
+    gaps = np.repeat(statistics.gaps, [1] * len(source.features) + list(map(len, levels)))
+    variances, components = spectrum.leading(count, spare=columns.constant & ~empty)
     # A score that is a small difference of large terms would lose too much in float32.
     terms = np.einsum("ij,ij,j->i", components, components, columns.variance / columns.scale**2)
     deviation = np.sqrt(columns.variance[columns.varying])
@@ -89,15 +95,16 @@ def finished_model(
         mean=mean.origin,
         mean_residual=mean.offset,
         scale=columns.scale,
-        components=orient(components, previous.components if previous else None),
+        components=orient(components, previous.components_over(features) if previous else None),
         explained_variance=variances,
         explained_variance_ratio=variances / columns.total,
         spectrum=spectrum.variances,
         total_variance=columns.total,
-        feature_variance=columns.variance,
-        feature_missing=statistics.gaps / statistics.rows,
-        constant=constant,
-        empty=statistics.empty,
+        feature_mean=means,
+        feature_variance=np.maximum(summary.squares(), 0) / columns.divisor,
+        feature_missing=gaps / statistics.rows,
+        constant=columns.constant & ~empty & np.isfinite(columns.scale),
+        empty=empty,
         n_samples=statistics.summary.count,
         ddof=settings.ddof,
         standardize=settings.standardize,
@@ -114,30 +121,46 @@ def finished_model(
         profile_cuts=np.zeros(0),
         profile_below=np.zeros(0),
         profile_rows=0,
+        missing=settings.missing,
+        log1p=settings.log1p,
+        center=settings.center,
+        levels=json.dumps(dict(zip(source.side.categorical, levels, strict=True))),
+        effective_samples=summary.effective_count if summary.weights else None,
     )
 
 
-def with_profile(model: Model, statistics: Statistics) -> Model:
-    """For judging drift. A run that writes scores takes it from those instead."""
-    return drift.profiled(model, drift.measured(model, statistics.sample.values, were_fitted=True))
+def _with_levels(source: Described, statistics: Statistics) -> Features:
+    if not statistics.levels:
+        return source.features
+    columns = zip(source.side.categorical, statistics.levels, strict=True)
+    names = [source.features.name(column) for column in range(len(source.features))]
+    names += [f"{column}={level}" for column, levels in columns for level in levels]
+    return Features((len(names),), tuple(names))
 
 
-def point_out(model: Model, source: Source) -> None:
+def with_sample(model: Model, statistics: Statistics) -> Model:
+    """With a drift profile and limits. A run that writes scores takes them from those instead."""
+    sample = statistics.sample
+    if not len(sample.tickets):
+        return model
+    few = sample.values[np.argsort(sample.tickets)[: drift.sample_rows(model.n_features)]]
+    model = anomalies.limited(model, anomalies.misfits_of(model, sample.values))
+    return drift.profiled(model, drift.measured(model, few, were_fitted=True))
+
+
+def point_out(model: Model) -> None:
     for mask, fact in (
         (model.empty, "No values, so left out"),
         (model.constant, "Constant, so contributing nothing"),
     ):
         if mask.any():
-            monitor().note(f"{fact}: {describe_columns(source, mask)}.")
-    shares = model.feature_variance / model.feature_variance.sum()
-    # Of two columns, one often holds most.
-    if (
-        not model.standardize
-        and model.n_features > 1
-        and shares.max() >= (0.9 if model.n_features > 2 else 0.99)
-    ):
-        name = model.features.describe(int(shares.argmax())).removeprefix("column ")
-        monitor().note(
-            f"Column {name} alone holds {shares.max():.1%} of the variance. If the features have "
-            "different units, use --standardize; if it is not a feature, --exclude it."
-        )
+            monitor().note(f"{fact}: {describe_columns(model.features, mask)}.")
+    for column, levels in model.categories.items():
+        first = {level.casefold(): level for level in reversed(levels)}
+        if twin := next((level for level in levels if first[level.casefold()] != level), None):
+            monitor().note(
+                f"Column {column!r} has both {first[twin.casefold()]!r} and {twin!r}, which count "
+                "as two levels."
+            )
+    if remark := on_units(model):
+        monitor().note(remark)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dpca.engine import Footprint, Passes
+from dpca.engine import Footprint
 from dpca.linalg import ROUNDING, Array, Spectrum, eigenpairs
-from dpca.solvers.multiplying import Centring, Multiplying, Summing
+from dpca.solvers.multiplying import Centring, Multiplying, Operator, Summing
 from dpca.solvers.solver import WIDE, Solution
+from dpca.solvers.summarizing import Statistics
 from dpca.solvers.wide import WideSolver
 from dpca.sources import Block, Layout, Reader, digest
 
@@ -22,7 +23,7 @@ class Gram(WideSolver):
 
     @classmethod
     def suits(cls, layout: Layout) -> bool:
-        return WIDE <= layout.features > layout.rows
+        return WIDE <= layout.width > layout.rows
 
     @property
     def _step(self) -> int:
@@ -51,17 +52,18 @@ class Gram(WideSolver):
             fewest_tasks=2,
         )
 
-    def solve(self, passes: Passes) -> Solution:
-        statistics, operator = self.survey(passes)
-        source, centring, columns = passes.source, operator.centring, operator.columns
-        key = [centring.key, source.fingerprint]
+    def solve_surveyed(self, statistics: Statistics, operator: Operator) -> Solution:
+        passes, centring, columns = operator.passes, operator.centring, operator.columns
+        source = passes.source
+        key = [centring.key, source.fingerprint, *self.selection.key(source)]
         saving = passes.saving(passes.summaries, key, self.plan.footprint.result, lasting=True)
         pairing = _Pairing(centring, source.rows)
-        products = passes.over_columns("Pairing", pairing, self.plan, self._step, saving)
+        blocks, firsts = self.blocks(passes), range(0, len(columns.scale), self._step)
+        products = passes.over_columns("Pairing", pairing, self.plan, blocks, firsts, saving)
         whole = columns.total * columns.divisor
         squares, left = eigenpairs(products, lambda squares: self.axes_needed(squares / whole))
 
-        most = min(statistics.summary.count - 1, len(columns.varying))
+        most = min(statistics.summary.count - columns.is_centred, len(columns.varying))
         squares, left = squares[:most], left.T
         no_axes = np.zeros((0, len(columns.varying)))
         spectrum = Spectrum(columns, squares / columns.divisor, no_axes, ROUNDING * columns.total)
@@ -96,9 +98,11 @@ class _Pairing(Summing):
         scaled = np.zeros((self.rows, block.stop - block.start))
         for batch in reader.batches(carry=False):
             rows = self.centring.rows(reader, batch).columns(span)
-            for places, tile in rows.around(mean.origin[span], len(batch.values)):
+            for places, tile, weights in rows.around(mean.origin[span], len(batch.values)):
                 tile -= mean.offset[span]
                 tile *= self.centring.weights[span]
-                scaled[batch.start :][places] = tile
+                scaled[batch.start :][places] = (
+                    tile if weights is None else tile * weights[:, None] ** 0.5
+                )
         product: Array = scaled @ scaled.T
         return product

@@ -10,6 +10,7 @@ import numpy as np
 from dpca.engine import Passes, Work
 from dpca.linalg import Array, Columns, Mean, Rows, Spectrum, add_outer
 from dpca.model.preparation import Preparation
+from dpca.solvers.selection import Selection
 from dpca.solvers.solver import Solver
 from dpca.solvers.summarizing import Statistics
 from dpca.sources import Batch, Block, Reader, digest
@@ -24,18 +25,24 @@ class Centring:
     weights: Array
     """(d,) one over the scale, and zero for a column that does not vary."""
     preparation: Preparation
+    selection: Selection
+    is_ready: bool
+    """Whether the first pass has shown that every row counts as it is, but for filling its gaps."""
     has_gaps: bool
-    all_count: bool
     tile_rows: int
 
     @classmethod
     def of(cls, solver: Solver, passes: Passes, found: Statistics, columns: Columns) -> Centring:
+        preparation, selection = solver.preparation(passes.source), solver.selection
+        fill = found.settled[0][: len(found.empty)] if found.filling else preparation.fill
+        is_plain = not (preparation.log1p or preparation.categorical or selection.is_weighted)
         return cls(
-            found.summary.mean.moved(np.zeros(len(columns.mean))),
+            columns.origin,
             np.where(columns.constant, 0, 1 / columns.scale),
-            replace(solver.preparation(passes), empty=found.empty),
+            replace(preparation, fill=fill, empty=found.empty, levels=found.levels),
+            selection,
+            is_plain and found.summary.count == passes.source.rows,
             bool(found.gaps.any()),
-            found.summary.count == passes.source.rows,
             solver.tile_rows,
         )
 
@@ -43,12 +50,13 @@ class Centring:
     def key(self) -> str:
         """A fingerprint of what it does to a row."""
         parts = (self.mean.origin, self.mean.offset, self.weights, self.preparation.fill)
-        return digest(*parts, self.preparation.missing).hex()
+        return digest(*parts, self.preparation.missing, *self.preparation.levels or ()).hex()
 
     def rows(self, reader: Reader, batch: Batch) -> Rows:
-        if self.all_count:  # as the first pass has shown
+        if self.is_ready:
             return Rows(batch.values, None, self.preparation.fill if self.has_gaps else None)
-        return self.preparation.prepare(batch, reader.place).rows
+        chosen = self.selection.chosen(batch, reader.place)
+        return self.preparation.prepare(batch, reader.place, chosen).rows
 
 
 class Summing(Work[Array]):
@@ -59,7 +67,7 @@ class Summing(Work[Array]):
 
 @dataclass(frozen=True)
 class Multiplying(Summing):
-    """Y' X, (m, d), for the centred and scaled rows X.
+    """Y' X, (m, d), for the centred and scaled rows X, each times the root of its weight.
 
     Y is X V' for the `vectors` V (m, d), which applies the scatter to them. Or it is `left` (n, m).
     """
@@ -82,6 +90,9 @@ class Multiplying(Summing):
                 left = np.asarray(self.left)[batch.start :][tile.places]
             else:
                 left = (tile.times(self.vectors.T) - shift).astype(self.dtype)
+            if tile.weights is not None:
+                weights = np.sqrt(tile.weights) if self.vectors is None else tile.weights
+                left = left * weights[:, None]
             total += tile.transposed_times(left)
             sums += left.sum(axis=0, dtype=float)
         total = add_outer(total.astype(float, copy=False), -sums, offset)

@@ -9,10 +9,11 @@ from typing import Self
 
 import numpy as np
 
-from dpca.engine import Footprint, Passes
+from dpca.engine import Footprint
 from dpca.linalg import Array, Spectrum, Subspace, reaching
 from dpca.solvers.multiplying import Operator
 from dpca.solvers.solver import WIDE, Shortfall, Solution
+from dpca.solvers.summarizing import Statistics
 from dpca.solvers.wide import SUBSPACE_COPIES, WideSolver
 from dpca.sources import Described, Layout
 
@@ -29,7 +30,7 @@ class Randomized(WideSolver):
 
     @classmethod
     def suits(cls, layout: Layout) -> bool:
-        return layout.features >= WIDE
+        return layout.width >= WIDE
 
     @property
     def passes(self) -> int:
@@ -57,10 +58,9 @@ class Randomized(WideSolver):
         )
 
     def in_float32(self) -> Self:
-        return replace(self, float32=True)
+        return self if self.settings.weights else replace(self, float32=True)
 
-    def solve(self, passes: Passes) -> Solution:
-        statistics, operator = self.survey(passes)
+    def solve_surveyed(self, statistics: Statistics, operator: Operator) -> Solution:
         columns = operator.columns
         deviation = np.sqrt(columns.variance[columns.varying])
         is_in_range = 1 / _FLOAT32_RANGE < deviation.min() <= deviation.max() < _FLOAT32_RANGE
@@ -74,7 +74,7 @@ class Randomized(WideSolver):
         shown, noise = count + _PROBES * (self.settings.threshold == 1), _NOISE * columns.total
         spectrum = Spectrum(columns, subspace.values[:shown], subspace.vectors[:shown], noise)
         real = min(spectrum.rank, count)
-        self.require_resolved(spectrum, real, passes.source)
+        self.require_resolved(spectrum, real, operator.passes.source)
         if real < len(spectrum.variances):
             spectrum = operator.past_the_rank(spectrum, real)
         return Solution(statistics, spectrum, self.settings.components or real)

@@ -7,73 +7,116 @@ import math
 import numpy as np
 
 from dpca.errors import InputError, counted, listed
-from dpca.linalg import Array, Columns
+from dpca.linalg import Array, Columns, Summary
+from dpca.model import levels
+from dpca.model.weighting import input_weights
 from dpca.settings import FitSettings
 from dpca.solvers.summarizing import Statistics
-from dpca.sources import Described
+from dpca.sources import Described, Features
 
 _SMALLEST = 1e-130
+_LIGHTEST = 1e-30
 
 
-def describe_columns(source: Described, mask: Array) -> str:
-    names = [source.features.name(column) for column in np.flatnonzero(mask).tolist()]
+def describe_columns(features: Features, mask: Array) -> str:
+    names = [features.name(column) for column in np.flatnonzero(mask).tolist()]
     return f"column{'s' * (len(names) > 1)} {listed(names)}"
 
 
-def check_shape(source: Described, settings: FitSettings, rows: int, features: int) -> None:
-    """Refuse what cannot be fitted on `rows` rows of `features` features."""
-    has = f"{source.label} has {counted(rows, 'complete row' if rows < source.rows else 'row')}"
+def check_shape(
+    source: Described, settings: FitSettings, rows: int, features: float, chosen: int | None = None
+) -> None:
+    """Refuse what cannot be fitted on `rows` rows of so many `features`, out of those `chosen`."""
+    chosen = source.rows if chosen is None else chosen
+    has = f"{source.label} has {counted(rows, 'complete row' if rows < chosen else 'row')}"
+    has += " to fit on" * (chosen < source.rows)
     if rows < max(2, settings.ddof + 1):
         advice = "Give it more."
-        if rows < source.rows:
+        if rows < chosen:
             advice = "Fill the gaps with --missing mean, or leave out the sparse columns."
+        elif chosen < source.rows:
+            advice = "Check the weights, --fit-where and --fit-rows."
         elif features > 1 and not source.is_table:
             advice = "Give it more, or --features-in-rows if the samples are its columns."
         raise InputError(f"{has}, and PCA needs at least {max(2, settings.ddof + 1)}. {advice}")
-    if settings.components is not None and settings.components > (most := min(rows - 1, features)):
+    most = min(rows - settings.center, features)
+    if settings.components is not None and settings.components > most:
+        has += f" of {counted(int(features), 'feature')}" if features < math.inf else ""
         raise InputError(
-            f"--components is {settings.components}, but {has} of {counted(features, 'feature')}, "
-            f"which give at most {most}. Ask for {most} or fewer."
+            f"--components is {settings.components}, but {has}, which give at most {most}. Ask "
+            f"for {most} or fewer."
         )
 
 
 def _check_loss(statistics: Statistics, source: Described, settings: FitSettings) -> None:
-    lost = source.rows - statistics.summary.count
-    if lost / source.rows <= settings.max_loss or statistics.summary.count < 2:
+    rows = source.rows - statistics.passed_over
+    lost = rows - statistics.summary.count
+    if statistics.summary.count < 2 or lost / rows <= settings.max_loss:
         return
-    gaps = np.where(statistics.empty, 0, statistics.gaps)
+    gaps, width = statistics.gaps.copy(), len(source.features)
+    gaps[:width][statistics.empty] = 0
     advice = "Check the job that writes it"
     if settings.missing == "drop" and gaps.any():
         worst = int(gaps.argmax())
+        name = (
+            source.features.describe(worst)
+            if worst < width
+            else f"column {source.side.categorical[worst - width]!r}"
+        )
         advice = (
-            f"The emptiest is {source.features.describe(worst)}, with {gaps[worst]:,} gaps. Fill "
+            f"The emptiest is {name}, with {gaps[worst]:,} gaps. Fill "
             "the gaps with --missing mean, name sparse columns in --exclude"
         )
     raise InputError(
-        f"Leaving out rows with missing values would lose {lost:,} of the {source.rows:,} rows of "
+        f"Leaving out rows with missing values would lose {lost:,} of the {rows:,} rows of "
         f"{source.label}, which is more than {settings.max_loss:.0%}. {advice}, or accept the loss "
-        f"with --max-loss {math.ceil(100 * lost / source.rows) / 100:g}."
+        f"with --max-loss {math.ceil(100 * lost / rows) / 100:g}."
     )
+
+
+def _check_weights(summary: Summary, source: Described, ddof: int) -> None:
+    if summary.weight < _LIGHTEST:
+        raise InputError(
+            f"The weights of {source.label} add up to {summary.weight:.0e}, which is too little to "
+            "compute with. Multiply them all by one number."
+        )
+    if summary.weights and summary.divisor(ddof) < 1e-3 * summary.weight:
+        raise InputError(
+            f"So much of the weight of {source.label} lies on one row or few that they count as "
+            f"{summary.effective_count:.3f} in all, too few for a variance. Check the weights."
+        )
 
 
 def columns_of(statistics: Statistics, source: Described, settings: FitSettings) -> Columns:
     """The columns, unless they can have no components."""
-    summary, empty = statistics.summary, statistics.empty
-    if empty.all():
+    summary, empty = statistics.settled[1], statistics.empty
+    chosen, more = source.rows - statistics.passed_over, levels.count(statistics.levels)
+    if empty.all() and chosen and not statistics.levels:
         raise InputError(
             f"{source.label} has no values: all are missing. Check the job that writes it."
         )
     _check_loss(statistics, source, settings)
-    check_shape(source, settings, summary.count, int(np.sum(~empty)))
+    check_shape(source, settings, summary.count, int(np.sum(~empty)) + more, chosen)
+    _check_weights(summary, source, settings.ddof)
     mean = np.abs(summary.mean.origin) + np.abs(summary.mean.offset)
     vanishing = (summary.squares() < _SMALLEST**2) & (mean > 0) & (mean < _SMALLEST)
     if vanishing.any() and (settings.standardize or summary.squares().max() < _SMALLEST):
         raise InputError(
-            f"In {source.label}, the values of {describe_columns(source, vanishing)} are below "
-            f"{_SMALLEST:.0e}, too small to square. Rescale them."
+            f"In {source.label}, the values of {describe_columns(source.features, vanishing)} are "
+            f"below {_SMALLEST:.0e}, too small to square. Rescale them."
         )
+    weights = None
+    if settings.feature_weights:
+        sizes = [1] * len(empty) + list(map(len, statistics.levels))
+        weights = np.repeat(input_weights(settings.feature_weights, source), sizes)
     columns = Columns.of(
-        summary, source.dtype, standardize=settings.standardize, ddof=settings.ddof
+        summary,
+        np.dtype(float) if settings.log1p else source.dtype,
+        standardize=settings.standardize,
+        ddof=settings.ddof,
+        center=settings.center,
+        levels=more,
+        weights=weights,
     )
     if columns.constant.all():
         raise InputError(

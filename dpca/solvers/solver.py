@@ -27,8 +27,9 @@ from dpca.linalg import (
 from dpca.model.drift import sample_rows
 from dpca.model.preparation import Preparation
 from dpca.settings import FitSettings, ReadSettings
-from dpca.solvers.summarizing import Counting, Statistics, Summarizing
-from dpca.sources import Described, Layout, digest
+from dpca.solvers.selection import Selection
+from dpca.solvers.summarizing import Statistics, Summarizing
+from dpca.sources import Block, Described, Layout, digest
 
 T = TypeVar("T")
 
@@ -60,6 +61,9 @@ class Solver(ABC):
     float32: bool = False
     """Whether it multiplies in float32."""
     reason: str = ""
+    selection: Selection = Selection()  # noqa: RUF009
+    sample_size: int = 0
+    """How many rows the first pass keeps, for a model's drift profile and limits."""
 
     name: ClassVar[str]
     is_exact: ClassVar[bool] = True
@@ -104,7 +108,7 @@ class Solver(ABC):
         demand = Demand(
             lambda plan: cls(plan, settings).footprint(),
             cls.enough_rows(layout),
-            f"the {cls.name} solver on {layout.features:,} features",
+            f"the {cls.name} solver on {layout.width:,} features",
         )
         return cls(make_plan(layout, demand, settings, machine), settings)
 
@@ -114,7 +118,7 @@ class Solver(ABC):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.plan.layout.rows, self.plan.layout.features
+        return self.plan.layout.rows, self.plan.layout.width
 
     @property
     def read_cost(self) -> int:
@@ -127,53 +131,67 @@ class Solver(ABC):
 
     @property
     def tile_rows(self) -> int:
-        per_column = 12 if self.plan.layout.in_memory else 4
-        return min(self.plan.batch_rows, gram_tile_rows(self.shape[1], per_column))
+        layout = self.plan.layout
+        per_column = 12 if layout.in_memory else 4
+        return min(self.plan.batch_rows, gram_tile_rows(layout.features, per_column))
+
+    @property
+    def summarized_width(self) -> int:
+        """At most: with a column that marks the gaps of each numeric feature."""
+        return self.shape[1] + self.plan.layout.features * (self.settings.missing == "mean")
 
     @property
     def tile_bytes(self) -> int:
-        return 8 * min(self.tile_rows, self.shape[0]) * self.shape[1]
+        return 8 * min(self.tile_rows, self.shape[0]) * self.summarized_width
 
     def projecting(self) -> Footprint:
         return _projecting(self.plan, self.most_components)
 
-    def preparation(self, passes: Passes) -> Preparation:
-        features, missing = passes.source.features, self.settings.missing
-        plain = Preparation(features, missing, np.zeros(len(features)))
-        if missing != "mean":
-            return plain
-        count = partial(
-            self.reduce, passes, "Averaging", Counting(plain), "census", 16 * len(features)
+    def preparation(self, source: Described) -> Preparation:
+        return Preparation(
+            source.features,
+            self.settings.missing,
+            np.zeros(len(source.features)),
+            log1p=self.settings.log1p,
+            categorical=source.side.categorical,
         )
-        census = passes.once("census", count)
-        # Zero where nothing is missing: saved summaries then outlive a change of those means.
-        return replace(plain, fill=np.where(census.counts < self.shape[0], census.means, 0))
 
     def summarizing(self, passes: Passes, kind: type[Summary], rows_before: int = 0) -> Summarizing:
-        drops = "drop" in (self.settings.missing, self.settings.absent_chunks)
-        # A summary that may be saved takes no sample: the scoring pass of such a run does.
-        size = sample_rows(self.shape[1]) if passes.summaries is None else 0
-        sample = Sample.empty(size, 1 if drops else self.shape[0] + rows_before)
-        nothing, preparation = kind.empty(self.shape[1]), self.preparation(passes)
+        settings, selection = self.settings, self.selection
+        rows = min(selection.matching or self.shape[0], settings.fit_rows or math.inf) + rows_before
+        may_lose = selection.side.names or selection.is_weighted
+        drops = may_lose or "drop" in (settings.missing, settings.absent_chunks)
+        sample = Sample.empty(self.sample_size, 1 if drops else int(rows))
+        nothing, preparation = kind.empty(self.shape[1]), self.preparation(passes.source)
         # Several audits even of few rows, unless they are so wide that each is dear.
-        spacing = min(max(self.shape[0] // 4, 128 * self.shape[1]), AUDIT_EVERY * AUDITED_ROWS)
-        return Summarizing(nothing, sample, preparation, self.tile_rows, rows_before, spacing)
+        spacing = int(min(max(rows // 4, 128 * self.shape[1]), AUDIT_EVERY * AUDITED_ROWS))
+        return Summarizing(
+            nothing, sample, preparation, selection, self.tile_rows, rows_before, spacing
+        )
+
+    def blocks(self, passes: Passes) -> list[Block]:
+        return self.selection.blocks(passes.source, self.plan)
 
     def summarize(self, passes: Passes, work: Summarizing, size: int) -> Statistics:
         """The pass that makes a summary, which takes `size` bytes."""
-        fill = work.preparation.fill if self.settings.missing == "mean" else None
-        key = [tag_of(type(work.nothing)), self.settings.missing, digest(fill).hex()]
-        if fill is not None and fill.any():  # those saved at format 1 count such rows
-            key.append("without empty rows")
-        return self.reduce(passes, "Summarizing", work, key, size + 4096)
+        key = [tag_of(type(work.nothing)), self.settings.missing, digest(None).hex()]
+        found = self.reduce(passes, "Summarizing", work, key, size + 4096)
+        if self.selection.counts is None:
+            return found
+        unread = passes.source.rows - sum(b.stop - b.start for b in self.blocks(passes))
+        return replace(found, passed_over=found.passed_over + unread)
+
+    def key(self, passes: Passes, own: object) -> list[object]:
+        """All that decides the results of a pass, apart from its rows."""
+        source, plan = passes.source, self.plan
+        chosen = [*self.selection.key(source), *["log1p"] * self.settings.log1p]
+        return [own, source.meaning, plan.batch_rows, self.tile_rows, plan.is_chain, *chosen]
 
     def reduce(
         self, passes: Passes, label: str, work: Work[T], key: object, size: int, keep: bool = True
     ) -> T:
-        """A pass. `key` is whatever decides its results, apart from the rows and the plan."""
-        key = [key, passes.source.meaning, self.plan.batch_rows, self.tile_rows, self.plan.is_chain]
-        saving = passes.saving(passes.summaries, key, size, lasting=keep)
-        return passes.summarize(label, work, self.plan, saving)
+        saving = passes.saving(passes.summaries, self.key(passes, key), size, lasting=keep)
+        return passes.summarize(label, work, self.plan, self.blocks(passes), saving)
 
     def axes_needed(self, shares: Array) -> int:
         """Enough for `select`, whatever the rounding."""
@@ -206,7 +224,7 @@ def plan_projecting(layout: Layout, columns: int, settings: ReadSettings, machin
 
 
 def _projecting(plan: Plan, columns: int) -> Footprint:
-    rows, width = plan.layout.rows, plan.layout.features
+    rows, width = plan.layout.rows, max(plan.layout.width, 1)
     tile = width * min(cached_tile_rows(width), plan.rows_at_once)
     sampled = 3 * min(sample_rows(width), rows) // 2
     writing = 24 * plan.piece_rows(columns) * columns + 16 * tile

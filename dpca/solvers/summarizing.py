@@ -1,8 +1,9 @@
-"""The passes of a fit: rows become a summary, with missing values accounted for."""
+"""The first pass of a fit: rows become a summary, with their gaps and levels accounted for."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,18 @@ from dpca.fs.packing import stored_as
 from dpca.linalg import (
     Array,
     Diagonal,
+    Filling,
     Float32Moments,
     Mean,
     Moments,
-    Rows,
     Sample,
     Summary,
     Triangle,
 )
-from dpca.model.preparation import LARGEST, Preparation, as_it_is, looks_clean
+from dpca.model import levels
+from dpca.model.levels import Levels
+from dpca.model.preparation import LARGEST, Preparation, Prepared
+from dpca.solvers.selection import Selection
 from dpca.sources import Batch, Block, Reader
 
 stored_as("Mean")(Mean)
@@ -29,6 +33,7 @@ stored_as("Moments")(Moments)
 stored_as("SingleMoments", rounding="sway")(Float32Moments)
 stored_as("Triangle")(Triangle)
 stored_as("Diagonal")(Diagonal)
+stored_as("Filling")(Filling)
 
 
 @stored_as("Statistics")
@@ -41,18 +46,47 @@ class Statistics:
     """
 
     rows: int
-    """Without those of absent chunks that are dropped."""
+    """Those that were chosen, but for those of absent chunks that are dropped."""
     gaps: Array
-    """(d,) how many values of each column are missing."""
+    """As in `Prepared`."""
     summary: Summary
     sample: Sample
     start: str
     """Where the first row is, if a column is empty."""
+    levels: Levels = ()
+    filling: Filling | None = None
+    """If gaps are to hold the means."""
+    passed_over: int = 0
+    """The rows that were not chosen."""
 
     @property
     def empty(self) -> Array:
-        empty: Array = self.gaps == self.rows
+        """A mask of the numeric features that have no values."""
+        empty: Array = self.gaps[: len(self.gaps) - len(self.levels)] == self.rows
         return empty
+
+    @cached_property
+    def settled(self) -> tuple[Array, Summary]:
+        """The mean of each feature, and the summary of the features alone."""
+        fill, summary = np.zeros(0), self.summary
+        if self.filling and summary.count:
+            fill, summary = self.filling.settled(summary)
+        return np.append(fill, (summary.mean.origin + summary.mean.offset)[len(fill) :]), summary
+
+    def aligned(self, wanted: Levels, filling: Filling | None) -> Statistics:
+        """With those levels and that filling, so that it can merge with others that have them."""
+        width, places = len(self.empty), np.array(levels.places_of(wanted, self.levels), int)
+        places = np.append(np.arange(width), np.where(places < 0, -1, places + width))
+        sample = self.sample
+        if wanted != self.levels and len(sample.tickets):
+            sample = sample.holding(
+                sample.tickets, np.where(places < 0, 0, sample.values[:, places])
+            )
+        if filling and self.filling:
+            summary = self.filling.changed(self.summary, filling, places)
+        else:
+            summary = self.summary.rearranged(places)
+        return replace(self, summary=summary, sample=sample, levels=wanted, filling=filling)
 
     def without_sample(self) -> Statistics:
         return replace(self, sample=self.sample.holding(np.zeros(0), np.zeros(0)))
@@ -66,8 +100,6 @@ def without_rows(saved: Any) -> Any | None:
 
 
 def _shows_rows(result: object) -> bool:
-    if isinstance(result, Census):
-        return bool(0 < result.counts.max() < FEWEST_SAVED_ROWS)
     return isinstance(result, Statistics) and 0 < result.summary.count < FEWEST_SAVED_ROWS
 
 
@@ -82,37 +114,67 @@ class Summarizing(Work[Statistics]):
     """The summary of no rows, which knows how to summarize some."""
     no_sample: Sample
     preparation: Preparation
+    selection: Selection
     tile_rows: int
     seed: int = 0
     audit_spacing: int = 1
     """Float32 products are audited at the start of a pass, and once in about so many rows."""
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Statistics:
-        rows, present, gaps = as_it_is(batch)
-        summary = self.nothing.of(rows, self.tile_rows) if looks_clean(batch) else None
-        if summary is None or not summary.is_within(LARGEST):
-            rows, present, gaps = self.preparation.prepare(batch, reader.place)
-            summary = self.nothing.of(rows, self.tile_rows)
+        chosen = self.selection.chosen(batch, reader.place)
+        prepared = self.preparation.unchecked(batch, chosen)
+        found = prepared and self._summarized(prepared)
+        if not (prepared and found and found[1].is_within(LARGEST)):
+            found = self._summarized(
+                prepared := self.preparation.prepare(batch, reader.place, chosen)
+            )
+        (filling, summary), (rows, present, gaps, *_) = found, prepared
         seed = seed_of(block, batch, -self.seed)
         is_first = batch.start == block.start and block.is_first
         is_drawn = seed % self.audit_spacing < len(rows)
         if isinstance(summary, Float32Moments) and (is_first or is_drawn):
             summary = summary.audited_on(rows)
         tickets, picks = self.no_sample.draw(len(rows), seed)
-        sample = self.no_sample.holding(tickets, batch.values[rows.places[picks]])
-        first = 0 if batch.dropped is None else int(batch.dropped.argmin())
-        start = reader.place(batch.start + first) if np.any(gaps == present) else ""
-        return Statistics(present, gaps, _around_mean(summary), sample, start)
+        sample = self.no_sample.holding(tickets, rows.dense(rows.places[picks]))
+        is_chosen = np.ones(len(batch.values), bool) if chosen is None else chosen > 0
+        first = int(np.argmax(is_chosen if batch.dropped is None else is_chosen & ~batch.dropped))
+        start = reader.place(batch.start + first) if present and np.any(gaps == present) else ""
+        more = prepared.levels, filling, int(np.sum(~is_chosen))
+        return Statistics(present, gaps, _around_mean(summary), sample, start, *more)
+
+    def _summarized(self, prepared: Prepared) -> tuple[Filling | None, Summary]:
+        rows, present, gaps, *_ = prepared
+        if self.preparation.missing != "mean":
+            return None, self.nothing.of(rows, self.tile_rows)
+        if rows.fill is None:
+            gaps = np.zeros(rows.values.shape[1], int)
+        else:  # a row that does not count has a gap in every column
+            gaps = gaps[: rows.values.shape[1]] - (present - len(rows))
+        return Filling.summarized(self.nothing, rows, gaps, self.tile_rows)
 
     def merge(self, first: Statistics, second: Statistics) -> Statistics:
         empty = first.empty & second.empty
         first, second = self._given(empty, first), self._given(empty, second)
-        return Statistics(
-            first.rows + second.rows,
-            first.gaps + second.gaps,
-            first.summary.merge(second.summary),
-            first.sample.merge(second.sample),
-            first.start if first.rows else second.start,
+        if first.summary.count and second.summary.count and (first.levels or first.filling):
+            pairs = zip(first.levels, second.levels, strict=True)
+            both = [
+                own if own == other else levels.in_order([*own, *other]) for own, other in pairs
+            ]
+            levels.check_count(both, self.preparation.categorical)
+            filling = (
+                first.filling
+                and second.filling
+                and first.filling.shared(first.summary, second.filling, second.summary)
+            )
+            first, second = first.aligned(both, filling), second.aligned(both, filling)
+        return replace(
+            first if first.summary.count else second,
+            rows=first.rows + second.rows,
+            gaps=first.gaps + second.gaps,
+            summary=first.summary.merge(second.summary),
+            sample=first.sample.merge(second.sample),
+            start=first.start if first.rows else second.start,
+            passed_over=first.passed_over + second.passed_over,
         )
 
     def _given(self, empty: Array, part: Statistics) -> Statistics:
@@ -125,38 +187,4 @@ class Summarizing(Work[Statistics]):
         return replace(part, summary=self.nothing, sample=self.no_sample)
 
     def may_be_saved(self, result: Statistics) -> bool:
-        return not _shows_rows(result)
-
-
-@stored_as("Census")
-@dataclass(frozen=True)
-class Census:
-    """Per column, how many values there are and their mean."""
-
-    counts: Array
-    means: Array
-
-
-@dataclass(frozen=True)
-class Counting(Work[Census]):
-    """The pass that finds what to fill missing values with."""
-
-    preparation: Preparation
-
-    def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Census:
-        values = batch.values
-        self.preparation.reject_extremes(batch, reader.place)
-        present = values == values
-        counts = present.sum(axis=0)
-        # Around a value of its own, so that a constant column is filled with exactly that.
-        origin = np.nan_to_num(values[present.argmax(axis=0), np.arange(len(counts))].astype(float))
-        total = Rows(values, fill=origin).column_sums(origin)[0]
-        return Census(counts, origin + total / np.maximum(counts, 1))
-
-    def merge(self, first: Census, second: Census) -> Census:
-        counts = first.counts + second.counts
-        share = second.counts / np.maximum(counts, 1)
-        return Census(counts, first.means + (second.means - first.means) * share)
-
-    def may_be_saved(self, result: Census) -> bool:
         return not _shows_rows(result)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
+from dataclasses import replace
 from functools import partial
 
 from dpca.engine import Passes
@@ -9,7 +11,7 @@ from dpca.errors import byte_size
 from dpca.linalg import Diagonal, cached_tile_rows
 from dpca.solvers.multiplying import Centring, Operator
 from dpca.solvers.refusals import columns_of
-from dpca.solvers.solver import VERY_WIDE, Shortfall, Solver
+from dpca.solvers.solver import VERY_WIDE, Shortfall, Solution, Solver
 from dpca.solvers.summarizing import Statistics
 from dpca.sources import Layout
 
@@ -51,7 +53,17 @@ class WideSolver(Solver):
         work = self.summarizing(passes, Diagonal)
         found = passes.once("survey", partial(self.summarize, passes, work, 32 * self.shape[1]))
         columns = columns_of(found, passes.source, self.settings)
-        return found, Operator(self, passes, Centring.of(self, passes, found, columns), columns)
+        layout = replace(self.plan.layout, levels=len(columns.scale) - len(found.empty))
+        solver = replace(self, plan=replace(self.plan, layout=layout))
+        return found, Operator(solver, passes, Centring.of(self, passes, found, columns), columns)
+
+    def solve(self, passes: Passes) -> Solution:
+        statistics, operator = self.survey(passes)
+        assert isinstance(operator.solver, WideSolver)  # itself, now that it knows the levels
+        return operator.solver.solve_surveyed(statistics, operator)
+
+    @abstractmethod
+    def solve_surveyed(self, statistics: Statistics, operator: Operator) -> Solution: ...
 
     def too_many(self, count: int) -> Shortfall:
         need = byte_size(1.05 * (count * 5 // 4 + 16) * self.plan.budget / self.capacity)

@@ -1,8 +1,10 @@
 """Rows of features, from any format, behind one immutable `Source`."""
 
+from dpca.sources.condition import Condition
 from dpca.sources.features import Expected, Features
 from dpca.sources.formats import has_log, is_lazy, is_table, open_source
 from dpca.sources.layout import Layout, Reading
+from dpca.sources.side import Side
 from dpca.sources.source import (
     Batch,
     Block,
@@ -19,6 +21,7 @@ from dpca.sources.source import (
 __all__ = [
     "Batch",
     "Block",
+    "Condition",
     "Described",
     "Expected",
     "Features",
@@ -26,6 +29,7 @@ __all__ = [
     "Reader",
     "Reading",
     "Shift",
+    "Side",
     "Snapshot",
     "Source",
     "Span",

@@ -65,6 +65,13 @@ class Features:
             return self.name(column)
         return str([int(index) for index in np.unravel_index(column, self.shape)])
 
+    def titles(self, columns: Array, none: str | None) -> Array:
+        """As objects, with `none` for -1."""
+        distinct, which = np.unique(columns.ravel(), return_inverse=True)
+        return np.array([none if at < 0 else self.title(at) for at in distinct.tolist()], object)[
+            which
+        ]
+
     def describe(self, column: int) -> str:
         return f"column {self.names[column]!r}" if self.names else f"column {column}"
 
@@ -127,6 +134,7 @@ class Expected:
     features: Features
     carried: Collection[str] | None = None
     """If the source is that of a DEST: the columns that it had beside the features."""
+    categorical: Sequence[str] = ()
 
     @property
     def has_raw_names(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 _MOST_FILES, _FEWEST_BLOCKS = 512, 16
 """A block of small files is read again when one is added, so it is a small share of them all."""
+_CELL_BITS = 16
 
 
 class Reading(IntEnum):
@@ -42,6 +43,12 @@ class Layout:
     """Whether its values are float32 or shorter floats."""
     restageable: bool = False
     """Whether it can be copied into shorter chunks."""
+    levels: int = 0
+    """About how many features its categorical columns will add."""
+
+    @property
+    def width(self) -> int:
+        return self.features + self.levels
 
     def edges(self, batch_rows: int) -> list[int]:
         """Block i is rows edges[i]:edges[i + 1]: row groups of one file, or whole small files."""
@@ -53,6 +60,13 @@ class Layout:
                 if edge - edges[-1] >= batch_rows or edges[-1] < edge == file[-1]:
                     edges.append(edge)
         return edges
+
+    def cells(self, rows: int) -> list[int]:
+        """The edges of runs of about so many rows, or more, of which each can be read alone."""
+        if self.groups is not None:
+            return self.edges(max(rows, 1))
+        rows = max(rows, 2 ** max(self.rows.bit_length() - _CELL_BITS, 0))
+        return self.edges(-(-rows // self.chunk_rows) * self.chunk_rows)
 
     def _joined(self, files: Sequence[Sequence[int]], most: int) -> Iterator[Sequence[int]]:
         """Runs of files are cut where the merge tree cuts them, until each has `most` rows."""

@@ -16,8 +16,10 @@ import numpy as np
 from dpca.errors import InputError, counted, listed
 from dpca.fs import Location
 from dpca.linalg import Array
+from dpca.sources.condition import Condition
 from dpca.sources.features import Features
 from dpca.sources.layout import Layout
+from dpca.sources.side import Side
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -98,13 +100,16 @@ class Batch:
     absent_chunks: int = 0
     dropped: Array | None = None
     """A mask of the rows that are NaN because their chunk is absent and is to be dropped."""
+    side: pa.Table | None = None
+    """The columns of the source's `Side`, in its order."""
 
     def between(self, start: int, stop: int) -> Batch:
         span = slice(start - self.start, stop - self.start)
         carried = None if self.carried is None else self.carried[span]
         absent = self.absent_chunks if stop == self.start + len(self.values) else 0
         dropped = None if self.dropped is None else self.dropped[span]
-        return Batch(start, self.values[span], carried, self.partitions, absent, dropped)
+        side = None if self.side is None else self.side[span]
+        return Batch(start, self.values[span], carried, self.partitions, absent, dropped, side)
 
 
 class Reader(ABC):
@@ -121,6 +126,11 @@ class Reader(ABC):
     def place(self, row: int) -> str:
         """Where a person finds row `row` of the source."""
 
+    def matching(self, condition: Condition) -> Iterator[Array]:
+        """The numbers of the rows that meet `condition`, in order."""
+        for batch in self.batches(carry=False):
+            yield batch.start + np.flatnonzero(condition.holds(batch.side))
+
 
 @dataclass(frozen=True)
 class Described:
@@ -130,6 +140,7 @@ class Described:
     features: Features
     dtype: np.dtype[Any]
     layout: Layout
+    side: Side = Side()  # noqa: RUF009
 
     @property
     def rows(self) -> int:
@@ -188,6 +199,10 @@ class Source(Described, ABC):
         columns = self.features.positions(wanted, self.label)
         return self if columns is None else self.narrowed(columns, wanted)
 
+    def for_condition(self) -> Self:
+        """Itself without what need not be read to evaluate the condition."""
+        return self
+
     def noting(self, *notes: str) -> Self:
         return replace(self, notes=(*self.notes, *notes))
 
@@ -202,6 +217,8 @@ class Source(Described, ABC):
                 for name, (_, shape) in self.features.by_column().items()
             ]
             lines.append(f"Features: {listed(shown, 12)}")
+        if self.side.categorical:
+            lines.append(f"Categorical: {listed(self.side.categorical, 12)}")
         if self.carried_names:
             lines.append(f"Carried: {listed(self.carried_names, 40)}")
         return [*lines, *self.notes]

@@ -19,7 +19,7 @@ from sklearn.utils.estimator_checks import (
 import dpca
 
 
-@parametrize_with_checks([dpca.PCA(), dpca.PCA(1, standardize=True, whiten=True)])
+@parametrize_with_checks([dpca.PCA(), dpca.PCA(1, standardize=True, whiten=True, ddof=0)])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

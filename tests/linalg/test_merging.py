@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from dpca.linalg import Diagonal, Float32Moments, Marginals, Moments, Rows, Sample, Triangle
 from dpca.model.drift import Sums
-from dpca.solvers.summarizing import Census, Counting
 
 shapes = st.tuples(st.integers(2, 80), st.integers(1, 7))
 
@@ -70,16 +69,3 @@ def test_sums_for_drift(shape, data):
     x = normal(shape)
     for name, value in vars(merged(x, sums, data)).items():
         assert_allclose(value, getattr(sums(x), name), atol=1e-12)
-
-
-@given(shapes, st.data())
-def test_a_census(shape, data):
-    def census(x):
-        counts = np.sum(x == x, axis=0)
-        return Census(counts, np.nansum(x, axis=0) / np.maximum(counts, 1))
-
-    x = normal(shape)
-    x[1:][x[1:] > 0.5] = np.nan
-    whole = merged(x, census, data, Counting(None).merge)
-    assert_array_equal(whole.counts, np.sum(x == x, axis=0))
-    assert_allclose(whole.means, np.nanmean(x, axis=0), atol=1e-14)

@@ -13,7 +13,7 @@ import numpy as np
 from dpca.errors import InputError, listed
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
-from dpca.sources.arrays.cf import decoded, own_attributes
+from dpca.sources.arrays.cf import decoded, is_coded, own_attributes
 from dpca.sources.arrays.stored import Stored
 from dpca.sources.features import Features
 from dpca.sources.names import find_names, is_identifier
@@ -132,6 +132,23 @@ def carried_schema(
         attributes = json.dumps(own_attributes(array.attributes))
         fields.append(pa.field(name, kind, metadata={ATTRIBUTES_KEY: attributes}))
     return pa.schema([*fields, *((n, to_arrow(np.zeros(0, t)).type) for n, t in excluded.items())])
+
+
+def attributes_of(column: pa.Field) -> dict[str, Any]:
+    return dict(json.loads((column.metadata or {}).get(ATTRIBUTES_KEY, "{}")))
+
+
+def decoded_column(column: pa.Field, cells: Any) -> tuple[pa.Field, Any]:
+    """Dates as dates, and packed numbers as what they stand for."""
+    import pyarrow as pa
+
+    if not is_coded(attributes := attributes_of(column)):
+        is_ours = ATTRIBUTES_KEY in (column.metadata or {})
+        return column.remove_metadata() if is_ours else column, cells
+    values = decoded(cells.to_numpy(), attributes)
+    # Arrow has no type for the dates of other calendars.
+    cells = pa.array([str(date) for date in values] if values.dtype == object else values)
+    return pa.field(column.name, cells.type), cells
 
 
 def to_arrow(values: Array) -> pa.Array:

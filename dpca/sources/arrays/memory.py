@@ -104,10 +104,10 @@ class DaskArray(InMemory):
         from dask.base import optimize
         from dask.core import flatten
 
-        rows = da.moveaxis(self.values, axis, 0).rechunk(
-            (batch_rows, *[-1] * (len(self.shape) - 1))
-        )
-        (wanted,) = optimize(rows.blocks[[block.start // batch_rows for block in blocks]])
+        edges = sorted({0, self.shape[axis], *(row for b in blocks for row in (b.start, b.stop))})
+        chunks = (tuple(np.diff(edges).tolist()), *[-1] * (len(self.shape) - 1))
+        rows, places = da.moveaxis(self.values, axis, 0).rechunk(chunks), [b.start for b in blocks]
+        (wanted,) = optimize(rows.blocks[np.searchsorted(edges, places).tolist()])
         return dict(wanted.__dask_graph__()), list(flatten(wanted.__dask_keys__()))
 
 

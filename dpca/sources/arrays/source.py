@@ -20,14 +20,16 @@ from dpca.sources.arrays.coordinates import (
     arrays_beside,
     carried_arrays,
     carried_schema,
+    decoded_column,
     features_of,
     to_arrow,
 )
-from dpca.sources.arrays.stored import Copy, Stored
+from dpca.sources.arrays.stored import Copy, NoColumns, Stored
 from dpca.sources.features import Expected, Features
 from dpca.sources.layout import Layout, Reading
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import find_names, is_time
+from dpca.sources.side import Side
 from dpca.sources.source import Batch, Block, Reader, Runner, Shift, Snapshot, Source, digest
 
 if TYPE_CHECKING:
@@ -43,38 +45,50 @@ class ArrayReader(Reader):
     read: Callable[[], Array]
     packing: Packing | None
     take: list[int] | None
-    schema: pa.Schema | None
-    carried: Sequence[Callable[[], Array]]
-    excluded: Sequence[int]
+    carried: pa.Schema | None
+    side: pa.Schema | None
+    beside: Mapping[str, Callable[[], Array]]
+    inner: Mapping[str, int]
 
     def holding(self, values: Array) -> ArrayReader:
         return replace(self, read=lambda: values)
 
     def batches(self, *, carry: bool) -> Iterator[Batch]:
+        carried = self.carried if carry else None
+        wanted = {field.name for schema in (carried, self.side) for field in schema or ()}
         # Before the rows, which share a buffer with them.
-        beside = [to_arrow(read()) for read in self.carried] if carry else []
+        columns = {name: to_arrow(read()) for name, read in self.beside.items() if name in wanted}
         values = self.read()
         if np.ma.is_masked(values):
             values = np.ma.filled(values.astype(np.result_type(values, np.float32)), np.nan)
-        values = np.asarray(values).reshape(len(values), -1)
-        carried = self._carried(beside, values) if carry and self.schema is not None else None
+        values = np.asarray(values).reshape(len(values), math.prod(values.shape[1:]))
+        if inner := {name: at for name, at in self.inner.items() if name in wanted}:
+            taken = self._decoded(values.take(list(inner.values()), axis=1))
+            columns |= zip(inner, map(to_arrow, taken.T), strict=True)
         if self.take is not None:
-            values = values.take(self.take, axis=1)
+            values = values.take(np.array(self.take, np.intp), axis=1)
         absent, dropped = getattr(self.read, "absence", (0, None))
-        yield Batch(self.start, self._decoded(values), carried, (), absent, dropped)
+        tables = carried and _table(carried, columns), self.side and self._side(columns)
+        yield Batch(self.start, self._decoded(values), tables[0], (), absent, dropped, tables[1])
 
     def _decoded(self, values: Array) -> Array:
         return values if self.packing is None else self.packing.decode(values)
 
-    def _carried(self, beside: list[pa.Array], values: Array) -> pa.Table:
+    def _side(self, columns: Mapping[str, pa.Array]) -> pa.Table:
         import pyarrow as pa
 
-        excluded = map(to_arrow, self._decoded(values.take(self.excluded, axis=1)).T)
-        return pa.table([*beside, *excluded], schema=self.schema)
+        fields = self.side or ()
+        return pa.table({f.name: decoded_column(f, columns[f.name])[1] for f in fields})
 
     def place(self, row: int) -> str:
         has_range = self.packing is not None and self.packing.valid is not None
         return f"row {row} of {self.label}" + " (NaN outside its valid range)" * has_range
+
+
+def _table(schema: pa.Schema, columns: Mapping[str, pa.Array]) -> pa.Table:
+    import pyarrow as pa
+
+    return pa.table([columns[name] for name in schema.names], schema=schema)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,15 +96,15 @@ class ArraySource(Source):
     array: Stored
     axis: int
     packing: Packing | None
-    beside: Sequence[Stored]
-    excluded: Sequence[int]
-    """Columns of the array that are carried."""
+    beside: Mapping[str, Stored]
+    inner: Mapping[str, int]
+    """Columns of the array itself that are carried, or are of its `side`."""
     stamps: Sequence[Array]
     """Of the array and of each beside it, at opening."""
     copy: Copy | None = None
 
     def _arrays(self) -> list[tuple[Stored, int]]:
-        return [(self.array, self.axis), *((array, 0) for array in self.beside)]
+        return [(self.array, self.axis), *((array, 0) for array in self.beside.values())]
 
     def reader(self, start: int, stop: int, batch_rows: int) -> ArrayReader:
         array = self.copy.array if self.copy and self.copy.covers(start, stop) else self.array
@@ -101,8 +115,18 @@ class ArraySource(Source):
             self.packing,
             self.take,
             self.carried,
-            [array.slab(0, start, stop) for array in self.beside],
-            self.excluded,
+            self.side.schema,
+            {name: array.slab(0, start, stop) for name, array in self.beside.items()},
+            self.inner,
+        )
+
+    def for_condition(self) -> Self:
+        side = self.side.for_condition()
+        if self.inner.keys() & side.names:
+            return replace(self, side=side)
+        layout = Layout(self.rows, 0, side.row_bytes, remote=self.layout.remote)
+        return replace(
+            self, array=NoColumns(), take=None, packing=None, copy=None, side=side, layout=layout
         )
 
     def graph(self, blocks: Sequence[Block], batch_rows: int) -> tuple[dict[Any, Any], list[Any]]:
@@ -123,8 +147,13 @@ class ArraySource(Source):
         return replace(self, copy=copy), copy.array.probe_file, tasks
 
     def stamp(self, start: int, stop: int) -> bytes:
-        per_file = self.array.rows_per_file(self.axis)
-        return digest(start, stop, self.stamps[0][start // per_file : -(-stop // per_file)])
+        found = []
+        every = zip([None, *self.beside], self._arrays(), self.stamps, strict=True)
+        for name, (array, axis), stamps in every:
+            if name is None or name in self.side.names:
+                per_file = array.rows_per_file(axis)
+                found.append(stamps[start // per_file : -(-stop // per_file)])
+        return digest(start, stop, *found)
 
     def _stamp_of_all(self) -> bytes:
         return digest(self.rows, *self.stamps)
@@ -228,14 +257,19 @@ def array_source(
             "Check the job that writes it."
         )
     beside = arrays_beside(array, axis, others)
-    chosen, excluded = _choose(features, list(beside), settings, array.label)
-    beside = carried_arrays(array, axis, beside, settings, excluded)
+    chosen, excluded, inner, side = _choose(features, list(beside), settings, expected, array.label)
+    beside = carried_arrays(array, axis, beside, settings, [*excluded, *side.names])
     # The cells of a grid are left out, not carried: each would become an array of its own.
-    moved = {n: at for n, at in excluded.items() if at is not None and len(features.shape) == 1}
+    moved = {n: inner[n] for n in excluded if n in inner and len(features.shape) == 1}
 
     packing = Packing.of(array.attributes, array.dtype)
     dtype = packing.dtype if packing else array.dtype
     widened = packing is not None or array.may_gain_nan
+    inner_types = dict.fromkeys(inner, np.dtype(float) if widened else dtype)
+    if side.names:
+        schema: Any = carried_schema(beside, inner_types)
+        side = side.typed(list(map(schema.field, side.names)), array.label)
+    row_bytes = len(features) * (array.dtype.itemsize + 9 * widened) + side.row_bytes
     is_remote = bool(array.location and array.location.is_remote)
     source = ArraySource(
         label=array.label,
@@ -244,7 +278,7 @@ def array_source(
         layout=Layout(
             rows,
             len(features),
-            row_bytes=len(features) * (array.dtype.itemsize + 9 * widened) + 16 * len(beside),
+            row_bytes=row_bytes + 16 * len(beside),
             chunk_rows=array.chunks[axis],
             decode_bytes=array.decode_bytes(axis) + sum(a.decode_bytes(0) for a in beside.values()),
             remote=is_remote,
@@ -261,14 +295,16 @@ def array_source(
             features.shape,
             features.names,
             {n: a.identity for n, a in beside.items()} | moved,
+            *side.categorical,
         ],
-        carried=carried_schema(beside, dict.fromkeys(moved, np.dtype(float) if widened else dtype)),
+        carried=carried_schema(beside, {name: inner_types[name] for name in moved}),
+        side=side,
         sample_dim=array.dims[axis] if array.dims else "row",
         array=array,
         axis=axis,
         packing=packing,
-        beside=list(beside.values()),
-        excluded=list(moved.values()),
+        beside=beside,
+        inner=inner,
         stamps=[array.stamps(axis), *(other.stamps(0) for other in beside.values())],
     )
     if packing and packing.valid:
@@ -279,24 +315,30 @@ def array_source(
 
 
 def _choose(
-    features: Features, beside: list[str], settings: ReadSettings, label: str
-) -> tuple[list[int] | None, dict[str, int | None]]:
-    """The columns that are features, unless all are; and what is excluded, with its column."""
-    if not (settings.columns or settings.exclude):
-        return None, {}
+    features: Features,
+    beside: list[str],
+    settings: ReadSettings,
+    expected: Expected | None,
+    label: str,
+) -> tuple[list[int] | None, list[str], dict[str, int], Side]:
+    """The columns that are features, unless all are; those that are excluded; the place in a row
+    of any that is excluded or is of the side; and the side."""
+    if not (settings.columns or settings.exclude or Side.is_wanted(settings, expected)):
+        return None, [], {}, Side()
     names = [features.name(column) for column in range(len(features))]
     index = {name: column for column, name in enumerate(names)}
-    excluded = {
-        name: None if name in beside else index[name]
-        for name in find_names(settings.exclude or (), names + beside, "--exclude", label)
-    }
-    if settings.columns:
-        chosen = [index[name] for name in find_names(settings.columns, names, "--columns", label)]
-    else:
-        chosen = list(range(len(names)))
-    if not (chosen := [column for column in chosen if names[column] not in excluded]):
+    excluded = find_names(settings.exclude or (), beside + names, "--exclude", label)
+    side = Side.of(beside + names, excluded, settings, expected, label)
+    if side.categorical and len(features.shape) > 1:
+        raise InputError(f"A row of {label} is a grid, which levels cannot join. Flatten it.")
+    inner = {name: index[name] for name in [*excluded, *side.names] if name not in beside}
+    wanted = find_names(settings.columns, names, "--columns", label) if settings.columns else []
+    chosen = [index[name] for name in wanted] or range(len(names))
+    taken = {*excluded, *side.taken} - (set(beside) - set(excluded))
+    if not (chosen := [at for at in chosen if names[at] not in taken]) and not side.categorical:
         raise InputError(f"--exclude leaves {label} with no features. Name fewer columns.")
-    return chosen if settings.columns or len(chosen) < len(names) else None, excluded
+    is_all = not settings.columns and len(chosen) == len(names)
+    return None if is_all else chosen, [*excluded, *filter(None, [side.weights])], inner, side
 
 
 def sample_axis(array: Stored, settings: ReadSettings, expected: Expected | None) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -73,3 +74,10 @@ class Stored(ABC):
 
     def whole(self) -> Array:
         return self.slab(0, 0, self.shape[0])().copy()
+
+
+class NoColumns(Stored):
+    """Stands in for an array of which only the neighbours are wanted."""
+
+    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
+        return partial(np.zeros, (stop - start, 0))

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import pyarrow as pa
 
 from dpca.errors import InputError, listed, suggestion
-from dpca.sources.tables.arrow import can_be_feature, is_numeric, is_text, item_type, stored_index
+from dpca.sources.arrow import can_be_feature, is_numeric, is_text, item_type, stored_index
 from dpca.sources.tables.table import Part
 from dpca.sources.tables.vectors import Shape, usual_shape, without_blanks
 

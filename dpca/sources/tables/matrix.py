@@ -12,8 +12,8 @@ import pyarrow as pa
 from dpca.errors import InputError
 from dpca.fs import Scratch
 from dpca.linalg import Array, is_single
+from dpca.sources.arrow import is_valid, to_numpy
 from dpca.sources.source import wide_float
-from dpca.sources.tables.arrow import is_valid, to_numpy
 from dpca.sources.tables.vectors import Misfit, Shape, items_of, without_blanks
 
 _LONG = {pa.int64(), pa.uint64()}
@@ -43,17 +43,18 @@ class Matrix:
 
     @property
     def values(self) -> Array:
-        assert self._values is not None
-        return self._values
+        return np.zeros((self._rows, 0)) if self._values is None else self._values
 
     def add(self, batch: pa.RecordBatch, place: Callable[[int], str]) -> None:
         """`place` describes a row of the matrix."""
-        first, columns = self.filled, self._at_once(batch)
+        first, self.filled = self.filled, self.filled + len(batch)
+        if not self._shapes:
+            return
+        columns = self._at_once(batch)
         columns = columns or [
             _values_of(batch.column(name), name, shape, lambda row: place(first + row))
             for name, shape in self._shapes.items()
         ]
-        self.filled += len(batch)
         is_whole = len(columns) == 1 and columns[0][1] is None
         if is_whole and len(batch) == self._rows:
             self._values = columns[0][0]

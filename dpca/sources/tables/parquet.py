@@ -7,7 +7,7 @@ import json
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -19,10 +19,10 @@ import pyarrow.parquet as pq
 from dpca.errors import DpcaError, InputError
 from dpca.fs import Entry, Location
 from dpca.settings import ReadSettings
+from dpca.sources.arrow import from_numpy, longest_cell, stored_index
 from dpca.sources.features import Expected
 from dpca.sources.files import Listing
 from dpca.sources.layout import Reading
-from dpca.sources.tables.arrow import from_numpy, longest_cell, stored_index
 from dpca.sources.tables.roles import Roles
 from dpca.sources.tables.source import TableSource, table_source
 from dpca.sources.tables.spill import by_runs, has_room
@@ -101,6 +101,17 @@ class ParquetPart(Part):
         for batch in rows_between(batches, self.edges[groups[0]], start, stop, self.label):
             yield self._counted(batch, start) if counted else batch
             start += len(batch)
+
+    def bounds(self, column: str, group: int) -> tuple[Any, Any] | None:
+        is_trifling = self.file.is_small and len(self.edges) == 2
+        if column in self.keys or len(self._leaves([column])) != 1 or is_trifling:
+            return super().bounds(column, group)
+        (chunk,) = self._chunks([column], group).values()
+        with suppress(OverflowError, ValueError):  # a date that Python does not have
+            if (found := chunk.statistics) and found.has_min_max:
+                low, high = found.min, found.max
+                return None if isinstance(low, bytes) else (low, high)
+        return None
 
     def _leaves(self, columns: Sequence[str]) -> list[int]:
         return [leaf for name in columns for leaf in self.leaves.get(name, ())]

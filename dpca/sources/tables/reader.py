@@ -6,17 +6,20 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from dpca.errors import InputError
+from dpca.linalg import Array
+from dpca.sources.arrow import from_texts, without_empty
+from dpca.sources.condition import Condition
 from dpca.sources.source import Batch, Reader
-from dpca.sources.tables.arrow import from_texts
 from dpca.sources.tables.matrix import Matrix
 from dpca.sources.tables.table import Part
 from dpca.sources.tables.vectors import Shape
@@ -39,19 +42,20 @@ class TableReader(Reader):
     dtype: np.dtype[Any]
     take: list[int] | None
     carried: pa.Schema | None
+    side: pa.Schema | None = None
 
     @property
     def batch_count(self) -> int:
         return -(-(self.stop - self.start) // self.batch_rows)
 
     def batches(self, *, carry: bool) -> Iterator[Batch]:
-        carried = self.carried if carry else None
-        names = [] if carried is None else carried.names
+        schemas = self.carried if carry else None, self.side
+        names = [field.name for schema in schemas for field in schema or ()]
         slices, cells = self._slices([*dict.fromkeys([*self.shapes, *names])]), None
         for start in range(self.start, self.stop, self.batch_rows):
             rows = min(self.batch_rows, self.stop - start)
             matrix, partitions = Matrix(rows, self.shapes, self.dtype), list[tuple[int, str]]()
-            beside: list[pa.RecordBatch] = []
+            beside: list[Slice] = []
             while matrix.filled < rows:
                 if not cells:
                     part, cells = next(slices)
@@ -59,10 +63,43 @@ class TableReader(Reader):
                 if not partitions or partitions[-1][1] != part.partition:
                     partitions.append((start + matrix.filled, part.partition))
                 matrix.add(taken, partial(self._place_after, start))
-                beside += [] if carried is None else [_carry(taken, part, carried)]
+                beside += [(part, _only(taken, names))] if names else []
             values = matrix.values if self.take is None else matrix.values.take(self.take, axis=1)
-            table = pa.Table.from_batches(beside) if beside else None
-            yield Batch(start, values, table, partitions)
+            carried, side = (
+                schema and pa.Table.from_batches([_carry(c, p, schema) for p, c in beside])
+                for schema in schemas
+            )
+            yield Batch(start, values, carried, partitions, side=side)
+
+    def matching(self, condition: Condition) -> Iterator[Array]:
+        edges = {self.start} ^ {self.stop}
+        for start, stop in self._ruled_out(condition):
+            edges ^= {start, stop}
+        runs = sorted(edges)
+        for start, stop in zip(runs[::2], runs[1::2], strict=True):
+            parts = [(at, p) for at, p in self.parts if at < stop and start < at + p.edges[-1]]
+            yield from Reader.matching(
+                replace(self, parts=parts, start=start, stop=stop), condition
+            )
+
+    def _ruled_out(self, condition: Condition) -> list[tuple[int, int]]:
+        """The row groups whose partition values or statistics show that no row can match."""
+        assert self.side is not None
+        groups = {
+            (max(first + low, self.start), min(first + high, self.stop)): (part, number)
+            for first, part in self.parts
+            for number, (low, high) in enumerate(pairwise(part.edges))
+            if max(first + low, self.start) < min(first + high, self.stop)
+        }
+        bounds = {}
+        for name, kind in zip(self.side.names, self.side.types, strict=True):
+            pairs = [part.bounds(name, number) for part, number in groups.values()]
+            with suppress(pa.ArrowException):
+                bounds[name] = [
+                    _typed([pair and pair[end] for pair in pairs], kind) for end in (0, 1)
+                ]
+        may_hold = condition.may_hold(bounds) if bounds else np.ones(len(groups), bool)
+        return [rows for rows, may in zip(groups, may_hold, strict=True) if not may]
 
     def _slices(self, wanted: Sequence[str]) -> Iterator[Slice]:
         schemas = {id(part.schema): part.schema for _, part in self.parts}
@@ -70,10 +107,14 @@ class TableReader(Reader):
         columns = {key: [name for name in wanted if name in stored[key]] for key in schemas}
         width = sum(map(math.prod, self.shapes.values()))
         # Vectors decode fastest within the cache. Each of many columns has its cost per slice.
-        rows = self.batch_rows if width < 4 * len(self.shapes) else -(-_SLICE_VALUES // width)
+        has_vectors = width >= max(4 * len(self.shapes), 1)
+        rows = -(-_SLICE_VALUES // width) if has_vectors else self.batch_rows
 
         def read(first: int, part: Part) -> Iterator[Slice]:
             span = max(self.start - first, 0), min(self.stop - first, part.edges[-1])
+            if not columns[id(part.schema)]:  # its folder tells all that is wanted
+                yield part, pa.record_batch({"": pa.nulls(span[1] - span[0])})
+                return
             for cells in part.read(columns[id(part.schema)], *span, min(rows, self.batch_rows)):
                 yield part, cells
 
@@ -93,6 +134,17 @@ class TableReader(Reader):
     def place(self, row: int) -> str:
         first, part = self.parts[bisect_right(self.parts, row, key=lambda pair: pair[0]) - 1]
         return part.place(row - first)
+
+
+def _only(cells: pa.RecordBatch, names: Sequence[str]) -> pa.RecordBatch:
+    """So that the features are freed. One column stays in any case, to tell the length."""
+    stored = [name for name in dict.fromkeys(names) if cells.schema.get_field_index(name) >= 0]
+    return cells.select(stored) if stored else pa.record_batch({"": pa.nulls(len(cells))})
+
+
+def _typed(values: Sequence[object], kind: pa.DataType) -> pa.Array:
+    texts = from_texts(["" if value is None else str(value) for value in values])
+    return without_empty(texts).cast(kind.value_type if pa.types.is_dictionary(kind) else kind)
 
 
 def _joined(slices: Iterable[Slice]) -> Iterator[Slice]:

@@ -17,10 +17,7 @@ import pyarrow as pa
 
 from dpca.errors import InputError, listed
 from dpca.settings import ReadSettings
-from dpca.sources.features import Expected, column_of
-from dpca.sources.names import find_names, is_identifier, is_label
-from dpca.sources.source import AS_ID
-from dpca.sources.tables.arrow import (
+from dpca.sources.arrow import (
     as_text,
     can_be_feature,
     holds_numbers,
@@ -30,6 +27,10 @@ from dpca.sources.tables.arrow import (
     item_type,
     to_numpy,
 )
+from dpca.sources.features import Expected, column_of
+from dpca.sources.names import find_names, is_identifier, is_label
+from dpca.sources.side import Side
+from dpca.sources.source import AS_ID
 from dpca.sources.tables.vectors import text_shapes, without_blanks
 
 _FEWEST_COUNTED = 20
@@ -59,6 +60,11 @@ class Roles:
     carried: list[str]
     set_aside: dict[str, str]
     """Columns of numbers that dpca itself judged not to be features, each with the reason."""
+    side: Side
+
+    @property
+    def read(self) -> list[str]:
+        return list(dict.fromkeys([*self.features, *self.carried, *self.side.names]))
 
     @classmethod
     def assign(
@@ -73,23 +79,25 @@ class Roles:
         names = list(columns.types)
         kept = find_names(settings.keep or (), names, "--keep", label)
         excluded = set(find_names(settings.exclude or (), names, "--exclude", label))
-        defaults = _Defaults(columns, {*kept, *excluded, *columns.keys})
+        side = Side.of(names, excluded, settings, expected, label)
+        defaults = _Defaults(columns, {*kept, *excluded, *columns.keys, *side.taken})
         set_aside: dict[str, str] = {}
         if settings.columns:
             chosen = find_names(settings.columns, names, "--columns", label)
-        elif expected and expected.features.names and expected.carried is None:
+        elif expected and expected.features.names is not None and expected.carried is None:
             chosen = _holding(expected.features.names, names)
         else:
             chosen = defaults.given(expected) if expected else defaults.checked(label)
             taken = set(chosen)
             set_aside = {n: why for n, why in defaults.reasons.items() if n not in taken}
-        features = [name for name in chosen if name not in excluded]
-        _check(features, columns, expected, label)
+        features = [name for name in chosen if name not in excluded and name not in side.taken]
+        if not side.categorical or features or (expected and expected.features.names):
+            _check(features, columns, expected, label)
 
-        rest = set(names) - set(features)
+        rest = set(names) - set(features) - (set(side.categorical) - set(columns.keys))
         if settings.keep is not None:
             rest = {n for n in rest if n in excluded or n in columns.keys or defaults.is_id(n)}
-        return cls(features, [n for n in names if n in rest or n in kept], set_aside)
+        return cls(features, [n for n in names if n in rest or n in kept], set_aside, side)
 
 
 @dataclass(frozen=True)
@@ -200,8 +208,8 @@ def _check(features: list[str], columns: Columns, expected: Expected | None, lab
             cells = _text_cells(head)
             found = f"text, such as {cells[0][:40]!r}" if cells else f"{kinds[name]} values"
             raise InputError(
-                f"Column {name!r} of {label} holds {found}, not numbers. Convert it, or leave it "
-                "out of the features."
+                f"Column {name!r} of {label} holds {found}, not numbers. Convert it, name it in "
+                "--categorical, or leave it out of the features."
             )
 
 

@@ -15,12 +15,12 @@ import pyarrow as pa
 from dpca.errors import InputError
 from dpca.fs import Location
 from dpca.linalg import is_single
+from dpca.sources.arrow import is_text, numpy_type
 from dpca.sources.features import Features, item_names
 from dpca.sources.layout import Layout, Reading
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import is_identifier
 from dpca.sources.source import Runner, Shift, Snapshot, Source, Span, digest, rank_of
-from dpca.sources.tables.arrow import is_text, numpy_type
 from dpca.sources.tables.kinds import Kinds, carried_schema, joinable
 from dpca.sources.tables.reader import TableReader
 from dpca.sources.tables.roles import Columns, Roles
@@ -58,8 +58,21 @@ class TableSource(Source):
     def reader(self, start: int, stop: int, batch_rows: int) -> TableReader:
         parts = self._covering(start, stop)
         return TableReader(
-            parts, start, stop, batch_rows, self.shapes, self.dtype, self.take, self.carried
+            parts,
+            start,
+            stop,
+            batch_rows,
+            self.shapes,
+            self.dtype,
+            self.take,
+            self.carried,
+            self.side.schema,
         )
+
+    def for_condition(self) -> Self:
+        side = self.side.for_condition()
+        layout = replace(self.layout, features=0, row_bytes=side.row_bytes, reading=Reading.PLAIN)
+        return replace(self, shapes={}, take=None, side=side, layout=layout)
 
     def stamp(self, start: int, stop: int) -> bytes:
         stamps = []
@@ -171,19 +184,23 @@ def table_source(
     rows = sum(part.edges[-1] for part in parts)
     check_matrix(label, rows, width := sum(map(math.prod, shapes.values())))
     check_limit(label, width, "features in its columns", "Store it as Zarr or .npy")
-    dtype = np.result_type(*map(numpy_type, types))
+    dtype = np.result_type(*map(numpy_type, types or [pa.float64()]))
+    for name in set(roles.side.taken) - set(parts[0].keys):
+        kinds.of_feature(name)  # every part must have it
+    fields = map(kinds.widest, roles.side.names)
+    side = roles.side.typed([field.with_type(joinable(field.type)) for field in fields], label)
     names = [feature for column in shapes.items() for feature in item_names(*column)]
     shape = shapes[roles.features[0]] if len(shapes) == 1 else ()
     carried = carried_schema(roles.carried, kinds, parts[0])
     longest = max(parts, key=lambda part: part.edges[-1])
     # A value is decoded by Arrow, with its levels, and may then be copied into the matrix.
     value_bytes = 3 * max(dtype.itemsize, 4) + 100 * any(map(is_text, types))
-    text = _long_text(parts, roles.carried)
+    text = _long_text(parts, roles.read[len(roles.features) :])
     carried_bytes = 2 * longest.row_bytes(roles.carried) + _TEXT_COPIES * text
     # Writers end a page only every 1,024 values. One is held packed, unpacked and as a dictionary.
     pages = min(3 * 1024 * text, 2**25)
     is_remote, log = parts[0].is_remote, table.log
-    meanings = [log.id, *map(log.meaning, [*roles.features, *roles.carried])] if log else []
+    meanings = [log.id, *map(log.meaning, roles.read)] if log else []
     return kind(
         label=label,
         features=Features(shape or (len(names),), tuple(names)),
@@ -191,8 +208,8 @@ def table_source(
         layout=Layout(
             rows,
             len(names),
-            row_bytes=len(names) * value_bytes + carried_bytes,
-            decode_bytes=longest.decode_bytes([*roles.features, *roles.carried]) + pages,
+            row_bytes=len(names) * value_bytes + carried_bytes + side.row_bytes,
+            decode_bytes=longest.decode_bytes(roles.read) + pages,
             groups=_groups(parts),
             ranks=_ranks(parts) if table.location else None,
             remote=is_remote,
@@ -205,10 +222,12 @@ def table_source(
             dtype.str,
             None if carried is None else list(map(str, carried)),
             *meanings,
+            *side.categorical,
         ],
         carried=carried
         and pa.schema((f.with_type(joinable(f.type)) for f in carried), carried.metadata),
         partition_keys=log.partition_keys if log else tuple(parts[0].keys),
+        side=side,
         version=log.version if log else None,
         usual_format="parquet",
         table=table,

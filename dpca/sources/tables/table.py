@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -44,6 +44,10 @@ class Part(ABC):
     def probe(self, column: str, rows: int) -> Iterator[pa.RecordBatch]:
         """The first `rows` rows, for a caller that will likely want only a few."""
         return self.read([column], 0, rows, PROBE_ROWS)
+
+    def bounds(self, column: str, group: int) -> tuple[Any, Any] | None:
+        """The least and the greatest value of a column in a row group, if they are known unread."""
+        return (self.keys[column], self.keys[column]) if column in self.keys else None
 
     @property
     def probe_file(self) -> Location | None:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from dpca.linalg import Array
-from dpca.sources.tables.arrow import is_numeric
+from dpca.sources.arrow import is_numeric
 
 _ROUNDED = 0.005
 _SUBTOTAL_ROWS = 2048

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpca.linalg import Array
-from dpca.sources.tables.arrow import (
+from dpca.sources.arrow import (
     as_text,
     from_numpy,
     is_list,

@@ -15,11 +15,11 @@ from dpca.errors import InputError, counted, listed
 from dpca.fs import Entry
 from dpca.fs.temporary import TemporaryFolder
 from dpca.settings import ReadSettings
+from dpca.sources.arrow import from_texts
 from dpca.sources.features import Expected
 from dpca.sources.files import Listing
 from dpca.sources.names import is_identifier
 from dpca.sources.source import digest
-from dpca.sources.tables.arrow import from_texts
 from dpca.sources.tables.csv import numbers
 from dpca.sources.tables.csv.file import CsvFile
 from dpca.sources.tables.csv.part import CsvPart
@@ -151,13 +151,14 @@ class _Files:
         return []
 
     def parts(self, roles: Roles) -> Iterator[CsvPart]:
-        evidence, features = self._evidence(), set(roles.features)
+        evidence, read = self._evidence(), set(roles.read)
+        features = {*roles.features, *(name for name in evidence if name == roles.side.weights)}
         types = {
             name: column.feature_type
             if name in features
             else column.carried_type(identifies=is_identifier(name))
             for name, column in evidence.items()
-            if name in features or name in roles.carried
+            if name in read
         }
         everywhere = numbers.evident_mark([evidence[name] for name in features])
         schemas: dict[tuple[str, ...], pa.Schema] = {}

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from dpca.errors import InputError
-from dpca.sources.tables.arrow import from_numpy, from_texts, without_empty
+from dpca.sources.arrow import from_numpy, from_texts, without_empty
 from dpca.sources.tables.csv.chunks import Chunk, count_lines
 from dpca.sources.tables.csv.file import CsvFile
 from dpca.sources.tables.csv.numbers import PLAINLY_MISSING, looks_numeric

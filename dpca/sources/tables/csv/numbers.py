@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpca.errors import InputError
-from dpca.sources.tables.arrow import from_texts, null_where
+from dpca.sources.arrow import from_texts, null_where
 from dpca.sources.tables.vectors import looks_like_vector
 
 _MISSING = (

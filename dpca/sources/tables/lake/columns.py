@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from dpca.sources.tables.arrow import from_texts, is_list
+from dpca.sources.arrow import from_texts, is_list
 
 FIELD_ID, STORED_NAMES = b"PARQUET:field_id", b"stored names"
 """Keys in a field's metadata. The names are JSON, and count where a file has no ids."""

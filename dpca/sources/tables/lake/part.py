@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +14,8 @@ import pyarrow as pa
 from dpca.errors import InputError
 from dpca.fs import Location
 from dpca.linalg import Array
+from dpca.sources.arrow import from_numpy
 from dpca.sources.layout import Reading
-from dpca.sources.tables.arrow import from_numpy
 from dpca.sources.tables.lake.columns import Columns
 from dpca.sources.tables.parquet import ParquetFile, ParquetPart, parquet_part
 from dpca.sources.tables.table import Part
@@ -78,6 +79,16 @@ class LakePart(Part):
                     cells = cells.take(from_numpy(np.delete(np.arange(len(cells)), dropped)))
                 if len(cells):
                     yield match.conformed(cells, len(cells), self.constants)
+
+    def bounds(self, column: str, group: int) -> tuple[Any, Any] | None:
+        if column in self.constants:
+            return self.constants[column], self.constants[column]
+        stored, names = self._stored(), self._names([column])
+        groups = range(len(stored.edges) - 1)
+        pairs = [pair for name in names for at in groups if (pair := stored.bounds(name, at))]
+        if len(pairs) < len(groups):
+            return None
+        return min(low for low, _ in pairs), max(high for _, high in pairs)
 
     @contextmanager
     def _converting(self) -> Iterator[None]:

@@ -132,5 +132,7 @@ def from_texts(texts: Sequence[str]) -> pa.Array:
 def from_numpy(values: Array) -> pa.Array:
     """Numbers without a copy."""
     values = np.ascontiguousarray(values).reshape(-1)
+    if values.dtype == bool:
+        return from_numpy(values.view(np.uint8)).cast(pa.bool_())
     kind = pa.from_numpy_dtype(values.dtype)
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])

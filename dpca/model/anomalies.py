@@ -1,0 +1,117 @@
+"""How odd a row is: far out along the components (T squared), or far from them (squared error)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from dpca.errors import InputError
+from dpca.linalg import Array, Rows
+from dpca.model.projection import Projection, Scored
+
+M = TypeVar("M", bound=Projection)
+
+COLUMNS = {"t2": np.float64, "spe": np.float64, "anomalous": np.bool_, "worst_feature": np.int32}
+LIMIT_ROWS = 20_000
+"""Limits from so many rows flag 1% of others, give or take 0.07%."""
+_FLAGGED, _TOLERATED = 0.01, 1.3
+_ROUNDING = {"float32": 1e-5, "float64": 1e-10}
+"""Of a squared error, as a share of the total variance."""
+_TIES = 1e-5
+
+
+class Misfits:
+    """Of a batch, gathered from its tiles. A row that has no scores has NaN."""
+
+    def __init__(self, model: Projection, rows: int, *, blames: bool = False) -> None:
+        self._model, variances = model, model.explained_variance
+        self._precisions = 1 / np.where(variances > 1e-24 * variances[0], variances, np.inf)
+        self.values = np.full((2, rows), np.nan)
+        """The squared errors, and T squared."""
+        self.lengths = np.zeros(rows)
+        """Squared, of the rows as they are multiplied."""
+        self._worst = np.full(rows, -1, np.int32) if blames else None
+        is_scaled = model.empty.any() or np.any(model.scale != 1)
+        self._weights = ~model.empty / model.scale if is_scaled else None
+        if blames:
+            self._prepare_to_blame()
+
+    def add(self, scored: Scored) -> None:
+        """It spoils the tile."""
+        model, tile = self._model, scored.tile
+        negligible = np.finfo(tile.centred.dtype).eps ** 2 * np.float64(model.total_variance)
+        is_off = np.sum((scored.offset / model.scale) ** 2) > negligible
+        with np.errstate(over="ignore", invalid="ignore"):
+            lengths = tile.row_squares(scored.offset if is_off else None, self._weights)
+            explained = np.dot(scored.squared_scores, np.ones(model.n_components))
+            self.lengths[tile.places] = lengths
+            self.values[0][tile.places] = np.maximum(lengths - explained, 0)
+            self.values[1][tile.places] = np.dot(scored.squared_scores, self._precisions)
+            if self._worst is not None:
+                axes, units = (a.astype(tile.centred.dtype, copy=False) for a in self._blaming)
+                self._worst[tile.places] = tile.furthest(scored.scores, axes, units)
+
+    def _prepare_to_blame(self) -> None:
+        """The feature whose correction alone would most lower the sum of both measures, each over
+        its limit (Alcala and Qin). Its residual would often point to a correlated neighbour."""
+        model = self._model
+        assert model.spe_limit and model.t2_limit  # noqa: PT018
+        kept = 1 - model.spe_limit / model.t2_limit * self._precisions
+        units = np.sqrt(np.maximum(1 - kept @ model.components**2, 1e-16))
+        self._blaming = kept[:, None] * model.components, units
+
+    @property
+    def complete(self) -> Array:
+        return np.flatnonzero(~np.isnan(self.values[0]))
+
+    def write(self, out: Mapping[str, Array]) -> int:
+        """Fill the `COLUMNS`, and count the rows that are flagged."""
+        (spe, t2), flags = self.values, _flagged(self._model, self.values.T)
+        for name, cells in zip(COLUMNS, (t2, spe, flags, self._worst), strict=True):
+            out[name][...] = np.reshape(np.asarray(cells), out[name].shape)
+        return int(flags.sum())
+
+
+def _flagged(model: Projection, misfits: Array) -> Array:
+    flags: Array = (misfits[:, 0] > model.spe_limit) | (misfits[:, 1] > model.t2_limit)
+    return flags
+
+
+def are_off(model: Projection, sample: Array) -> bool:
+    """Whether its limits flag far more or fewer of a `sample` than limits from that would."""
+    now, better = (int(_flagged(m, sample).sum()) for m in (model, limited(model, sample)))
+    return max(now, better) > _TOLERATED * min(now, better) + 10
+
+
+def misfits_of(model: Projection, values: Array) -> Array:
+    """(n, 2) of rows whose features are prepared, but for their gaps."""
+    misfits, out = Misfits(model, len(values)), np.empty((len(values), model.n_components))
+    for scored in model.scored(Rows(values, fill=model.feature_mean), out):
+        misfits.add(scored)
+    return misfits.values.T
+
+
+def limited(model: M, sample: Array) -> M:
+    """With limits that together flag 1% of a `sample` (n, 2) of misfits, and as many each.
+
+    They are its own quantiles, since those of a normal law flag far more of heavy-tailed rows.
+    """
+    if not len(sample):
+        return model
+    floors = _ROUNDING[model.precision] * model.total_variance, 1e-10
+    descending, most = -np.sort(-sample, axis=0), int(_FLAGGED * len(sample))
+    for rank in range(most, -1, -1):
+        limits = np.clip(descending[rank] * (1 + _TIES), floors, np.finfo(float).max)
+        if np.any(sample > limits, axis=1).sum() <= most:
+            break
+    return replace(model, spe_limit=float(limits[0]), t2_limit=float(limits[1]))
+
+
+def require_limits(model: Projection) -> None:
+    if model.t2_limit is None:
+        raise InputError(
+            "This model has no limits for anomalies, as it is from before dpca 0.3. Fit it again."
+        )

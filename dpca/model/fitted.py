@@ -1,0 +1,198 @@
+"""What a fit finds: the arrays of a model, and what follows from them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dpca.linalg import Array, Counts, reaching
+from dpca.model.levels import count
+from dpca.settings import MODEL_OPTIONS, FitSettings
+from dpca.sources import Expected, Features, digest
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fitted:
+    """Of d features onto k components. Each field is stored as an array of the same name."""
+
+    mean: Array
+    """(d,) what is subtracted: zeros unless `center`."""
+    mean_residual: Array
+    """(d,) what float64 rounds off the mean. It matters when the mean dwarfs the spread."""
+    scale: Array
+    """(d,) the standard deviations if `standardize`, else ones; over any feature weights."""
+    components: Array
+    """(k, d) with orthonormal rows."""
+    explained_variance: Array
+    """(k,)"""
+    explained_variance_ratio: Array
+    """(k,) the contribution of each component to `total_variance`."""
+    spectrum: Array
+    """The variances of all the components that the solver found, kept or not."""
+    total_variance: float
+    feature_mean: Array
+    """(d,) what fills a gap."""
+    feature_variance: Array
+    """(d,) about that, before scaling."""
+    feature_missing: Array
+    """(d,) the share of each feature's values that were missing."""
+    constant: Array
+    """(d,) mask of the features that add nothing, since they do not vary."""
+    empty: Array
+    """(d,) mask of the features that had no values. Their loadings are zero."""
+    n_samples: int
+    ddof: int
+    standardize: bool
+    whiten: bool
+    solver: str
+    solver_reason: str
+    precision: str
+    """The arithmetic that is enough for projecting float32 rows: float32 or float64."""
+    feature_shape: tuple[int, ...]
+    feature_names: tuple[str, ...] | None
+    feature_dims: tuple[str, ...] | None
+    feature_coords: str | None
+    profile_cuts: Array
+    """Quantiles of a sample of the fitted rows, against which drift is judged."""
+    profile_below: Array
+    profile_rows: int
+    feature_attributes: str | None = None
+    settings: str | None = None
+    """JSON: those that decided it, given its rows. Format 1 has none."""
+    missing: str = "error"
+    log1p: bool = False
+    center: bool = True
+    levels: str = "{}"
+    """JSON: by categorical column, its levels as text. They are the last features."""
+    effective_samples: float | None = None
+    """If the rows had weights: their sum, squared, over the sum of their squares."""
+    t2_limit: float | None = None
+    spe_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        for value in vars(self).values():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
+    def n_components(self) -> int:
+        return len(self.components)
+
+    @property
+    def n_features(self) -> int:
+        return len(self.mean)
+
+    @property
+    def cumulative_ratio(self) -> Array:
+        return np.cumsum(self.explained_variance_ratio)
+
+    @cached_property
+    def component_names(self) -> list[str]:
+        return [f"pc{number}" for number in range(1, self.n_components + 1)]
+
+    @cached_property
+    def correlations(self) -> Array:
+        """(k, d) of each component's scores with each feature; zero for one that does not vary."""
+        rows = self.effective_samples or self.n_samples
+        squares = self.feature_variance + self.uncentred**2 * rows / (rows - self.ddof)
+        deviation = np.where(self.constant | self.empty | (squares == 0), np.inf, np.sqrt(squares))
+        loadings = self.components * np.sqrt(self.explained_variance)[:, None]
+        correlations: Array = loadings * (self.finite_scale / deviation)
+        return correlations
+
+    @property
+    def uncentred(self) -> Array:
+        """(d,) what is left of each feature's mean once `mean` is subtracted."""
+        return np.zeros(self.n_features) if self.center else self.feature_mean
+
+    @property
+    def finite_scale(self) -> Array:
+        """With zero for a feature of no weight, of which the scores tell nothing."""
+        return np.where(np.isinf(self.scale), 0, self.scale)
+
+    @cached_property
+    def categories(self) -> dict[str, list[str]]:
+        return dict(json.loads(self.levels))
+
+    @cached_property
+    def inputs(self) -> Features:
+        """The features that a source has as numbers: all but the levels."""
+        if not self.categories:
+            return self.features
+        return self.features.subset(range(self.n_features - count(list(self.categories.values()))))
+
+    @cached_property
+    def input_of(self) -> Array:
+        """(d,) each feature's place among the `inputs` and then the categorical columns."""
+        sizes = [1] * len(self.inputs) + list(map(len, self.categories.values()))
+        return np.repeat(np.arange(len(sizes)), sizes)
+
+    def components_over(self, features: Features) -> Array:
+        """Along those of a refit, which may have gained or lost levels."""
+        if not self.categories:
+            return self.components
+        places = {name: place for place, name in enumerate(self.feature_names or ())}
+        found = [places.get(name, -1) for name in features.names or ()]
+        return np.pad(self.components, ((0, 0), (0, 1)))[:, found]
+
+    @property
+    def expected(self) -> Expected:
+        return Expected(self.inputs, None, list(self.categories))
+
+    @property
+    def features(self) -> Features:
+        return Features(
+            self.feature_shape,
+            self.feature_names,
+            self.feature_dims,
+            self.feature_coords,
+            self.feature_attributes,
+        )
+
+    def score_features(self, dim: str | None = None) -> Features:
+        """What a row of scores consists of."""
+        return Features((self.n_components,), tuple(self.component_names), (dim,) if dim else None)
+
+    @property
+    def profile(self) -> Counts:
+        return Counts(self.profile_rows, self.profile_below)
+
+    @cached_property
+    def id(self) -> str:
+        """A fingerprint of the projection."""
+        parts = (self.mean, self.mean_residual, self.scale, self.components, self.score_scale)
+        # Only what a model of format 1 cannot have, for its scores name it by this.
+        more = ["log1p"] * self.log1p + [self.feature_mean] * (not self.center)
+        return digest(*parts, self.feature_names, self.precision, *more).hex()
+
+    @property
+    def score_scale(self) -> Array:
+        """(k,) what the projections are divided by."""
+        return np.sqrt(self.explained_variance) if self.whiten else np.ones(self.n_components)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The settings that would fit this model again."""
+        known = {"standardize": self.standardize, "whiten": self.whiten, "ddof": self.ddof}
+        return json.loads(self.settings or "{}") or known | {"components": self.n_components}
+
+    def differences(self, settings: FitSettings) -> list[str]:
+        """The names of those of `settings` that ask for another model."""
+        own = {name: FitSettings.model_fields[name].default for name in MODEL_OPTIONS}
+        own |= {name: value for name, value in self.options.items() if value is not None}
+        wanted = settings.of_model()
+        del wanted["threshold" if settings.components else "components"]
+        if self.settings is None:  # any way to ask for what it is will do
+            own["solver"] = settings.solver if settings.solver == self.solver else "auto"
+            if self.n_components == reaching(self.spectrum, self.total_variance, settings.share):
+                own |= (
+                    {} if settings.components else {"threshold": settings.share, "components": None}
+                )
+        return [name for name, value in wanted.items() if value != own[name]]

@@ -1,0 +1,113 @@
+"""The levels of categorical columns. They are text, so that 3, 3.0 and "3" are one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dpca.errors import InputError
+from dpca.linalg import Array
+
+Levels = Sequence[Sequence[str]]
+"""Those of each categorical column."""
+
+MISSING_LEVEL = "(missing)"
+MOST_LEVELS = 2000
+"""Of all the columns together."""
+SPELLINGS = {
+    r"^\s+|\s+$": "",
+    r"^(True|TRUE)$": "true",
+    r"^(False|FALSE)$": "false",
+    r"^([-\d]+)( 00:00:00)?(\.0+)?$": r"\1",
+}
+"""What makes a level the same in a text file as in a typed one."""
+
+
+@lru_cache(maxsize=4 * MOST_LEVELS)
+def _spelled(text: str) -> str:
+    for pattern, replacement in SPELLINGS.items():
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+class Coded(NamedTuple):
+    """A column as numbers into its distinct `texts`, of which the last stands for none."""
+
+    codes: Array
+    texts: Any
+
+    @classmethod
+    def of(cls, column: Any) -> Coded:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        from dpca.sources.arrow import from_texts, is_valid, null_where, to_numpy, unwrapped
+
+        cells = unwrapped(column.combine_chunks())
+        cells = cells if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
+        if pa.types.is_floating((distinct := cells.dictionary).type):
+            distinct = null_where(pc.is_nan(distinct), distinct)
+        texts = pc.utf8_trim_whitespace(distinct.cast(pa.string()))
+        is_level = is_valid(texts) & (to_numpy(pc.binary_length(texts)) > 0)
+        numbers = np.append(np.where(is_level, np.arange(len(texts)), len(texts)), len(texts))
+        codes = to_numpy(cells.indices)
+        codes = np.where(is_valid(cells), codes, np.int64(-1)) if cells.null_count else codes
+        return cls(numbers[codes], pa.concat_arrays([texts, from_texts([MISSING_LEVEL])]))
+
+    @property
+    def is_missing(self) -> Array:
+        is_missing: Array = self.codes == len(self.texts) - 1
+        return is_missing
+
+    def used(self, rows: Array | slice) -> dict[int, str]:
+        from dpca.sources.arrow import from_numpy
+
+        codes = np.flatnonzero(np.bincount(self.codes[rows]))
+        texts = self.texts.take(from_numpy(codes)).to_pylist()
+        return dict(zip(codes.tolist(), map(_spelled, texts), strict=True))
+
+
+def encoded(
+    columns: Sequence[Coded], rows: Array | slice, known: Levels | None
+) -> tuple[Array, Levels]:
+    """For each cell of `rows` its place among all the levels, or -1; and those levels."""
+    ones, found, first = np.empty((len(columns[0].codes), len(columns)), np.int32), [], 0
+    for number, column in enumerate(columns):
+        used = column.used(rows)
+        found.append(levels := in_order(used.values()) if known is None else known[number])
+        places = {level: place for place, level in enumerate(levels, first)}
+        table = np.full(len(column.texts), -1, np.int32)
+        table[list(used)] = [places.get(text, -1) for text in used.values()]
+        ones[:, number], first = table[column.codes], first + len(levels)
+    return ones, found
+
+
+def in_order(levels: Iterable[str]) -> list[str]:
+    """Each once, with whole numbers by their size, and the missing level last."""
+    return sorted(
+        set(levels), key=lambda text: (text == MISSING_LEVEL, text.isdigit() * len(text), text)
+    )
+
+
+def count(levels: Levels) -> int:
+    return sum(map(len, levels))
+
+
+def places_of(wanted: Levels, among: Levels) -> list[int]:
+    """Where each of `wanted` stands among all of the others, or -1."""
+    every = ((column, level) for column, levels in enumerate(among) for level in levels)
+    known = {pair: place for place, pair in enumerate(every)}
+    return [known.get((at, level), -1) for at, levels in enumerate(wanted) for level in levels]
+
+
+def check_count(levels: Levels, columns: Sequence[str]) -> None:
+    if count(levels) > MOST_LEVELS:
+        most, name = max(zip(map(len, levels), columns, strict=True))
+        raise InputError(
+            f"Column {name!r} has {most:,} levels or more, and the categorical columns may have "
+            f"{MOST_LEVELS:,} in all. Leave it out of --categorical, or group its rare levels."
+        )

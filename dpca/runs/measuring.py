@@ -1,0 +1,92 @@
+"""What the scores tell of their fit: its check, its profile, its limits, what a sample cost."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dpca.dest.writing import merged
+from dpca.fs.packing import stored_as
+from dpca.linalg import Array, Marginals, Rows, Sample
+from dpca.model import Model, Scored, anomalies, drift
+from dpca.model.anomalies import LIMIT_ROWS, Misfits
+from dpca.model.preparation import Place
+from dpca.solvers import Selection
+from dpca.sources import Batch
+
+
+@stored_as("Measured")
+@dataclass(frozen=True)
+class Measured:
+    """Of the rows that were fitted."""
+
+    rows: int
+    weight: float
+    squares: Array
+    """(k,) the weighted sums of their squared scores."""
+    profile: Marginals | None
+    misfits: Sample
+    population: Array
+    """Of all that a sample was drawn from: how many, then the weighted sums of one, of the squared
+    length, of the squared error, and of each feature. Empty if the fit is of no sample."""
+
+    def merge(self, other: Measured) -> Measured:
+        return Measured(
+            self.rows + other.rows,
+            self.weight + other.weight,
+            self.squares + other.squares,
+            merged(self.profile, other.profile),
+            self.misfits.merge(other.misfits),
+            self.population + other.population,
+        )
+
+    def completed(self, model: Model) -> Model:
+        model = drift.profiled(model, self.profile)
+        return model if model.t2_limit else anomalies.limited(model, self.misfits.values)
+
+    def of_population(self, model: Model) -> dict[str, Any] | None:
+        """The share of its variance, about its own mean, that `model` retains."""
+        if not len(self.population):
+            return None
+        (rows, weight, whole, lost), total = self.population[:4], self.population[4:] * model.center
+        offset, along = total @ total / weight, np.sum((model.components @ total) ** 2) / weight
+        return {"rows": int(rows), "retained": float((whole - lost - along) / (whole - offset))}
+
+
+class Measuring:
+    """Gathers what is `Measured` of a batch from its tiles."""
+
+    def __init__(self, model: Model, selection: Selection, batch: Batch, place: Place) -> None:
+        self._model, weights = model, selection.weights(batch, place)
+        self._chosen, self._population = selection.among(weights, batch), None
+        if selection.shares is not None:
+            self._population = np.ones(len(batch.values)) if weights is None else 1.0 * weights
+        self._squares, self._total = np.zeros(model.n_components), np.zeros(model.n_features)
+
+    def add(self, scored: Scored) -> None:
+        """After `Misfits.add`, which leaves the tile centred and scaled."""
+        places, chosen = scored.tile.places, self._chosen
+        self._squares += (
+            scored.squares if chosen is None else chosen[places] @ scored.squared_scores
+        )
+        if self._population is not None:
+            weights = self._population[places, None].astype(scored.scores.dtype)
+            self._total += scored.tile.transposed_times(weights)[0]
+
+    def of(self, rows: Rows, misfits: Misfits, seed: int) -> Measured:
+        model, complete, sums = self._model, misfits.complete, np.zeros(0)
+        fitted = complete if self._chosen is None else complete[self._chosen[complete] > 0]
+        sampler = drift.Sampler(drift.sample_rows(model.n_features) / model.n_samples, True)
+        nothing = Sample.empty(LIMIT_ROWS, model.n_samples)
+        tickets, picks = nothing.draw(len(fitted), seed + 1)
+        if self._population is not None:
+            weights, errors = self._population[complete], misfits.values[0][complete]
+            squares = weights @ misfits.lengths[complete], weights @ errors
+            sums = np.array([np.count_nonzero(weights), weights.sum(), *squares, *self._total])
+        sample = nothing.holding(tickets, misfits.values.T[fitted[picks]])
+        weight = len(fitted) if self._chosen is None else float(self._chosen[fitted].sum())
+        return Measured(
+            len(fitted), weight, self._squares, sampler.of(model, rows, fitted, seed), sample, sums
+        )

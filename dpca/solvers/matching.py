@@ -1,0 +1,75 @@
+"""Finding the rows that meet a condition, by reading only its own columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpca.engine import Passes, Work
+from dpca.errors import InputError, counted, shortened
+from dpca.linalg import Array
+from dpca.settings import FitSettings, ReadSettings
+from dpca.solvers.selection import STRATA, Selection, blocks_within
+from dpca.solvers.solver import plan_projecting
+from dpca.sources import Block, Condition, Reader
+
+
+def select(passes: Passes, settings: FitSettings, given: Array | None = None) -> Selection:
+    source, rows = passes.source, settings.fit_rows
+    if not (rows or source.side.condition):
+        return Selection(source.side, given)
+    selection = in_cells(passes, settings, Selection(source.side, given), rows)
+    if (count := selection.matching or 0) < 2 and source.side.condition:
+        raise InputError(
+            f"{counted(count, 'row')} of the {source.rows:,} of {source.label} meet"
+            f'{"s" * (count == 1)} --fit-where "{shortened(source.side.condition.text)}". Check '
+            "its values, and their letter case."
+        )
+    return selection.sample(rows) if rows else selection
+
+
+def in_cells(
+    passes: Passes, settings: ReadSettings, selection: Selection, sample: int | None
+) -> Selection:
+    """With cells fine enough for a `sample` of so many rows, or for skipping to be worth it."""
+    source = passes.source
+    edges = np.array(source.layout.cells(sample // STRATA if sample else 4 * len(source.features)))
+    counts = np.diff(edges)
+    if source.side.condition:
+        counts = count_matches(passes, settings, [0, source.rows], edges)
+    return Selection(selection.side, selection.given, edges, counts)
+
+
+def count_matches(
+    passes: Passes, settings: ReadSettings, runs: Sequence[int], edges: Array
+) -> Array:
+    """Among the `runs` of rows, how many meet the source's condition between each two `edges`."""
+    source, counts = passes.source.for_condition(), np.zeros(len(edges) - 1, np.int64)
+    assert source.side.condition is not None
+    plan = plan_projecting(source.layout, 1, settings, passes.executor.machine())
+    if blocks := blocks_within(source, plan, runs):
+        own = Passes(source, passes.executor, scratch=passes.scratch)
+        work = _Matching(source.side.condition, edges)
+        np.add.at(counts, *own.over_rows("Filtering", work, plan, blocks, None).value)
+    return counts
+
+
+@dataclass(frozen=True)
+class _Matching(Work[Array]):
+    """Gives (2, any): cells, and counts in them."""
+
+    condition: Condition
+    edges: Array
+
+    def on_block(self, reader: Reader, block: Block) -> Array:
+        cells = (
+            np.searchsorted(self.edges, rows, "right") - 1
+            for rows in reader.matching(self.condition)
+        )
+        found = [np.unique(each, return_counts=True) for each in cells]
+        return np.hstack([np.zeros((2, 0), np.int64), *found])
+
+    def merge(self, first: Array, second: Array) -> Array:
+        return np.hstack([first, second])

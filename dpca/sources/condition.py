@@ -1,0 +1,268 @@
+"""An SQL condition on rows. DuckDB parses and evaluates it, shut off from files and networks."""
+
+from __future__ import annotations
+
+import json
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dpca.errors import InputError, shortened
+from dpca.linalg import Array
+from dpca.sources.names import find_names
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Node = dict[str, Any]
+
+_NOT_OF_ONE_ROW = {"SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE"}
+_CHANGING = re.compile(
+    r"now|today|age|(get_)?current_\w+|localtime\w*|transaction_timestamp|\w*(random|uuid)\w*", re.I
+)
+_OF_DATES = re.compile(r"(iso)?(year|quarter|month|week|day|hour|minute|dow)\w*|date_?\w+", re.I)
+_SIGNS = {
+    "COMPARE_LESSTHAN": ["<"],
+    "COMPARE_LESSTHANOREQUALTO": ["<="],
+    "COMPARE_GREATERTHAN": [">"],
+    "COMPARE_GREATERTHANOREQUALTO": [">="],
+    "COMPARE_EQUAL": [">=", "<="],
+    "COMPARE_BETWEEN": [">=", "<="],
+}
+_this_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Condition:
+    text: str
+    columns: tuple[str, ...]
+    read_as: Mapping[str, str]
+    """The types of those that are compared with dates or numbers, in case they hold text."""
+    on_bounds: str
+    """A condition on a group's least and greatest values that is false only if no row matches."""
+
+    @classmethod
+    def parse(cls, text: str, names: Sequence[str], label: str) -> Condition:
+        with _explaining(text):
+            root = _parsed(text)
+            nodes = list(_walk(root))
+        words = [node.get("function_name") or _column(node) or "" for node in nodes]
+        known = {name.casefold() for name in names}
+        for node, word in zip(nodes, words, strict=True):
+            if node["class"] in _NOT_OF_ONE_ROW:
+                raise _refused(text, "it looks beyond one row", "Use only a row's own columns.")
+            if _CHANGING.fullmatch(word) and not (_column(node) and word.casefold() in known):
+                raise _refused(
+                    text,
+                    f"{word} gives another value each time",
+                    "Write the date itself, or take a sample with --fit-rows.",
+                )
+        found = {
+            word: find_names([word], names, "--fit-where", label)[0]
+            for word in filter(None, map(_column, nodes))
+        }
+        if not found:
+            raise _refused(text, "it names no column", "Put values, and no names, in 'quotes'.")
+        read_as = {found[word]: kind for node in nodes for word, kind in _compared_as(node)}
+        with _explaining(text):
+            return cls(text, tuple(dict.fromkeys(found.values())), read_as, _on_bounds(root, found))
+
+    def holds(self, table: pa.Table) -> Array:
+        """(n,) for which rows it is true. A null or a NaN makes a comparison false."""
+        columns = {name: (name, table[name]) for name in self.columns}
+        with _explaining(self.text):
+            return self._evaluated(self.text, columns, unknown=False)
+
+    def may_hold(self, bounds: Mapping[str, Sequence[pa.Array]]) -> Array:
+        """(groups,) given the least and the greatest values of some columns, null if unknown."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        from dpca.sources.arrow import is_text, null_where
+
+        groups, columns = len(next(iter(bounds.values()))[0]), {}
+        for name in self.columns:
+            ends = bounds.get(name) or [pa.nulls(groups)] * 2
+            if name in self.read_as and is_text(ends[0].type):  # text is in another order
+                ends = [null_where(pc.not_equal(*ends), end) for end in ends]
+            ends = [*ends, pa.nulls(groups, ends[0].type)]  # bounds say nothing of nulls
+            for which, cells in zip(("least", "greatest", "no"), ends, strict=True):
+                columns[f"{which} {name}"] = name, cells
+        with suppress(InputError), _explaining(self.text):  # the rows will tell what is wrong
+            return self._evaluated(self.on_bounds, columns, unknown=True)
+        return np.ones(groups, bool)
+
+    def _evaluated(self, sql: str, columns: Mapping[str, tuple[str, Any]], unknown: bool) -> Array:
+        """Each of `columns` comes with the name of the source's column that it is about."""
+        import duckdb
+        import pyarrow as pa
+
+        from dpca.sources.arrow import is_text, to_numpy
+
+        prepared = []
+        for alias, (name, cells) in columns.items():
+            value = _quoted(alias)
+            if pa.types.is_floating(cells.type):
+                value = f"nullif({value}, 'nan')"
+            elif is_text(cells.type) and name in self.read_as:
+                value = f"CAST(nullif({value}, '') AS {self.read_as[name]})"
+            prepared.append(f"{value} AS {_quoted(alias)}")
+        table = _Stream(pa.table({alias: cells for alias, (_, cells) in columns.items()}))
+        rows = _connection().from_arrow(table).select(", ".join(prepared))
+        found = rows.select(duckdb.SQLExpression(sql)).to_arrow_table().column(0).combine_chunks()
+        if found.type != pa.bool_() or len(found) != len(table.table):
+            raise _refused(self.text, "it is not true or false for each row", "Compare it.")
+        is_known = to_numpy(found.is_valid()).view(bool)
+        return np.where(is_known, to_numpy(found).view(bool), unknown)
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """Given a table as such, DuckDB would import Arrow's datasets and pandas."""
+
+    table: pa.Table
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.table.__arrow_c_stream__(requested_schema)
+
+
+@cache
+def _database() -> Any:
+    import duckdb
+
+    closed = ("enable_external_access", "autoinstall_known_extensions")
+    database = duckdb.connect(config={**dict.fromkeys(closed, False), "threads": 1})
+    database.execute("SET GLOBAL TimeZone = 'UTC'; SET lock_configuration = true")
+    return database
+
+
+def _connection() -> Any:
+    if not hasattr(_this_thread, "connection"):
+        _this_thread.connection = _database().cursor()
+    return _this_thread.connection
+
+
+def _refused(text: str, problem: str, advice: str) -> InputError:
+    return InputError(f'Cannot use --fit-where "{shortened(text)}": {problem}. {advice}')
+
+
+@contextmanager
+def _explaining(text: str) -> Iterator[None]:
+    import duckdb
+
+    try:
+        yield
+    except (duckdb.Error, RecursionError) as error:
+        problem = shortened(str(error).splitlines()[0].split(" Error: ")[-1].rstrip(". "), 200)
+        raise _refused(
+            text, problem, "Correct the SQL. Dates, in it and in text, must read as 2026-10-01."
+        ) from None
+
+
+def _call(function: str, text: str) -> str:
+    import duckdb
+
+    call = duckdb.FunctionExpression(function, duckdb.ConstantExpression(text))
+    return str(_connection().sql("SELECT 1").select(call).fetchall()[0][0])
+
+
+def _statement(expression: str) -> Any:
+    return json.loads(_call("json_serialize_sql", f"SELECT {expression}\n"))
+
+
+def _parsed(text: str) -> Node:
+    import duckdb
+
+    statements = _statement(f"({duckdb.SQLExpression(text)}\n)").get("statements")
+    if not statements or len(statements) > 1:
+        duckdb.extract_statements(f"SELECT ({text}\n)")
+        raise _refused(text, "it is not one expression", "Give only what would follow WHERE.")
+    node: Node = statements[0]["node"]["select_list"][0]
+    return node
+
+
+def _spelled(node: Node) -> str:
+    statement = _statement("1")
+    statement["statements"][0]["node"]["select_list"] = [node]
+    return _call("json_deserialize_sql", json.dumps(statement)).removeprefix("SELECT ")
+
+
+def _walk(tree: Any) -> Iterator[Node]:
+    if isinstance(tree, dict) and "class" in tree:
+        yield tree
+    for child in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(child, dict | list):
+            yield from _walk(child)
+
+
+def _column(node: Node) -> str | None:
+    return node["column_names"][0] if node["class"] == "COLUMN_REF" else None
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _operands(node: Node) -> list[Node]:
+    keys = ("left", "right", "input", "lower", "upper")
+    is_comparison = node["type"].startswith("COMPARE_")
+    return (node.get("children") or [node[k] for k in keys if k in node]) if is_comparison else []
+
+
+def _compared_as(node: Node) -> Iterator[tuple[str, str]]:
+    """As text, 01/10/2026 would come before 2026-01-01, and 10 before 9."""
+    if _OF_DATES.fullmatch(node.get("function_name", "")):
+        arguments = (_column(argument["expression"]) for argument in node["arguments"])
+        yield from ((word, "TIMESTAMPTZ") for word in arguments if word)
+    operands = _operands(node)
+    constants = [each for each in operands if not any(map(_column, _walk(each)))]
+    literals = [each["literal"] for each in _walk(constants) if "literal" in each]
+    texts = [literal.get("text", "") for literal in literals]
+    kind = None
+    if any(re.fullmatch(r"\d{4}-\d\d?-\d\d?([ T]\d.*)?", text) for text in texts):
+        kind = "TIMESTAMPTZ"
+    elif literals and all(literal["kind"] in ("INTEGER", "NUMERIC") for literal in literals):
+        kind = "DOUBLE"
+    yield from ((word, kind) for word in map(_column, operands) if word and kind)
+
+
+def _on_bounds(node: Node, names: Mapping[str, str]) -> str:
+    if node["class"] == "CONJUNCTION":
+        word = node["type"].removeprefix("CONJUNCTION_")
+        return "(" + f" {word} ".join(_on_bounds(c, names) for c in node["children"]) + ")"
+    first, *others = _operands(node) or [node]
+    are_constants = not any(each["class"] in ("COLUMN_REF", "COLLATE") for each in _walk(others))
+    if (
+        len(first.get("column_names", ())) == 1
+        and are_constants
+        and (signs := _SIGNS.get(node["type"]))
+    ):
+        least, greatest = _bounds(names[first["column_names"][0]])
+        values = _spelled(others[0]), _spelled(others[-1])
+        tests = zip(signs, values, strict=False)
+        return (
+            "(" + " AND ".join(f"{least if '<' in s else greatest} {s} {v}" for s, v in tests) + ")"
+        )
+    # Anything else about one column is known where that has one value, as a partition key has.
+    if len(columns := {names[word] for word in map(_column, _walk(node)) if word}) != 1:
+        return "TRUE"
+    name = columns.pop()
+    value, null = (_spelled(_about(node, f"{which} {name}")) for which in ("least", "no"))
+    return f"CASE WHEN {' = '.join(_bounds(name))} THEN {value} OR ({null}) IS TRUE END"
+
+
+def _about(node: Node, column: str) -> Node:
+    copy: Node = json.loads(json.dumps(node))
+    for each in filter(_column, _walk(copy)):
+        each["column_names"][0] = column
+    return copy
+
+
+def _bounds(name: str) -> tuple[str, str]:
+    return _quoted(f"least {name}"), _quoted(f"greatest {name}")
