@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from helpers import DPCA, ROOT, command, rows, store
 from numpy.testing import assert_allclose
+from raw_tables import CATEGORIES, NUMBERS, table
 from servers import free_port
 
 import dpca
@@ -112,11 +113,24 @@ def test_recipes(number, outcome):
 
 @pytest.mark.parametrize("whiten", [False, True])
 def test_numpy_alone_serves_a_model(whiten):
-    x = rows()
-    model = dpca.fit(x, "model.npz", standardize=True, whiten=whiten)
+    frame = table(gaps=0.1)[[*NUMBERS, *CATEGORIES]]
+    raw = {
+        "categorical": CATEGORIES,
+        "log1p": True,
+        "center": False,
+        "feature_weights": "f0=0,f1=2",
+    }
+    frame, options = (frame, raw) if whiten else (frame[NUMBERS], {})
+    model = dpca.fit(frame, "model.npz", standardize=True, whiten=whiten, missing="mean", **options)
     (lines,) = [block for block in python_blocks("docs/format.md") if "np.load" in block]
-    exec(lines, names := {"x": x})
-    assert_allclose(names["scores"], model.transform(x), atol=1e-12)
+    exec(
+        lines,
+        names := {
+            "x": frame[NUMBERS].to_numpy(),
+            "table": frame.astype(object).fillna("(missing)"),
+        },
+    )
+    assert_allclose(names["scores"], model.transform(frame), atol=1e-12)
 
 
 def test_every_setting_is_documented():

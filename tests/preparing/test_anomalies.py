@@ -4,7 +4,7 @@ import pytest
 import xarray as xr
 from helpers import append, columns, refused, rows, store
 from numpy.testing import assert_allclose, assert_array_equal
-from tables import files
+from raw_tables import files
 
 import dpca
 

@@ -9,7 +9,7 @@ from helpers import Midway, bits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from tables import CATEGORIES, NUMBERS, assert_agrees, by_numpy, files, table
+from raw_tables import CATEGORIES, NUMBERS, assert_agrees, by_numpy, files, table
 
 import dpca
 from dpca.monitor import watched_by

@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 from helpers import assert_fits, columns, lists, ocean, parquet, refused, rows, store
 from numpy.testing import assert_allclose, assert_array_equal
-from tables import CATEGORIES, NUMBERS, assert_agrees, by_numpy, files, table
+from raw_tables import CATEGORIES, NUMBERS, assert_agrees, by_numpy, files, table
 
 import dpca
 

@@ -11,7 +11,7 @@ import xarray as xr
 from deltalake import DeltaTable, write_deltalake
 from helpers import assert_fits, columns, ocean, refused, rows, store
 from numpy.testing import assert_allclose
-from tables import NUMBERS, assert_agrees, by_numpy, files, table
+from raw_tables import NUMBERS, assert_agrees, by_numpy, files, table
 
 import dpca
 
