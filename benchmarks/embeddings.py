@@ -1,85 +1,73 @@
-"""Accuracy on a spectrum that nobody designed: all-MiniLM-L6-v2 over Python's own manual.
+"""On real embeddings: the recall that is promised, that which FAISS then finds, and the peers'."""
 
-Needs onnxruntime, tokenizers<1 and huggingface_hub, and downloads the model.
-"""
-
-import inspect
-import os
-from importlib import import_module
-from pydoc_data.topics import topics
-
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-
-import measure
+import faiss
 import numpy as np
-import onnxruntime
-import zarr
-from huggingface_hub import hf_hub_download
 from measure import heading, row
+from sentences import MODELS, embeddings
 from sklearn.decomposition import PCA
-from sklearn.neighbors import NearestNeighbors
-from tokenizers import Tokenizer
-from workloads import DATA
 
 import dpca
+from dpca.solvers import recall
 
-MODEL = "Xenova/all-MiniLM-L6-v2"
-MODULES = """argparse asyncio collections datetime decimal email functools io itertools logging os
-pathlib re socket statistics typing unittest"""
-
-onnxruntime.disable_telemetry_events()
-pages = [*topics.values()]
-pages += [
-    inspect.getdoc(item) or ""
-    for name in MODULES.split()
-    for item in vars(import_module(name)).values()
-]
-texts = sorted({part for page in pages for part in page.split("\n\n") if len(part) > 60})
-tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-network = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
+QUERIES = 2000
+JOBS = [(0.8, "int8"), (0.9, "float16"), (0.95, "float32"), (0.95, "int8")]
 
 
-def embedded(text):
-    encoded = tokenizer.encode(text)
-    ids = np.array([encoded.ids[: sum(encoded.attention_mask)]])
-    inputs = {
-        "input_ids": ids,
-        "attention_mask": np.ones_like(ids),
-        "token_type_ids": np.zeros_like(ids),
-    }
-    return network.run(None, inputs)[0][0]
+def nearest(rows, queries, index=faiss.IndexFlatIP):
+    (flat := index(rows.shape[1])).add(rows.astype("f4"))
+    return flat.search(queries.astype("f4"), 10)[1]
 
 
-tokens = [embedded(text) for text in texts]
-x, store = np.vstack(tokens), DATA / "embeddings"
-zarr.create_array(store, data=x, chunks=(16384, x.shape[1]), overwrite=True)
-truth = np.linalg.svd(x - x.mean(axis=0, dtype=np.float64), compute_uv=False) ** 2 / (len(x) - 1)
-heading(f"{len(x):,} token embeddings x {x.shape[1]}", "Kept", "Worst variance off by")
-for flags in (["--components", 32], ["--threshold", 0.9], ["--threshold", 0.999]):
-    run, done = measure.dpca(store, truth, *flags), measure.last_run()
-    row(
-        f"dpca {flags[0]} {flags[1]} ({done['precision']}, {done['passes']} passes)",
-        done["scores"]["components"],
-        f"{run.error:.0e}",
-    )
-row(
-    "scikit-learn, in memory",
-    32,
-    f"{measure.worst_error(PCA(32).fit(x).explained_variance_, truth):.0e}",
-)
+def share(true, found):
+    return np.mean([len({*a} & {*b}) for a, b in zip(true, found, strict=True)]) / 10
 
-sentences = np.array([each.mean(axis=0) for each in tokens])
-sentences /= np.linalg.norm(sentences, axis=1, keepdims=True)
-before = NearestNeighbors(n_neighbors=10).fit(sentences).kneighbors()[1]
-heading(f"{len(texts):,} text embeddings: components", "Of the 10 nearest neighbours, kept")
-for count in (32, 64, 128):
-    after = (
-        NearestNeighbors(n_neighbors=10)
-        .fit(dpca.PCA(count).fit_transform(sentences))
-        .kneighbors()[1]
-    )
-    row(
-        count,
-        f"{np.mean([len(set(a) & set(b)) for a, b in zip(before, after, strict=True)]) / 10:.0%}",
-    )
-measure.clear()
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+
+def stored(rows, queries, dtype):
+    """With one scale, as dpca has it."""
+    if dtype != "int8":
+        return rows.astype(dtype), queries.astype(dtype)
+    return (np.clip(np.rint(x * (127 / np.abs(rows).max())), -127, 127) for x in (rows, queries))
+
+
+def peers(x, queries, true, k, dtype):
+    """Each searched by inner product after normalizing, and by Euclidean distance."""
+    (matrix := faiss.PCAMatrix(x.shape[1], k)).train(x)
+    for project in (matrix.apply, PCA(k).fit(x).transform, lambda rows: rows[:, :k]):
+        a, b = project(x), project(queries)
+        by_cosine = share(true, nearest(*stored(unit(a), unit(b), dtype)))
+        by_distance = share(true, nearest(*stored(a, b, dtype), faiss.IndexFlatL2))
+        yield f"{by_cosine:.3f} / {by_distance:.3f}"
+
+
+def promised(model):
+    curve = dpca.inspect(model)["recall"]["curve"]
+    return next(point for point in curve if point["components"] == model.n_components)
+
+
+heading("Model", "Asked", "k", "Promised", "Found", "FAISS", "scikit-learn", "Truncation")
+for name in MODELS:
+    queries, x = np.split(embeddings(name), [QUERIES])
+    true, label = nearest(x, queries), f"{name.partition('/')[2]}, {len(x):,} rows"
+    for target, dtype in JOBS:
+        try:
+            model = dpca.fit(x, cosine=True, recall=target, dtype=dtype)
+        except dpca.InputError as refusal:
+            row(label, f"{target} as {dtype}", refusal)
+            continue
+        point, k = promised(model), model.n_components
+        found = share(true, nearest(model.transform(x), model.transform(queries)))
+        figures = f"{point['recall']:.3f} ± {point['uncertainty']:.3f}", f"{found:.3f}"
+        row(label, f"{target} as {dtype}", k, *figures, *peers(x, queries, true, k, dtype))
+
+heading("Model", "Sample", "k for 0.9", "In the sample", "Promised", "Found among all")
+for name in MODELS:
+    queries, x = np.split(embeddings(name), [QUERIES])
+    for recall._MOST_ROWS in (1000, 4000, 16_000):
+        point = promised(model := dpca.fit(x, cosine=True, recall=0.9))
+        found = share(nearest(x, queries), nearest(model.transform(x), model.transform(queries)))
+        figures = (f"{figure:.3f}" for figure in (point["sample_recall"], point["recall"], found))
+        row(name.partition("/")[2], recall._MOST_ROWS, model.n_components, *figures)

@@ -8,10 +8,10 @@ from dpca.version import __version__
 
 if TYPE_CHECKING:
     from dpca.api import (
+        export,
         fit,
         history,
         inspect,
-        load_model,
         open,
         plan,
         reconstruct,
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from dpca.estimator import PCA
     from dpca.flows import run, schedule
     from dpca.flows.demo import demo
+    from dpca.loading import load_model
     from dpca.model import Model
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "Result",
     "__version__",
     "demo",
+    "export",
     "fit",
     "history",
     "inspect",
@@ -59,6 +61,7 @@ _HOMES = {
     "PCA": "estimator",
     "Result": "dest.result",
     "demo": "flows.demo",
+    "load_model": "loading",
     "run": "flows",
     "schedule": "flows",
 }

@@ -34,7 +34,8 @@ _finishing = threading.RLock()
 class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Exact PCA of any source that dpca reads, in memory or out of core.
 
-    `n_components` is a count, a fraction of the variance to retain, or None for all. The other
+    `n_components` is a count, a fraction of the variance to retain, or None for all; `recall`
+    takes its place. The other
     parameters are dpca's settings. The fitted attributes are those of scikit-learn's PCA, with
     `scale_`, and `model_`, the `dpca.Model`.
     """
@@ -51,6 +52,9 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         solver: str = "auto",
         missing: str = "error",
         center: bool = True,
+        cosine: bool = False,
+        recall: float | None = None,
+        dtype: str | None = None,
         log1p: bool = False,
         categorical: str | Sequence[str | int] | None = None,
         feature_weights: Any = None,
@@ -69,6 +73,9 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.solver = solver
         self.missing = missing
         self.center = center
+        self.cosine = cosine
+        self.recall = recall
+        self.dtype = dtype
         self.log1p = log1p
         self.categorical = categorical
         self.feature_weights = feature_weights
@@ -95,7 +102,13 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
         The estimator counts as fitted once they hold enough rows for `n_components`.
         """
-        before = getattr(self, "_statistics", None)
+        before, now = getattr(self, "_statistics", None), self._preparation()
+        if changed := [
+            name for name, was in getattr(self, "_prepared", {}).items() if now[name] != was
+        ]:
+            raise InputError(
+                f"{changed[0]} has changed since the earlier batches. Call fit instead."
+            )
         with self._run(X, reset=before is None, least=1) as run:
             weights = self._row_weights(sample_weight, run.source.rows)
             rows = run.source.rows if weights is None else int(np.count_nonzero(weights))
@@ -115,7 +128,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             return model.transform(self._validated(X, reset=False, least=1), missing=self.missing)
         if isinstance(X, str | os.PathLike) or _is_stored(X):
             source = open_source(X, ReadSettings(), model.expected)
-            return model.lazy_scores(source, self.missing)
+            return model.lazy_scores(source, self.missing, model.dtype)
         options = {} if model.feature_names else _every_column(X, is_fit=False)
         return model.transform(X, missing=self.missing, **options)
 
@@ -154,7 +167,10 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return Run(opening, settings)
 
     def _is_plain(self, X: Any) -> bool:
-        return not (self.categorical or self.weights or self.fit_where) and _is_plain(X)
+        return not self._names_columns() and _is_plain(X)
+
+    def _names_columns(self) -> bool:
+        return any(given is not None for given in (self.categorical, self.weights, self.fit_where))
 
     def _row_weights(self, given: Any, rows: int) -> Array | None:
         if given is None:
@@ -191,15 +207,18 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return X if np.ma.is_masked(X) else values
 
     def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _OPTIONS}
+        options = {name: getattr(self, name) for name in _OPTIONS}
+        return options | {"center": self.center and not self.cosine}
 
     def _settings(self, rows: int) -> FitSettings:
+        if self.recall is not None:
+            return FitSettings.parse(self._options())
         wanted = self.n_components
-        is_chosen = self.categorical or self.weights or self.fit_where or self.fit_rows
+        is_chosen = self.fit_rows or self._names_columns()
         if wanted is None and (is_chosen or self.missing != "error"):
             wanted = 1.0  # how many rows and columns count is not known yet
         if wanted is None:
-            wanted = max(1, min(rows - self.center, self.n_features_in_))
+            wanted = max(1, min(rows - self._options()["center"], self.n_features_in_))
         return FitSettings.parse(
             self._options(), {"components" if isinstance(wanted, Integral) else "threshold": wanted}
         )
@@ -211,12 +230,20 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             assert_all_finite(X, input_name="X")  # dpca itself would pass over an empty column
         for name in (*_FITTED, "_model", "model_"):
             self.__dict__.pop(name, None)
-        self._statistics, self._finish = statistics, finish
+        self._statistics, self._finish, self._prepared = statistics, finish, self._preparation()
+
+    def _preparation(self) -> dict[str, Any]:
+        return {
+            name: str(getattr(self, name)) for name in ("log1p", "cosine", "categorical", "missing")
+        }
 
     def _adopt(self, model: Model) -> Self:
         self._model = model
         self.__dict__.update(
-            fitted_attributes(model), scale_=model.scale, n_samples_seen_=model.n_samples
+            fitted_attributes(model),
+            scale_=model.scale,
+            n_samples_seen_=model.n_samples,
+            n_features_in_=self.n_features_in_,
         )
         return self
 
@@ -251,7 +278,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = self.missing != "error"
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.transformer_tags.preserves_dtype = [] if self.dtype else ["float64", "float32"]
         return tags
 
     def to_sklearn(self) -> Any:

@@ -6,6 +6,13 @@ from typing import Any
 
 from dpca.errors import InputError
 
+_EXTRAS = {
+    "delta": ("Delta tables", "delta"),
+    "iceberg": ("Iceberg tables", "iceberg"),
+    "onnx": ("ONNX files", "export"),
+    "faiss": ("FAISS files", "export"),
+}
+
 
 @cache
 def imported(name: str) -> Any:
@@ -13,9 +20,9 @@ def imported(name: str) -> Any:
     try:
         return resolve_name(f"dpca.{name}")
     except ModuleNotFoundError as error:
-        if (extra := next((word for word in ("delta", "iceberg") if word in name), None)) is None:
+        if (word := next((word for word in _EXTRAS if word in name), None)) is None:
             raise
         raise InputError(
-            f"{extra.capitalize()} tables need {error.name}, which is not installed. Install dpca "
-            f"with its extra: pip install '.[{extra}]'."
+            f"{_EXTRAS[word][0]} need {error.name}, which is not installed. Install dpca with its "
+            f"extra: pip install '.[{_EXTRAS[word][1]}]'."
         ) from None

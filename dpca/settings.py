@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -20,12 +20,14 @@ from pydantic import (
 from dpca.errors import InputError, shortened, suggestion
 
 DEFAULT_THRESHOLD = 0.9
-Missing = Literal["error", "drop", "mean"]
-MISSING = get_args(Missing)
 
 
 def _any_case(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def _type_name(value: Any) -> object:
+    return _any_case(getattr(value, "name", None) or getattr(value, "__name__", value))
 
 
 def _comma_separated(value: object) -> object:
@@ -99,7 +101,7 @@ class ReadSettings(BaseModel):
     """The decimal mark of a CSV file. By default judged from its numbers."""
     encoding: Annotated[str, AnyCase] = "utf-8"
     """The text encoding of CSV files, such as cp1252, gbk or utf-16."""
-    missing: Annotated[Missing, AnyCase] = "error"
+    missing: Annotated[Literal["error", "drop", "mean"], AnyCase] = "error"
     """Missing values: stop, drop the row (its scores are NaN), or fill with the column mean. A
     model remembers it."""
     absent_chunks: Annotated[Literal["error", "fill", "drop"], AnyCase] = "error"
@@ -184,22 +186,31 @@ class ReadSettings(BaseModel):
         return self
 
 
-_SELECTION = {"threshold", "components"}
+_SELECTION = {"threshold", "components", "recall"}
 
 
-class _Losing(BaseModel):
+class _Scoring(BaseModel):
     model_config = ReadSettings.model_config
 
+    dtype: Annotated[
+        Literal["float64", "float32", "float16", "int8"] | None, BeforeValidator(_type_name)
+    ] = None
+    """Of the scores: float64, float32, float16 or int8. A model remembers it. By default float32
+    for a source of float32 or less, else float64."""
     max_loss: Annotated[float, Number] = Field(default=0.5, ge=0, le=1)
     """Refuse a fit that leaves out more than this share of the rows as missing, and a source that
     has shrunk by as much."""
 
 
-class _Fitting(_Losing):
+class _Fitting(_Scoring):
     threshold: Annotated[float | None, Number] = None
     """Keep the fewest components whose cumulative contribution reaches this. By default 0.9."""
     components: Annotated[int | None, Number] = Field(default=None, ge=1)
     """Keep exactly this many components instead."""
+    recall: Annotated[float | None, Number] = None
+    """Or the fewest that keep this share of each row's ten nearest neighbours."""
+    cosine: bool = False
+    """For search by cosine: rows of unit length, no centring, and scores of unit length."""
     fit_where: str | None = Field(default=None, min_length=1, max_length=100_000)
     """Fit on the rows that meet an SQL condition, such as "day < '2026-10-01'". All get scores."""
     fit_rows: Annotated[int | None, Number] = Field(default=None, ge=2)
@@ -228,7 +239,7 @@ class _Fitting(_Losing):
     max_passes: Annotated[int, Number] = Field(default=60, ge=2)
     """The randomized solver fails if it needs more passes over the rows than this."""
 
-    @field_validator("threshold")
+    @field_validator("threshold", "recall")
     @classmethod
     def _a_fraction(cls, value: float | None) -> float | None:
         if value is None or 0 < value <= 1:
@@ -241,18 +252,37 @@ class _Fitting(_Losing):
         """The threshold in force, unless `components` is given."""
         return self.threshold or DEFAULT_THRESHOLD
 
+    @property
+    def is_centred(self) -> bool:
+        return self.center and not self.cosine
+
     def of_model(self) -> dict[str, Any]:
         """Those that decide a model, given the rows."""
         options = self.model_dump(mode="json", include=set(MODEL_OPTIONS))
-        return options | {"threshold": None if self.components else self.share}
+        threshold = None if self.components or self.recall else self.share
+        return options | {"threshold": threshold, "center": self.is_centred}
 
     @model_validator(mode="after")
     def _one_selection(self) -> Self:
-        if self.threshold is not None and self.components is not None:
-            raise ValueError("Give either threshold or components, not both.")
+        given = [name for name in ("threshold", "components", "recall") if getattr(self, name)]
+        if len(given) > 1:
+            raise ValueError(f"Give either {given[0]} or {given[1]}, not both.")
+        for name, is_asked in {
+            "center": self.center and "center" in self.model_fields_set,
+            "standardize": self.standardize,
+            "feature_weights": self.feature_weights,
+            "categorical": self.categorical,
+            "missing mean": getattr(self, "missing", None) == "mean",
+        }.items():
+            if self.cosine and is_asked:
+                raise ValueError(f"{name} would change the cosines. Leave out either it or cosine.")
         if self.fit_rows and self.fit_rows <= (self.components or 0):
             raise ValueError("fit_rows is too few for that many components. Give far more rows.")
         return self
+
+
+class ScoreSettings(ReadSettings, _Scoring):
+    """Settings for scores in memory."""
 
 
 class FitSettings(ReadSettings, _Fitting):
@@ -277,7 +307,7 @@ class ReconstructSettings(WriteSettings):
     """What the source holds: scores or rows. By default judged from its columns."""
 
 
-class TransformSettings(WriteSettings, _Losing):
+class TransformSettings(WriteSettings, _Scoring):
     """Settings for projecting with a model."""
 
     anomaly: bool = False
@@ -301,8 +331,10 @@ class Settings(TransformSettings, FitSettings):
         return self
 
 
-MODEL_OPTIONS = tuple(name for name in _Fitting.model_fields if not name.startswith("max_"))
-SCORE_OPTIONS = ("missing", "format", "vector_column", "input", "anomaly")
+MODEL_OPTIONS = tuple(
+    name for name in _Fitting.model_fields if name not in (*_Scoring.model_fields, "max_passes")
+)
+SCORE_OPTIONS = ("missing", "format", "vector_column", "input", "anomaly", "dtype")
 """The options that decide the stored scores, given the rows and a model."""
 ROLE_OPTIONS = ("exclude", "keep", "categorical", "weights")
 """The options that take single columns out of the features."""

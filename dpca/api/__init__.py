@@ -11,8 +11,9 @@ from dpca.dest.log import lines, logged
 from dpca.dest.result import Result
 from dpca.dest.verification import verify_version
 from dpca.errors import DriftError, InputError
-from dpca.fs import Address, Location, locate
-from dpca.model import Model
+from dpca.fs import Address, locate
+from dpca.loading import load_model, model_or_result
+from dpca.model import Model, exporting
 from dpca.model.meaning import explain
 from dpca.runs import pinning, planning
 from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformSettings
@@ -97,24 +98,15 @@ def open(dest: Address, version: str | None = None, storage_options: Options = N
     return Result.open(locate(dest, storage_options), version)
 
 
-def load_model(path: Address | Model, storage_options: Options = None) -> Model:
-    """The model in a file, or that of the newest version of a DEST."""
-    found = path if isinstance(path, Model) else _model_or_result(locate(path, storage_options))
-    return found if isinstance(found, Model) else found.model
-
-
-def _model_or_result(place: Location) -> Model | Result:
-    if (entry := place.entry()) is None:
-        raise InputError(f"There is nothing at {place}. Give a model file or a DEST.")
-    if entry.is_folder:
-        return Result.open(place)
-    return Model.read(place)
+def export(model: Model | Address, file: Address, storage_options: Options = None) -> None:
+    """Write a model, or that of a DEST, as an .onnx or a .faiss `file` that needs no dpca."""
+    exporting.export(load_model(model, storage_options), locate(file, storage_options))
 
 
 def inspect(target: Address | Model | Result, storage_options: Options = None) -> dict[str, Any]:
     """The tables of the report for a model or a DEST, as plain values."""
     if not isinstance(target, Model | Result):
-        target = _model_or_result(locate(target, storage_options))
+        target = model_or_result(locate(target, storage_options))
     if isinstance(target, Model):
         return explain(target)
     where = {"path": target.path, "version": target.version, "versions": list(target.versions)}

@@ -26,7 +26,7 @@ app = App(
 )
 
 Source = Annotated[
-    str, Parameter(help="A Zarr, Parquet, Delta, Iceberg, CSV or .npy path or URL, or a pattern.")
+    str, Parameter(help="A path, a URL or a pattern: Zarr, Parquet, Delta, CSV, NumPy and more.")
 ]
 Dest = Annotated[str, Parameter(help="A new folder or URL, or one that holds earlier versions.")]
 Config = Annotated[str, Parameter(help="A TOML file with source, dest and any settings.")]
@@ -140,6 +140,18 @@ def inspect(target: ModelPath, /, *, json: Json = False) -> None:
 def verify(dest: Annotated[str, Parameter(help="A DEST, or one of its versions.")], /) -> None:
     """Read the newest version against its checksums."""
     print(f"All {counted(dpca.verify(dest), 'file')} match their checksums.")
+
+
+@app.command(sort_key=9.5)
+def export(
+    model: ModelPath, file: Annotated[str, Parameter(help="An .onnx or a .faiss file.")], /
+) -> None:
+    """Write a model for ONNX Runtime or FAISS, which then project without dpca."""
+    dpca.export(found := dpca.load_model(model), file)
+    for_faiss = "faiss.read_index" if found.cosine else "faiss.read_VectorTransform"
+    display.exported(
+        file, for_faiss if file.lower().endswith(".faiss") else "onnxruntime.InferenceSession"
+    )
 
 
 @app.command(sort_key=10)

@@ -132,6 +132,7 @@ def _model(facts: Mapping[str, Any], *, full: bool = False) -> None:
             (facts["fit_where"], f"where {facts['fit_where']}"),
             (facts["weights"], f"weighted by {facts['weights']}"),
             (facts["log1p"], "after log1p"),
+            (facts["cosine"], "of unit length"),
             (not facts["center"], "not centred"),
             (facts["standardize"], "standardized"),
             (facts["whiten"], "whitened"),
@@ -144,6 +145,20 @@ def _model(facts: Mapping[str, Any], *, full: bool = False) -> None:
         f"rows{options}.",
         f"Solver: {facts['solver']}, because {facts['solver_reason']}.",
     )
+    if facts["dtype"] == "int8":
+        _say(f"A score of 1 in int8 stands for {facts['int8_scale']:.6g}.")
+    if found := facts["recall"]:
+        from dpca.model.wording import of_recall
+
+        _say("")
+        _grid(
+            ["components", "bytes a row", "recall"],
+            [
+                [p["components"], p["bytes"], f"{p['recall']:.3f} ± {p['uncertainty']:.3f}"]
+                for p in found["curve"]
+            ],
+        )
+        _say(of_recall(found, len(components)))
 
 
 def _run(run: Mapping[str, Any]) -> None:
@@ -158,6 +173,8 @@ def _run(run: Mapping[str, Any]) -> None:
         )
     if unseen := run.get("unseen_levels"):
         _say(wording.of_unseen(unseen))
+    if clipped := run.get("clipped"):
+        _say(wording.of_clipping(clipped))
     if (flagged := run.get("anomalous")) is not None:
         rows = run["scores"]["rows_added"]
         _say(f"Anomalous: {flagged:,} of {counted(rows, 'row')} ({flagged / rows:.2%}).")
@@ -196,10 +213,14 @@ def fitted(model: Model, path: str) -> None:
     _say(f"Model: {redact_url(path)}", f"Open it: dpca.load_model({redact_url(path)!r})")
 
 
+def exported(path: str, opening: str) -> None:
+    _say(f"Exported: {redact_url(path)}", f"Open it: {opening}({redact_url(path)!r})")
+
+
 def inspection(facts: Mapping[str, Any]) -> None:
     _model(facts, full=True)
-    if facts["units"]:
-        _say(facts["units"])
+    for remark in facts["remarks"]:
+        _say(remark)
     if limits := facts["limits"]:
         _say(f"A row is anomalous above t2 {limits['t2']:.4g} or spe {limits['spe']:.4g}.")
     more = f"more than {len(facts['components'])}"

@@ -10,3 +10,9 @@ def writer_type(source: Source, settings: WriteSettings) -> type[Writer]:
     name = settings.format or source.usual_format
     writer: type[Writer] = imported(f"dest.{name}_writer:{name.capitalize()}Writer")
     return writer
+
+
+def vector_column(source: Source, settings: WriteSettings, *, cosine: bool) -> str | None:
+    """Scores for a search are one vector."""
+    is_table = (settings.format or source.usual_format) != "zarr"
+    return settings.vector_column or ("scores" if cosine and is_table else None)

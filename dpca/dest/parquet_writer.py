@@ -17,6 +17,7 @@ from dpca.dest.manifest import Files, put_each
 from dpca.dest.writer import Output, Piece, Writer
 from dpca.errors import InputError
 from dpca.linalg import Array
+from dpca.model.rounding import MISSING_INT8
 from dpca.sources import Features, Source
 from dpca.sources.arrow import from_numpy, from_texts, null_where
 from dpca.sources.features import Column
@@ -94,7 +95,11 @@ class ParquetWriter(Writer):
 
     def _file(self, table: pa.Table) -> memoryview:
         file, metadata = pa.BufferOutputStream(), table.schema.metadata or {}
-        own = {name for name, (output, _) in self._columns.items() if output.dtype.kind == "f"}
+        own = {
+            name
+            for name, (output, _) in self._columns.items()
+            if output.dtype.kind == "f" or output is self.outputs[0]
+        }
         names = [name for name in table.schema.names if name not in own]
         pq.write_table(
             table.replace_schema_metadata(metadata | self._about),
@@ -115,13 +120,18 @@ class ParquetWriter(Writer):
             distinct, which = np.unique(values.ravel(), return_inverse=True)
             texts = from_texts(labels.titles(distinct, "").tolist())
             return null_where(from_numpy(distinct < 0), texts).take(from_numpy(which))
+        is_int8 = values.dtype == np.int8
+        if is_int8 and self.may_lack_rows and not column.shape:
+            return null_where(from_numpy(values == MISSING_INT8), from_numpy(values))
         if not (column.shape and self.may_lack_rows):
             cells = from_numpy(values)
             for size in reversed(column.shape):
                 cells = pa.FixedSizeListArray.from_arrays(cells, size)
             return cells
         # Plain lists, since most releases of Arrow cannot read a null among those of fixed size.
-        present = np.asarray(~np.isnan(values).all(axis=1))
+        present = np.asarray(
+            values[:, 0] != MISSING_INT8 if is_int8 else ~np.isnan(values).all(axis=1)
+        )
         cells = from_numpy(values[present])
         for size in reversed(column.shape[1:]):
             cells = pa.ListArray.from_arrays(from_numpy(np.arange(0, len(cells) + 1, size)), cells)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from dpca.errors import InputError
 from dpca.fs import Entry, Location
 from dpca.linalg import Array
 from dpca.model import Model
+from dpca.model.rounding import MISSING_INT8
 from dpca.settings import ReadSettings
 from dpca.sources import Reader, Source
 from dpca.sources.files import Format, Listing
@@ -65,13 +67,16 @@ def _with_key_types(table: Source) -> Source:
     return replace(table, carried=pa.schema(fields, table.carried.metadata))
 
 
-def _values(reader: Reader) -> Array:
-    return np.concatenate([batch.values.copy() for batch in reader.batches(carry=False)])
+def _values(dtype: np.dtype[Any], reader: Reader, rows: range) -> Array:
+    values = np.concatenate([batch.values.copy() for batch in reader.batches(carry=False)])
+    if dtype == np.int8:  # a null has made them floats
+        values = np.nan_to_num(values, nan=MISSING_INT8)
+    return values.astype(dtype, copy=False)
 
 
 def lazy_rows(source: Source) -> Any:
     """The features of `source` as a Dask array."""
-    return lazily(source, _values, len(source.features), source.dtype)
+    return lazily(source, partial(_values, source.dtype), len(source.features), source.dtype)
 
 
 def to_frame(source: Source) -> Any:
@@ -86,6 +91,8 @@ def to_frame(source: Source) -> Any:
     scores = pd.DataFrame(
         np.concatenate([b.values for b in batches]), columns=source.features.names
     )
+    if source.dtype == np.int8:
+        scores = scores.mask(scores == MISSING_INT8)
     if source.carried is None:
         return scores
     table = pa.concat_tables([batch.carried for batch in batches])

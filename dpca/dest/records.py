@@ -285,7 +285,8 @@ class RunRecord(Record):
     missing: Gaps | None = None
     unseen_levels: dict[str, Count] = {}
     anomalous: Count | None = None
-    """These two count among the rows that the run added."""
+    clipped: Count | None = None
+    """These three count among the rows that the run added."""
     constant_columns: list[str] = []
     worst_rows: dict[Literal["squared_error", "t_squared"], list[ShownRow]] = {}
 

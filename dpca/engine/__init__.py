@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 
 from dpca.engine.checkpoints import FEWEST_SAVED_ROWS, Checkpoints, Saving
-from dpca.engine.executor import Executor
+from dpca.engine.executor import Executor, this_machine
 from dpca.engine.passes import Passes, seed_of
 from dpca.engine.plan import Footprint, Machine, Plan
 from dpca.engine.reduction import Work
@@ -27,6 +27,7 @@ __all__ = [
     "executor_for",
     "make_plan",
     "seed_of",
+    "this_machine",
 ]
 
 

@@ -5,6 +5,7 @@ from dpca.linalg.factors import varimax
 from dpca.linalg.filling import Filling
 from dpca.linalg.float32 import AUDIT_EVERY, AUDITED_ROWS, Float32Moments
 from dpca.linalg.krylov import Estimate, Subspace
+from dpca.linalg.neighbours import NEAREST, Search
 from dpca.linalg.products import Array, add_outer
 from dpca.linalg.profile import Counts, Marginals, chance_distance, kuiper
 from dpca.linalg.rows import Mean, Rows, Tile, cached_tile_rows, gram_tile_rows
@@ -24,6 +25,7 @@ from dpca.linalg.summaries import Diagonal, Moments, Summary, Triangle
 __all__ = [
     "AUDITED_ROWS",
     "AUDIT_EVERY",
+    "NEAREST",
     "ROUNDING",
     "Array",
     "Columns",
@@ -37,6 +39,7 @@ __all__ = [
     "Moments",
     "Rows",
     "Sample",
+    "Search",
     "Spectrum",
     "Subspace",
     "Summary",

@@ -17,7 +17,6 @@ from dpca.fs import Location
 from dpca.fs.packing import NPZ_ERRORS, from_the_future
 from dpca.linalg import Array
 from dpca.model.projection import Projection
-from dpca.settings import FitSettings
 
 FORMAT = 2
 _MOST_BYTES = 2**35
@@ -28,11 +27,11 @@ _ARRAYS = {
     ("f", "k"): "explained_variance explained_variance_ratio",
     ("f", "s"): "spectrum",
     ("b", "d"): "constant empty",
-    ("f", ""): "total_variance effective_samples t2_limit spe_limit",
+    ("f", ""): "total_variance effective_samples t2_limit spe_limit int8_scale",
     ("iu", ""): "n_samples ddof profile_rows",
-    ("b", ""): "standardize whiten log1p center",
+    ("b", ""): "standardize whiten log1p center cosine",
     ("U", ""): "solver solver_reason precision feature_coords feature_attributes settings "
-    "missing levels",
+    "missing levels dtype source_dtype recall",
     ("iu", "g"): "feature_shape",
     ("U", "d"): "feature_names",
     ("U", "g"): "feature_dims",
@@ -100,7 +99,10 @@ def _validated(stored: Mapping[str, Array]) -> dict[str, Any]:
     _require((model.effective_samples or np.inf) > model.ddof, "effective_samples")
     levels = [f"{column}={level}" for column, each in model.categories.items() for level in each]
     _require(levels == list(model.feature_names or ())[len(model.inputs) :], "levels")
-    FitSettings.parse(dict(model.options), {"missing": model.missing})
+    _require(model.int8_scale > 0, "int8_scale")
+    _require(model.missing in ("error", "drop", "mean"), "missing")
+    _require(model.dtype in (None, "float64", "float32", "float16", "int8"), "dtype")
+    np.dtype(model.source_dtype), dict(model.options), dict(json.loads(model.recall or "{}"))
     (
         dict(json.loads(model.feature_coords or "{}")),
         dict(json.loads(model.feature_attributes or "{}")),
@@ -117,10 +119,14 @@ def _restored(name: str, stored: Mapping[str, Array]) -> Any:
     return value if value.ndim else value.item()
 
 
-def replaceable_model(file: Location) -> Projection | None:
-    """The model at `file`, if any. Anything else there is an error, for nothing is overwritten."""
+def refuse_published(file: Location) -> None:
     if (file.parent / "run.json").entry() is not None:
         raise InputError(f"{file} is inside a published version. Save the model elsewhere.")
+
+
+def replaceable_model(file: Location) -> Projection | None:
+    """The model at `file`, if any. Anything else there is an error, for nothing is overwritten."""
+    refuse_published(file)
     if file.entry() is None:
         return None
     try:
@@ -132,11 +138,18 @@ def replaceable_model(file: Location) -> Projection | None:
 
 
 def save(model: Projection, file: Location) -> str | None:
-    earlier, backup = replaceable_model(file), None
-    if earlier is not None and earlier.id != model.id:
-        stem = file.name.removesuffix(".npz")
-        backups = (file.parent / f"{stem}.v{number}.npz" for number in itertools.count(1))
+    earlier = replaceable_model(file)
+    return write(
+        file, to_bytes(model), ".npz", keeps=earlier is not None and earlier.id != model.id
+    )
+
+
+def write(file: Location, data: bytes, suffix: str, *, keeps: bool) -> str | None:
+    """If it `keeps` what was there, that is under the name returned."""
+    backup, stem = None, file.name.removesuffix(suffix)
+    if keeps:
+        backups = (file.parent / f"{stem}.v{number}{suffix}" for number in itertools.count(1))
         backup = next(backup for backup in backups if backup.entry() is None)
-        backup.write(to_bytes(earlier), durable=True)
-    file.write(to_bytes(model), durable=True)
+        backup.write(file.read() or b"", durable=True)
+    file.write(data, durable=True)
     return None if backup is None else str(backup)

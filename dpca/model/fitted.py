@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from dpca.linalg import Array, Counts, reaching
+from dpca.linalg import Array, Counts
 from dpca.model.levels import count
-from dpca.settings import MODEL_OPTIONS, FitSettings
 from dpca.sources import Expected, Features, digest
 
 
@@ -72,8 +71,18 @@ class Fitted:
     """If the rows had weights: their sum, squared, over the sum of their squares."""
     t2_limit: float | None = None
     spe_limit: float | None = None
+    cosine: bool = False
+    dtype: str | None = None
+    """Of the scores, unless they follow the rows."""
+    source_dtype: str = "float64"
+    int8_scale: float = 0.0
+    """What a score of 1 in int8 stands for. It is one for all components."""
+    recall: str | None = None
+    """JSON: the measurements that chose the number of components."""
 
     def __post_init__(self) -> None:
+        if not self.int8_scale:
+            object.__setattr__(self, "int8_scale", self.score_peak / 127)
         for value in vars(self).values():
             if isinstance(value, np.ndarray):
                 value.flags.writeable = False
@@ -88,6 +97,19 @@ class Fitted:
     @property
     def n_features(self) -> int:
         return len(self.mean)
+
+    def leading(self, count: int) -> Self:
+        names = ("components", "explained_variance", "explained_variance_ratio")
+        return replace(self, int8_scale=0, **{name: getattr(self, name)[:count] for name in names})
+
+    @property
+    def score_peak(self) -> float:
+        """Hardly a score is larger: five standard deviations beyond the mean of any."""
+        with np.errstate(all="ignore"):
+            squares = self.explained_variance / self.score_scale**2
+            means = np.abs(self.components @ (self.uncentred / self.scale)) / self.score_scale
+            peak = np.max(means + 5 * np.sqrt(np.maximum(squares - means**2, 0)))
+            return float(min(peak / np.sqrt(squares.sum()), 1) if self.cosine else peak)
 
     @property
     def cumulative_ratio(self) -> Array:
@@ -169,7 +191,11 @@ class Fitted:
         """A fingerprint of the projection."""
         parts = (self.mean, self.mean_residual, self.scale, self.components, self.score_scale)
         # Only what a model of format 1 cannot have, for its scores name it by this.
-        more = ["log1p"] * self.log1p + [self.feature_mean] * (not self.center)
+        more = (
+            ["log1p"] * self.log1p
+            + ["cosine"] * self.cosine
+            + [self.feature_mean] * (not self.center)
+        )
         return digest(*parts, self.feature_names, self.precision, *more).hex()
 
     @property
@@ -178,21 +204,12 @@ class Fitted:
         return np.sqrt(self.explained_variance) if self.whiten else np.ones(self.n_components)
 
     @property
+    def habits(self) -> dict[str, Any]:
+        """The settings with which it projects, unless it is told otherwise."""
+        return {"missing": self.missing, "dtype": self.dtype}
+
+    @property
     def options(self) -> dict[str, Any]:
         """The settings that would fit this model again."""
         known = {"standardize": self.standardize, "whiten": self.whiten, "ddof": self.ddof}
         return json.loads(self.settings or "{}") or known | {"components": self.n_components}
-
-    def differences(self, settings: FitSettings) -> list[str]:
-        """The names of those of `settings` that ask for another model."""
-        own = {name: FitSettings.model_fields[name].default for name in MODEL_OPTIONS}
-        own |= {name: value for name, value in self.options.items() if value is not None}
-        wanted = settings.of_model()
-        del wanted["threshold" if settings.components else "components"]
-        if self.settings is None:  # any way to ask for what it is will do
-            own["solver"] = settings.solver if settings.solver == self.solver else "auto"
-            if self.n_components == reaching(self.spectrum, self.total_variance, settings.share):
-                own |= (
-                    {} if settings.components else {"threshold": settings.share, "components": None}
-                )
-        return [name for name, value in wanted.items() if value != own[name]]

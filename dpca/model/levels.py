@@ -35,40 +35,47 @@ def _spelled(text: str) -> str:
 
 
 class Coded(NamedTuple):
-    """A column as numbers into its distinct `texts`, of which the last stands for none."""
+    """A column as numbers into its `distinct` values. One past the last is missing."""
 
     codes: Array
-    texts: Any
+    distinct: Any
 
     @classmethod
     def of(cls, column: Any) -> Coded:
         import pyarrow as pa
         import pyarrow.compute as pc
 
-        from dpca.sources.arrow import from_texts, is_valid, null_where, to_numpy, unwrapped
+        from dpca.sources.arrow import as_text, is_text, is_valid, to_numpy, unwrapped
 
-        cells = unwrapped(column.combine_chunks())
+        cells = column.combine_chunks()
+        is_uuid, cells = cells.type == pa.uuid(), unwrapped(cells)
         cells = cells if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
-        if pa.types.is_floating((distinct := cells.dictionary).type):
-            distinct = null_where(pc.is_nan(distinct), distinct)
-        texts = pc.utf8_trim_whitespace(distinct.cast(pa.string()))
-        is_level = is_valid(texts) & (to_numpy(pc.binary_length(texts)) > 0)
-        numbers = np.append(np.where(is_level, np.arange(len(texts)), len(texts)), len(texts))
-        codes = to_numpy(cells.indices)
+        is_level = is_valid(distinct := cells.dictionary).copy()
+        if pa.types.is_floating(distinct.type):
+            is_level &= ~np.isnan(to_numpy(distinct))
+        elif is_text(distinct.type):
+            is_level &= to_numpy(pc.binary_length(pc.utf8_trim_whitespace(as_text(distinct)))) > 0
+        count, codes = len(distinct), to_numpy(cells.indices)
+        numbers = np.append(np.where(is_level, np.arange(count), count), count)
         codes = np.where(is_valid(cells), codes, np.int64(-1)) if cells.null_count else codes
-        return cls(numbers[codes], pa.concat_arrays([texts, from_texts([MISSING_LEVEL])]))
+        return cls(numbers[codes], pa.uuid().wrap_array(distinct) if is_uuid else distinct)
 
     @property
     def is_missing(self) -> Array:
-        is_missing: Array = self.codes == len(self.texts) - 1
+        is_missing: Array = self.codes == len(self.distinct)
         return is_missing
 
     def used(self, rows: Array | slice) -> dict[int, str]:
-        from dpca.sources.arrow import from_numpy
+        """By their numbers, the levels of those rows, spelled as Python and pandas spell them."""
+        import pyarrow as pa
+
+        from dpca.sources.arrow import from_numpy, to_numpy
 
         codes = np.flatnonzero(np.bincount(self.codes[rows]))
-        texts = self.texts.take(from_numpy(codes)).to_pylist()
-        return dict(zip(codes.tolist(), map(_spelled, texts), strict=True))
+        found = self.distinct.take(from_numpy(codes[codes < len(self.distinct)]))
+        values = to_numpy(found) if pa.types.is_floating(found.type) else found.to_pylist()
+        texts = [*(_spelled(str(value)) for value in values), MISSING_LEVEL]
+        return dict(zip(codes.tolist(), texts, strict=False))
 
 
 def encoded(
@@ -80,7 +87,7 @@ def encoded(
         used = column.used(rows)
         found.append(levels := in_order(used.values()) if known is None else known[number])
         places = {level: place for place, level in enumerate(levels, first)}
-        table = np.full(len(column.texts), -1, np.int32)
+        table = np.full(len(column.distinct) + 1, -1, np.int32)
         table[list(used)] = [places.get(text, -1) for text in used.values()]
         ones[:, number], first = table[column.codes], first + len(levels)
     return ones, found

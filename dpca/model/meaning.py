@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ _LEADING = 5
 _SHOWN_FEATURES = 24
 _MOST_ROTATED_FEATURES = 2000
 _OTHER_UNITS = 100
+_UNIT_LENGTH, _FEWEST_EMBEDDED = 2e-3, 8
 
 
 def explain(model: Model) -> dict[str, Any]:
@@ -36,7 +38,11 @@ def explain(model: Model) -> dict[str, Any]:
         "fit_where": model.options.get("fit_where"),
         "levels": {column: len(levels) for column, levels in model.categories.items()},
         "limits": model.t2_limit and {"t2": model.t2_limit, "spe": model.spe_limit},
-        "units": on_units(model),
+        "cosine": model.cosine,
+        "dtype": model.dtype,
+        "int8_scale": model.int8_scale,
+        "recall": model.recall and json.loads(model.recall),
+        "remarks": remarks(model),
         "total_variance": model.total_variance,
         "components": [
             {
@@ -60,9 +66,31 @@ def explain(model: Model) -> dict[str, Any]:
     }
 
 
-def on_units(model: Model) -> str | None:
-    """A remark, if some features drown the others by their units alone."""
-    if model.standardize or model.options.get("feature_weights") or model.n_features < 2:
+def remarks(model: Model) -> list[str]:
+    """On settings that the rows seem to call for."""
+    return list(filter(None, (_on_units(model), _on_length(model))))
+
+
+def _on_length(model: Model) -> str | None:
+    variance = model.feature_variance.sum() * (1 - model.ddof / model.n_samples)
+    is_unit = abs(variance + model.feature_mean @ model.feature_mean - 1) < _UNIT_LENGTH
+    if model.cosine or model.n_features < _FEWEST_EMBEDDED or not is_unit:
+        return None
+    return (
+        "The rows have unit length, as embeddings do, and these scores do not. An index that "
+        "searches them by inner product or cosine will find fewer of the true neighbours than it "
+        "could: use --cosine, and --recall to choose the size."
+    )
+
+
+def _on_units(model: Model) -> str | None:
+    """If some features drown the others by their units alone."""
+    if (
+        model.standardize
+        or model.cosine
+        or model.options.get("feature_weights")
+        or model.n_features < 2
+    ):
         return None
     variances, name = model.feature_variance, model.features.title
     if not variances.any():

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from dpca.errors import InputError, counted
 from dpca.fs import Address, Location, locate
 from dpca.linalg import Array, varimax
-from dpca.model import anomalies
+from dpca.model import anomalies, rounding
 from dpca.model.files import read_fields, save
 from dpca.model.projection import Projecting, Projection, score_dtype
-from dpca.model.wording import of_unseen
+from dpca.model.wording import of_clipping, of_unseen
 from dpca.monitor import monitor
-from dpca.settings import MISSING, ReadSettings
-from dpca.sources import Reader, Source, is_table, open_source
+from dpca.sources import Reader, Source, as_numpy, is_table, open_source
 from dpca.sources.lazy import lazily, readers
 
+if TYPE_CHECKING:
+    from dpca.settings import ScoreSettings
+
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+_MISSING = (None, "error", "drop", "mean")
 
 
 class Model(Projection):
@@ -44,35 +47,59 @@ class Model(Projection):
     def transform(self, rows: Any, **options: Any) -> Any:
         """The scores (n, k) of any source: lazy for a Dask collection, else a NumPy array.
 
-        Named features are matched by name. `options` are those of reading. `missing` is by default
-        that of the fit.
+        Named features are matched by name. `options` are those of reading, and `dtype`. That and
+        `missing` are by default the model's.
         """
-        is_simple = not options or (len(options) == 1 and options.get("missing") in MISSING)
-        if is_simple and self._takes_at_once(rows):
+        rows = as_numpy(rows) if type(rows) is not np.ndarray else rows
+        is_simple = not options or options.keys() == {"missing"}
+        if is_simple and options.get("missing") in _MISSING and self._takes_at_once(rows):
             scores = self.scores_if_clean(rows if rows.ndim == 2 else rows[None])
-            if scores is not None:
+            if scores is not None and self.dtype in (None, "int8", "float16", scores.dtype):
+                scores = (
+                    self._rounded(scores, self.dtype, "row {}".format) if self.dtype else scores
+                )
                 return scores if rows.ndim == 2 else scores[0]
-        settings, expected = ReadSettings.parse({"missing": self.missing}, options), self.expected
-        if _is_dask(rows) and not options.keys() - {"missing"}:
-            open_source(np.zeros((1, *rows.shape[1:]), rows.dtype), settings, expected)
-            return _by_chunk(partial(self.transform, **options), rows, self.n_components)
+        settings = self._settings(options)
+        if _is_dask(rows) and not options.keys() - {"missing", "dtype"}:
+            open_source(np.zeros((1, *rows.shape[1:]), rows.dtype), settings, self.expected)
+            dtype = settings.dtype or score_dtype(rows.dtype)
+            return _by_chunk(partial(self.transform, **options), rows, self.n_components, dtype)
         is_plain = isinstance(rows, np.ndarray | list | tuple)
         if is_plain and len(self.inputs) + len(self.categories) > 1 and np.ndim(rows) == 1:
             return self.transform([rows], **options)[0]
         if is_plain and not len(rows):
-            return np.zeros((0, self.n_components), score_dtype(np.asarray(rows).dtype))
-        source = open_source(rows, settings, expected)
+            dtype = settings.dtype or score_dtype(np.asarray(rows).dtype)
+            return np.zeros((0, self.n_components), dtype)
+        source = open_source(rows, settings, self.expected)
         if is_table(rows) and hasattr(rows, "npartitions"):
-            return self.lazy_scores(source, settings.missing)
-        scores = np.empty((source.rows, self.n_components), score_dtype(source.dtype))
-        unseen = np.zeros(len(self.categories), int)
-        for reader in readers(source):
+            return self.lazy_scores(source, settings.missing, settings.dtype)
+        dtype = np.dtype(settings.dtype or score_dtype(source.dtype))
+        scores = np.empty((source.rows, self.n_components), dtype)
+        self._fill(scores, 0, readers(source), settings.missing)
+        return scores
+
+    def _settings(self, options: Mapping[str, Any]) -> ScoreSettings:
+        from dpca.settings import ScoreSettings  # pydantic takes as long to load as NumPy
+
+        return ScoreSettings.parse(self.habits, options)
+
+    def _fill(self, scores: Array, first: int, sources: Iterable[Reader], missing: str) -> None:
+        """With those of the rows from `first` on."""
+        unseen, clipped = np.zeros(len(self.categories), int), 0
+        for reader in sources:
             for batch in reader.batches(carry=False):
-                out = scores[batch.start :][: len(batch.values)]
-                prepared = Projecting(self, batch, out, settings.missing, reader.place).finished()
+                out = scores[batch.start - first :][: len(batch.values)]
+                storing = rounding.Storing(self, batch, out, reader.place)
+                prepared = Projecting(self, batch, storing.scores, missing, reader.place).finished()
                 unseen += np.array(prepared.unseen, int)
+                clipped += storing.finish()
         if unseen.any():
             monitor().note(of_unseen(dict(zip(self.categories, unseen.tolist(), strict=True))))
+        _warn_of_clipping(clipped)
+
+    def _rounded(self, scores: Array, dtype: str, place: Callable[[int], str]) -> Array:
+        scores, clipped = rounding.rounded(scores, np.dtype(dtype), self, place)
+        _warn_of_clipping(clipped)
         return scores
 
     def anomalies(self, rows: Any, **options: Any) -> Any:
@@ -81,7 +108,7 @@ class Model(Projection):
         It takes what `transform` takes, and keeps the index of a pandas frame.
         """
         anomalies.require_limits(self)
-        settings = ReadSettings.parse({"missing": self.missing}, options)
+        settings, rows = self._settings(options), as_numpy(rows)
         is_one = isinstance(rows, np.ndarray | list | tuple) and np.ndim(rows) == 1
         source = open_source([rows] if is_one else rows, settings, self.expected)
         found: Any = {name: np.empty(source.rows, kind) for name, kind in anomalies.COLUMNS.items()}
@@ -109,9 +136,19 @@ class Model(Projection):
         width = self.n_features
         return rows.shape[1:] == (width,) or (rows.shape == (width,) and width > 1)
 
-    def lazy_scores(self, source: Source, missing: str) -> Any:
-        dtype = score_dtype(source.dtype)
-        return lazily(source, partial(_read_scores, self, missing, dtype), self.n_components, dtype)
+    def lazy_scores(self, source: Source, missing: str, dtype: str | None) -> Any:
+        kind = np.dtype(dtype or score_dtype(source.dtype))
+        return lazily(
+            source, partial(self._scores_of_block, missing, kind), self.n_components, kind
+        )
+
+    def _scores_of_block(
+        self, missing: str, dtype: np.dtype[Any], reader: Reader, rows: range
+    ) -> Array:
+        self._fill(
+            scores := np.empty((len(rows), self.n_components), dtype), rows.start, [reader], missing
+        )
+        return scores
 
     def inverse_transform(self, scores: Any) -> Any:
         """The rows (n, d) that `scores` (n, k) stand for, in the original units.
@@ -119,7 +156,8 @@ class Model(Projection):
         A level is about 1 where it is likely, and about 0 where it is not.
         """
         if _is_dask(scores):
-            return _by_chunk(self.inverse_transform, scores, self.n_features)
+            dtype = rounding.computed_dtype(scores.dtype)
+            return _by_chunk(self.inverse_transform, scores, self.n_features, dtype)
         names = getattr(scores, "column_names", None) or getattr(scores, "columns", ())
         if is_table(scores) and set(self.component_names) <= set(names):
             scores = np.column_stack([scores[name] for name in self.component_names])
@@ -129,6 +167,7 @@ class Model(Projection):
                 f"The scores are {scores.dtype} of shape {scores.shape}, and the model has "
                 f"{counted(self.n_components, 'component')}. Pass one column of numbers for each."
             )
+        scores = rounding.unrounded(scores, scores.dtype, self)
         rows = np.empty((*scores.shape[:-1], self.n_features), score_dtype(scores.dtype))
         self.reconstruct(scores.reshape(-1, self.n_components), rows.reshape(-1, self.n_features))
         return rows
@@ -176,12 +215,12 @@ def _is_dask(values: Any) -> bool:
     return hasattr(values, "map_blocks") and hasattr(values, "numblocks")
 
 
-def _read_scores(model: Model, missing: str, dtype: np.dtype[Any], reader: Reader) -> Array:
-    batches = reader.batches(carry=False)
-    return np.vstack([model.scores_of(batch, missing, reader.place, dtype) for batch in batches])
+def _warn_of_clipping(count: int) -> None:
+    if count:
+        monitor().warn(of_clipping(count))
 
 
-def _by_chunk(function: Callable[[Array], Array], values: Any, width: int) -> Any:
+def _by_chunk(function: Callable[[Array], Array], values: Any, width: int, dtype: Any) -> Any:
     """`function` of each chunk of whole rows, which keep their shape."""
     rows = values[:, None] if values.ndim == 1 else values
     rows = rows.rechunk(dict.fromkeys(range(1, rows.ndim), -1))
@@ -189,5 +228,5 @@ def _by_chunk(function: Callable[[Array], Array], values: Any, width: int) -> An
         function,
         chunks=(rows.chunks[0], (width,)),
         drop_axis=range(2, rows.ndim),
-        meta=np.zeros((0, 0), score_dtype(values.dtype)),
+        meta=np.zeros((0, 0), dtype),
     )

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dpca.errors import InputError
-from dpca.linalg import Array, Rows
+from dpca.fs import Scratch
+from dpca.linalg import Array, Rows, is_single
 from dpca.model import levels
 from dpca.model.levels import Coded, Levels
 from dpca.sources import Batch, Features
@@ -18,6 +19,8 @@ LARGEST = 1e140
 """Squares of larger values can overflow when they are summed."""
 
 Place = Callable[[int], str]
+
+_unit = Scratch()
 
 
 class Prepared(NamedTuple):
@@ -39,6 +42,25 @@ def signed_log1p(values: Array) -> Array:
     return logs
 
 
+def unit_rows(values: Array) -> Array:
+    """A row of zeros has no direction, and so is missing. The next call overwrites the result."""
+    kind = np.dtype(np.float32 if is_single(values.dtype) else np.float64)
+    out: Array = _unit.take(values.size * kind.itemsize).view(kind).reshape(values.shape)
+    if values.dtype != kind or not values.flags.c_contiguous:
+        out[...], values = values, out
+    with np.errstate(all="ignore"):
+        lengths = np.sqrt(np.vecdot(values, values))
+        odd = np.flatnonzero(~((lengths > 1e-12) & (lengths < 1e12)))
+        rows = values[odd].astype(float)
+        np.divide(values, lengths[:, None], out=out)
+        if len(odd):  # their gaps and infinities stay as they are, to be found
+            finite = np.where(np.isfinite(rows), rows, 0)
+            largest = np.abs(finite).max(axis=1, keepdims=True)
+            out[odd] = rows / largest / np.linalg.norm(finite / largest, axis=1, keepdims=True)
+            out[odd] = np.where(np.isinf(rows), rows, out[odd])
+    return out
+
+
 @dataclass(frozen=True)
 class Preparation:
     features: Features
@@ -53,6 +75,15 @@ class Preparation:
     categorical: Sequence[str] = ()
     levels: Levels | None = None
     """Until they are known, each batch has its own."""
+    cosine: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.log1p or self.categorical or self.cosine)
+
+    def _numbers(self, values: Array) -> Array:
+        values = signed_log1p(values) if self.log1p else values
+        return unit_rows(values) if self.cosine else values
 
     def unchecked(self, batch: Batch, chosen: Array | None = None) -> Prepared | None:
         """The rows as they are, if they look ready.
@@ -63,14 +94,14 @@ class Preparation:
             return None
         if np.isnan(batch.values[0]).any():
             return None
-        rows = _rows(batch.values, chosen, None, chosen)
+        rows = _rows(self._numbers(batch.values), chosen, None, chosen)
         return Prepared(rows, len(rows), np.zeros(rows.width, np.int64))
 
     def prepare(self, batch: Batch, place: Place, chosen: Array | None = None) -> Prepared:
         """`chosen` (n,) is a mask of the rows to look at, or their weights."""
         values, side, width = batch.values, batch.side, len(self.features)
         present = np.ones(len(values), bool) if chosen is None else chosen > 0
-        values = signed_log1p(values) if self.log1p else values
+        values = self._numbers(values)
         self._reject_extremes(values, present, lambda row: place(batch.start + row))
         if batch.dropped is not None and self.missing != "mean":
             present &= ~batch.dropped
@@ -108,6 +139,11 @@ class Preparation:
                 f"{self.categorical[category]!r}. Leave such rows out with --missing drop, or make "
                 "it a level of its own with --missing mean."
             )
+        if self.cosine and (row is None or np.isnan(row).all()):
+            return InputError(
+                f"Every value is zero or missing at {place}, so the row has no direction. Give "
+                "such rows missing scores with --missing drop."
+            )
         if row is not None and len(row) > 1 and np.isnan(row).all():
             return InputError(
                 f"Every value is missing (NaN or empty) at {place}. Delete the row if it is not "
@@ -116,7 +152,8 @@ class Preparation:
             )
         return InputError(
             f"A value is missing (NaN or empty) at {place}, {self.features.describe(column)}. "
-            "Leave such rows out with --missing drop, or fill the gaps with --missing mean."
+            "Leave such rows out with --missing drop"
+            f"{', or fill the gaps with --missing mean' * (not self.cosine)}."
         )
 
     def _reject_extremes(self, values: Array, chosen: Array, place: Place) -> None:

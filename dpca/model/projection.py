@@ -14,7 +14,7 @@ import numpy as np
 from dpca.blas import blas_threads, one_blas_thread
 from dpca.linalg import Array, Rows, Tile, cached_tile_rows, is_single
 from dpca.model.fitted import Fitted
-from dpca.model.preparation import LARGEST, Place, Preparation, Prepared
+from dpca.model.preparation import LARGEST, Place, Preparation, Prepared, unit_rows
 from dpca.sources import Batch
 
 MOST_CANCELLATION: dict[type, int] = {np.float32: 2**8, np.float64: 2**16}
@@ -85,7 +85,9 @@ class Projection(Fitted):
     def preparation(self, missing: str, largest: float = LARGEST) -> Preparation:
         numbers, levels = slice(len(self.inputs)), self.categories
         known = self.feature_mean[numbers], self.empty[numbers], largest, self.log1p
-        return Preparation(self.inputs, missing, *known, list(levels), list(levels.values()))
+        return Preparation(
+            self.inputs, missing, *known, list(levels), list(levels.values()), self.cosine
+        )
 
     @cached_property
     def _maps(self) -> dict[tuple[bool, bool], _Map]:
@@ -113,10 +115,21 @@ class Projection(Fitted):
             with np.errstate(all="ignore"):
                 scores = tile.times(weights)
                 scores -= shift
-                out[tile.places] = scores / self.score_scale if self.whiten else scores
+                out[tile.places] = (
+                    self.finished(scores.copy()) if self.whiten or self.cosine else scores
+                )
                 squared = np.square(scores, dtype=np.float64)
                 squares = np.dot(np.ones(len(scores)), squared)
             yield Scored(tile, offset, scores, squared, squares)
+
+    def finished(self, scores: Array) -> Array:
+        """Whitened and of unit length, as far as it asks for that, in place."""
+        if self.whiten:
+            scores /= self.score_scale
+        if self.cosine:
+            lengths = np.sqrt(np.vecdot(scores, scores))[:, None]
+            scores /= np.where(lengths == 0, 1, lengths)
+        return scores
 
     def scores_if_clean(self, values: Array) -> Array | None:
         """Of floats (n, d) in memory, on every core. None if a value is missing or extreme."""
@@ -138,9 +151,13 @@ class Projection(Fitted):
         origin, _, weights, shift = self._map(values.dtype, centred=False)
         with np.errstate(all="ignore"):
             scores = (values if origin is None else values - origin) @ weights
-            scores = np.subtract(scores, shift, out=scores if self.whiten or out is None else out)
-            if self.whiten:
-                scores = np.divide(scores, self.score_scale, out=scores if out is None else out)
+            if self.cosine:  # the length of a row does not change its direction
+                squares = np.vecdot(scores, scores)
+                if not 1e-24 < squares.min(initial=1) <= squares.max(initial=1) < 1e24:
+                    return None
+            if self.whiten or self.cosine:
+                scores, shift = self.finished(np.subtract(scores, shift, out=scores)), np.zeros(1)
+            scores = np.subtract(scores, shift, out=scores if out is None else out)
             scores = scores.astype(values.dtype, copy=False)
             return scores if float(np.vdot(scores, scores)) < LARGEST else None
 
@@ -158,6 +175,8 @@ class Projection(Fitted):
             some = scores[start : start + step].astype(kind, copy=False)
             rows = np.matmul(some, axes, out=buffer[: len(some)])
             rows += offset
+            if self.cosine:
+                rows[...] = unit_rows(rows)
             np.add(rows, origin, out=rows if self.log1p else out[start : start + step])
             if self.log1p:
                 numbers = rows[:, : len(self.inputs)]

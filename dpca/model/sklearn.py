@@ -11,12 +11,13 @@ from sklearn import decomposition
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline, make_union
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, Normalizer, OneHotEncoder, StandardScaler
 from sklearn.utils import check_array
 
 from dpca.errors import InputError
 from dpca.model.levels import MISSING_LEVEL, SPELLINGS
 from dpca.model.projection import Projection
+from dpca.model.rounding import LARGEST_INT8
 
 
 def fitted_attributes(model: Projection) -> dict[str, Any]:
@@ -51,7 +52,16 @@ def to_sklearn(model: Projection) -> Any:
         scaler.feature_names_in_ = np.array(model.feature_names, object)
     pca = decomposition.PCA(model.n_components, whiten=model.whiten)
     pca.__dict__.update(fitted_attributes(model), mean_=model.mean_residual / model.scale)
-    return make_pipeline(*first, scaler, pca)
+    unit = [Normalizer().fit(model.components[:, :1].T)] if model.cosine else []
+    return make_pipeline(*first, scaler, pca, *unit, *map(FunctionTransformer, _rounding(model)))
+
+
+def _rounding(model: Projection) -> list[Any]:
+    steps: list[Any] = []
+    if model.dtype == "int8":
+        limits = {"a_min": -LARGEST_INT8, "a_max": LARGEST_INT8}
+        steps = [partial(np.multiply, 1 / model.int8_scale), np.rint, partial(np.clip, **limits)]
+    return [*steps, methodcaller("astype", model.dtype)] if model.dtype else []
 
 
 def _preparing(model: Projection) -> list[Any]:
@@ -59,11 +69,15 @@ def _preparing(model: Projection) -> list[Any]:
     import pandas as pd
 
     numeric = [_signed_log1p(len(model.inputs))] if model.log1p else []
-    numeric += [SimpleImputer()] if model.missing == "mean" else []
+    numeric += [Normalizer()] if model.cosine else []
     fill = model.feature_mean[None, : len(model.inputs)]
     fill = np.sign(fill) * np.expm1(np.abs(fill)) if model.log1p else fill
     names = model.inputs.names
     row = fill if names is None else pd.DataFrame(fill, columns=list(names))
+    if model.missing == "mean" and len(model.inputs):
+        fill = SimpleImputer().fit(model.feature_mean[None, : len(model.inputs)]).transform
+        steps = [partial(np.asarray, dtype=float), fill]  # so wrapped, it has an inverse
+        numeric += [FunctionTransformer(step, feature_names_out="one-to-one") for step in steps]
     if not model.categories:
         return [step for _, step in make_pipeline(*numeric).fit(row).steps] if numeric else []
 
@@ -79,11 +93,12 @@ def _preparing(model: Projection) -> list[Any]:
     )
     encoder = OneHotEncoder(categories=levels, handle_unknown="ignore", sparse_output=False)
     encoding = make_pipeline(*map(FunctionTransformer, as_text), encoder)
-    steps = [
+    parts = [
         ("numbers", make_pipeline(*numeric) if numeric else "passthrough", list(names or ())),
         ("levels", encoding, list(model.categories)),
     ]
-    return [ColumnTransformer(steps).fit(pd.concat([row, first], axis=1))]
+    as_frame = map(FunctionTransformer, (pd.DataFrame, methodcaller("rename", columns=str)))
+    return [*as_frame, ColumnTransformer(parts).fit(pd.concat([row, first], axis=1))]
 
 
 def _signed_log1p(width: int) -> Any:

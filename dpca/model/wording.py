@@ -1,4 +1,4 @@
-"""Drift, new levels, and how a refit differs, in words."""
+"""Drift, new levels, recall, and how a refit differs, in words."""
 
 from __future__ import annotations
 
@@ -64,6 +64,27 @@ def _figure(number: float) -> str:
 def of_unseen(counts: Mapping[str, int]) -> str:
     columns = [f"{name} in {counted(count, 'row')}" for name, count in counts.items() if count]
     return f"Levels that the fit did not see, scored as none of the known ones: {listed(columns)}."
+
+
+def of_recall(found: Mapping[str, Any], components: int) -> str:
+    kept = next(point for point in found["curve"] if point["components"] == components)
+    text = (
+        f"Recall: {kept['recall']:.3f} ± {kept['uncertainty']:.3f} of the ten nearest by "
+        f"{found['metric']}, in {counted(kept['bytes'], 'byte')} a row as {found['dtype']}. It was "
+        f"measured with {found['queries']:,} held-out queries among {found['sample']:,} rows."
+    )
+    if found["sample"] > 0.95 * found["rows"]:
+        return text
+    if kept["recall"] < kept["sample_recall"]:
+        return (
+            f"{text} There it is {kept['sample_recall']:.3f}, and falls as rows are added, which "
+            f"is allowed for up to all {found['rows']:,}."
+        )
+    return f"{text} It does not fall as rows are added, so all {found['rows']:,} should do as well."
+
+
+def of_clipping(count: int) -> str:
+    return f"Clipped to the range of int8: {counted(count, 'value')}."
 
 
 def of_turning(change: Mapping[str, Any]) -> str:

@@ -18,6 +18,7 @@ Figure = dict[str, Any]
 
 BLUE, ORANGE, GREY = "#2f6db5", "#d9730d", "#c3cad4"
 _DIVERGING = [[0, "#b2402c"], [0.5, "#f7f7f5"], [1, "#1f5fa8"]]
+_ABOVE = {"orientation": "h", "y": 1.12}
 _MOST_BARS = 200
 _MOST_SHOWN = 12
 _PICTURE_SIDE = 96
@@ -69,17 +70,7 @@ def scree(model: Model, threshold: float | None) -> Figure:
         },
     ]
     if threshold is not None:
-        line = {"color": "#59636e", "dash": "dot", "width": 1}
-        data.append(
-            {
-                "type": "scatter",
-                "name": f"threshold {threshold:.4g}",
-                "mode": "lines",
-                "x": [0.5, numbers[-1] + 0.5],
-                "y": [threshold] * 2,
-                "line": line,
-            }
-        )
+        data.append(_level(f"threshold {threshold:.4g}", threshold, 0.5, numbers[-1] + 0.5))
     share = _axis("share of the variance", tickformat=".0%", hoverformat=".2%", range=[0, 1.03])
     return {
         "data": data,
@@ -87,8 +78,40 @@ def scree(model: Model, threshold: float | None) -> Figure:
             "height": 340,
             "xaxis": _axis("component", dtick=1 if numbers[-1] <= 20 else None),
             "yaxis": share,
-            "legend": {"orientation": "h", "y": 1.12},
+            "legend": _ABOVE,
         },
+    }
+
+
+def recall(found: Mapping[str, Any]) -> Figure:
+    sizes, shares, errors = (
+        [p[key] for p in found["curve"]] for key in ("bytes", "recall", "uncertainty")
+    )
+    measured: Figure = {
+        "type": "scatter",
+        "name": "recall",
+        "x": sizes,
+        "y": shares,
+        "mode": "lines+markers",
+    }
+    measured |= {"line": {"color": BLUE}, "error_y": {"array": errors, "thickness": 1, "width": 2}}
+    target = _level(f"target {found['target']:g}", found["target"], 0, sizes[-1] * 1.05)
+    axes = {
+        "xaxis": _axis(f"bytes a row, as {found['dtype']}"),
+        "yaxis": _axis("recall", range=[0, 1.03]),
+    }
+    return {"data": [measured, target], "layout": {"height": 340, "legend": _ABOVE, **axes}}
+
+
+def _level(name: str, height: float, *across: float) -> Figure:
+    line = {"color": "#59636e", "dash": "dot", "width": 1}
+    return {
+        "type": "scatter",
+        "name": name,
+        "mode": "lines",
+        "x": across,
+        "y": [height] * 2,
+        "line": line,
     }
 
 

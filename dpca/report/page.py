@@ -14,7 +14,7 @@ import numpy as np
 from dpca.errors import byte_size, counted, listed
 from dpca.model import Model
 from dpca.model.meaning import explain
-from dpca.model.wording import of_turning, of_unseen
+from dpca.model.wording import of_recall, of_turning, of_unseen
 from dpca.report import figures
 
 _LIBRARY = b"/* plotly.js */"
@@ -41,9 +41,10 @@ def _plotly() -> bytes:
 
 def render(model: Model, run: Mapping[str, Any], sample: Sequence[Mapping[str, Any]]) -> bytes:
     """`run` is the version's record, and `sample` some of its rows."""
-    threshold = model.options.get("threshold")
+    threshold, facts = model.options.get("threshold"), explain(model)
     drawn = {
         "scree": figures.scree(model, threshold),
+        "recall": facts["recall"] and figures.recall(facts["recall"]),
         "pictures": figures.pictures(model),
         "heat": figures.heat_map(model),
         "biplot": figures.biplot(model, sample),
@@ -51,7 +52,8 @@ def render(model: Model, run: Mapping[str, Any], sample: Sequence[Mapping[str, A
     rows, source, scores = run["source"]["rows"], run["source"], run["scores"]
     page = _template().render(
         run=run,
-        facts=explain(model),
+        facts=facts,
+        recall=facts["recall"] and of_recall(facts["recall"], model.n_components),
         drift=run["drift"] or run.get("drift_before_refit"),
         turning=run["change"] and of_turning(run["change"]),
         unseen="unseen_levels" in run and of_unseen(run["unseen_levels"]),

@@ -49,9 +49,12 @@ def reduce(data: Any, dest: Location, settings: Settings, line: Line) -> Result:
         assert run.previous is not None
         projection = _projected(run, decision)
         verdict = projection.drift
-        if decision.settings.refit == "on-drift" and verdict and verdict["drifted"]:
+        may_refit = decision.settings.refit == "on-drift" and not decision.fits_the_same
+        if may_refit and verdict and verdict["drifted"]:
             monitor().note(reason := f"{verdict['verdict']} Refitting.")
-            refit = replace(decision, action="fit", reason=reason, same_scores=False, kept=None)
+            refit = replace(
+                decision, action="fit", reason=reason, same_scores=False, kept=None, is_judged=False
+            )
             return _refit(run, refit, verdict)
         checks, fit = check(run, projection), run.previous.record.fit
         if fit and decision.fits_the_same:
@@ -140,7 +143,7 @@ def transform(
         return _projected(run, decision)
 
     model, remembered = _unless_pinned(model, dest), Destination(dest).remembered
-    settings = settings.parse({"missing": model.missing}, settings.given())
+    settings = settings.parse(model.habits, settings.given())
     opening = partial(open_source, data, settings, model.expected, remembered)
     return _with_model(opening, dest, model, settings, "scores", project, line)
 

@@ -44,7 +44,8 @@ def decision_for(run: Run, settings: WriteSettings, model: Model | None) -> Deci
         side=source.side,
     )
     decision = decide(last, tonight, settings, model)
-    if previous and decision.action == "fit" and source.side.condition:
+    is_changed = last and source.fingerprint != last.record.source.fingerprint
+    if previous and is_changed and source.side.condition:
         hoped = replace(tonight, fits_the_same=True)
         kept_model = decide(last, hoped, settings, model)
         if kept_model.action != "fit" and _fits_the_same(run, previous, settings):

@@ -9,9 +9,17 @@ from typing import Any, Literal
 
 from dpca.dest.records import RunRecord
 from dpca.errors import BusyError, InputError, counted, listed, shortened
+from dpca.linalg import reaching
 from dpca.model import Model
 from dpca.runs.keeping import Kept
-from dpca.settings import FEATURE_OPTIONS, ROLE_OPTIONS, SCORE_OPTIONS, Settings, WriteSettings
+from dpca.settings import (
+    FEATURE_OPTIONS,
+    MODEL_OPTIONS,
+    ROLE_OPTIONS,
+    SCORE_OPTIONS,
+    Settings,
+    WriteSettings,
+)
 from dpca.solvers import Needs, named
 from dpca.sources import Expected, Features, Side
 
@@ -62,6 +70,8 @@ class Decision:
     """Whether the last version holds what this run would write for the same rows."""
     kept: Kept | None = None
     fits_the_same: bool = False
+    is_judged: bool = False
+    """Whether this model has judged the last version's rows for drift."""
 
 
 def decide(
@@ -111,8 +121,12 @@ def _decide(
             f"The columns of {source.label} are not those of {last.label}: it {problem}. "
             "Restore them, choose the features with --columns or --exclude, or use a new DEST."
         )
-    fit, names = last.record.fit, last.model.differences(settings)
-    changed = _changed(names, settings.public(), dict.fromkeys(names) | last.model.options)
+    fit, names = last.record.fit, differences(last.model, settings)
+    changed = _changed(
+        names,
+        settings.public(),
+        dict.fromkeys(names) | last.model.options | {"dtype": last.model.dtype},
+    )
     needs = Needs(fit.needed_float64, None if changed else fit.needed_solver) if fit else Needs()
     if reason := _refit_for(changed, settings, last) or _why_stale(last, source, settings):
         return Decision("fit", reason, settings, last.model, needs)
@@ -123,10 +137,26 @@ def inherited(last: Last | None, settings: Settings) -> Settings:
     """Where the model is kept, the options that were left out are its own."""
     if last is None or not (last.pinned or settings.refit != "always"):
         return settings
-    missing, own, given = {"missing": last.model.missing}, last.model.options, settings.given()
+    habits, own, given = last.model.habits, last.model.options, settings.given()
     if last.pinned:
-        return Settings.parse(missing, given, own, {"refit": "never"})
-    return Settings.parse(missing, own, given)
+        return Settings.parse(habits, given, own, {"refit": "never"})
+    return Settings.parse(habits, own, given)
+
+
+def differences(model: Model, settings: Settings) -> list[str]:
+    """The names of those of `settings` that ask for another model."""
+    own = {name: Settings.model_fields[name].default for name in MODEL_OPTIONS}
+    own |= {name: value for name, value in model.options.items() if value is not None}
+    wanted = settings.of_model()
+    if model.settings is None:  # any way to ask for what it is will do
+        own["solver"] = settings.solver if settings.solver == model.solver else "auto"
+        if model.n_components == reaching(model.spectrum, model.total_variance, settings.share):
+            own["threshold"] = settings.share
+    for name in ("threshold", "components", "recall"):
+        own[name] = own[name] if wanted[name] else None
+    if settings.recall:  # which was measured in that type
+        own["dtype"], wanted["dtype"] = model.dtype, settings.dtype
+    return [name for name, value in wanted.items() if value != own[name]]
 
 
 def _refit_for(changed: Mapping[str, str], settings: Settings, last: Last) -> str:
@@ -149,7 +179,14 @@ def _why_stale(last: Last, source: Tonight, settings: Settings) -> str:
         return f"The model of {record.version} has no limits for anomalies."
     if settings.refit != "always":
         has_drifted = settings.refit == "on-drift" and record.drift and record.drift.drifted
-        return f"The last rows of {record.version} had drifted." if has_drifted else ""
+        is_current = source.fits_the_same or (
+            fit and fit.matching and fit.fingerprint == source.fingerprint
+        )
+        return (
+            f"The last rows of {record.version} had drifted."
+            if has_drifted and not is_current
+            else ""
+        )
     if fit is None:
         return f"The model of {record.version} was given, not fitted here."
     if source.fingerprint is None:
@@ -166,7 +203,7 @@ def _projecting(
         return Decision("project", "Nothing is published yet.", settings, model)
     record, version = last.record, last.record.version
     now = settings.public() | {"format": settings.format or source.usual_format}
-    before = {"anomaly": False} | record.settings | {"format": record.scores.format}
+    before = {"anomaly": False, "dtype": None} | record.settings | {"format": record.scores.format}
     changed = _changed(SCORE_OPTIONS, now, before)
     for applies, reason in (
         (record.model != model.id, f"{version} was made with another model."),
@@ -175,13 +212,17 @@ def _projecting(
             record.source.meaning != source.meaning,
             f"{version} read another source, or read it otherwise.",
         ),
-        (bool(changed), f"{version} was written with {_in_words(changed)}."),
         (not last.is_whole, f"Files of {version} are missing, damaged or not its own."),
     ):
         if applies:
             return Decision("project", reason, settings, model)
+    if changed:
+        reason = f"{version} was written with {_in_words(changed)}."
+        return Decision("project", reason, settings, model, is_judged="missing" not in changed)
     added = source.rows - record.scores.rows
-    same = Decision("project", "", settings, model, same_scores=True, kept=source.kept)
+    same = Decision(
+        "project", "", settings, model, same_scores=True, kept=source.kept, is_judged=True
+    )
     if source.fingerprint == record.source.fingerprint or (source.continues and not added):
         reason = f"The source and the settings are unchanged: {version} is up to date."
         return replace(same, action="up to date", reason=reason)

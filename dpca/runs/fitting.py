@@ -87,6 +87,8 @@ def fit(
         )
         size = samples * drift.sample_rows(solver.shape[1])
         solver = replace(solver, selection=selection, sample_size=size)
+        if settings.recall:
+            solver = replace(solver, choose=partial(solvers.by_recall, passes, solver))
         passes.expect(solver.passes + writes, carry=writes)
         is_small = solver.shape[1] < _THREADS_PAY_FROM_FEATURES
         with one_blas_thread() if is_small else nullcontext():
@@ -94,7 +96,7 @@ def fit(
                 solver.try_on_sample(run.passes)
             solution = solver.solve(run.passes)
             model = solvers.finished_model(solution, solver, run.source, earlier)
-        solvers.point_out(model)
+        solvers.point_out(model, run.source.side.condition)
         return Fit(model, solver, solution.statistics, needs.after(first, solver))
 
     def attempt(solver: Solver, is_last: bool) -> T:

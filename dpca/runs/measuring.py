@@ -61,7 +61,9 @@ class Measuring:
     def __init__(self, model: Model, selection: Selection, batch: Batch, place: Place) -> None:
         self._model, weights = model, selection.weights(batch, place)
         self._chosen, self._population = selection.among(weights, batch), None
+        self._rows = model.n_samples
         if selection.shares is not None:
+            self._rows = selection.matching or 1
             self._population = np.ones(len(batch.values)) if weights is None else 1.0 * weights
         self._squares, self._total = np.zeros(model.n_components), np.zeros(model.n_features)
 
@@ -79,13 +81,15 @@ class Measuring:
         model, complete, sums = self._model, misfits.complete, np.zeros(0)
         fitted = complete if self._chosen is None else complete[self._chosen[complete] > 0]
         sampler = drift.Sampler(drift.sample_rows(model.n_features) / model.n_samples, True)
-        nothing = Sample.empty(LIMIT_ROWS, model.n_samples)
-        tickets, picks = nothing.draw(len(fitted), seed + 1)
+        # A sample of a sorted source can miss its tails.
+        like = fitted if self._population is None else complete[self._population[complete] > 0]
+        nothing = Sample.empty(LIMIT_ROWS, self._rows)
+        tickets, picks = nothing.draw(len(like), seed + 1)
         if self._population is not None:
             weights, errors = self._population[complete], misfits.values[0][complete]
             squares = weights @ misfits.lengths[complete], weights @ errors
             sums = np.array([np.count_nonzero(weights), weights.sum(), *squares, *self._total])
-        sample = nothing.holding(tickets, misfits.values.T[fitted[picks]])
+        sample = nothing.holding(tickets, misfits.values.T[like[picks]])
         weight = len(fitted) if self._chosen is None else float(self._chosen[fitted].sum())
         return Measured(
             len(fitted), weight, self._squares, sampler.of(model, rows, fitted, seed), sample, sums

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from dpca.dest.drafts import Draft
-from dpca.dest.formats import writer_type
+from dpca.dest.formats import vector_column, writer_type
 from dpca.dest.history import History, ReportRows, shown_columns
 from dpca.dest.result import Result
 from dpca.dest.writer import Output, Writer
 from dpca.dest.writing import Writing, Written
 from dpca.engine import Plan
 from dpca.errors import InputError, listed
-from dpca.model import Model, anomalies, score_dtype
+from dpca.model import Model, anomalies, rounding, score_dtype
 from dpca.monitor import monitor
 from dpca.runs.decision import Decision
 from dpca.runs.inputs import holds_scores
@@ -83,14 +83,19 @@ def project(
 def _project(run: Run, decision: Decision, plan: Plan, selection: Selection | None) -> Projected:
     source, model, action = run.source, decision.model, decision.action
     assert model is not None
+    # The version's own copy projects queries as its scores were.
+    decision = replace(decision, model=(model := replace(model, dtype=decision.settings.dtype)))
     standing = run.previous if decision.same_scores else None
     base = standing if action == "append" else None
     # Rows that were judged on earlier nights would hide the drift of tonight's.
-    unseen = source.unseen(standing.manifest.source, bool(base)) if standing else []
-    watched = (unseen if standing else [0, source.rows]) if model.profile_rows else []
+    judged, watched = run.previous if decision.is_judged else None, [0, source.rows]
+    if judged:
+        old = judged.manifest.source
+        watched = source.unseen(old, bool(base) or (not standing and run.is_unchanged(old, plan)))
+    watched = watched if model.profile_rows else []
     judge = Judge.of(run, model, decision.settings, plan, watched)
     watch = Watch.of(judge.places)
-    no_rows, earlier = ReportRows.empty(source.rows), standing and History.of(standing)
+    no_rows, earlier = ReportRows.empty(source.rows), judged and History.of(judged)
     before = (base and earlier) or History(0, 0, 0, no_rows, None, shown_columns(source))
     if (kept := decision.kept) and earlier and kept.rows:
         before = replace(
@@ -104,7 +109,8 @@ def _project(run: Run, decision: Decision, plan: Plan, selection: Selection | No
     def work(writer: Writer, first_new: int) -> Writing:
         return Scoring(writer, first_new, model, missing, watch, selection, no_rows, shown)
 
-    outputs = [Output("scores", model.score_features("component"), score_dtype(source.dtype))]
+    dtype = np.dtype(decision.settings.dtype or score_dtype(source.dtype))
+    outputs = [Output("scores", model.score_features("component"), dtype)]
     if decision.settings.anomaly:
         anomalies.require_limits(model)
         for name, kind in anomalies.COLUMNS.items():
@@ -126,22 +132,24 @@ def _project(run: Run, decision: Decision, plan: Plan, selection: Selection | No
     if finding:
         return replace(projected, history=history, drift=finding.verdict, finding=finding)
     # With no new rows, the last verdict stands, unless its rows may be among those that are gone.
-    last = standing.run["drift"] if standing and standing.rows == source.rows else None
+    last = judged.run["drift"] if judged and judged.rows == source.rows else None
     return replace(projected, history=history, drift=last)
 
 
 def reconstruct(run: Run, decision: Decision) -> Projected:
     model, settings, from_scores = decision.model, decision.settings, holds_scores(run.source)
     assert model is not None
+    stored = run.source.dtype if from_scores else None
 
     def work(writer: Writer, first_new: int) -> Writing:
-        return Reconstructing(writer, first_new, model, settings.missing, from_scores)
+        return Reconstructing(writer, first_new, model, settings.missing, stored)
 
     run.begin(plan := projection_plan(run, settings, model.n_features))
     action = "reconstruct" if from_scores else "denoise"
     if not len(model.inputs):
         raise InputError("The model has only levels. Use its inverse_transform, in Python.")
-    outputs = [Output("reconstructed", model.inputs, score_dtype(run.source.dtype))]
+    dtype = (rounding.computed_dtype if from_scores else score_dtype)(run.source.dtype)
+    outputs = [Output("reconstructed", model.inputs, dtype)]
     for name, levels in model.categories.items():
         if name not in run.source.carried_names:
             outputs.append(Output.scalar(name, np.int32, Features((len(levels),), tuple(levels))))
@@ -177,13 +185,15 @@ def _write(
         source.carried,
         source.partition_keys,
         source.sample_dim,
-        settings.vector_column,
+        vector_column(source, settings, cosine=model.cosine and are_scores),
         not are_scores or settings.missing != "error" or settings.absent_chunks == "drop",
         model.id,
         digest(job, draft.version).hex()[:12],
         row_column(source),
     )
-    if clashes := writer.clashes():
+    if (clashes := writer.clashes()) and are_scores and model.cosine:
+        writer.check(source, writer.vector_column)
+    if clashes:
         monitor().note(f"Not carried, as the reconstruction has their names: {listed(clashes)}")
         writer = writer.without(clashes)
     # Which rows count as new depends on what the newest version covers.

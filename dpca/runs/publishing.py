@@ -79,6 +79,7 @@ def _record(run: Run, settings: WriteSettings, projected: Projected) -> dict[str
         }
         counts = {"unseen_levels": unseen} if unseen else {}
         counts |= {"anomalous": tally.flagged} if getattr(settings, "anomaly", False) else {}
+        counts |= {"clipped": tally.clipped} if writer.outputs[0].dtype == np.int8 else {}
     return {
         **counts,
         "version": projected.draft.version,

@@ -10,7 +10,7 @@ import numpy as np
 
 from dpca.engine import Passes, Plan, Work
 from dpca.linalg import Array
-from dpca.model import Model
+from dpca.model import Model, rounding
 from dpca.runs.decision import feature_changes
 from dpca.runs.run import Run
 from dpca.settings import WriteSettings
@@ -60,7 +60,7 @@ def find(
     rows = Passes(source.conformed(model.inputs), executor, scratch=run.passes.scratch)
     ends = ([start, min(stop, start + plan.batch_rows)] for start, stop in starts)
     blocks = [rows.source.blocks(edges)[0] for edges in ends]
-    sampling = _Sampling(model, settings.missing)
+    sampling = _Sampling(model, settings.missing, np.dtype(previous.record.scores.dtype))
     samples = rows.over_rows("Sampling", sampling, plan.unchained(), blocks, None).value
     distinct, which = np.unique(np.vstack(samples), axis=0, return_inverse=True)
     if not len(distinct):
@@ -69,7 +69,7 @@ def find(
     tolerance = 1e-4 if stored.source.layout.is_single or source.layout.is_single else 1e-9
     reading = plan_projecting(stored.source.layout, 1, settings, executor.machine())
     searching, blocks = (
-        _Searching(model, KDTree(distinct), tolerance),
+        _Searching(model, sampling.stored, KDTree(distinct), tolerance),
         stored.source.blocks(reading.edges),
     )
     matches = stored.over_rows("Comparing", searching, reading, blocks, None).value
@@ -77,10 +77,11 @@ def find(
     return [Found.of(matches[np.unique(own)], len(own)) for own in each]
 
 
-def _comparable(model: Model, scores: Array) -> Array:
+def _comparable(model: Model, scores: Array, stored: np.dtype[Any]) -> Array:
     """The first scores of the complete rows, in units in which rounding is alike for all."""
     deviations = np.sqrt(model.explained_variance[:_SCORES]) if model.whiten else 1
-    scores = scores[:, :_SCORES] * (deviations / np.sqrt(model.total_variance))
+    scores = rounding.unrounded(scores[:, :_SCORES], stored, model)
+    scores = scores * (deviations / np.sqrt(model.total_variance))
     return np.compress(np.isfinite(scores).all(axis=1), scores, axis=0)
 
 
@@ -88,10 +89,13 @@ def _comparable(model: Model, scores: Array) -> Array:
 class _Sampling(Work[list[Array]]):
     model: Model
     missing: str
+    stored: np.dtype[Any]
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> list[Array]:
         scores = self.model.scores_of(batch, self.missing, reader.place, np.dtype(np.float64))
-        return [_comparable(self.model, scores[:: len(scores) // _SAMPLED_ROWS + 1])]
+        scores = scores[:: len(scores) // _SAMPLED_ROWS + 1]
+        scores = rounding.rounded(scores, self.stored, self.model, lambda _: "a row")[0]
+        return [_comparable(self.model, scores, self.stored)]
 
     def merge(self, first: list[Array], second: list[Array]) -> list[Array]:
         return first + second
@@ -100,11 +104,12 @@ class _Sampling(Work[list[Array]]):
 @dataclass(frozen=True)
 class _Searching(Work[Array]):
     model: Model
+    stored: np.dtype[Any]
     tree: Any
     tolerance: float
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Array:
-        scores = _comparable(self.model, batch.values)
+        scores = _comparable(self.model, batch.values, self.stored)
         _, nearest = self.tree.query(scores, p=np.inf, distance_upper_bound=self.tolerance)
         return np.bincount(nearest, minlength=self.tree.n + 1)[:-1]
 

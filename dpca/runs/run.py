@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from dpca.dest.destination import Destination, check_apart
-from dpca.dest.formats import writer_type
+from dpca.dest.formats import vector_column, writer_type
 from dpca.dest.log import Line
 from dpca.dest.result import Result
 from dpca.engine import Passes, Plan, executor_for
@@ -82,7 +82,8 @@ class Run:
                 f"Column {taken[0]!r} of {self.source.label} would clash with that of --anomaly. "
                 "Rename it, or choose the columns to carry with --keep."
             )
-        writer_type(self.source, settings).check(self.source, settings.vector_column)
+        vector = vector_column(self.source, settings, cosine=getattr(settings, "cosine", False))
+        writer_type(self.source, settings).check(self.source, vector)
 
     @contextmanager
     def holding(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from dpca.dest.writing import Writing, Written, merged
 from dpca.engine.passes import seed_of
 from dpca.fs.packing import stored_as
 from dpca.linalg import Array
-from dpca.model import Model, Projecting
+from dpca.model import Model, Projecting, rounding
 from dpca.model.anomalies import Misfits
 from dpca.model.drift import Summing
 from dpca.runs.measuring import Measured, Measuring
@@ -36,6 +37,7 @@ class Tally:
     unseen: Sequence[int] = ()
     """As in `Prepared`."""
     flagged: int = 0
+    clipped: int = 0
 
     def merge(self, other: Tally) -> Tally:
         return Tally(
@@ -47,6 +49,7 @@ class Tally:
             merged(self.measured, other.measured),
             [a + b for a, b in zip(self.unseen, other.unseen, strict=True)],
             self.flagged + other.flagged,
+            self.clipped + other.clipped,
         )
 
 
@@ -67,7 +70,8 @@ class Scoring(Writing):
     def convert(
         self, reader: Reader, block: Block, batch: Batch, out: Mapping[str, Array]
     ) -> Tally:
-        model, scores, flags = self.model, out["scores"], "anomalous" in out
+        storing = rounding.Storing(self.model, batch, out["scores"], reader.place)
+        model, scores, flags = self.model, storing.scores, "anomalous" in out
         sums = Summing(model) if self.watch.number_at(batch.start) is not None else None
         misfits = Misfits(model, len(scores), blames=flags)
         fit = Measuring(model, self.selection, batch, reader.place) if self.selection else None
@@ -90,6 +94,7 @@ class Scoring(Writing):
             fit.of(rows, misfits, seed + 1) if fit else None,
             prepared.unseen,
             misfits.write(out) if flags else 0,
+            storing.finish(),
         )
 
     def losses(self, written: Written) -> tuple[int, int]:
@@ -102,11 +107,13 @@ class Reconstructing(Writing):
 
     model: Model
     missing: str
-    from_scores: bool
+    stored: np.dtype[Any] | None
+    """The type of the scores, unless the source holds rows."""
 
     def convert(self, reader: Reader, block: Block, batch: Batch, out: Mapping[str, Array]) -> None:
-        scores = batch.values
-        if not self.from_scores:
+        if self.stored is not None:
+            scores = rounding.unrounded(batch.values, self.stored, self.model)
+        else:
             scores = self.model.scores_of(batch, self.missing, reader.place, np.dtype(np.float64))
         if not self.model.categories:
             return self.model.reconstruct(scores, out["reconstructed"])

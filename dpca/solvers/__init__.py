@@ -3,6 +3,7 @@
 from dpca.solvers.choice import Needs, candidates, falling_back
 from dpca.solvers.finishing import add_rows, finished_model, point_out, with_sample
 from dpca.solvers.matching import count_matches, in_cells, select
+from dpca.solvers.recall import by_recall
 from dpca.solvers.refusals import check_shape
 from dpca.solvers.selection import Selection, blocks_within
 from dpca.solvers.solver import Shortfall, Solver, plan_projecting
@@ -17,6 +18,7 @@ __all__ = [
     "Statistics",
     "add_rows",
     "blocks_within",
+    "by_recall",
     "candidates",
     "check_shape",
     "count_matches",

@@ -39,6 +39,11 @@ def candidates(
     kinds = [
         kind for kind in named(settings.solver) if settings.solver != "auto" or kind.suits(layout)
     ]
+    if settings.recall and not (kinds := [kind for kind in kinds if kind.is_incremental]):
+        raise InputError(
+            f"--recall needs all the components, which the {settings.solver} solver does not find. "
+            "Leave out --solver, or give --components."
+        )
     solvers, refusals = [], {}
     for kind in kinds:
         try:

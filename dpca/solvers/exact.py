@@ -39,7 +39,8 @@ class OnePass(Solver):
         columns, summary = columns_of(statistics, source, self.settings), statistics.settled[1]
         assert isinstance(summary, Moments | Triangle)
         spectrum = Spectrum.of(summary, columns, self.axes_needed)
-        return Solution(statistics, spectrum, self.select(spectrum))
+        solution = Solution(statistics, spectrum, self.select(spectrum))
+        return self.choose(solution) if self.choose else solution
 
     def footprint_of(self, size: int, tiles: float, copies: int, levels: int) -> Footprint:
         """For summaries of `size` bytes, of which a task holds `copies` and `levels` wait."""
@@ -120,7 +121,9 @@ class Covariance(OnePass):
         directions = columns.widened(spectrum.axes[:count]) / columns.scale
         doubt = summary.doubt(directions) / columns.divisor
         margins = np.cumsum(kept) / columns.total - settings.share
-        is_close_call = settings.components is None and np.abs(margins).min() < 2 * accuracy
+        is_close_call = (
+            not (settings.components or settings.recall) and np.abs(margins).min() < 2 * accuracy
+        )
         # Half, since standardizing divides by variances that carry the same error.
         if is_close_call or not np.all(doubt <= accuracy / (1 + settings.standardize) * kept):
             reason = f"float32 products may not give every kept variance within {accuracy:.0e}"
@@ -132,7 +135,7 @@ class Covariance(OnePass):
         count = min(len(blocks) // _BLOCKS_PER_SAMPLED, _MOST_SAMPLED)
         # Part of a Dask array may cost as much as all of it.
         is_cheap = source.location and self.shape[1] <= VERY_WIDE and not self.plan.restages
-        if count < _FEWEST_SAMPLED or not is_cheap:
+        if count < _FEWEST_SAMPLED or not is_cheap or self.choose:
             return
         work = replace(self.summarizing(passes, self.kind), audit_spacing=1)
         spread = [blocks[(2 * place + 1) * len(blocks) // (2 * count)] for place in range(count)]

@@ -13,7 +13,7 @@ from dpca.engine import Passes
 from dpca.errors import AccuracyError, InputError
 from dpca.linalg import Array, Triangle, orient
 from dpca.model import Model, anomalies, drift
-from dpca.model.meaning import on_units
+from dpca.model.meaning import remarks
 from dpca.model.projection import MOST_CANCELLATION
 from dpca.monitor import monitor
 from dpca.settings import FitSettings
@@ -22,7 +22,7 @@ from dpca.solvers.refusals import describe_columns
 from dpca.solvers.selection import Selection
 from dpca.solvers.solver import Shortfall, Solution, Solver
 from dpca.solvers.summarizing import Statistics
-from dpca.sources import Described, Features
+from dpca.sources import Condition, Described, Features
 
 
 def add_rows(
@@ -31,10 +31,10 @@ def add_rows(
     """Add the source's rows to `before`. The decomposition waits until the model is asked for."""
     source, kind = passes.source, Triangle if before is None else type(before.summary)
     able = next((each for each in (Tsqr, Covariance) if issubclass(kind, each.summary)), None)
-    if able is None or settings.fit_rows:
+    if able is None or settings.fit_rows or settings.recall:
         raise InputError(
-            "Rows cannot be added to a fit on a sample, or to one that used a wide solver. Leave "
-            'out fit_rows and use solver="tsqr", or fit all the rows at once.'
+            "Rows cannot be added to a fit with fit_rows, recall or a wide solver. Leave those out "
+            'and use solver="tsqr", or fit all the rows at once.'
         )
     solver = replace(
         able.planned(source.layout, settings, passes.executor.machine()),
@@ -53,8 +53,8 @@ def add_rows(
 def _model_so_far(solver: OnePass, statistics: Statistics, seen: Described) -> Model | None:
     """None while the rows are too few for one."""
     summary, settings = statistics.summary, solver.settings
-    fewest = max((settings.components or 1) + settings.center, settings.ddof + 1, 2)
-    if summary.count < fewest or (settings.center and not summary.squares().any()):
+    fewest = max((settings.components or 1) + settings.is_centred, settings.ddof + 1, 2)
+    if summary.count < fewest or (settings.is_centred and not summary.squares().any()):
         return None
     try:
         solution = solver.decompose(statistics, seen)
@@ -123,7 +123,11 @@ def finished_model(
         profile_rows=0,
         missing=settings.missing,
         log1p=settings.log1p,
-        center=settings.center,
+        center=settings.is_centred,
+        cosine=settings.cosine,
+        dtype=settings.dtype,
+        source_dtype=source.dtype.name,
+        recall=solution.recall,
         levels=json.dumps(dict(zip(source.side.categorical, levels, strict=True))),
         effective_samples=summary.effective_count if summary.weights else None,
     )
@@ -148,7 +152,13 @@ def with_sample(model: Model, statistics: Statistics) -> Model:
     return drift.profiled(model, drift.measured(model, few, were_fitted=True))
 
 
-def point_out(model: Model) -> None:
+def point_out(model: Model, condition: Condition | None) -> None:
+    constant = {model.features.name(column) for column in np.flatnonzero(model.constant).tolist()}
+    for column in constant.intersection(condition.columns if condition else ()):
+        monitor().warn(
+            f"Column {column!r} is a feature, and --fit-where leaves it one value, so every other "
+            "row will look odd by it. Name it in --exclude."
+        )
     for mask, fact in (
         (model.empty, "No values, so left out"),
         (model.constant, "Constant, so contributing nothing"),
@@ -162,5 +172,5 @@ def point_out(model: Model) -> None:
                 f"Column {column!r} has both {first[twin.casefold()]!r} and {twin!r}, which count "
                 "as two levels."
             )
-    if remark := on_units(model):
+    for remark in remarks(model):
         monitor().note(remark)

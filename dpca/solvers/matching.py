@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,8 @@ def select(passes: Passes, settings: FitSettings, given: Array | None = None) ->
             f'{"s" * (count == 1)} --fit-where "{shortened(source.side.condition.text)}". Check '
             "its values, and their letter case."
         )
+    if not count:
+        raise InputError(f"No row of {source.label} has any weight. Check the weights.")
     return selection.sample(rows) if rows else selection
 
 
@@ -37,21 +39,30 @@ def in_cells(
     source = passes.source
     edges = np.array(source.layout.cells(sample // STRATA if sample else 4 * len(source.features)))
     counts = np.diff(edges)
-    if source.side.condition:
-        counts = count_matches(passes, settings, [0, source.rows], edges)
+    weighted = selection if sample and selection.is_weighted else None
+    if source.side.condition or (weighted and source.side.weights):
+        counts = count_matches(passes, settings, [0, source.rows], edges, weighted)
+    elif weighted and selection.given is not None:
+        counts = np.add.reduceat(selection.given != 0, edges[:-1], dtype=np.int64)
     return Selection(selection.side, selection.given, edges, counts)
 
 
 def count_matches(
-    passes: Passes, settings: ReadSettings, runs: Sequence[int], edges: Array
+    passes: Passes,
+    settings: ReadSettings,
+    runs: Sequence[int],
+    edges: Array,
+    weighted: Selection | None = None,
 ) -> Array:
-    """Among the `runs` of rows, how many meet the source's condition between each two `edges`."""
+    """Among the `runs` of rows, how many meet the source's condition between each two `edges`.
+
+    With `weighted`, they must also weigh something.
+    """
     source, counts = passes.source.for_condition(), np.zeros(len(edges) - 1, np.int64)
-    assert source.side.condition is not None
     plan = plan_projecting(source.layout, 1, settings, passes.executor.machine())
     if blocks := blocks_within(source, plan, runs):
         own = Passes(source, passes.executor, scratch=passes.scratch)
-        work = _Matching(source.side.condition, edges)
+        work = _Matching(source.side.condition, weighted, edges)
         np.add.at(counts, *own.over_rows("Filtering", work, plan, blocks, None).value)
     return counts
 
@@ -60,16 +71,23 @@ def count_matches(
 class _Matching(Work[Array]):
     """Gives (2, any): cells, and counts in them."""
 
-    condition: Condition
+    condition: Condition | None
+    weighted: Selection | None
     edges: Array
 
     def on_block(self, reader: Reader, block: Block) -> Array:
-        cells = (
-            np.searchsorted(self.edges, rows, "right") - 1
-            for rows in reader.matching(self.condition)
-        )
+        cells = (np.searchsorted(self.edges, rows, "right") - 1 for rows in self._rows(reader))
         found = [np.unique(each, return_counts=True) for each in cells]
         return np.hstack([np.zeros((2, 0), np.int64), *found])
+
+    def _rows(self, reader: Reader) -> Iterator[Array]:
+        if self.weighted:
+            for batch in reader.batches(carry=False):
+                yield batch.start + np.flatnonzero(
+                    np.asarray(self.weighted.weights(batch, reader.place))
+                )
+        elif self.condition:
+            yield from reader.matching(self.condition)
 
     def merge(self, first: Array, second: Array) -> Array:
         return np.hstack([first, second])

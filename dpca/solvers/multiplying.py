@@ -35,7 +35,7 @@ class Centring:
     def of(cls, solver: Solver, passes: Passes, found: Statistics, columns: Columns) -> Centring:
         preparation, selection = solver.preparation(passes.source), solver.selection
         fill = found.settled[0][: len(found.empty)] if found.filling else preparation.fill
-        is_plain = not (preparation.log1p or preparation.categorical or selection.is_weighted)
+        is_plain = preparation.is_plain and not selection.is_weighted
         return cls(
             columns.origin,
             np.where(columns.constant, 0, 1 / columns.scale),

@@ -39,7 +39,7 @@ def check_shape(
         elif features > 1 and not source.is_table:
             advice = "Give it more, or --features-in-rows if the samples are its columns."
         raise InputError(f"{has}, and PCA needs at least {max(2, settings.ddof + 1)}. {advice}")
-    most = min(rows - settings.center, features)
+    most = min(rows - settings.is_centred, features)
     if settings.components is not None and settings.components > most:
         has += f" of {counted(int(features), 'feature')}" if features < math.inf else ""
         raise InputError(
@@ -114,7 +114,7 @@ def columns_of(statistics: Statistics, source: Described, settings: FitSettings)
         np.dtype(float) if settings.log1p else source.dtype,
         standardize=settings.standardize,
         ddof=settings.ddof,
-        center=settings.center,
+        center=settings.is_centred,
         levels=more,
         weights=weights,
     )

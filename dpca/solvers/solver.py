@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, Self, TypeVar
@@ -34,6 +35,8 @@ from dpca.sources import Block, Described, Layout, digest
 T = TypeVar("T")
 
 WIDE, VERY_WIDE = 1000, 4096
+RECALL_BYTES = 2**27
+"""Of the sample in which neighbours are sought."""
 _READ_COST = 60
 """Decoding and centring one value takes about as long as this many multiplications."""
 
@@ -50,6 +53,8 @@ class Solution:
     statistics: Statistics
     spectrum: Spectrum
     count: int
+    recall: str | None = None
+    """JSON: the measurements, if they chose the count."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,8 @@ class Solver(ABC):
     selection: Selection = Selection()  # noqa: RUF009
     sample_size: int = 0
     """How many rows the first pass keeps, for a model's drift profile and limits."""
+    choose: Callable[[Solution], Solution] | None = None
+    """Sets the count, if that takes more than the spectrum."""
 
     name: ClassVar[str]
     is_exact: ClassVar[bool] = True
@@ -145,7 +152,9 @@ class Solver(ABC):
         return 8 * min(self.tile_rows, self.shape[0]) * self.summarized_width
 
     def projecting(self) -> Footprint:
-        return _projecting(self.plan, self.most_components)
+        needs, (rows, width) = _projecting(self.plan, self.most_components), self.shape
+        searched = 3 * min(RECALL_BYTES, 8 * rows * width) * bool(self.settings.recall)
+        return needs._replace(held=needs.held + searched)
 
     def preparation(self, source: Described) -> Preparation:
         return Preparation(
@@ -154,6 +163,7 @@ class Solver(ABC):
             np.zeros(len(source.features)),
             log1p=self.settings.log1p,
             categorical=source.side.categorical,
+            cosine=self.settings.cosine,
         )
 
     def summarizing(self, passes: Passes, kind: type[Summary], rows_before: int = 0) -> Summarizing:
@@ -184,7 +194,10 @@ class Solver(ABC):
     def key(self, passes: Passes, own: object) -> list[object]:
         """All that decides the results of a pass, apart from its rows."""
         source, plan = passes.source, self.plan
-        chosen = [*self.selection.key(source), *["log1p"] * self.settings.log1p]
+        chosen = [
+            *self.selection.key(source),
+            *(name for name in ("log1p", "cosine") if getattr(self.settings, name)),
+        ]
         return [own, source.meaning, plan.batch_rows, self.tile_rows, plan.is_chain, *chosen]
 
     def reduce(
@@ -195,7 +208,7 @@ class Solver(ABC):
 
     def axes_needed(self, shares: Array) -> int:
         """Enough for `select`, whatever the rounding."""
-        if self.settings.threshold == 1:
+        if self.settings.threshold == 1 or self.settings.recall:
             return len(shares)
         return self.settings.components or reaching(shares, 1, self.settings.share + 1e-9)
 

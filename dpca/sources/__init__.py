@@ -2,7 +2,7 @@
 
 from dpca.sources.condition import Condition
 from dpca.sources.features import Expected, Features
-from dpca.sources.formats import has_log, is_lazy, is_table, open_source
+from dpca.sources.formats import as_numpy, has_log, is_lazy, is_table, open_source
 from dpca.sources.layout import Layout, Reading
 from dpca.sources.side import Side
 from dpca.sources.source import (
@@ -33,6 +33,7 @@ __all__ = [
     "Snapshot",
     "Source",
     "Span",
+    "as_numpy",
     "digest",
     "has_log",
     "is_lazy",

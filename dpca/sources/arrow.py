@@ -59,6 +59,13 @@ def can_be_feature(kind: pa.DataType) -> bool:
     return is_numeric(kind) or item_type(kind) in (pa.bool_(), pa.null())
 
 
+def can_be_level(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    is_date = pa.types.is_date(kind) or pa.types.is_timestamp(kind)
+    is_number = can_be_feature(kind) and item_type(kind) == kind
+    return is_text(kind) or is_number or is_date or kind == pa.uuid()
+
+
 def holds_numbers(kind: pa.DataType) -> bool:
     """Anywhere inside it: in a struct, a map or the levels of a category."""
     inner = [plain(kind).field(index).type for index in range(plain(kind).num_fields)]

@@ -35,6 +35,22 @@ _SIGNS = {
     "COMPARE_EQUAL": [">=", "<="],
     "COMPARE_BETWEEN": [">=", "<="],
 }
+_PRESENT = "CASE WHEN lower(?) NOT IN ('na', 'n/a', 'nan', 'null') THEN ? END"
+_UNCLEAR = "error('the text ' || ? || ' cannot be compared as a date with that')"
+_READINGS = {
+    # The 30th of February is a day in some calendars of climate models.
+    "a date": (
+        f"CASE WHEN regexp_matches(?, '^[0-9]{{4}}[-/]') THEN coalesce(TRY_CAST(? AS TIMESTAMPTZ), "
+        "CAST(regexp_replace(?, '-02-(29|30).*', '-02-28 23:59:59') AS TIMESTAMPTZ)) "
+        f"WHEN {_PRESENT} IS NOT NULL THEN {_UNCLEAR} END"
+    ),
+    "an unclear date": f"CASE WHEN ? IS NOT NULL THEN {_UNCLEAR} ELSE ? END",
+    "a whole number": f"CAST({_PRESENT} AS DECIMAL(38, 12))",
+    "a number": f"CAST({_PRESENT} AS DOUBLE)",
+    "true or false": f"CAST({_PRESENT} AS BOOLEAN)",
+    "lower case": "lower(?)",
+}
+"""As text, 01/10/2026 would come before 2026-01-01, and 10 before 9."""
 _this_thread = threading.local()
 
 
@@ -42,8 +58,11 @@ _this_thread = threading.local()
 class Condition:
     text: str
     columns: tuple[str, ...]
-    read_as: Mapping[str, str]
-    """The types of those that are compared with dates or numbers, in case they hold text."""
+    labels: tuple[str, ...]
+    """Those of them that must equal a value."""
+    readings: Mapping[str, tuple[str, str]]
+    """By the name that `sql` has for it, a column and how it is read if it holds text."""
+    sql: str
     on_bounds: str
     """A condition on a group's least and greatest values that is false only if no row matches."""
 
@@ -69,15 +88,21 @@ class Condition:
         }
         if not found:
             raise _refused(text, "it names no column", "Put values, and no names, in 'quotes'.")
-        read_as = {found[word]: kind for node in nodes for word, kind in _compared_as(node)}
+        labels = tuple(found[word] for word in _equated(root))
+        readings = {}
+        for node, how in _readings(root):
+            name = found[node["column_names"][0]]
+            readings[alias := f"{name} as {how}" if how else name] = name, how
+            node["column_names"][0] = alias
         with _explaining(text):
-            return cls(text, tuple(dict.fromkeys(found.values())), read_as, _on_bounds(root, found))
+            columns = tuple(dict.fromkeys(found.values()))
+            return cls(text, columns, labels, readings, _spelled(root), _on_bounds(root))
 
     def holds(self, table: pa.Table) -> Array:
         """(n,) for which rows it is true. A null or a NaN makes a comparison false."""
-        columns = {name: (name, table[name]) for name in self.columns}
+        columns = {alias: (how, table[name]) for alias, (name, how) in self.readings.items()}
         with _explaining(self.text):
-            return self._evaluated(self.text, columns, unknown=False)
+            return self._evaluated(self.sql, columns, unknown=False)
 
     def may_hold(self, bounds: Mapping[str, Sequence[pa.Array]]) -> Array:
         """(groups,) given the least and the greatest values of some columns, null if unknown."""
@@ -87,31 +112,31 @@ class Condition:
         from dpca.sources.arrow import is_text, null_where
 
         groups, columns = len(next(iter(bounds.values()))[0]), {}
-        for name in self.columns:
+        for alias, (name, how) in self.readings.items():
             ends = bounds.get(name) or [pa.nulls(groups)] * 2
-            if name in self.read_as and is_text(ends[0].type):  # text is in another order
+            if how and is_text(ends[0].type):  # text is in another order
                 ends = [null_where(pc.not_equal(*ends), end) for end in ends]
             ends = [*ends, pa.nulls(groups, ends[0].type)]  # bounds say nothing of nulls
             for which, cells in zip(("least", "greatest", "no"), ends, strict=True):
-                columns[f"{which} {name}"] = name, cells
+                columns[f"{which} {alias}"] = how, cells
         with suppress(InputError), _explaining(self.text):  # the rows will tell what is wrong
             return self._evaluated(self.on_bounds, columns, unknown=True)
         return np.ones(groups, bool)
 
     def _evaluated(self, sql: str, columns: Mapping[str, tuple[str, Any]], unknown: bool) -> Array:
-        """Each of `columns` comes with the name of the source's column that it is about."""
+        """Each of `columns` comes with how to read it."""
         import duckdb
         import pyarrow as pa
 
         from dpca.sources.arrow import is_text, to_numpy
 
         prepared = []
-        for alias, (name, cells) in columns.items():
+        for alias, (how, cells) in columns.items():
             value = _quoted(alias)
             if pa.types.is_floating(cells.type):
                 value = f"nullif({value}, 'nan')"
-            elif is_text(cells.type) and name in self.read_as:
-                value = f"CAST(nullif({value}, '') AS {self.read_as[name]})"
+            elif is_text(cells.type) and how:
+                value = _READINGS[how].replace("?", f"nullif(trim({value}), '')")
             prepared.append(f"{value} AS {_quoted(alias)}")
         table = _Stream(pa.table({alias: cells for alias, (_, cells) in columns.items()}))
         rows = _connection().from_arrow(table).select(", ".join(prepared))
@@ -160,9 +185,9 @@ def _explaining(text: str) -> Iterator[None]:
         yield
     except (duckdb.Error, RecursionError) as error:
         problem = shortened(str(error).splitlines()[0].split(" Error: ")[-1].rstrip(". "), 200)
-        raise _refused(
-            text, problem, "Correct the SQL. Dates, in it and in text, must read as 2026-10-01."
-        ) from None
+        is_of_dates = re.search("date|timestamp", problem, re.IGNORECASE)
+        advice = "Dates, in it and in text, must read as '2026-10-01'." if is_of_dates else ""
+        raise _refused(text, problem, f"Correct the SQL. {advice}".strip()) from None
 
 
 def _call(function: str, text: str) -> str:
@@ -215,27 +240,55 @@ def _operands(node: Node) -> list[Node]:
     return (node.get("children") or [node[k] for k in keys if k in node]) if is_comparison else []
 
 
-def _compared_as(node: Node) -> Iterator[tuple[str, str]]:
-    """As text, 01/10/2026 would come before 2026-01-01, and 10 before 9."""
-    if _OF_DATES.fullmatch(node.get("function_name", "")):
-        arguments = (_column(argument["expression"]) for argument in node["arguments"])
-        yield from ((word, "TIMESTAMPTZ") for word in arguments if word)
-    operands = _operands(node)
-    constants = [each for each in operands if not any(map(_column, _walk(each)))]
-    literals = [each["literal"] for each in _walk(constants) if "literal" in each]
-    texts = [literal.get("text", "") for literal in literals]
-    kind = None
-    if any(re.fullmatch(r"\d{4}-\d\d?-\d\d?([ T]\d.*)?", text) for text in texts):
-        kind = "TIMESTAMPTZ"
-    elif literals and all(literal["kind"] in ("INTEGER", "NUMERIC") for literal in literals):
-        kind = "DOUBLE"
-    yield from ((word, kind) for word in map(_column, operands) if word and kind)
+def _equated(node: Node) -> Iterator[str]:
+    if node["type"] == "CONJUNCTION_AND":
+        yield from (word for child in node["children"] for word in _equated(child))
+    elif node["type"] in ("COMPARE_EQUAL", "COMPARE_IN"):
+        first, *others = _operands(node)
+        if (word := _column(first)) and not any(map(_column, _walk(others))):
+            yield word
 
 
-def _on_bounds(node: Node, names: Mapping[str, str]) -> str:
+def _readings(root: Node) -> list[tuple[Node, str]]:
+    """Each mention of a column, and what it is taken for there."""
+    found = {id(root): "true or false"}
+    for node in _walk(root):
+        if node["class"] == "CONJUNCTION" or node["type"] == "OPERATOR_NOT":
+            found |= dict.fromkeys(map(id, node["children"]), "true or false")
+        elif _OF_DATES.fullmatch(node.get("function_name", "")):
+            found |= {id(argument["expression"]): "a date" for argument in node["arguments"]}
+        else:
+            found |= dict.fromkeys(map(id, _operands(node)), _compared_as(node))
+    return [(node, found.get(id(node), "")) for node in _walk(root) if _column(node)]
+
+
+def _compared_as(node: Node) -> str:
+    parts = list(_walk([each for each in _operands(node) if not any(map(_column, _walk(each)))]))
+    literals = [each["literal"] for each in parts if "literal" in each]
+    kinds, texts = {each["kind"] for each in literals}, [each.get("text", "") for each in literals]
+    is_ordered = "THAN" in node["type"] or "BETWEEN" in node["type"]
+
+    def has(pattern: str) -> bool:
+        return any(re.fullmatch(pattern, text, re.IGNORECASE) for text in texts)
+
+    makes_dates = any(re.search("date|timestamp", each.get("function_name", "")) for each in parts)
+    if makes_dates or has(r"\d{4}[-/]\d\d?[-/]\d\d?([ T]\d.*)?"):
+        return "a date"
+    if kinds == {"STRING"} and is_ordered and has(r"\d+[-./]\w+[-./]\d+.*|(19|20)\d{6}"):
+        return "an unclear date"
+    if kinds == {"BOOLEAN"}:
+        return "true or false"
+    if has("true|false") and all(text.islower() for text in texts):
+        return "lower case"
+    if kinds and kinds <= {"INTEGER", "NUMERIC"}:
+        return "a number" if "NUMERIC" in kinds else "a whole number"
+    return ""
+
+
+def _on_bounds(node: Node) -> str:
     if node["class"] == "CONJUNCTION":
         word = node["type"].removeprefix("CONJUNCTION_")
-        return "(" + f" {word} ".join(_on_bounds(c, names) for c in node["children"]) + ")"
+        return "(" + f" {word} ".join(map(_on_bounds, node["children"])) + ")"
     first, *others = _operands(node) or [node]
     are_constants = not any(each["class"] in ("COLUMN_REF", "COLLATE") for each in _walk(others))
     if (
@@ -243,14 +296,14 @@ def _on_bounds(node: Node, names: Mapping[str, str]) -> str:
         and are_constants
         and (signs := _SIGNS.get(node["type"]))
     ):
-        least, greatest = _bounds(names[first["column_names"][0]])
+        least, greatest = _bounds(first["column_names"][0])
         values = _spelled(others[0]), _spelled(others[-1])
         tests = zip(signs, values, strict=False)
         return (
             "(" + " AND ".join(f"{least if '<' in s else greatest} {s} {v}" for s, v in tests) + ")"
         )
     # Anything else about one column is known where that has one value, as a partition key has.
-    if len(columns := {names[word] for word in map(_column, _walk(node)) if word}) != 1:
+    if len(columns := set(filter(None, map(_column, _walk(node))))) != 1:
         return "TRUE"
     name = columns.pop()
     value, null = (_spelled(_about(node, f"{which} {name}")) for which in ("least", "no"))

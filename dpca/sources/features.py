@@ -105,6 +105,8 @@ class Features:
     def positions(self, wanted: Features, label: str) -> list[int] | None:
         """Where each of a model's features is among these: None if they are in place."""
         if self.names and wanted.names and self.names != wanted.names:
+            if self.is_renamed(wanted):
+                return list(range(len(self)))
             _require_same_vectors(self, wanted, label)
             return _by_name(self.names, wanted.names, label)
         if len(self) != len(wanted):
@@ -121,6 +123,11 @@ class Features:
                 f"{wanted.grid()}. Put the dimensions in the model's order."
             )
         return None
+
+    def is_renamed(self, wanted: Features) -> bool:
+        """Whether both are one vector column, which differs only in its name."""
+        own, other = (list(each.by_column().values()) for each in (self, wanted))
+        return len(own) == 1 and own == other and bool(own[0].shape)
 
     def grid(self) -> str:
         dims = self.dims or [""] * len(self.shape)
@@ -145,6 +152,8 @@ class Expected:
 def _require_same_vectors(found: Features, wanted: Features, label: str) -> None:
     """The first items of a longer vector have the right names, and are other features."""
     shapes = {name.casefold(): column.shape for name, column in found.by_column().items()}
+    if len(shapes) == len(own := wanted.by_column()) == 1 and all(shapes.values()):
+        shapes = {next(iter(own)).casefold(): next(iter(shapes.values()))}  # whatever its name
     for name, (_, shape) in wanted.by_column().items():
         if shape and (given := shapes.get(name.casefold(), shape)) != shape:
             sizes = [" x ".join(map(str, each)) or "1" for each in (given, shape)]

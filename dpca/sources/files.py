@@ -39,6 +39,8 @@ class Format:
     magic: bytes = b""
     """How a file begins that has no such suffix."""
     is_table: bool = True
+    yields: bool = False
+    """Whether its files are passed over beside those of a format that does not, as a model is."""
     sign: Callable[[Location], object] = lambda _: True
     """Without `suffixes`: whether a place may be of this format, which spares importing it."""
 
@@ -72,6 +74,7 @@ class Listing:
         ]
         formats = {f: _format(root / f.name, known, not is_folder, alone) for f in visible}
         kinds = [kind for kind in known if kind in formats.values()]
+        kinds = [kind for kind in kinds if not kind.yields] or kinds
         tables = [kind for kind in kinds if kind.is_table]
         kinds = tables if tables_first and tables else kinds
         if tables or not kinds:

@@ -5,16 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from dpca.errors import InputError, listed
 from dpca.extras import imported
 from dpca.fs import Location, locate
-from dpca.settings import ReadSettings
 from dpca.sources.features import Expected
 from dpca.sources.files import Format, Listing
 from dpca.sources.logs import VERSION_HINT
 from dpca.sources.source import Source
+
+if TYPE_CHECKING:
+    from dpca.settings import ReadSettings
 
 Remembered = Callable[[], Mapping[str, Any]]
 
@@ -37,6 +41,15 @@ FORMATS = [
     Format("CSV", "tables.csv:open_csv", f"(csv|tsv|tab|psv){_PACKED}", f"(txt|dat|data){_PACKED}"),
     Format("Delta", "tables.lake.delta:open_delta", sign=_is_delta),
     Format("Iceberg", "tables.lake.iceberg:open_iceberg", sign=_is_iceberg),
+    Format("Arrow", "tables.ipc:open_ipc", "arrows?|feather|ipc", magic=b"ARROW1", yields=True),
+    Format(
+        "safetensors",
+        "arrays.safetensors:open_safetensors",
+        "safetensors",
+        is_table=False,
+        yields=True,
+    ),
+    Format(".npz", "arrays.npz:open_npz", "npz", is_table=False, yields=True),
     Format(".npy", "arrays.npy:open_npy", "npy", is_table=False),
 ]
 
@@ -63,6 +76,21 @@ def is_lazy(data: Any) -> bool:
     is_other = _has("__dlpack__", "toarray", "compute")(data) or is_table(data)
     is_array = hasattr(data, "dtype") and bool(getattr(data, "shape", ()))
     return is_array and _has("__getitem__")(data) and not is_other
+
+
+def as_numpy(data: Any) -> Any:
+    """A tensor, or whatever else is an array in memory, as NumPy's. All else stays as it is."""
+    if _has("detach")(data):  # PyTorch: NumPy has neither its gradients nor its bfloat16
+        data = data.detach().cpu()
+        data = data.float() if "bfloat16" in str(data.dtype) else data
+    is_read_otherwise = is_table(data) or is_lazy(data) or _has("compute", "toarray")(data)
+    if isinstance(data, np.ndarray) or is_read_otherwise:
+        return data
+    if isinstance(data, list) and data and all(type(item) is float for item in data):
+        return np.array(data)
+    if _has("__array__")(data) or hasattr(data, "__array_interface__"):
+        return np.asarray(data)
+    return np.from_dlpack(data) if _has("__dlpack__")(data) else data
 
 
 def _is_xarray(data: Any) -> bool:
@@ -94,6 +122,7 @@ def open_source(
             locate(data, settings.storage_options), settings, expected, remembered
         )
     else:
+        data = data.with_format("arrow")[:] if _has("save_to_disk")(data) else as_numpy(data)
         opener = next(opener for is_it, opener in _OBJECTS if is_it(data))
         source = _imported(opener)(data, settings, expected)
     if settings.source_version is not None and source.version is None:

@@ -26,15 +26,16 @@ def readers(source: Source) -> Iterator[Reader]:
 
 
 def lazily(
-    source: Source, convert: Callable[[Reader], Array], width: int, dtype: np.dtype[Any]
+    source: Source, convert: Callable[[Reader, range], Array], width: int, dtype: np.dtype[Any]
 ) -> Any:
-    """A Dask array of what `convert` makes of each block: a row of `width` values for each."""
+    """A Dask array of what `convert` makes of each block and its rows: `width` values a row."""
     import dask.array as da
     from dask.task_spec import DataNode, Task
 
     rows, name = _batch_rows(source), f"dpca-{uuid.uuid4().hex}"
     graph, nodes = source.graph(source.blocks(edges := source.layout.edges(rows)), rows)
-    graph |= {(name, i, 0): Task((name, i, 0), convert, node) for i, node in enumerate(nodes)}
+    for at, (node, span) in enumerate(zip(nodes, pairwise(edges), strict=True)):
+        graph[name, at, 0] = Task((name, at, 0), convert, node, DataNode(None, range(*span)))
     graph[f"held-{name}"] = DataNode(f"held-{name}", _Held(source.keep_alive))
     chunks = (tuple(np.diff(edges).tolist()), (width,))
     return da.Array(graph, name, chunks, meta=np.zeros((0, 0), dtype))

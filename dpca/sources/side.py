@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 from dpca.errors import InputError, listed
-from dpca.settings import FitSettings, ReadSettings
 from dpca.sources.condition import Condition
 from dpca.sources.features import Expected
 from dpca.sources.names import find_names
@@ -15,7 +14,13 @@ from dpca.sources.names import find_names
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from dpca.settings import FitSettings, ReadSettings
+
 _CELL_BYTES = 64
+
+
+def _are_for_a_fit(settings: ReadSettings) -> TypeGuard[FitSettings]:
+    return hasattr(settings, "fit_where")
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Side:
 
     @staticmethod
     def is_wanted(settings: ReadSettings, expected: Expected | None) -> bool:
-        if isinstance(settings, FitSettings):
+        if _are_for_a_fit(settings):
             return bool(settings.categorical or settings.weights or settings.fit_where)
         return bool(expected and expected.categorical)
 
@@ -43,7 +48,7 @@ class Side:
         label: str,
     ) -> Side:
         """Among the columns `names`: those of a fit's settings, or else of a model."""
-        if not isinstance(settings, FitSettings):
+        if not _are_for_a_fit(settings):
             wanted = expected.categorical if expected else ()
             return cls(tuple(find_names(wanted, names, "The model", label)))
         weights = find_names(filter(None, [settings.weights]), names, "--weights", label)
@@ -79,7 +84,7 @@ class Side:
     def for_condition(self) -> Side:
         import pyarrow as pa
 
-        side, schema = Side(condition=self.condition), self.schema
+        side, schema = replace(self, categorical=()), self.schema
         assert schema is not None
         return replace(side, schema=pa.schema(map(schema.field, side.names)))
 
@@ -89,14 +94,14 @@ class Side:
             return self
         import pyarrow as pa
 
-        from dpca.sources.arrow import can_be_feature, item_type, plain
+        from dpca.sources.arrow import can_be_feature, can_be_level, item_type
 
         schema = pa.schema(fields)
         for name in self.categorical:
-            if pa.types.is_nested(plain(kind := schema.field(name).type)):
+            if not can_be_level(kind := schema.field(name).type):
                 raise InputError(
-                    f"Column {name!r} of {label} holds {kind}, and a category is one value. Leave "
-                    "it out of --categorical."
+                    f"Column {name!r} of {label} holds {kind}, and a category is one value: text, "
+                    "a number or a date. Convert it to text, or leave it out of --categorical."
                 )
         if self.weights:
             kind = schema.field(self.weights).type

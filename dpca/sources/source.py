@@ -197,6 +197,12 @@ class Source(Described, ABC):
     def conformed(self, wanted: Features) -> Self:
         """With its features in a model's order. It is an error if they are not the model's."""
         columns = self.features.positions(wanted, self.label)
+        if columns is not None and self.features.is_renamed(wanted):
+            own, other = (next(iter(each.by_column())) for each in (self.features, wanted))
+            note = [f"Column {own!r} stands for the model's {other!r}."] * (
+                own.casefold() != other.casefold()
+            )
+            return replace(self, features=wanted).noting(*note)
         return self if columns is None else self.narrowed(columns, wanted)
 
     def for_condition(self) -> Self:

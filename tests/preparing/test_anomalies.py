@@ -24,6 +24,8 @@ def test_one_row_in_a_hundred_is_flagged(law):
     x = x[np.argsort(x[:, 0])]
     flagged = dpca.reduce(store(x, chunks=(100, 12)), "a", components=4, anomaly=True)
     assert 0.007 < flagged.run["anomalous"] / len(x) < 0.013
+    sampled = dpca.reduce("x.zarr", "c", components=4, anomaly=True, fit_rows=6000)
+    assert 0.007 < sampled.run["anomalous"] / len(x) < 0.013
     models = flagged.model, dpca.reduce(x, "b", components=4).model, dpca.fit(x, components=4)
     for model in (*models, dpca.fit(x, components=12, standardize=True)):
         assert 0.007 < model.anomalies(fresh).anomalous.mean() < 0.013

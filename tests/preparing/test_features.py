@@ -1,5 +1,6 @@
 """What is made of the values: gaps, levels, logarithms, feature weights, and no centring."""
 
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -92,6 +93,28 @@ def test_levels_are_the_same_however_they_are_stored():
         assert_allclose(np.sort(first.transform(source), 0), np.sort(first.transform(frame), 0))
 
 
+@pytest.mark.parametrize(
+    "levels",
+    [
+        [12345678901, 12345678902, 3],
+        [1e-5, 0.1, 1e10],
+        np.array([1e-5, 0.1, 7], "f4"),
+        pd.date_range("2026-01-01", periods=3, freq="5h", tz="Europe/Paris"),
+        [uuid.UUID(int=number) for number in range(3)],
+    ],
+)
+def test_levels_of_other_types(levels):
+    frame = table()[NUMBERS].assign(c=pd.Series(levels).take(np.arange(400) % 3).array)
+    pca = dpca.PCA(3, categorical=frame.columns[4:], missing="mean").fit(frame)
+    expected = pca.transform(frame)
+    assert (pca.n_features_in_, len(pca.model_.categories["c"])) == (5, 3)
+    frame.assign(c=frame.c.mask(frame.index == 399)).to_csv("t.csv", index=False)
+    assert_allclose(pca.model_.transform("t.csv")[:399], expected[:399], atol=1e-12)
+    assert_allclose(pca.to_sklearn().transform(frame), expected, atol=1e-12)
+    with pytest.raises(dpca.InputError, match="log1p has changed"):
+        pca.set_params(log1p=True).partial_fit(frame)
+
+
 def test_codes_in_the_columns_of_an_array():
     frame = table()
     x = frame[["f0", "tier", "f1"]].to_numpy()
@@ -100,6 +123,7 @@ def test_codes_in_the_columns_of_an_array():
     assert_allclose(pca.explained_variance_, truth.variances[:2])
     assert pca.model_.feature_names == ("0", "2", "1=1", "1=2", "1=10")
     assert_allclose(np.abs(pca.transform(x)), np.abs(truth.scores[:, :2]), atol=1e-12)
+    assert_allclose(pca.to_sklearn().transform(x), pca.transform(x), atol=1e-12)
     assert_allclose(pca.model_.transform(x[0]), pca.transform(x)[0])
 
 
@@ -141,6 +165,7 @@ def test_levels_that_cannot_be():
     refused(
         "'e'.*a category is one value", parquet("e.parquet", {"e": lists(rows())}), categorical="e"
     )
+    refused("'c'.*Convert it to text", table().assign(c=lambda t: pd.cut(t.f0, 3)), categorical="c")
     refused("grid", ocean(), categorical="ship")
     frame.loc[77, "country"] = ""
     refused("row 77 of the table, column 'country'.*level of its own", frame, categorical="country")
@@ -163,7 +188,7 @@ def test_log1p_of_float32_far_from_zero_and_of_integers():
     x = (1e6 + 30 * rows()).astype("f4")
     assert_fits(dpca.fit(x, log1p=True, components=3), np.log1p(x.astype(float)))
     counts = np.random.default_rng(0).integers(-128, 127, (300, 4), "i1")
-    model = dpca.fit(counts, log1p=True, components=4)
+    model = dpca.fit(counts, log1p=True, components=4, missing="mean")
     assert_fits(model, np.sign(counts) * np.log1p(np.abs(counts.astype(float))))
     for each in (model, model.to_sklearn()):
         assert_allclose(each.inverse_transform(each.transform(counts)), counts, atol=1e-9)

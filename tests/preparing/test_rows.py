@@ -33,13 +33,18 @@ CONDITIONS = {
     "not (id >= 90) and day(event_ts) <> 2": lambda t: (t.id < 90) & (t.event_ts.dt.day != 2),
     "f0 > 2 and lower(country) like 'f%'": lambda t: (t.f0 > 2) & (t.country == "FR"),
     "coalesce(country, 'none') = 'none'": lambda t: t.country.isna(),
+    "paid and not id > 300 or paid = false and id < 9": lambda t: (
+        (t.paid & (t.id <= 300)) | (~t.paid & (t.id < 9))
+    ),
+    "paid = 'true' and event_ts < make_date(2026, 1, 9)": lambda t: t.paid & (t.id < 192),
+    "event_ts <= '2026/01/09' and (tier = 1 or tier > 9)": lambda t: (t.id <= 192) & (t.tier != 2),
     "100 > id or tier > f1": lambda t: (t.id < 100) | (t.tier > t.f1),
 }
 
 
 @pytest.mark.parametrize("where", CONDITIONS)
 def test_a_condition_in_every_format(where):
-    frame = table(gaps=0.05)
+    frame = table(gaps=0.05).assign(paid=lambda t: t.id % 3 == 0)
     frame.loc[:79, "country"] = frame.country.where(frame.country.isna(), "xx")
     truth = by_numpy(frame, CONDITIONS[where](frame), missing="mean")
     frame.to_csv("t.csv", index=False)
@@ -133,8 +138,8 @@ def test_rows_that_changed_under_a_kept_model_are_not_forgotten():
         ("id + 1", "not true or false"),
         ("'id' < '5'", "names no column"),
         ("country = 'fr'", "0 rows of the 400.*letter case"),
-        ("country < '2026-01-01'", "must read as 2026-10-01"),
-        ("event_ts < '10/01/2026'", "must read as 2026-10-01"),
+        ("country < '2026-01-01'", "must read as '2026-10-01'"),
+        ("event_ts < '10/01/2026'", "must read as '2026-10-01'"),
         pytest.param("(" * 20_000 + "id > 1" + ")" * 20_000, "Cannot use", id="nested"),
         pytest.param("id" + " + 1" * 900 + " > 1", "Cannot use", id="deep"),
     ],
@@ -147,8 +152,30 @@ def test_text_is_compared_as_the_dates_and_numbers_that_it_holds():
     frame = table().assign(month=lambda t: (t.id // 30).map("{:02}".format))
     frame.assign(event_ts=frame.event_ts.dt.strftime("%Y-%-m-%-dT%H:%M:%S")).to_csv("t.csv")
     assert (fitted("t.csv", BEFORE).n_samples, fitted("t.csv", "month < 3").n_samples) == (216, 90)
-    frame.assign(event_ts=frame.event_ts.dt.strftime("%d/%m/%Y")).to_csv("t.csv")
-    refused("01/01/2026.*must read as 2026-10-01", "t.csv", fit_where=BEFORE)
+    assert fitted("t.csv", "month = '00' or month = 2 or month like '1%'").n_samples == 160
+    for literal in ("20260110", "10.01.2026"):
+        refused("must read as '2026-10-01'", "t.csv", fit_where=f"event_ts < '{literal}'")
+    frame.assign(event_ts=frame.event_ts.dt.strftime("%d/%m/%y")).to_csv("t.csv")
+    refused("01/01/26.*must read as '2026-10-01'", "t.csv", fit_where=BEFORE)
+    long = frame.assign(account=(2**60 + frame.id).astype(str))
+    assert fitted(long, f"account <> {2**60}").n_samples == 399
+
+
+def test_a_column_that_only_chooses_the_rows_is_no_feature():
+    frame = table()[NUMBERS].assign(holdout=np.arange(400) // 300)
+    assert dpca.fit(frame, fit_where="holdout = 0").feature_names == tuple(NUMBERS)
+    with pytest.warns(UserWarning, match="'holdout'.*--exclude"):
+        dpca.fit(frame, fit_where="holdout < 1")
+
+
+def test_drift_outside_the_condition_refits_nothing():
+    options = {"fit_where": BEFORE, "columns": NUMBERS}
+    dpca.reduce(files(table()), "out", **options)
+    files(table(300, first=90_000), 1, first=4)
+    for refit in ("on-drift", "on-drift", "always"):
+        result = dpca.reduce("t", "out", refit=refit, **options)
+        assert (result.version, result.drift["drifted"]) == ("v1", True)
+    assert dpca.reduce("t", "out", anomaly=True, **options).drift == result.drift
 
 
 def in_clusters(n=200_000):
@@ -195,6 +222,9 @@ def test_a_sample_of_the_rows_that_match():
     model = fitted(files(frame, row_group_size=200), "country = 'FR' and id >= 8000", fit_rows=2000)
     assert 1800 < model.n_samples < 2200
     assert_allclose(model.mean, frame.query("country == 'FR' and id >= 8000")[NUMBERS].mean(), 0.05)
+    frame["w"] = 1.0 * (frame.id % 20 == 0)
+    assert 900 < fitted(frame, None, weights="w", fit_rows=1000).n_samples < 1100
+    assert 900 < dpca.PCA(fit_rows=1000).fit(frame[NUMBERS], None, frame.w).n_samples_ < 1100
     assert fitted(frame, BEFORE, fit_rows=10**6).n_samples == 216
 
 

@@ -30,7 +30,7 @@ class InMemory(Stored):
 
     def __init__(self, values: Any, label: str) -> None:
         self.values, self.label = values, label
-        self.shape, self.dtype = tuple(values.shape), values.dtype
+        self.shape, self.dtype = tuple(values.shape), _widened(values.dtype)
         self.chunks = (1,) * len(self.shape)
         self.in_memory = isinstance(values, np.ndarray)
         self.may_gain_nan = np.ma.isMaskedArray(values)
@@ -76,7 +76,12 @@ def _computed(values: Any, axis: int) -> Array:
     if hasattr(values, "compute"):
         values = values.compute(scheduler="synchronous")
     rows: Array = np.moveaxis(np.asanyarray(values), axis, 0)
-    return rows
+    return rows.astype(_widened(rows.dtype), copy=False)
+
+
+def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The short floats of machine learning, which NumPy cannot compute with, as float32."""
+    return np.dtype(np.float32) if dtype.name.startswith(("bfloat", "float8")) else dtype
 
 
 class DaskArray(InMemory):
@@ -87,6 +92,7 @@ class DaskArray(InMemory):
         if math.isnan(values.size):
             values = values.copy().compute_chunk_sizes()
         super().__init__(values, label)
+        self.values = values.astype(self.dtype)
         self.chunks = tuple(max(size, 1) for size in values.chunksize)
         from dask.core import istask
 

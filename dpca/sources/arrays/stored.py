@@ -44,6 +44,8 @@ class Stored(ABC):
     reading = Reading.PLAIN
     may_gain_nan = False
     """Whether a slab can hold NaN where `dtype` cannot."""
+    opener: Callable[[], Stored] | None = None
+    """Gives it as it is stored now."""
 
     @abstractmethod
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
@@ -66,7 +68,7 @@ class Stored(ABC):
         return np.zeros(0, np.uint64)
 
     def reopened(self) -> Stored:
-        return self
+        return self.opener() if self.opener else self
 
     def copy_in(self, folder: Location, axis: int, batch_rows: int) -> Copy:
         """If it is `restageable`: an empty copy, whose chunks are a batch tall."""

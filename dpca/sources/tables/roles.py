@@ -80,12 +80,18 @@ class Roles:
         kept = find_names(settings.keep or (), names, "--keep", label)
         excluded = set(find_names(settings.exclude or (), names, "--exclude", label))
         side = Side.of(names, excluded, settings, expected, label)
-        defaults = _Defaults(columns, {*kept, *excluded, *columns.keys, *side.taken})
+        defaults = _Defaults(
+            columns,
+            {*kept, *excluded, *columns.keys, *side.taken},
+            side.condition.labels if side.condition else (),
+        )
         set_aside: dict[str, str] = {}
         if settings.columns:
             chosen = find_names(settings.columns, names, "--columns", label)
         elif expected and expected.features.names is not None and expected.carried is None:
-            chosen = _holding(expected.features.names, names)
+            chosen = _holding(expected.features.names, names) or defaults.standing_in(
+                expected, label
+            )
         else:
             chosen = defaults.given(expected) if expected else defaults.checked(label)
             taken = set(chosen)
@@ -107,6 +113,7 @@ class _Defaults:
     columns: Columns
     taken: Collection[str]
     """Columns that have a role already."""
+    labels: Collection[str]
 
     def is_id(self, name: str) -> bool:
         kinds = self.columns.types
@@ -144,7 +151,9 @@ class _Defaults:
 
     @cached_property
     def features(self) -> list[str]:
-        measures = [name for name in self._numeric if not (self.is_id(name) or is_label(name))]
+        measures = [
+            n for n in self._numeric if not (self.is_id(n) or is_label(n) or n in self.labels)
+        ]
         return [name for name in measures if not _is_scalar(self.columns.types[name])] or measures
 
     @cached_property
@@ -158,6 +167,8 @@ class _Defaults:
                 reasons[name] = "named as an id" if name[:3].lower() in ("id_", "id ") else AS_ID
             elif name in numeric and self.is_id(name):
                 reasons[name] = "counts the rows"
+            elif name in numeric and name in self.labels:
+                reasons[name] = "chooses the rows to fit"
             elif name in numeric:
                 reasons[name] = "named as a label or date" if is_label(name) else "beside a vector"
             elif name in self._heads and _looks_numeric(self._heads[name]):
@@ -180,6 +191,19 @@ class _Defaults:
                         "the column in --exclude."
                     )
         return self.features
+
+    def standing_in(self, expected: Expected, label: str) -> list[str]:
+        """For a model of one vector column that the table lacks, the table's only one."""
+        shapes = [column.shape for column in expected.features.by_column().values()]
+        if len(shapes) != 1 or not shapes[0]:
+            return []
+        vectors = [name for name in self.features if not _is_scalar(self.columns.types[name])]
+        if len(vectors) > 1:
+            raise InputError(
+                f"{label} lacks the model's column {column_of(expected.features.name(0))!r}. "
+                f"Choose which stands for it with --columns: {listed(vectors)}."
+            )
+        return vectors
 
     def given(self, expected: Expected) -> list[str]:
         """The features, as far as a model that exists tells them."""

@@ -1,0 +1,156 @@
+"""Choosing the number of components by the nearest neighbours that they keep."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dpca.blas import one_blas_thread
+from dpca.engine import Passes, Work, this_machine
+from dpca.errors import InputError, counted
+from dpca.linalg import NEAREST, Array, Search
+from dpca.model import Model, rounding, score_dtype
+from dpca.monitor import monitor
+from dpca.solvers.finishing import finished_model
+from dpca.solvers.selection import Selection
+from dpca.solvers.solver import RECALL_BYTES, Solution, Solver
+from dpca.sources import Batch, Block, Reader
+
+_QUERIES, _FEWEST_ROWS, _MOST_ROWS = 1000, 5 * NEAREST, 100_000
+_PARTS = 16
+_STRETCHES = 32
+
+
+class _Point(NamedTuple):
+    components: int
+    bytes: int
+    recall: float
+    """To expect of the whole source."""
+    uncertainty: float
+    """Two standard errors."""
+    sample_recall: float
+
+
+def by_recall(passes: Passes, solver: Solver, solution: Solution) -> Solution:
+    """With the fewest components that reach the target, and the measurements."""
+    settings, source, rank = solver.settings, passes.source, solution.spectrum.rank
+    whole = finished_model(replace(solution, count=rank), solver, source, None)
+    dtype, target = np.dtype(settings.dtype or score_dtype(source.dtype)), settings.recall
+    assert target is not None
+    rows, share = _sample(passes, solver, whole)
+    with one_blas_thread(), monitor().progress("Searching", len(rows)) as advance:
+        curve = _Curve(whole, rows, share, dtype, settings.workers or this_machine().cores)
+        count = curve.reaching(target)
+        advance(len(rows))
+    if count is None:
+        best = max(curve.points.values(), key=lambda point: point.recall)
+        raise InputError(
+            f"A recall of {target:g} is out of reach as {dtype}. The best is {best.recall:.3f}, "
+            f"with {counted(best.components, 'component')}. Lower --recall"
+            f"{', or use a wider --dtype' * rounding.is_short(dtype)}"
+            f"{', or drop --whiten' * settings.whiten}."
+        )
+    found = {
+        "target": target,
+        "metric": "cosine" if whole.cosine else "Euclidean distance",
+        "dtype": dtype.name,
+        "rows": source.rows,
+        "sample": len(rows),
+        "queries": curve.queries,
+        "curve": [curve.points[count]._asdict() for count in sorted(curve.points)],
+    }
+    return replace(solution, count=count, recall=json.dumps(found))
+
+
+class _Curve:
+    """Recall against the number of components, measured where it is asked for."""
+
+    def __init__(self, model: Model, rows: Array, share: float, dtype: np.dtype[Any], threads: int):
+        self._model, self._rows, self._dtype = model, rows, dtype
+        self._steps = -math.log(share, _PARTS)
+        self.points: dict[int, _Point] = {}
+        self.queries = min(_QUERIES, len(rows))
+        queries = np.sort(np.random.default_rng(0).choice(len(rows), self.queries, replace=False))
+        parts = _PARTS if share < 1 and len(rows) >= _PARTS * _FEWEST_ROWS else 1
+        self._search = Search(rows, queries, by_product=model.cosine, parts=parts, threads=threads)
+
+    def reaching(self, target: float) -> int | None:
+        """To within a hundredth, since each trial is a search."""
+        low, most = 0, self._model.n_components
+        high = min(max(most // 16, 2), most)
+        while self._at(high) < target:
+            if high == most:
+                return None
+            low, high = high, min(2 * high, most)
+        while (gap := high - low) > max(1, high // 100):
+            below, above = self._at(low) if low else 0, self._at(high)
+            share = np.clip((target - below) / (above - below), 0.2, 0.8)
+            middle = int(np.clip(round(low + share * gap), low + 1, high - 1))
+            low, high = (middle, high) if self._at(middle) < target else (low, middle)
+        return high
+
+    def _at(self, count: int) -> float:
+        if count not in self.points:
+            model = self._model.leading(count)
+            scores = model.finished(self._rows[:, :count].copy())
+            stored = rounding.rounded(scores, self._dtype, model, lambda _: "a row")[0]
+            scores[...] = stored
+            self.points[count] = self._point(count, *self._search.recall(scores))
+        return self.points[count].recall
+
+    def _point(self, count: int, among_all: Array, among_part: Array) -> _Point:
+        """Where neighbours are lost as the sample grows, it expects that to go on at the same rate.
+        Where they are gained it does not count on more."""
+        missed, missed_before = 1 - among_all.mean(), 1 - among_part.mean()
+        growth = max((missed + 1e-3) / (missed_before + 1e-3), 1) ** self._steps
+        expected = 1 / (1 + growth * missed / max(1 - missed, 1e-9))
+        each = among_all + (among_all - among_part) * self._steps
+        # Queries that lie together may be alike.
+        means = [stretch.mean() for stretch in np.array_split(each, _STRETCHES)]
+        error = max(each.std() / len(each) ** 0.5, np.std(means) / _STRETCHES**0.5)
+        figures = (round(float(figure), 4) for figure in (expected, 2 * error, 1 - missed))
+        return _Point(count, count * self._dtype.itemsize, *figures)
+
+
+def _sample(passes: Passes, solver: Solver, model: Model) -> tuple[Array, float]:
+    """Rows of the whole source along all the components, and what share of it they are."""
+    source, plan, dtype = passes.source, solver.plan.unchained(), score_dtype(passes.source.dtype)
+    wanted = min(RECALL_BYTES // (dtype.itemsize * model.n_components), _MOST_ROWS)
+    edges = np.array(source.layout.cells(wanted // _STRETCHES))
+    selection = Selection(edges=edges, counts=np.diff(edges)).sample(wanted)
+    # Rounding in float32 is nothing beside the distance between two rows.
+    turning = replace(model, whiten=False, precision=dtype.name)
+    work = _Sampling(turning, selection, dtype)
+    found = passes.over_sample(work, plan, selection.blocks(source, plan))
+    rows, start = np.empty((sum(map(len, found)), model.n_components), dtype), 0
+    if len(rows) < _FEWEST_ROWS:
+        raise InputError(
+            f"{source.label} has {counted(len(rows), 'row')} to search, and --recall needs "
+            f"{_FEWEST_ROWS}. Give --components instead."
+        )
+    while found:  # so that there are never two copies
+        rows[start : (start := start + len(found[0]))] = found[0]
+        del found[0]
+    return rows, min(wanted / source.rows, 1)
+
+
+@dataclass(frozen=True)
+class _Sampling(Work[list[Array]]):
+    model: Model
+    selection: Selection
+    dtype: np.dtype[Any]
+
+    def on_batch(self, reader: Reader, block: Block, batch: Batch) -> list[Array]:
+        model, chosen = self.model, self.selection.chosen(batch, reader.place)
+        rows = model.preparation(model.missing).prepare(batch, reader.place, chosen).rows
+        scores = np.empty((len(batch.values), model.n_components), self.dtype)
+        deque(model.scored(rows, scores), maxlen=0)
+        return [scores[rows.places]]
+
+    def merge(self, first: list[Array], second: list[Array]) -> list[Array]:
+        return first + second
