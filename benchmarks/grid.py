@@ -162,6 +162,24 @@ def whole_job(door, name, workload, arguments):
     return [found]
 
 
+def with_recall(door, name, workload, arguments):
+    """Against the same job, given the number of components that it chooses."""
+    workload = replace(workload, offset=0.02)  # or all the rows would point the same way
+    source, found = workload.make()[0], Cell(door, name, workload)
+    command = [sys.executable, "-m", "dpca", "reduce", source, OUT, "--cosine", "--dtype", "int8"]
+    measure.warm(source)
+    for _ in range(arguments.repeats):
+        flags = ["--recall", 0.7]
+        for who in ("dpca", "given k"):
+            measure.clear()
+            run = measure.process([*command, *flags], arguments.limit)
+            found.runs[who] = min(found.runs.get(who, run), run, key=lambda run: run.seconds)
+            flags = ["--components", k := measure.last_run()["scores"]["components"]]
+    measure.clear()
+    shutil.rmtree(workload.folder)
+    return [replace(found, workload=replace(workload, components=k))]
+
+
 def in_memory(door, name, workload, arguments):
     file, truth = (workload := replace(workload, storage="npy")).make()
     peers = ["IncrementalPCA"] if door == "partial_fit" else peers_for(door, workload)
@@ -196,6 +214,7 @@ def grid():
         ("reduce x10", whole_job, {name: replace(job, copies=10) for name, job in JOBS.items()}),
         ("raw table", whole_job, {"gaps, categories and a filter": RAW}),
         ("sample", whole_job, {"zarr": replace(JOBS["zarr"], copies=8, sample=500_000)}),
+        ("recall", with_recall, {"zarr": replace(JOBS["zarr"], copies=7)}),
         *((door, whole_job, few) for door in ("fit", "transform", "reconstruct", "S3")),
         *((door, whole_job, {"zarr": JOBS["zarr"]}) for door in ("dask", "cluster")),
         ("Delta", partial(in_delta, lakehouse.whole), tables),

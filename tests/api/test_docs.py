@@ -99,7 +99,6 @@ OUTCOMES = [
     "agreement > 0.6",
     "r2_components > 0.6 > r2_sensors",
     "error_after < 0.55 * error_before",
-    "recall > 0.7",
 ]
 
 

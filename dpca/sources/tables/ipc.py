@@ -54,6 +54,8 @@ def _explaining(file: Location) -> Iterator[None]:
 @dataclass(frozen=True, kw_only=True)
 class IpcPart(Part):
     file: Location
+    stored: bytes
+    """Its own schema, as a message."""
     batches: Sequence[_Message]
     dictionaries: Sequence[_Message]
     """Each holds from its `rows` on: in a stream for what follows it, in a file for all."""
@@ -78,12 +80,12 @@ class IpcPart(Part):
             ]
             if earlier:
                 options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-                stream = b"".join([self.schema.serialize(), *data])
+                stream = b"".join([self.stored, *data])
                 batch = pa.ipc.open_stream(stream, options=options).read_next_batch()
             else:
                 batch = pa.ipc.read_record_batch(pa.py_buffer(data[0]), self.schema).select(fields)
             batch.validate(full=True)  # it has no checksums, and a wrong offset would be followed
-        return batch
+            return batch.cast(_without_views(batch.schema)) if earlier else batch
 
     @property
     def probe_file(self) -> Location:
@@ -96,6 +98,15 @@ class IpcPart(Part):
         return 2 * max(message.size for message in self.batches) + sum(
             m.size for m in self.dictionaries
         )
+
+
+def _without_views(schema: pa.Schema) -> pa.Schema:
+    """polars stores its categories as views, from which Arrow cannot take."""
+    for at, kind in enumerate(schema.types):
+        if pa.types.is_dictionary(kind) and kind.value_type == pa.string_view():
+            plain = pa.dictionary(kind.index_type, pa.large_string(), kind.ordered)
+            schema = schema.set(at, schema.field(at).with_type(plain))
+    return schema
 
 
 def open_ipc(listing: Listing, settings: ReadSettings, expected: Expected | None) -> TableSource:
@@ -145,7 +156,8 @@ def _part(listing: Listing, entry: Entry) -> IpcPart:
                 edges.append(edges[-1] + message.rows)
     return IpcPart(
         label=str(file),
-        schema=schema,
+        schema=_without_views(schema),
+        stored=schema.serialize().to_pybytes(),
         edges=edges,
         name=entry.name,
         stamp=entry.stamp,
