@@ -161,7 +161,7 @@ def _model(facts: Mapping[str, Any], *, full: bool = False) -> None:
         _say(of_recall(found, len(components)))
 
 
-def _run(run: Mapping[str, Any]) -> None:
+def _run(run: Mapping[str, Any], recall: Mapping[str, Any] | None) -> None:
     from dpca.model import wording
 
     if (error := run["checks"].get("variance_error")) is not None:
@@ -175,6 +175,12 @@ def _run(run: Mapping[str, Any]) -> None:
         _say(wording.of_unseen(unseen))
     if clipped := run.get("clipped"):
         _say(wording.of_clipping(clipped))
+    scores = run["scores"]
+    if recall and (recall["dtype"] != scores["dtype"] or scores["rows"] > 2 * recall["rows"]):
+        _say(
+            f"That recall is for {recall['rows']:,} rows as {recall['dtype']}, and does not cover "
+            f"these {scores['rows']:,} as {scores['dtype']}. A new fit measures it again."
+        )
     if (flagged := run.get("anomalous")) is not None:
         rows = run["scores"]["rows_added"]
         _say(f"Anomalous: {flagged:,} of {counted(rows, 'row')} ({flagged / rows:.2%}).")
@@ -196,8 +202,8 @@ def _run(run: Mapping[str, Any]) -> None:
 
 def result(published: Result) -> None:
     if published.stem == "scores":
-        _model(dpca.inspect(published.model))
-        _run(published.run)
+        _model(facts := dpca.inspect(published.model))
+        _run(published.run, facts["recall"])
         _say(f"Report: {published.location / 'report.html'}")
     values = str(published.values_location)
     opener = _OPENERS[published.format]
@@ -243,7 +249,7 @@ def inspection(facts: Mapping[str, Any]) -> None:
                 [[r["row"], *map(r["carried"].get, names), f"{r[key]:.4g}"] for r in worst],
             )
         if "missing" in run:
-            _run(run)
+            _run(run, facts["recall"])
         _say(
             f"Version {facts['version']}: {counted(run['scores']['rows'], 'row')} of "
             f"{run['source']['location']}, written {run['finished']}.",

@@ -12,6 +12,8 @@ from dpca.linalg.products import Array
 NEAREST = 10
 _QUERIES_AT_ONCE, _PAIRS_AT_ONCE = 125, 256
 _FOLDS = 16
+"""Rows are compared in groups of so many, by the best of each."""
+_TIE, _MARGIN = 1 + 1e-5, 1e4
 
 
 class Search:
@@ -20,39 +22,42 @@ class Search:
     With several `parts`, it also searches each of so many subsets, to show the effect of size.
     """
 
-    def __init__(self, rows: Array, queries: Array, *, by_product: bool, parts: int, threads: int):
-        self._queries, self._by_product = queries, by_product
-        self._parts, self._threads = parts, threads
-        self._rows, self._true = rows, self._nearest(rows)
-        last = self._true[..., -1]
-        self._least = self._closeness(np.indices(last.shape)[0].ravel(), last.ravel(), slack=-1)
-        self._least = self._least.reshape(last.shape)
+    def __init__(self, rows: Array, queries: Array, *, parts: int, threads: int):
+        self._rows, self._queries, self._parts, self._threads = rows, queries, parts, threads
+        squares = np.vecdot(rows[queries], rows[queries])
+        for self._dtype in dict.fromkeys([rows.dtype, np.dtype(np.float64)]):
+            self._true = self._nearest(rows, by_product=False)
+            last = self._true[..., -1]
+            self._reach = self._distances(np.indices(last.shape)[0], last)
+            rounding = _MARGIN * np.finfo(self._dtype).eps * squares
+            self.blurred = float(np.mean(self._reach[:, 0] < rounding))
+            """The share of the queries whose neighbours are too near for the arithmetic."""
+            if self.blurred < 0.02:
+                break
 
-    def recall(self, shorter: Array) -> Array:
+    def recall(self, shorter: Array, *, by_product: bool) -> Array:
         """(2, queries): the share of its nearest that each finds among all, and in the subsets."""
-        found = self._nearest(shorter)
+        found = self._nearest(shorter, by_product=by_product)
         hits = (found[..., None] == self._true[..., None, :]).any(axis=-1)
-        # Another row that is as near, such as a copy, is as good.
+        # Another row that is as near is as good.
         query, search, _ = others = np.nonzero(~hits)
-        hits[others] = self._closeness(query, found[others]) >= self._least[query, search]
+        hits[others] = self._distances(query, found[others]) <= _TIE * self._reach[query, search]
         shares = hits.mean(axis=-1)
         return np.array([shares[:, 0], shares[:, -self._parts :].mean(axis=1)])
 
-    def _closeness(self, queries: Array, places: Array, slack: int = 0) -> Array:
-        """Of pairs, with so many times what rounding may do to it."""
-        found = np.empty(len(places), self._rows.dtype)
-        for span in (
-            slice(at, at + _PAIRS_AT_ONCE) for at in range(0, len(places), _PAIRS_AT_ONCE)
-        ):
-            own, other = self._rows[self._queries[queries[span]]], self._rows[places[span]]
-            half = 0 if self._by_product else np.vecdot(other, other) / 2
-            rounding = slack and 16 * slack * np.finfo(found.dtype).eps * np.vecdot(own, own)
-            found[span] = np.vecdot(own, other) - half + rounding
-        return found
+    def _distances(self, queries: Array, places: Array) -> Array:
+        """Squared, of pairs. Differences keep the digits that products lose."""
+        own, others = self._queries[queries.ravel()], places.ravel()
+        found = np.empty(len(own), self._rows.dtype)
+        for span in (slice(at, at + _PAIRS_AT_ONCE) for at in range(0, len(own), _PAIRS_AT_ONCE)):
+            steps = self._rows[own[span]] - self._rows[others[span]]
+            found[span] = np.vecdot(steps, steps)
+        return found.reshape(places.shape)
 
-    def _nearest(self, rows: Array) -> Array:
+    def _nearest(self, rows: Array, *, by_product: bool) -> Array:
         """(queries, all and then each subset, NEAREST)"""
-        halves = None if self._by_product else np.vecdot(rows, rows) / 2
+        rows = rows.astype(self._dtype, copy=False)
+        halves = None if by_product else np.vecdot(rows, rows) / 2
         batches = np.array_split(self._queries, -(-len(self._queries) // _QUERIES_AT_ONCE))
         with ThreadPoolExecutor(self._threads) as pool:
             return np.concatenate(list(pool.map(partial(self._search, rows, halves), batches)))

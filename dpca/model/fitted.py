@@ -126,8 +126,9 @@ class Fitted:
         squares = self.feature_variance + self.uncentred**2 * rows / (rows - self.ddof)
         deviation = np.where(self.constant | self.empty | (squares == 0), np.inf, np.sqrt(squares))
         loadings = self.components * np.sqrt(self.explained_variance)[:, None]
-        correlations: Array = loadings * (self.finite_scale / deviation)
-        return correlations
+        found = loadings * (self.finite_scale / deviation)
+        # Of a feature that is lost in the rounding of the others, the loadings are noise.
+        return np.where(np.hypot.reduce(found) > 1.01, 0.0, found)
 
     @property
     def uncentred(self) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -161,7 +162,11 @@ class Model(Projection):
         names = getattr(scores, "column_names", None) or getattr(scores, "columns", ())
         if is_table(scores) and set(self.component_names) <= set(names):
             scores = np.column_stack([scores[name] for name in self.component_names])
-        scores = np.asarray(scores)
+        scores = np.asarray(scores["scores"] if is_table(scores) and "scores" in names else scores)
+        if scores.dtype == object and scores.ndim == 1:  # a column of vectors
+            absent = np.full(self.n_components, np.nan)
+            with suppress(ValueError):
+                scores = np.array([absent if row is None else row for row in scores])
         if scores.shape[-1:] != (self.n_components,) or scores.dtype.kind not in "biuf":
             raise InputError(
                 f"The scores are {scores.dtype} of shape {scores.shape}, and the model has "

@@ -71,9 +71,13 @@ def rounded(scores: Array, dtype: np.dtype[Any], model: Fitted, place: Place) ->
     return (out := np.empty(scores.shape, dtype)), _round_into(out, scores, model, place)
 
 
+def _are_steps(scores: Array) -> bool:
+    return not np.any((np.abs(scores - np.rint(scores)) > 0) | (np.abs(scores) > -MISSING_INT8))
+
+
 def unrounded(scores: Array, stored: np.dtype[Any], model: Fitted) -> Array:
-    """As floats. A reader has made them so already if some are null."""
-    if stored != np.int8:
+    """In the units of the projection. Nulls, lists and indexes turn int8 into other types."""
+    if stored != np.int8 and not (model.dtype == "int8" and _are_steps(scores)):
         return scores
     floats = scores.astype(np.float32) * np.float32(model.int8_scale)
     return np.where(scores == MISSING_INT8, np.nan, floats)

@@ -53,15 +53,16 @@ def to_sklearn(model: Projection) -> Any:
     pca = decomposition.PCA(model.n_components, whiten=model.whiten)
     pca.__dict__.update(fitted_attributes(model), mean_=model.mean_residual / model.scale)
     unit = [Normalizer().fit(model.components[:, :1].T)] if model.cosine else []
-    return make_pipeline(*first, scaler, pca, *unit, *map(FunctionTransformer, _rounding(model)))
+    return make_pipeline(*first, scaler, pca, *unit, *_rounding(model))
 
 
 def _rounding(model: Projection) -> list[Any]:
-    steps: list[Any] = []
-    if model.dtype == "int8":
-        limits = {"a_min": -LARGEST_INT8, "a_max": LARGEST_INT8}
-        steps = [partial(np.multiply, 1 / model.int8_scale), np.rint, partial(np.clip, **limits)]
-    return [*steps, methodcaller("astype", model.dtype)] if model.dtype else []
+    steps = [FunctionTransformer(methodcaller("astype", model.dtype))] if model.dtype else []
+    if model.dtype != "int8":
+        return steps
+    there, back = (partial(np.multiply, model.int8_scale**power) for power in (-1, 1))
+    clip = partial(np.clip, a_min=-LARGEST_INT8, a_max=LARGEST_INT8)
+    return [FunctionTransformer(there, back), *map(FunctionTransformer, (np.rint, clip)), *steps]
 
 
 def _preparing(model: Projection) -> list[Any]:

@@ -34,8 +34,10 @@ def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) 
 
     readings: dict[str, Source] = {}
     refusals = []
-    for kind, expected in (("rows", model.expected), ("scores", Expected(scores))):
-        if settings.input in (None, kind):
+    vector = replace(scores, names=tuple(f"scores[{at}]" for at in range(len(scores))))
+    as_scores = [("scores", Expected(scores)), ("scores", Expected(vector))]
+    for kind, expected in [("rows", model.expected), *as_scores]:
+        if settings.input in (None, kind) and kind not in readings:
             try:
                 readings[kind] = open_source(data, settings, expected)
             except InputError as refusal:
@@ -47,8 +49,8 @@ def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) 
         raise InputError(f"{refusals[0]}{hint}")
     if (
         len(readings) > 1
-        and readings["scores"].features.names == scores.names
-        and model.feature_names != scores.names
+        and readings["scores"].features.names in (scores.names, vector.names)
+        and model.feature_names != readings["scores"].features.names
     ):
         del readings["rows"]
     if len(readings) > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 from collections import deque
@@ -22,6 +23,8 @@ from dpca.solvers.solver import RECALL_BYTES, Solution, Solver
 from dpca.sources import Batch, Block, Reader
 
 _QUERIES, _FEWEST_ROWS, _MOST_ROWS = 1000, 5 * NEAREST, 100_000
+_ROWS_PER_FEATURE = 5
+"""With fewer, the components suit the fitted rows so well that recall is overstated by 0.01."""
 _PARTS = 16
 _STRETCHES = 32
 
@@ -45,6 +48,11 @@ def by_recall(passes: Passes, solver: Solver, solution: Solution) -> Solution:
     rows, share = _sample(passes, solver, whole)
     with one_blas_thread(), monitor().progress("Searching", len(rows)) as advance:
         curve = _Curve(whole, rows, share, dtype, settings.workers or this_machine().cores)
+        if curve.search.blurred > 0.5:
+            raise InputError(
+                f"The rows of {source.label} lie so far out, beside the distances between "
+                "neighbours, that a search cannot rank them. Use --standardize, or --components."
+            )
         count = curve.reaching(target)
         advance(len(rows))
     if count is None:
@@ -77,7 +85,7 @@ class _Curve:
         self.queries = min(_QUERIES, len(rows))
         queries = np.sort(np.random.default_rng(0).choice(len(rows), self.queries, replace=False))
         parts = _PARTS if share < 1 and len(rows) >= _PARTS * _FEWEST_ROWS else 1
-        self._search = Search(rows, queries, by_product=model.cosine, parts=parts, threads=threads)
+        self.search = Search(rows, queries, parts=parts, threads=threads)
 
     def reaching(self, target: float) -> int | None:
         """To within a hundredth, since each trial is a search."""
@@ -100,7 +108,8 @@ class _Curve:
             scores = model.finished(self._rows[:, :count].copy())
             stored = rounding.rounded(scores, self._dtype, model, lambda _: "a row")[0]
             scores[...] = stored
-            self.points[count] = self._point(count, *self._search.recall(scores))
+            found = self.search.recall(scores, by_product=model.cosine)
+            self.points[count] = self._point(count, *found)
         return self.points[count].recall
 
     def _point(self, count: int, among_all: Array, among_part: Array) -> _Point:
@@ -108,49 +117,73 @@ class _Curve:
         Where they are gained it does not count on more."""
         missed, missed_before = 1 - among_all.mean(), 1 - among_part.mean()
         growth = max((missed + 1e-3) / (missed_before + 1e-3), 1) ** self._steps
-        expected = 1 / (1 + growth * missed / max(1 - missed, 1e-9))
+        odds = growth * missed / max(1 - missed, 1e-9)
         each = among_all + (among_all - among_part) * self._steps
         # Queries that lie together may be alike.
         means = [stretch.mean() for stretch in np.array_split(each, _STRETCHES)]
         error = max(each.std() / len(each) ** 0.5, np.std(means) / _STRETCHES**0.5)
-        figures = (round(float(figure), 4) for figure in (expected, 2 * error, 1 - missed))
+        figures = (round(float(figure), 4) for figure in (1 / (1 + odds), 2 * error, 1 - missed))
         return _Point(count, count * self._dtype.itemsize, *figures)
 
 
 def _sample(passes: Passes, solver: Solver, model: Model) -> tuple[Array, float]:
-    """Rows of the whole source along all the components, and what share of it they are."""
+    """Distinct rows of the whole source, turned to the components, and the share that was drawn.
+
+    A query with copies in the sample would not be held out.
+    """
     source, plan, dtype = passes.source, solver.plan.unchained(), score_dtype(passes.source.dtype)
-    wanted = min(RECALL_BYTES // (dtype.itemsize * model.n_components), _MOST_ROWS)
+    wanted = min(RECALL_BYTES // (dtype.itemsize * model.n_features), _MOST_ROWS)
     edges = np.array(source.layout.cells(wanted // _STRETCHES))
     selection = Selection(edges=edges, counts=np.diff(edges)).sample(wanted)
-    # Rounding in float32 is nothing beside the distance between two rows.
-    turning = replace(model, whiten=False, precision=dtype.name)
-    work = _Sampling(turning, selection, dtype)
+    _require(source.label, model, model.effective_samples or model.n_samples, "fitted row")
+    work = _Sampling(_turning(model, dtype), selection, dtype)
     found = passes.over_sample(work, plan, selection.blocks(source, plan))
-    rows, start = np.empty((sum(map(len, found)), model.n_components), dtype), 0
-    if len(rows) < _FEWEST_ROWS:
-        raise InputError(
-            f"{source.label} has {counted(len(rows), 'row')} to search, and --recall needs "
-            f"{_FEWEST_ROWS}. Give --components instead."
-        )
+    keys = np.concatenate([keys for keys, _ in found])
+    is_first = np.isin(np.arange(len(keys)), np.unique(keys, return_index=True)[1])
+    rows, start = np.empty((int(is_first.sum()), model.n_features), dtype), 0
+    if len(rows) < max(len(keys) / 2, _FEWEST_ROWS):
+        _require(source.label, model, len(rows), "distinct row")
     while found:  # so that there are never two copies
-        rows[start : (start := start + len(found[0]))] = found[0]
-        del found[0]
+        _, some = found.pop(0)
+        some, is_first = some[is_first[: len(some)]], is_first[len(some) :]
+        rows[start : (start := start + len(some))] = some
     return rows, min(wanted / source.rows, 1)
 
 
+def _require(label: str, model: Model, rows: float, noun: str) -> None:
+    if rows < (needed := max(_ROWS_PER_FEATURE * model.n_features, _FEWEST_ROWS)):
+        raise InputError(
+            f"{label} has {counted(int(rows), noun)}, and --recall needs {needed:,} to tell how "
+            f"new queries of {model.n_features:,} features fare. Give --components instead."
+        )
+
+
+def _turning(model: Model, dtype: np.dtype[Any]) -> Model:
+    """Onto all d axes: rows that were not fitted may vary where the fitted ones do not."""
+    axes = model.components
+    if len(axes) < model.n_features:
+        axes = np.vstack([axes, np.linalg.qr(axes.T, "complete").Q.T[len(axes) :]])
+    return replace(model, components=axes, whiten=False, precision=dtype.name)
+
+
+_Sample = list[tuple[Array, Array]]
+"""For each batch, a fingerprint of each row, and the rows."""
+
+
 @dataclass(frozen=True)
-class _Sampling(Work[list[Array]]):
+class _Sampling(Work[_Sample]):
     model: Model
     selection: Selection
     dtype: np.dtype[Any]
 
-    def on_batch(self, reader: Reader, block: Block, batch: Batch) -> list[Array]:
+    def on_batch(self, reader: Reader, block: Block, batch: Batch) -> _Sample:
         model, chosen = self.model, self.selection.chosen(batch, reader.place)
         rows = model.preparation(model.missing).prepare(batch, reader.place, chosen).rows
         scores = np.empty((len(batch.values), model.n_components), self.dtype)
         deque(model.scored(rows, scores), maxlen=0)
-        return [scores[rows.places]]
+        tiles = rows.tiles(np.zeros(rows.width, self.dtype), 256)
+        keys = [hashlib.sha1(row.tobytes()).digest()[:8] for tile in tiles for row in tile]
+        return [(np.frombuffer(b"".join(keys), np.uint64), scores[rows.places])]
 
-    def merge(self, first: list[Array], second: list[Array]) -> list[Array]:
+    def merge(self, first: _Sample, second: _Sample) -> _Sample:
         return first + second

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import append, lists, parquet, refused, rows, store
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial import KDTree
 
 import dpca
 
@@ -189,9 +190,43 @@ def test_a_source_far_larger_than_the_sample(monkeypatch):
     assert found < kept["sample_recall"] - 0.03
 
 
-def test_copies_of_a_row_are_as_good_as_each_other():
-    model = dpca.fit(np.repeat(embeddings(100), 15, axis=0), cosine=True, recall=1)
-    assert model.n_components < 5
+def test_copies_of_a_query_are_held_out_with_it():
+    x = embeddings(1000)
+    plain, copied = (dpca.fit(np.repeat(x, n, axis=0), cosine=True, recall=0.9) for n in (1, 12))
+    assert copied.n_components == plain.n_components
+    refused("100 distinct rows", np.repeat(x[:100], 12, axis=0), cosine=True, recall=0.9)
+    refused("fitted rows, and --recall needs 240", x, cosine=True, recall=0.9, fit_rows=100)
+
+
+@pytest.mark.parametrize("apart", [1e2, 1e4])
+def test_recall_among_rows_far_from_the_origin(apart):
+    x = rows(4300, 30, decay=0.9)
+    x = (x + np.outer(np.arange(4300) % 2, np.eye(30)[0]) * apart * x.std()).astype("f4")
+    scores = dpca.fit(x[:4000], recall=0.9).transform(x)
+    true, found = (KDTree(each[:4000]).query(each[4000:], 10)[1] for each in (x, scores))
+    assert 0.88 < np.mean([np.isin(*pair) for pair in zip(true, found, strict=True)]) < 0.94
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+def test_int8_scores_in_any_type(cosine):
+    x = embeddings(300)
+    x[7] = np.nan
+    source = parquet("x.parquet", {"e": lists(x)})
+    result = dpca.reduce(source, "out", components=5, dtype="int8", missing="drop", cosine=cosine)
+    model, frame = result.model, pd.read_parquet("out/latest/scores.parquet")
+    want = model.inverse_transform(scores := model.transform(x))
+    assert_allclose(want, model.inverse_transform(model.transform(x, dtype="float32")), atol=0.01)
+    for given in (frame, result.to_pandas(), scores.tolist(), scores.astype("f4")):
+        assert_allclose(model.inverse_transform(given), want, atol=1e-6)
+    frame.to_parquet("copy.parquet")
+    back = dpca.reconstruct("copy.parquet", "back", model=model)
+    assert_allclose(back.reconstructed, want, atol=1e-6)
+
+
+def test_a_dead_feature_correlates_with_nothing():
+    x = embeddings()
+    x[:, 5] *= 1e-30
+    assert np.abs(dpca.fit(x, components=40).correlations).max() <= 1
 
 
 def test_the_estimator():

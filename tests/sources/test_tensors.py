@@ -164,5 +164,10 @@ def test_a_saved_dataset():
     assert_reduces(dpca.reduce("d/train", "out"), x)
     refused("splits train, test", "d", "new")
     assert dpca.fit("d/*").n_samples == 600
-    Path("d/train", names[1]).unlink()
-    refused("00001-of-00002.arrow is missing", "d/train", "new")
+    Path("d/dataset_dict.json").write_text('{"splits": ["train"]}')
+    assert dpca.fit("d").n_samples == 300
+    (last := Path("d/train", names[1])).write_bytes(last.read_bytes()[:-8])
+    refused("cut short", "d/train", "new")
+    last.unlink()
+    for source in ("d/train", "d/*"):
+        refused("00001-of-00002.arrow is missing", source, "new")

@@ -50,6 +50,7 @@ class _Bfloat16(RawArray):
 def _arrays(file: Location) -> dict[str, Stored]:
     entry, length = file.entry(), int.from_bytes(file.read(0, 8) or b"", "little")
     arrays, identity = dict[str, Stored](), identity_of(file, entry)
+    unknown = []
     try:
         tensors = dict(json.loads((length < _LONGEST_HEADER and file.read(8, 8 + length)) or b""))
         tensors.pop("__metadata__", None)
@@ -57,7 +58,8 @@ def _arrays(file: Location) -> dict[str, Stored]:
             label, shape = f"tensor {name!r} of {file}", tuple(map(int, tensor["shape"]))
             (first, last), kind = map(int, tensor["data_offsets"]), tensor["dtype"]
             if kind not in _TYPES:
-                raise InputError(f"{label} holds {kind} values. Save it as BF16, F16 or F32.")
+                unknown.append(f"{label} holds {kind} values. Save it as BF16, F16 or F32.")
+                continue
             dtype = np.dtype(_TYPES[kind])
             if min([first, *shape]) < 0 or last - first != math.prod(shape) * dtype.itemsize:
                 raise ValueError
@@ -73,4 +75,6 @@ def _arrays(file: Location) -> dict[str, Stored]:
         raise InputError(
             f"{file} is not a safetensors file, or its header is damaged. Copy or save it again."
         ) from None
+    if unknown and all(len(array.shape) < 2 for array in arrays.values()):
+        raise InputError(unknown[0])
     return arrays

@@ -112,6 +112,11 @@ class Shards(Stored):
         self._edges = [0, *itertools.accumulate(shard.shape[axis] for shard in self._shards)]
         self.shape = (*self._row[:axis], self._edges[-1], *self._row[axis:])
         self.dtype = np.result_type(*{shard.dtype for shard in shards})
+        if self.dtype.kind == "f" and all(shard.dtype.kind in "iu" for shard in shards):
+            raise InputError(
+                f"The files of {self.label} hold {name or 'their values'} as signed and as "
+                "unsigned integers, which no one type can hold. Save them in the same type."
+            )
         self.chunks, self.probe_file, self.reading = first.chunks, first.location, first.reading
         kind = "text" if self.dtype.kind in "SU" else self.dtype.str  # whatever its length
         self.identity = [name, kind] if name else kind

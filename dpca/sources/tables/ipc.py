@@ -36,6 +36,8 @@ class _Message(NamedTuple):
     rows: int
     size: int
     """Once it is read."""
+    since: int = 0
+    """The first row that a dictionary holds for: in a stream what follows it, in a file all."""
 
 
 @contextmanager
@@ -58,7 +60,6 @@ class IpcPart(Part):
     """Its own schema, as a message."""
     batches: Sequence[_Message]
     dictionaries: Sequence[_Message]
-    """Each holds from its `rows` on: in a stream for what follows it, in a file for all."""
 
     def read(
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int
@@ -72,7 +73,7 @@ class IpcPart(Part):
 
     def _batch(self, number: int, columns: Sequence[str]) -> pa.RecordBatch:
         """As a stream of its own."""
-        earlier = [message for message in self.dictionaries if message.rows <= self.edges[number]]
+        earlier = [message for message in self.dictionaries if message.since <= self.edges[number]]
         fields = sorted(map(self.schema.get_field_index, columns))
         with _explaining(self.file):
             data = [
@@ -124,17 +125,19 @@ def _as_saved(listing: Listing) -> Listing:
     root, files = listing.root, list[Entry]()
     if listing.is_one_file:
         return listing
-    splits = (root / "dataset_dict.json").read_json() if root == listing.location else None
-    if len(names := list((splits or {}).get("splits") or ())) > 1:
+    splits = list(((root / "dataset_dict.json").read_json() or {}).get("splits") or ())
+    if len(splits) > 1 and root == listing.location:
         raise InputError(
-            f"{root} holds the splits {listed(names)}. Give one, such as {root / str(names[0])}, "
+            f"{root} holds the splits {listed(splits)}. Give one, such as {root / str(splits[0])}, "
             f"or all as '{root / '*'}'."
         )
     for folder, entries in itertools.groupby(listing.files, lambda e: posixpath.dirname(e.name)):
+        if splits and folder not in splits:  # left by an earlier save
+            continue
         found = {posixpath.basename(entry.name): entry for entry in entries}
         state = ((root / folder if folder else root) / "state.json").read_json() or {}
         saved = [str(file["filename"]) for file in state.get("_data_files", ())]
-        if root == listing.location and (lost := [name for name in saved if name not in found]):
+        if lost := [n for n in saved if n not in found and not (root / folder / n).entry()]:
             raise InputError(f"{root / folder / lost[0]} is missing from its dataset. Restore it.")
         names = saved or [name for name in found if not name.startswith("cache-")]
         files += [found[name] for name in names if name in found]
@@ -145,12 +148,15 @@ def _part(listing: Listing, entry: Entry) -> IpcPart:
     file, (partition, keys) = listing.root / entry.name, listing.partition(entry)
     with _explaining(file), file.open(entry.size, 2**12) as stream:
         is_file = stream.read(8) == _MAGIC
+        stream.seek(max(entry.size - 6, 0))
+        if is_file and stream.read() != _MAGIC[:6]:
+            raise ValueError("it is cut short")
         stream.seek(0)
         schema = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stream).schema
         batches, dictionaries, edges = [], [], [0]
         for message in (_listed if is_file else _in_turn)(stream, entry.size):
             if message.kind == _DICTIONARY:
-                dictionaries.append(message._replace(rows=0 if is_file else edges[-1]))
+                dictionaries.append(message._replace(since=0 if is_file else edges[-1]))
             elif message.kind == _RECORDS and message.rows:
                 batches.append(message)
                 edges.append(edges[-1] + message.rows)
@@ -171,7 +177,7 @@ def _part(listing: Listing, entry: Entry) -> IpcPart:
 
 def _in_turn(stream: IO[bytes], size: int) -> Iterator[_Message]:
     start = 0
-    while start < size and (message := _message(stream, start, size)):
+    while message := _message(stream, start, size):
         yield message
         start = message.stop
 
