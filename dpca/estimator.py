@@ -55,6 +55,8 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         cosine: bool = False,
         recall: float | None = None,
         dtype: str | None = None,
+        mask: Any = None,
+        normalize_total: float | None = None,
         log1p: bool = False,
         categorical: str | Sequence[str | int] | None = None,
         feature_weights: Any = None,
@@ -76,6 +78,8 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.cosine = cosine
         self.recall = recall
         self.dtype = dtype
+        self.mask = mask
+        self.normalize_total = normalize_total
         self.log1p = log1p
         self.categorical = categorical
         self.feature_weights = feature_weights
@@ -149,18 +153,23 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 source = open_source(self._validated(X, reset=reset, least=least), settings)
                 if reset:
                     self._features = Features(source.features.shape, self._names())
+                    self._expected = Expected(self._features)
                 return replace(source, features=self._features)
             options = _every_column(X, is_fit=reset) if reset or not self._features.names else {}
-            expected = None if reset else Expected(self._features)
+            expected = None if reset else self._expected
             source = open_source(X, FitSettings.parse(self._options(), options), expected)
             if reset:
                 self._features = source.features
+                totals = self.normalize_total is not None
+                self._expected = Expected(
+                    source.features, None, (), source.mask, source.unmasked, totals
+                )
                 names = source.features.names
                 if source.side.taken:  # as they stand in a frame
                     names = options.get("columns") or (*(names or ()), *source.side.taken)
-                self.n_features_in_ = len(names or source.features)
+                self.n_features_in_ = len(source.unmasked or names or source.features)
                 self.__dict__.pop("feature_names_in_", None)
-                if names and not (_is_numbered(X) or isinstance(X, np.ndarray)):
+                if names and not (_is_numbered(X) or source.unmasked or isinstance(X, np.ndarray)):
                     self.feature_names_in_ = np.array(names, object)
             return replace(source, features=self._features)
 
@@ -170,7 +179,10 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return not self._names_columns() and _is_plain(X)
 
     def _names_columns(self) -> bool:
-        return any(given is not None for given in (self.categorical, self.weights, self.fit_where))
+        return any(
+            given is not None
+            for given in (self.categorical, self.weights, self.fit_where, self.mask)
+        )
 
     def _row_weights(self, given: Any, rows: int) -> Array | None:
         if given is None:
@@ -196,7 +208,12 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 return X
         # A value that is not finite shows in the products, at no cost.
         values = validate_data(
-            self, X, reset=reset, ensure_all_finite=False, ensure_min_samples=least
+            self,
+            X,
+            reset=reset,
+            accept_sparse=True,
+            ensure_all_finite=False,
+            ensure_min_samples=least,
         )
         if (
             hasattr(X, "iloc")
@@ -234,7 +251,8 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _preparation(self) -> dict[str, Any]:
         return {
-            name: str(getattr(self, name)) for name in ("log1p", "cosine", "categorical", "missing")
+            name: str(getattr(self, name))
+            for name in ("normalize_total", "log1p", "cosine", "categorical", "missing")
         }
 
     def _adopt(self, model: Model) -> Self:
@@ -277,6 +295,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
         tags.input_tags.allow_nan = self.missing != "error"
         tags.transformer_tags.preserves_dtype = [] if self.dtype else ["float64", "float32"]
         return tags
@@ -299,7 +318,11 @@ def _is_plain(X: Any) -> bool:
     """Whether it is an array or a flat data frame in memory, which scikit-learn has rules for."""
     if type(X) is np.ndarray:
         return True
-    if isinstance(X, str | os.PathLike) or hasattr(type(X), "__dask_graph__"):
+    if (
+        isinstance(X, str | os.PathLike)
+        or hasattr(X, "obs_names")
+        or hasattr(type(X), "__dask_graph__")
+    ):
         return False  # xarray has that method too, in memory or not
     if not is_table(X):
         return not _is_stored(X)

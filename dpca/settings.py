@@ -64,6 +64,14 @@ def _feature_weights(value: Any) -> object:
     return found
 
 
+def _mask(value: Any) -> object:
+    return value.__array__().ravel().tolist() if hasattr(value, "shape") else value
+
+
+def _joined(value: Any) -> object:
+    return ",".join(value) if isinstance(value, list | tuple) else value
+
+
 AnyCase = BeforeValidator(_any_case)
 Number = BeforeValidator(_no_flag)
 Names = Annotated[tuple[str, ...] | None, BeforeValidator(_comma_separated)]
@@ -80,8 +88,8 @@ class ReadSettings(BaseModel):
     """The array is stored as features x samples."""
     sample_dim: str | None = None
     """The dimension that holds the samples, by name or number. By default the first."""
-    variable: str | None = None
-    """Which array of a group holds the features."""
+    variable: Annotated[str | None, BeforeValidator(_joined)] = None
+    """Which array holds the features: a variable, several on one grid, a layer or raw/X."""
     columns: Names = None
     """The features, comma-separated; * is a wildcard. By default the vector columns, or else every
     number that is not an id, a label or a date."""
@@ -217,8 +225,13 @@ class _Fitting(_Scoring):
     """Fit on a seeded sample of about this many rows. All get scores."""
     weights: str | None = Field(default=None, min_length=1)
     """The column that holds the weight of each row in the fit."""
+    mask: Annotated[str | list[bool] | None, BeforeValidator(_mask)] = None
+    """Which of an array's features to use: the name of a boolean for each, or none. By default
+    highly_variable, if there is one."""
+    normalize_total: Annotated[float | None, Number] = Field(default=None, gt=0, le=1e30)
+    """Scale each row to this sum, over all its features, before the mask."""
     log1p: bool = False
-    """Take sign(x) log(1 + |x|) of the numbers first, which tames heavy tails."""
+    """Take sign(x) log(1 + |x|) of the numbers, which tames heavy tails."""
     categorical: Names = None
     """Columns that become one feature for each of their levels."""
     center: bool = True
@@ -332,11 +345,21 @@ class Settings(TransformSettings, FitSettings):
 
 
 MODEL_OPTIONS = tuple(
-    name for name in _Fitting.model_fields if name not in (*_Scoring.model_fields, "max_passes")
+    name
+    for name in _Fitting.model_fields
+    if name not in (*_Scoring.model_fields, "max_passes", "mask")
 )
 SCORE_OPTIONS = ("missing", "format", "vector_column", "input", "anomaly", "dtype")
 """The options that decide the stored scores, given the rows and a model."""
 ROLE_OPTIONS = ("exclude", "keep", "categorical", "weights")
 """The options that take single columns out of the features."""
-FEATURE_OPTIONS = ("features_in_rows", "sample_dim", "variable", "columns", "header", *ROLE_OPTIONS)
+FEATURE_OPTIONS = (
+    "features_in_rows",
+    "sample_dim",
+    "variable",
+    "columns",
+    "header",
+    "mask",
+    *ROLE_OPTIONS,
+)
 """The options that decide which features a source has."""

@@ -193,6 +193,12 @@ class Result:
         """The carried columns and the values as one data frame, in memory."""
         return reading.to_frame(self.values_source())
 
+    def annotate(self, adata: Any) -> None:
+        """Put `X_pca`, `PCs` and `uns["pca"]` into an AnnData, matching cells and genes by name."""
+        from dpca.dest.annotating import annotate
+
+        annotate(adata, self.to_pandas(), self.model, self.path)
+
 
 def _disagree(first: Location, second: Location, finding: str) -> InputError:
     return InputError(

@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import IO, Any
 
+import numpy as np
+
 from dpca.fs import Scratch
 from dpca.sources import Batch, Reader
 
@@ -39,7 +41,7 @@ class BlockCache:
         if self._room <= 0:
             return None
         # NumPy would pickle a view that has gaps by copying it into the outline.
-        if not batch.values.flags.forc:
+        if isinstance(batch.values, np.ndarray) and not batch.values.flags.forc:
             batch = replace(batch, values=batch.values.copy())
         found: list[pickle.PickleBuffer] = []
         outline = pickle.dumps(batch, 5, buffer_callback=found.append)

@@ -122,7 +122,7 @@ class Passes:
             return graph, [Task(None, caching[block], readers[block]) for block in wanted]
 
         begin, is_stored = partial(self._stage, plan), self.source.location is not None
-        return Input(blocks, graph, begin, "rows", 4 * plan.layout.width, is_stored)
+        return Input(blocks, graph, begin, "rows", 4 * plan.layout.values, is_stored)
 
     def _reduce(
         self, label: str, work: Work[T], blocks: Input, plan: Plan, saving: Saving | None

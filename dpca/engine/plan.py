@@ -116,7 +116,9 @@ class Plan:
     @property
     def _reading_bytes(self) -> int:
         layout = self.layout
-        return layout.decode_bytes + self.rows_at_once * (layout.row_bytes + layout.features)
+        return layout.decode_bytes + self.rows_at_once * (
+            layout.row_bytes + (layout.stored or layout.features)
+        )
 
     @property
     def worker_bytes(self) -> int:

@@ -10,6 +10,16 @@ from dpca.linalg.products import Array, add_outer
 from dpca.linalg.profile import Counts, Marginals, chance_distance, kuiper
 from dpca.linalg.rows import Mean, Rows, Tile, cached_tile_rows, gram_tile_rows
 from dpca.linalg.sample import Sample
+from dpca.linalg.sparse import (
+    MANY_LEVELS,
+    SPARSE_COST,
+    Sparse,
+    csr,
+    packed,
+    row_sums,
+    rows_of,
+    unpacked,
+)
 from dpca.linalg.spectrum import (
     ROUNDING,
     Columns,
@@ -25,8 +35,10 @@ from dpca.linalg.summaries import Diagonal, Moments, Summary, Triangle
 __all__ = [
     "AUDITED_ROWS",
     "AUDIT_EVERY",
+    "MANY_LEVELS",
     "NEAREST",
     "ROUNDING",
+    "SPARSE_COST",
     "Array",
     "Columns",
     "Counts",
@@ -40,6 +52,7 @@ __all__ = [
     "Rows",
     "Sample",
     "Search",
+    "Sparse",
     "Spectrum",
     "Subspace",
     "Summary",
@@ -48,13 +61,18 @@ __all__ = [
     "add_outer",
     "cached_tile_rows",
     "chance_distance",
+    "csr",
     "eigenpairs",
     "gram_tile_rows",
     "is_single",
     "kuiper",
     "orient",
+    "packed",
     "reaching",
+    "row_sums",
+    "rows_of",
     "svd_rounding",
     "tolerance",
+    "unpacked",
     "varimax",
 ]

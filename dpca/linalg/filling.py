@@ -36,7 +36,7 @@ class Filling:
         """Of `rows`, which have so many `gaps` in each column."""
         empty = gaps == len(rows)
         marked, values = np.flatnonzero((gaps > 0) & ~empty), np.zeros(len(gaps))
-        if len(marked):
+        if len(marked) and isinstance(rows.values, np.ndarray):  # else zero is typical
             values[marked] = _typical(rows, marked)
         filling = cls(values, marked, empty)
         summary = kind.of(

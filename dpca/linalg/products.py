@@ -71,7 +71,9 @@ def _column_sums(tile: Array) -> Array:
 
 def add_outer(matrix: Array, left: Array, right: Array) -> Array:
     """Add the outer product in place, in stripes: a second matrix costs more to fault in."""
-    rows = max(1, _STRIPE_VALUES // len(right))
+    if matrix.flags.f_contiguous and not matrix.flags.c_contiguous:
+        return add_outer(matrix.T, right, left).T
+    rows = max(1, _STRIPE_VALUES // (len(right) or 1))
     for start in range(0, len(left), rows):
         matrix[start : start + rows] += left[start : start + rows, None] * right
     return matrix

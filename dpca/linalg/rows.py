@@ -54,6 +54,10 @@ class Tile(NamedTuple):
     centred: Array
     weights: Array | None = None
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.centred.dtype
+
     def times(self, matrix: Array) -> Array:
         product: Array = self.centred @ matrix
         return product
@@ -149,7 +153,10 @@ class Rows:
         return sum((np.array(tile.column_sums()) for tile in tiles), np.zeros((2, self.width)))
 
     def around(self, origin: Array, size: int) -> Iterator[Tile]:
-        """As `tiles`, for multiplying by a matrix."""
+        """The rows minus `origin`, for multiplying by a matrix."""
+        return self.dense_tiles(origin, size)
+
+    def dense_tiles(self, origin: Array, size: int) -> Iterator[Tile]:
         for start, centred in zip(range(0, len(self), size), self.tiles(origin, size), strict=True):
             places = self._places(start, len(centred))
             yield Tile(places, centred, None if self.weights is None else self.weights[places])
@@ -158,20 +165,26 @@ class Rows:
         span = slice(start, start + count)
         return span if self.keep is None else self.keep[span]
 
-    def columns(self, span: slice) -> Rows:
-        numbers = self.values.shape[1]
-        low, high = (max(edge - numbers, 0) for edge in (span.start, span.stop))
-        ones = None if self.ones is None else np.where(self.ones < high, self.ones - low, -1)
-        fill = None if self.fill is None else self.fill[span]
-        return Rows(self.values[:, span], self.keep, fill, self.weights, high - low, ones)
+    def columns(self, which: Array) -> Rows:
+        """Those at the rising places `which`."""
+        numbers = which[which < self.values.shape[1]]
+        is_run = len(numbers) and numbers[-1] - numbers[0] == len(numbers) - 1
+        taken = slice(numbers[0], numbers[-1] + 1) if is_run else numbers
+        places = np.full(self.levels + 1, -1)
+        places[which[len(numbers) :] - self.values.shape[1]] = np.arange(len(which) - len(numbers))
+        return Rows(
+            self.values[:, taken],
+            self.keep,
+            None if self.fill is None else self.fill[taken],
+            self.weights,
+            len(which) - len(numbers),
+            None if self.ones is None else places[self.ones],
+        )
 
-    def dense(self, places: Array) -> Array:
-        """The values and the levels of the rows at `places`, with their gaps."""
-        if self.ones is None:
-            return self.values[places]
-        levels = np.zeros((len(places), self.levels), np.float32)
-        levels[_where_ones(self.ones[places])] = 1
-        return np.hstack([self.values[places], levels])
+    def only(self, places: Array) -> Rows:
+        """Those at `places`, as all that there are, and without their weights."""
+        ones = None if self.ones is None else self.ones[places]
+        return type(self)(self.values[places], None, self.fill, None, self.levels, ones)
 
     def runs(self, count: int, length: int) -> Rows:
         """So many runs of consecutive rows, evenly spaced."""

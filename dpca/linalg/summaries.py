@@ -159,7 +159,7 @@ class Moments(Summary):
 
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
-        if rows.values.itemsize == 1 and rows.is_plain:
+        if rows.values.dtype.itemsize == 1 and rows.is_plain:
             origin, products = byte_products(rows)
         else:
             products = rows.gram(origin, tile_rows)
@@ -246,7 +246,7 @@ def _preconditioned(rows: Rows, origin: Array, tile_rows: int) -> Array | None:
         return None
     _, singular, axes = np.linalg.svd(sample / lengths)
     forward, gram = axes.T / singular / lengths[:, None], np.zeros_like(axes)
-    for _, tile, weights in rows.around(origin, tile_rows):
+    for _, tile, weights in rows.dense_tiles(origin, tile_rows):
         turned = tile @ forward[1:]
         turned += forward[0]
         if weights is not None:

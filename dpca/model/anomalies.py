@@ -42,7 +42,7 @@ class Misfits:
     def add(self, scored: Scored) -> None:
         """It spoils the tile."""
         model, tile = self._model, scored.tile
-        negligible = np.finfo(tile.centred.dtype).eps ** 2 * np.float64(model.total_variance)
+        negligible = np.finfo(tile.dtype).eps ** 2 * np.float64(model.total_variance)
         is_off = np.sum((scored.offset / model.scale) ** 2) > negligible
         with np.errstate(over="ignore", invalid="ignore"):
             lengths = tile.row_squares(scored.offset if is_off else None, self._weights)
@@ -51,7 +51,7 @@ class Misfits:
             self.values[0][tile.places] = np.maximum(lengths - explained, 0)
             self.values[1][tile.places] = np.dot(scored.squared_scores, self._precisions)
             if self._worst is not None:
-                axes, units = (a.astype(tile.centred.dtype, copy=False) for a in self._blaming)
+                axes, units = (a.astype(tile.dtype, copy=False) for a in self._blaming)
                 self._worst[tile.places] = tile.furthest(scored.scores, axes, units)
 
     def _prepare_to_blame(self) -> None:
@@ -86,12 +86,16 @@ def are_off(model: Projection, sample: Array) -> bool:
     return max(now, better) > _TOLERATED * min(now, better) + 10
 
 
-def misfits_of(model: Projection, values: Array) -> Array:
-    """(n, 2) of rows whose features are prepared, but for their gaps."""
-    misfits, out = Misfits(model, len(values)), np.empty((len(values), model.n_components))
-    for scored in model.scored(Rows(values, fill=model.feature_mean), out):
+def misfits_of(model: Projection, rows: Rows) -> tuple[Misfits, Array]:
+    """And the scores, not whitened."""
+    misfits, (out, scores) = (
+        Misfits(model, len(rows.values)),
+        np.empty((2, len(rows.values), model.n_components)),
+    )
+    for scored in model.scored(rows, out):
+        scores[scored.tile.places] = scored.scores
         misfits.add(scored)
-    return misfits.values.T
+    return misfits, scores
 
 
 def limited(model: M, sample: Array) -> M:

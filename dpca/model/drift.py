@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dpca.linalg import Array, Counts, Marginals, Rows, cached_tile_rows, chance_distance, kuiper
+from dpca.linalg import Array, Counts, Marginals, Rows, Sparse, chance_distance, kuiper
 from dpca.model import wording
+from dpca.model.anomalies import misfits_of
 from dpca.model.model import Model
 from dpca.model.preparation import Prepared
 from dpca.model.projection import Scored
@@ -23,6 +24,14 @@ GROSS_DRIFT = 0.75
 _MOST_RESPONSIBLE, _MOST_NAMED = 5, 100
 _NEGLIGIBLE = 1e-12
 _FEWEST_MIXED = 8
+MOST_PROFILED = 1024
+
+
+def profiled_features(variances: Array) -> Array | None:
+    """Of sparse rows: those that vary most. A sample would show only zeros of the others."""
+    if len(variances) <= MOST_PROFILED:
+        return None
+    return np.sort(np.argsort(-variances, kind="stable")[:MOST_PROFILED])
 
 
 def sample_rows(features: int) -> int:
@@ -48,7 +57,7 @@ def profiled(model: Model, sample: Marginals | None) -> Model:
     return replace(model, profile_cuts=cuts, profile_below=counts.below, profile_rows=counts.rows)
 
 
-def measured(model: Model, rows: Array, *, were_fitted: bool) -> Marginals | None:
+def measured(model: Model, rows: Rows, *, were_fitted: bool) -> Marginals | None:
     if not len(rows):
         return None
     return Marginals.of(_measures(model, rows, 0 if were_fitted else _optimism(model)))
@@ -67,29 +76,27 @@ class Sampler:
             return None
         # Sorting would not take one row apart, so each column draws its own from several.
         picks = random.choice(complete, min(max(count, _FEWEST_MIXED), len(complete)), False)
-        sample = measured(model, rows.dense(picks), were_fitted=self.were_fitted)
+        sample = measured(model, rows.only(picks), were_fitted=self.were_fitted)
         assert sample is not None
         if count == len(picks):
             return sample
         return Marginals.of(random.permuted(sample.values, axis=1)[:, :count].T)
 
 
-def _measures(model: Model, sample: Array, optimism: float) -> Array:
-    """Per row: the features and scores in standard deviations, then the share left unexplained,
-    then that share less `optimism`."""
-    deviation, floor = _deviation(model), _NEGLIGIBLE * model.total_variance
-    spread = np.sqrt(model.explained_variance + floor)
-    measures = []
-    rows, size = Rows(sample, fill=model.feature_mean), cached_tile_rows(model.n_features)
-    for tile in rows.tiles(model.mean, size):
-        tile[:, model.empty] = 0
-        scaled = tile / model.scale
-        scores = scaled @ model.components.T
-        unexplained = 1 - np.vecdot(scores, scores) / (np.vecdot(scaled, scaled) + floor)
-        tile -= 0 if model.center else model.uncentred
-        columns = [tile / deviation, scores / spread, unexplained, unexplained - optimism]
-        measures.append(np.clip(np.column_stack(columns), -1e30, 1e30).astype(np.float32))
-    return np.vstack(measures)
+def _measures(model: Model, rows: Rows, optimism: float) -> Array:
+    """Per row: the profiled features and the scores in standard deviations, then the share left
+    unexplained, then that share less `optimism`."""
+    which, floor = model.profiled, _NEGLIGIBLE * model.total_variance
+    misfits, scores = misfits_of(model, rows)
+    unexplained = 1 - np.vecdot(scores, scores) / (misfits.lengths + floor)
+    features = next(rows.columns(which).tiles(model.feature_mean[which], len(rows)))
+    features[:, model.empty[which]] = 0
+    features /= _deviation(model)[which]
+    measures = np.empty((len(rows), len(which) + model.n_components + 2), np.float32)
+    rest = [scores / np.sqrt(model.explained_variance + floor), unexplained, unexplained - optimism]
+    np.clip(features, -1e30, 1e30, out=measures[:, : len(which)])
+    np.clip(np.column_stack(rest), -1e30, 1e30, out=measures[:, len(which) :])
+    return measures
 
 
 def _deviation(model: Model) -> Array:
@@ -152,8 +159,15 @@ class Summing:
         values, gaps = prepared.rows.values, prepared.gaps.copy()
         gaps[values.shape[1] :] += np.array(prepared.unseen, int)
         gaps = gaps[self._model.input_of]
-        likely = values[values[:, 0] == values[:, -1]] if values.shape[1] > 1 else np.zeros((0, 1))
-        uniform = likely[(likely == likely[:, :1]).all(axis=1), 0]
+        if isinstance(values, Sparse):
+            uniform = np.zeros(
+                np.sum((values.row_sums(values.data != 0) == 0) & ~values.absent_rows)
+            )
+        elif values.shape[1] > 1:
+            likely = values[values[:, 0] == values[:, -1]]
+            uniform = likely[(likely == likely[:, :1]).all(axis=1), 0]
+        else:
+            uniform = np.zeros(0)
         zeros = int(np.sum(uniform == 0))
         moments = self._retained, self._features, self._squares
         return Sums(len(values), gaps, self._complete, *moments, zeros, len(uniform) - zeros)
@@ -209,7 +223,9 @@ def judge(
     shift, spread = _mean_and_spread(model, blamed.sums)
     total = np.sum((sums.squares / model.scale**2)[~model.empty])
     floor, deviation = _NEGLIGIBLE * model.total_variance, _deviation(model)
-    worst = np.argsort(-excess[: model.n_features], kind="stable")
+    scores = np.zeros(model.n_features)
+    scores[model.profiled] = excess[: len(model.profiled)]
+    worst = np.argsort(-scores, kind="stable")
     # One level speaks for its column.
     worst = worst[np.sort(np.unique(model.input_of[worst], True)[1])][:_MOST_RESPONSIBLE].tolist()
     moved = np.linalg.norm(_mean_and_spread(model, sums)[0] / model.scale)
@@ -228,7 +244,7 @@ def judge(
         "features": [
             {
                 "name": model.features.name(column),
-                "score": float(excess[column]),
+                "score": float(scores[column]),
                 "mean_shift": float(shift[column] / deviation[column]),
                 "spread_ratio": float(spread[column] / deviation[column]),
                 "missing": float(blamed.missing[column]),
@@ -255,11 +271,13 @@ def _excess(
     least: float = SMALLEST_DRIFT,
 ) -> Array:
     """Each measure's distance from the fit, as a multiple of what chance could explain."""
-    sums, width = seen.sums, model.n_features
+    sums, width = seen.sums, len(model.profiled)
     excess = _distances(model, seen.counts, among, [r.counts for r in usual if r.counts], least)
     rows = min(sums.rows, model.profile_rows)
     missing = _beyond(seen.missing, [model.feature_missing, *(r.missing for r in usual)])
-    excess[:width] = np.maximum(excess[:width], np.abs(missing) / _limit(model, rows, among, least))
+    excess[:width] = np.maximum(
+        excess[:width], np.abs(missing[model.profiled]) / _limit(model, rows, among, least)
+    )
     if sums.zeros:  # the commonest fault, and they are counted exactly
         known = max([_zeros_at_fit(model), *(r.sums.zeros / r.sums.rows for r in usual)])
         more = sums.zeros / sums.rows - known
@@ -285,7 +303,10 @@ def _distances(
     distance, limits = kuiper(gap), np.full(len(gap), _limit(model, counts.rows, among, least))
     # Scores are distributed differently in the rows that were fitted, the more so the fewer.
     varying = np.sum(~(model.constant | model.empty))
-    limits[model.n_features : -1] += np.sqrt(
+    if model.profile_features is not None:  # most features are too rare to matter
+        variances = model.feature_variance / model.scale**2
+        varying = variances.sum() ** 2 / (variances @ variances)
+    limits[len(model.profiled) : -1] += np.sqrt(
         varying / model.n_samples * min(model.n_components, 16)
     )
     # The last measure has allowed for that already, so it counts only if it has risen.
@@ -296,10 +317,14 @@ def _distances(
 
 def _zeros_at_fit(model: Model) -> float:
     """At most this share of its rows were all zeros: each measure has them between two cuts."""
-    zero = Marginals.of(_measures(model, np.zeros((1, model.n_features)), 0))
+    zero = Marginals.of(_measures(model, Rows(np.zeros((1, model.n_features))), 0))
     is_below, shares = zero.counts(model.profile_cuts).below > 0, model.profile.shares
     between = np.where(is_below, shares, 1).min(axis=1) - np.where(is_below, 0, shares).max(axis=1)
-    return float(between[: len(model.inputs) if model.categories else -2].min())
+    return float(
+        between[: np.sum(model.profiled < len(model.inputs)) if model.categories else -2].min(
+            initial=1
+        )
+    )
 
 
 def _beyond(values: Array, known: Sequence[Array]) -> Array:

@@ -27,12 +27,14 @@ _ARRAYS = {
     ("f", "k"): "explained_variance explained_variance_ratio",
     ("f", "s"): "spectrum",
     ("b", "d"): "constant empty",
-    ("f", ""): "total_variance effective_samples t2_limit spe_limit int8_scale",
+    ("f", ""): "total_variance effective_samples t2_limit spe_limit int8_scale normalize_total",
     ("iu", ""): "n_samples ddof profile_rows",
     ("b", ""): "standardize whiten log1p center cosine",
     ("U", ""): "solver solver_reason precision feature_coords feature_attributes settings "
-    "missing levels dtype source_dtype recall",
+    "missing levels dtype source_dtype recall unmasked",
     ("iu", "g"): "feature_shape",
+    ("iu", "p"): "profile_features",
+    ("b", "a"): "mask",
     ("U", "d"): "feature_names",
     ("U", "g"): "feature_dims",
 }
@@ -86,7 +88,7 @@ def _validated(stored: Mapping[str, Array]) -> dict[str, Any]:
             _require(kinds != "f" or name == "scale" or np.isfinite(array).all(), name)
     found = {field.name: _restored(field.name, stored) for field in fields(Projection)}
     model = Projection(**found)
-    measures = sizes["d"] + sizes["k"] + 2
+    measures = len(model.profiled) + sizes["k"] + 2
     _require(sizes["k"] and math.prod(model.feature_shape) == sizes["d"], "shape")
     _require(np.all(model.scale > 0), "scale")
     _require(np.all(model.explained_variance >= 0) and np.all(model.score_scale > 0), "variance")
@@ -99,6 +101,13 @@ def _validated(stored: Mapping[str, Array]) -> dict[str, Any]:
     _require((model.effective_samples or np.inf) > model.ddof, "effective_samples")
     levels = [f"{column}={level}" for column, each in model.categories.items() for level in each]
     _require(levels == list(model.feature_names or ())[len(model.inputs) :], "levels")
+    _require(np.all((model.profiled >= 0) & (model.profiled < sizes["d"])), "profile_features")
+    is_masked = model.mask is not None
+    _require(
+        not is_masked
+        or (np.sum(found["mask"]), sizes["a"]) == (len(model.inputs), len(model.all_inputs)),
+        "mask",
+    )
     _require(model.int8_scale > 0, "int8_scale")
     _require(model.missing in ("error", "drop", "mean"), "missing")
     _require(model.dtype in (None, "float64", "float32", "float16", "int8"), "dtype")

@@ -79,6 +79,13 @@ class Fitted:
     """What a score of 1 in int8 stands for. It is one for all components."""
     recall: str | None = None
     """JSON: the measurements that chose the number of components."""
+    profile_features: Array | None = None
+    """Those that the drift profile covers, unless it covers all."""
+    normalize_total: float | None = None
+    mask: Array | None = None
+    """Which of a source's features it uses, if not all."""
+    unmasked: str | None = None
+    """JSON: the fields of the `Features` that `mask` is of."""
 
     def __post_init__(self) -> None:
         if not self.int8_scale:
@@ -167,7 +174,29 @@ class Fitted:
 
     @property
     def expected(self) -> Expected:
-        return Expected(self.inputs, None, list(self.categories))
+        unmasked, totals = self.unmasked and self.all_inputs, self.normalize_total is not None
+        return Expected(
+            self.inputs, None, list(self.categories), self.mask, unmasked or None, totals
+        )
+
+    @cached_property
+    def all_inputs(self) -> Features:
+        """Before the mask."""
+        return self.inputs if self.unmasked is None else Features.from_json(self.unmasked)
+
+    def over_all_inputs(self, values: Array, others: float) -> Array:
+        """`values` (any, inputs), with `others` for the features that the mask leaves out."""
+        if self.mask is None:
+            return values
+        wide = np.full((len(values), len(self.mask)), float(others))
+        wide[:, self.mask] = values
+        return wide
+
+    @cached_property
+    def profiled(self) -> Array:
+        return (
+            np.arange(self.n_features) if self.profile_features is None else self.profile_features
+        )
 
     @property
     def features(self) -> Features:
@@ -196,6 +225,7 @@ class Fitted:
             ["log1p"] * self.log1p
             + ["cosine"] * self.cosine
             + [self.feature_mean] * (not self.center)
+            + [self.normalize_total, self.unmasked] * bool(self.normalize_total)
         )
         return digest(*parts, self.feature_names, self.precision, *more).hex()
 

@@ -16,7 +16,7 @@ Levels = Sequence[Sequence[str]]
 """Those of each categorical column."""
 
 MISSING_LEVEL = "(missing)"
-MOST_LEVELS = 2000
+MOST_LEVELS = 100_000
 """Of all the columns together."""
 SPELLINGS = {
     r"^\s+|\s+$": "",
@@ -27,7 +27,7 @@ SPELLINGS = {
 """What makes a level the same in a text file as in a typed one."""
 
 
-@lru_cache(maxsize=4 * MOST_LEVELS)
+@lru_cache(maxsize=2 * MOST_LEVELS)
 def _spelled(text: str) -> str:
     for pattern, replacement in SPELLINGS.items():
         text = re.sub(pattern, replacement, text)
@@ -111,10 +111,16 @@ def places_of(wanted: Levels, among: Levels) -> list[int]:
     return [known.get((at, level), -1) for at, levels in enumerate(wanted) for level in levels]
 
 
-def check_count(levels: Levels, columns: Sequence[str]) -> None:
-    if count(levels) > MOST_LEVELS:
-        most, name = max(zip(map(len, levels), columns, strict=True))
-        raise InputError(
-            f"Column {name!r} has {most:,} levels or more, and the categorical columns may have "
-            f"{MOST_LEVELS:,} in all. Leave it out of --categorical, or group its rare levels."
+class TooManyLevels(InputError):
+    count = 0
+
+
+def check_count(levels: Levels, columns: Sequence[str], most: int = MOST_LEVELS) -> None:
+    if count(levels) > most:
+        own, name = max(zip(map(len, levels), columns, strict=True))
+        error = TooManyLevels(
+            f"Column {name!r} has {own:,} levels or more, and the categorical columns may have "
+            f"{most:,} in all. Leave it out of --categorical, or group its rare levels."
         )
+        error.count = count(levels)
+        raise error

@@ -106,7 +106,7 @@ def _on_units(model: Model) -> str | None:
     # A rare level varies little, in the same unit as the others.
     order = np.flatnonzero(variances[: len(model.inputs)])
     order = order[np.argsort(variances[order])]
-    if len(model.feature_shape) > 1 or not len(order):
+    if len(model.feature_shape) > 1 or model.profile_features is not None or not len(order):
         return None
     small = int(order[len(order) // 4])
     least, what = (0.25, "a level") if model.categories else (np.inf, "")

@@ -51,6 +51,8 @@ class Model(Projection):
         Named features are matched by name. `options` are those of reading, and `dtype`. That and
         `missing` are by default the model's.
         """
+        if hasattr(rows, "tocsr") and rows.ndim == 1:
+            return self.transform(rows.reshape(1, -1), **options)[0]
         rows = as_numpy(rows) if type(rows) is not np.ndarray else rows
         is_simple = not options or options.keys() == {"missing"}
         if is_simple and options.get("missing") in _MISSING and self._takes_at_once(rows):
@@ -127,12 +129,8 @@ class Model(Projection):
         return _frame(found, index=rows.index if hasattr(rows, "axes") else None)
 
     def _takes_at_once(self, rows: Any) -> bool:
-        if (
-            type(rows) is not np.ndarray
-            or rows.dtype not in _FLOATS
-            or self.log1p
-            or self.categories
-        ):
+        is_prepared = self.log1p or self.categories or self.normalize_total
+        if type(rows) is not np.ndarray or rows.dtype not in _FLOATS or is_prepared:
             return False
         width = self.n_features
         return rows.shape[1:] == (width,) or (rows.shape == (width,) and width > 1)
@@ -196,6 +194,29 @@ class Model(Projection):
         names = [f"factor{number}" for number in range(1, loadings.shape[1] + 1)]
         table = _frame(varimax(loadings), index=self.feature_names, columns=names)
         return table.assign(communality=np.sum(loadings**2, axis=1))
+
+    def patterns(self) -> Any:
+        """The components as an xarray with the features' coordinates; NaN where unused."""
+        import xarray as xr
+
+        features, numbers = (
+            self.features if self.categories else self.all_inputs,
+            np.where(self.empty, np.nan, self.components),
+        )
+        values = numbers if self.categories else self.over_all_inputs(numbers, np.nan)
+        dims = features.dims or [f"dim_{axis + 1}" for axis in range(len(features.shape))]
+        coords = {
+            d: (d, labels, features.attributes_of(d)) for d, labels in features.labels().items()
+        }
+        if features.names and not features.dims and len(dims) == 1:
+            dims, coords = ["feature"], {"feature": ("feature", np.array(features.names), {})}
+        found = xr.Dataset(
+            {"patterns": (("component", *dims), values.reshape(-1, *features.shape))}, coords
+        )
+        shares = ("component", self.explained_variance_ratio)
+        return xr.decode_cf(found).patterns.assign_coords(
+            component=self.component_names, contribution=shares
+        )
 
     def to_sklearn(self) -> Any:
         """A fitted scikit-learn transformer that gives the same scores and needs no dpca."""

@@ -14,7 +14,8 @@ import numpy as np
 from dpca.blas import blas_threads, one_blas_thread
 from dpca.linalg import Array, Rows, Tile, cached_tile_rows, is_single
 from dpca.model.fitted import Fitted
-from dpca.model.preparation import LARGEST, Place, Preparation, Prepared, unit_rows
+from dpca.model.preparation import LARGEST, Place, Preparation, Prepared
+from dpca.model.scaling import unit_rows
 from dpca.sources import Batch
 
 MOST_CANCELLATION: dict[type, int] = {np.float32: 2**8, np.float64: 2**16}
@@ -86,7 +87,13 @@ class Projection(Fitted):
         numbers, levels = slice(len(self.inputs)), self.categories
         known = self.feature_mean[numbers], self.empty[numbers], largest, self.log1p
         return Preparation(
-            self.inputs, missing, *known, list(levels), list(levels.values()), self.cosine
+            self.inputs,
+            missing,
+            *known,
+            list(levels),
+            list(levels.values()),
+            self.cosine,
+            self.normalize_total,
         )
 
     @cached_property
@@ -97,10 +104,12 @@ class Projection(Fitted):
         """For rows of that type. Unless `centred`, the mean is left to the shift if it is small."""
         if (key := (is_single(stored), centred)) not in self._maps:
             kind = np.float32 if key[0] and self.precision == "float32" else np.float64
-            weights = np.ascontiguousarray((self.components / self.scale).T)
+            weights = np.divide(self.components.T, self.scale[:, None], order="C")
             origin: Array | None = self.mean.astype(kind)
             with np.errstate(all="ignore"):
-                terms = (self.feature_variance + self.feature_mean**2) @ weights**2
+                terms = np.einsum(
+                    "j,jk,jk->k", self.feature_variance + self.feature_mean**2, weights, weights
+                )
             if not centred and np.all(terms <= MOST_CANCELLATION[kind] * self.explained_variance):
                 origin = None
             offset = (self.mean - (0 if origin is None else origin)) + self.mean_residual

@@ -7,11 +7,18 @@ from operator import methodcaller
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn import decomposition
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline, make_union
-from sklearn.preprocessing import FunctionTransformer, Normalizer, OneHotEncoder, StandardScaler
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    Normalizer,
+    OneHotEncoder,
+    StandardScaler,
+    normalize,
+)
 from sklearn.utils import check_array
 
 from dpca.errors import InputError
@@ -47,7 +54,7 @@ def to_sklearn(model: Projection) -> Any:
     scaler = StandardScaler()
     scaler.__dict__.update(mean_=model.mean.copy(), scale_=model.scale.copy(), var_=model.scale**2)
     scaler.n_features_in_, scaler.n_samples_seen_ = model.n_features, model.n_samples
-    first = _preparing(model)
+    first = [*_masking(model), *_preparing(model)]
     if model.feature_names and not first:
         scaler.feature_names_in_ = np.array(model.feature_names, object)
     pca = decomposition.PCA(model.n_components, whiten=model.whiten)
@@ -65,10 +72,23 @@ def _rounding(model: Projection) -> list[Any]:
     return [FunctionTransformer(there, back), *map(FunctionTransformer, (np.rint, clip)), *steps]
 
 
+def _masking(model: Projection) -> list[Any]:
+    """With a total or a mask, it takes dense rows of all the features, in their first order."""
+    if model.mask is None and not model.normalize_total:
+        return []
+    if model.categories:
+        raise InputError("scikit-learn cannot be given categories beside a mask or a total.")
+    steps: list[Any] = [partial(np.asarray, dtype=float)]
+    if model.normalize_total:  # for counts, the sum of the sizes is the sum
+        steps += [partial(normalize, norm="l1"), partial(np.multiply, model.normalize_total)]
+    steps += [] if model.mask is None else [partial(np.compress, model.mask, axis=1)]
+    names = model.inputs.names
+    steps += [partial(pd.DataFrame, columns=list(names))] if names and _preparing(model) else []
+    return list(map(FunctionTransformer, steps))
+
+
 def _preparing(model: Projection) -> list[Any]:
     """The steps before the scaler, fitted on one row that holds what fills each gap."""
-    import pandas as pd
-
     numeric = [_signed_log1p(len(model.inputs))] if model.log1p else []
     numeric += [Normalizer()] if model.cosine else []
     fill = model.feature_mean[None, : len(model.inputs)]

@@ -12,7 +12,7 @@ from dpca.errors import InputError, counted
 from dpca.linalg import Array
 from dpca.sources import Described
 from dpca.sources.arrays.cf import decoded
-from dpca.sources.features import column_of
+from dpca.sources.features import VARIABLE, column_of
 from dpca.sources.names import find_names
 
 Given = str | Mapping[str, float] | Sequence[float]
@@ -39,10 +39,10 @@ def input_weights(given: Given, source: Described) -> Array:
 
 
 def _by_name(given: Mapping[str, float], names: Sequence[str], source: Described) -> Array:
-    """The name of a vector column stands for all its items."""
+    """The name of a vector column, or of one of several variables, stands for all its items."""
     places: dict[str, list[int]] = {}
     for place, name in enumerate(names):
-        for word in {name, column_of(name)}:
+        for word in {name, column_of(name), name.rpartition(f"{VARIABLE}=")[2].partition(",")[0]}:
             places.setdefault(word, []).append(place)
     weights, known = np.ones(len(names)), list(places)
     for word, weight in given.items():
@@ -53,7 +53,7 @@ def _by_name(given: Mapping[str, float], names: Sequence[str], source: Described
 
 
 def _by_latitude(source: Described) -> Array:
-    features = source.features
+    features = source.unmasked or source.features
     for dim, values in features.labels().items():
         attributes = features.attributes_of(dim)
         is_named = re.fullmatch(r"lat(itude)?s?(_?\d*)", dim, re.IGNORECASE)
@@ -65,7 +65,8 @@ def _by_latitude(source: Described) -> Array:
             # At a pole the cosine is 6e-17, and should be nothing.
             roots = np.sqrt(np.cos(np.radians(degrees)) * (np.abs(degrees) < 90))
             later = math.prod(features.shape[(features.dims or ()).index(dim) + 1 :])
-            return np.resize(np.repeat(roots, later), len(features))
+            weights = np.resize(np.repeat(roots, later), len(features))
+            return weights if source.mask is None else weights[source.mask]
     raise InputError(
         f"--feature-weights coslat needs a latitude coordinate along the features, and "
         f"{source.label} has none. Give the weights as numbers."

@@ -240,7 +240,7 @@ def expected(last: Last | None, settings: Settings) -> Expected | None:
     """A DEST goes on with the features that it was fitted on, whatever the defaults are now."""
     if last is None or set(changed := _changed_features(settings, last)) - {*ROLE_OPTIONS}:
         return None
-    return Expected(last.model.inputs, () if changed else last.record.source.carried)
+    return replace(last.model.expected, carried=() if changed else last.record.source.carried)
 
 
 def feature_changes(now: Features, side: Side, model: Model) -> str:

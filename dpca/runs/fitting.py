@@ -11,8 +11,9 @@ from typing import TypeVar
 
 from dpca import solvers
 from dpca.blas import one_blas_thread
+from dpca.errors import InputError
 from dpca.linalg import Array
-from dpca.model import Model, drift, levels
+from dpca.model import Model, levels
 from dpca.model.weighting import input_weights
 from dpca.monitor import monitor
 from dpca.runs.run import Run
@@ -22,7 +23,7 @@ from dpca.sources import Layout, Source
 
 T = TypeVar("T")
 
-_PROBED_ROWS = 8192
+_PROBED_ROWS, _DISTINCT, _FEWEST_IDS = 8192, 0.9, 500
 _THREADS_PAY_FROM_FEATURES = 500
 """In the decomposition, which runs here and not on the workers."""
 
@@ -35,29 +36,34 @@ class Fit:
     needs: Needs
 
 
-def solvers_for(run: Run, settings: FitSettings, needs: Needs) -> list[Solver]:
+def solvers_for(run: Run, settings: FitSettings, needs: Needs, found: int = 0) -> list[Solver]:
+    """`found` are the levels that a pass has already met."""
     source, width = run.opened, len(run.opened.features)
     solvers.check_shape(
         source, settings, source.rows, math.inf if source.side.categorical else width
     )
     if settings.feature_weights:
         input_weights(settings.feature_weights, source)
-    layout = _with_levels(source, settings) if source.side.categorical else source.layout
+    layout = _with_levels(source, settings, found) if source.side.categorical else source.layout
     return solvers.candidates(layout, settings, run.passes.executor.machine(), needs)
 
 
-def _with_levels(source: Source, settings: FitSettings) -> Layout:
-    """As many as its first rows have. Too many are refused here, unless they may not be fitted."""
+def _with_levels(source: Source, settings: FitSettings, least: int) -> Layout:
+    """As many as its first rows have. A column of ids is refused here."""
     side, width = source.side, len(source.features)
     rows = min(_PROBED_ROWS, source.rows, 2**24 // source.layout.row_bytes + 1)
     first = next(source.reader(0, rows, rows).batches(carry=False)).side
     assert first is not None
     chosen = side.condition.holds(first) if side.condition else slice(None)
     found = [list(levels.Coded.of(first[name]).used(chosen).values()) for name in side.categorical]
-    levels.check_count(found, side.categorical)
-    return replace(
-        source.layout, levels=max(levels.count(found), (settings.components or 1) - width)
-    )
+    for name, own in zip(side.categorical, found, strict=True):
+        if len(own) > max(_DISTINCT * rows, _FEWEST_IDS):
+            raise InputError(
+                f"Column {name!r} has {len(own):,} levels in its first {rows:,} rows, as an id "
+                "would. Leave it out of --categorical, or group its rare levels."
+            )
+    count = max(levels.count(found), (settings.components or 1) - width, least)
+    return replace(source.layout, levels=count)
 
 
 def fit(
@@ -85,7 +91,7 @@ def fit(
         selection: Selection = passes.once(
             "selection", lambda: solvers.select(passes, settings, weights)
         )
-        size = samples * drift.sample_rows(solver.shape[1])
+        size = samples * solvers.sample_size(solver.plan.layout)
         solver = replace(solver, selection=selection, sample_size=size)
         if settings.recall:
             solver = replace(solver, choose=partial(solvers.by_recall, passes, solver))
@@ -102,4 +108,11 @@ def fit(
     def attempt(solver: Solver, is_last: bool) -> T:
         return then(run.stage("Fit", partial(work, solver, is_last)))
 
-    return solvers.falling_back(candidates, attempt, run.source.label)
+    while True:
+        try:
+            return solvers.falling_back(candidates, attempt, run.source.label)
+        except levels.TooManyLevels as error:
+            if error.count > levels.MOST_LEVELS:
+                raise
+            monitor().note(f"There are {error.count:,} levels or more, so the fit is planned anew.")
+            first, *_ = candidates = solvers_for(run, settings, needs, 2 * error.count)

@@ -10,8 +10,8 @@ import numpy as np
 
 from dpca.engine import Passes, Work
 from dpca.linalg import Array
-from dpca.model import Model, anomalies, score_dtype
-from dpca.model.anomalies import LIMIT_ROWS, Misfits
+from dpca.model import Model, anomalies
+from dpca.model.anomalies import LIMIT_ROWS
 from dpca.monitor import monitor
 from dpca.runs.projecting import Projected
 from dpca.runs.run import Run
@@ -52,11 +52,7 @@ class _Sampling(Work[Array]):
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Array:
         model, chosen = self.model, self.selection.chosen(batch, reader.place)
         rows = model.preparation(model.missing).prepare(batch, reader.place, chosen).rows
-        scores = np.empty((len(batch.values), model.n_components), score_dtype(batch.values.dtype))
-        misfits = Misfits(model, len(scores))
-        for scored in model.scored(rows, scores):
-            misfits.add(scored)
-        return misfits.values.T[rows.places]
+        return anomalies.misfits_of(model, rows)[0].values.T[rows.places]
 
     def merge(self, first: Array, second: Array) -> Array:
         return np.vstack([first, second])

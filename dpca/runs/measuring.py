@@ -80,7 +80,7 @@ class Measuring:
     def of(self, rows: Rows, misfits: Misfits, seed: int) -> Measured:
         model, complete, sums = self._model, misfits.complete, np.zeros(0)
         fitted = complete if self._chosen is None else complete[self._chosen[complete] > 0]
-        sampler = drift.Sampler(drift.sample_rows(model.n_features) / model.n_samples, True)
+        sampler = drift.Sampler(drift.sample_rows(len(model.profiled)) / model.n_samples, True)
         # A sample of a sorted source can miss its tails.
         like = fitted if self._population is None else complete[self._population[complete] > 0]
         nothing = Sample.empty(LIMIT_ROWS, self._rows)

@@ -62,7 +62,7 @@ class Watch:
         self, model: Model, start: int, rows: Rows, complete: Array, sums: Sums, seed: int
     ) -> Watched:
         """`rows` lie in one place from `start` on, and `complete` are those that have scores."""
-        number, width = self.number_at(start), model.n_features
+        number, width = self.number_at(start), len(model.profiled)
         assert number is not None
 
         def sample(share: float, seed: int) -> Marginals | None:

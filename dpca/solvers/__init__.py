@@ -1,7 +1,7 @@
 """From passes over a source to a model that keeps the accuracy promise, or a `Shortfall`."""
 
 from dpca.solvers.choice import Needs, candidates, falling_back
-from dpca.solvers.finishing import add_rows, finished_model, point_out, with_sample
+from dpca.solvers.finishing import add_rows, finished_model, point_out, sample_size, with_sample
 from dpca.solvers.matching import count_matches, in_cells, select
 from dpca.solvers.recall import by_recall
 from dpca.solvers.refusals import check_shape
@@ -28,6 +28,7 @@ __all__ = [
     "named",
     "plan_projecting",
     "point_out",
+    "sample_size",
     "select",
     "with_sample",
     "without_rows",

@@ -9,7 +9,7 @@ import numpy as np
 
 from dpca.engine import Footprint, Passes
 from dpca.errors import InputError
-from dpca.linalg import Float32Moments, Moments, Spectrum, Triangle, gram_tile_rows
+from dpca.linalg import SPARSE_COST, Float32Moments, Moments, Spectrum, Triangle, gram_tile_rows
 from dpca.solvers.multiplying import Centring, Operator
 from dpca.solvers.refusals import columns_of
 from dpca.solvers.solver import VERY_WIDE, Shortfall, Solution, Solver
@@ -75,7 +75,9 @@ class Covariance(OnePass):
 
     def cost(self) -> float:
         n, d = self.shape
-        return self.read_cost + n * d * d + 10 * d**3
+        layout = self.plan.layout
+        products = min(d * d, SPARSE_COST * layout.values**2) if layout.is_sparse else d * d
+        return self.read_cost + n * products + 10 * d**3
 
     def footprint(self) -> Footprint:
         more = 1.5 if self.float32 else 1

@@ -11,7 +11,7 @@ import numpy as np
 
 from dpca.engine import Passes
 from dpca.errors import AccuracyError, InputError
-from dpca.linalg import Array, Triangle, orient
+from dpca.linalg import Array, Triangle, orient, unpacked
 from dpca.model import Model, anomalies, drift
 from dpca.model.meaning import remarks
 from dpca.model.projection import MOST_CANCELLATION
@@ -22,7 +22,17 @@ from dpca.solvers.refusals import describe_columns
 from dpca.solvers.selection import Selection
 from dpca.solvers.solver import Shortfall, Solution, Solver
 from dpca.solvers.summarizing import Statistics
-from dpca.sources import Condition, Described, Features
+from dpca.sources import Condition, Described, Features, Layout
+
+_ADDED_LEVELS = 2000
+"""Twice as many may come in later batches."""
+
+
+def sample_size(layout: Layout) -> int:
+    """Of the rows from which a model's drift profile is taken."""
+    return drift.sample_rows(
+        min(layout.width, drift.MOST_PROFILED) if layout.is_sparse else layout.width
+    )
 
 
 def add_rows(
@@ -37,16 +47,28 @@ def add_rows(
             'and use solver="tsqr", or fit all the rows at once.'
         )
     solver = replace(
-        able.planned(source.layout, settings, passes.executor.machine()),
+        able.planned(
+            replace(source.layout, levels=_ADDED_LEVELS * bool(source.side.categorical)),
+            settings,
+            passes.executor.machine(),
+        ),
         reason="it adds rows exactly",
         selection=Selection(source.side, weights),
-        sample_size=drift.sample_rows(source.layout.width),
+        sample_size=sample_size(source.layout),
     )
     work = solver.summarizing(passes, kind, before.rows if before else 0)
     statistics = solver.summarize(passes, work, 0)
     statistics = work.merge(before, statistics) if before else statistics
     layout = replace(source.layout, rows=statistics.rows + statistics.passed_over)
-    seen = Described(source.label, source.features, source.dtype, layout, source.side)
+    seen = Described(
+        source.label,
+        source.features,
+        source.dtype,
+        layout,
+        source.side,
+        source.mask,
+        source.unmasked,
+    )
     return statistics, partial(_model_so_far, solver, statistics, seen)
 
 
@@ -91,6 +113,7 @@ def finished_model(
         and np.all(terms <= MOST_CANCELLATION[np.float32] * variances)
         and 1e-15 < deviation.min() <= deviation.max() < 1e15
     )
+    is_sparse = replace(source.layout, levels=len(features) - len(source.features)).is_sparse
     return Model(
         mean=mean.origin,
         mean_residual=mean.offset,
@@ -128,6 +151,12 @@ def finished_model(
         dtype=settings.dtype,
         source_dtype=source.dtype.name,
         recall=solution.recall,
+        profile_features=drift.profiled_features(columns.variance / columns.scale**2)
+        if is_sparse
+        else None,
+        normalize_total=settings.normalize_total,
+        mask=source.mask,
+        unmasked=source.unmasked.to_json() if source.unmasked else None,
         levels=json.dumps(dict(zip(source.side.categorical, levels, strict=True))),
         effective_samples=summary.effective_count if summary.weights else None,
     )
@@ -147,8 +176,10 @@ def with_sample(model: Model, statistics: Statistics) -> Model:
     sample = statistics.sample
     if not len(sample.tickets):
         return model
-    few = sample.values[np.argsort(sample.tickets)[: drift.sample_rows(model.n_features)]]
-    model = anomalies.limited(model, anomalies.misfits_of(model, sample.values))
+    width, categories = len(model.inputs), len(model.categories)
+    rows = unpacked(sample.values, model.feature_mean[:width], categories, model.n_features - width)
+    few = rows.only(np.argsort(sample.tickets)[: drift.sample_rows(len(model.profiled))])
+    model = anomalies.limited(model, anomalies.misfits_of(model, rows)[0].values.T)
     return drift.profiled(model, drift.measured(model, few, were_fitted=True))
 
 

@@ -80,7 +80,7 @@ class Gram(WideSolver):
             work = Multiplying(centring, np.float64, left=np.ascontiguousarray(left[:, span]))
             own, size = [key, digest(work.left).hex()], axes[span].nbytes
             product = self.reduce(passes, "Loadings", work, own, size, keep=False)
-            axes[span] = columns.narrowed(product)
+            axes[span] = columns.narrowed(product * centring.weights)
         axes /= np.linalg.norm(axes, axis=1, keepdims=True)
         spectrum = replace(spectrum, axes=axes)
         return Solution(statistics, spectrum, self.select(spectrum))
@@ -97,8 +97,8 @@ class _Pairing(Summing):
         mean, span = self.centring.mean, slice(block.start, block.stop)
         scaled = np.zeros((self.rows, block.stop - block.start))
         for batch in reader.batches(carry=False):
-            rows = self.centring.rows(reader, batch).columns(span)
-            for places, tile, weights in rows.around(mean.origin[span], len(batch.values)):
+            rows = self.centring.rows(reader, batch).columns(np.arange(block.start, block.stop))
+            for places, tile, weights in rows.dense_tiles(mean.origin[span], len(batch.values)):
                 tile -= mean.offset[span]
                 tile *= self.centring.weights[span]
                 scaled[batch.start :][places] = (

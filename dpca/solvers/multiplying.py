@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dpca.engine import Passes, Work
-from dpca.linalg import Array, Columns, Mean, Rows, Spectrum, add_outer
+from dpca.linalg import Array, Columns, Mean, Rows, Spectrum, add_outer, rows_of
 from dpca.model.preparation import Preparation
 from dpca.solvers.selection import Selection
 from dpca.solvers.solver import Solver
@@ -54,7 +54,7 @@ class Centring:
 
     def rows(self, reader: Reader, batch: Batch) -> Rows:
         if self.is_ready:
-            return Rows(batch.values, None, self.preparation.fill if self.has_gaps else None)
+            return rows_of(batch.values, None, self.preparation.fill if self.has_gaps else None)
         chosen = self.selection.chosen(batch, reader.place)
         return self.preparation.prepare(batch, reader.place, chosen).rows
 
@@ -67,7 +67,7 @@ class Summing(Work[Array]):
 
 @dataclass(frozen=True)
 class Multiplying(Summing):
-    """Y' X, (m, d), for the centred and scaled rows X, each times the root of its weight.
+    """Y' X, (m, d), for the centred rows X, each times the root of its weight.
 
     Y is X V' for the `vectors` V (m, d), which applies the scatter to them. Or it is `left` (n, m).
     """
@@ -82,9 +82,9 @@ class Multiplying(Summing):
         origin = mean.origin.astype(self.dtype)
         # What the origin misses of the mean is taken out of the products instead of the rows.
         offset = (mean.origin - origin) + mean.offset
-        shift = None if self.vectors is None else self.vectors @ offset
-        width = len(self.vectors) if self.vectors is not None else np.asarray(self.left).shape[1]
-        total, sums = np.zeros((width, len(origin)), self.dtype), np.zeros(width)
+        shift = None if self.vectors is None else self.vectors @ offset.astype(self.dtype)
+        total: Any = None
+        sums: Any = 0
         for tile in centring.rows(reader, batch).around(origin, centring.tile_rows):
             if self.vectors is None:
                 left = np.asarray(self.left)[batch.start :][tile.places]
@@ -93,11 +93,15 @@ class Multiplying(Summing):
             if tile.weights is not None:
                 weights = np.sqrt(tile.weights) if self.vectors is None else tile.weights
                 left = left * weights[:, None]
-            total += tile.transposed_times(left)
-            sums += left.sum(axis=0, dtype=float)
-        total = add_outer(total.astype(float, copy=False), -sums, offset)
-        total *= centring.weights
-        return total
+            product = tile.transposed_times(left.astype(self.dtype, copy=False))
+            total = product if total is None else np.add(total, product, out=total)
+            sums = sums + left.sum(axis=0, dtype=float)
+        if total is None:
+            width = (
+                len(self.vectors) if self.vectors is not None else np.asarray(self.left).shape[1]
+            )
+            return np.zeros((width, len(origin)), self.dtype)
+        return add_outer(total, -sums.astype(self.dtype), offset.astype(self.dtype))
 
 
 @dataclass(frozen=True)
@@ -110,13 +114,15 @@ class Operator:
     columns: Columns
 
     def times(self, vectors: Array, label: str, dtype: type = np.float64) -> Array:
-        wide: Array = (self.columns.widened(vectors) * self.centring.weights).astype(
-            dtype, copy=False
-        )
-        work, key = Multiplying(self.centring, dtype, wide), [digest(wide).hex(), self.centring.key]
+        # A sparse product takes a column of every vector at a time.
+        order: Any = "F" if self.solver.plan.layout.is_sparse else "C"
+        wide: Array = np.empty((len(vectors), len(self.centring.weights)), dtype, order)
+        np.multiply(self.columns.widened(vectors), self.centring.weights, out=wide)
+        fingerprint = digest(wide.ravel("K")).hex() if self.passes.summaries else None
+        work, key = Multiplying(self.centring, dtype, wide), [fingerprint, self.centring.key]
         product = self.solver.reduce(self.passes, label, work, key, vectors.nbytes, keep=False)
-        image: Array = self.columns.narrowed(product) / self.columns.divisor
-        return image
+        factors = self.centring.weights / self.columns.divisor
+        return self.columns.narrowed(np.multiply(product, factors, order="C"))
 
     def past_the_rank(self, spectrum: Spectrum, first: int) -> Spectrum:
         """`spectrum`, with its variances from `first` on measured and shown to be rounding noise.

@@ -20,6 +20,8 @@ from dpca.sources import Described, Layout
 _ACCURACY = 1e-4
 _FIRST_GUESS = 24
 _PROBES = 4
+_SPARSE_TIMES = 12
+"""So many times as long as a dense value does a stored one take to multiply by vectors."""
 _NOISE = 1e-14
 _FLOAT32_RESOLVES = 1e-3
 _FLOAT32_RANGE = 1e10
@@ -42,7 +44,9 @@ class Randomized(WideSolver):
     def cost(self) -> float:
         (n, d), count = self.shape, self.settings.components
         vectors, passes = (count + 16, 7) if count else (128, 12)
-        products = (2 if self.plan.layout.is_single else 4) * n * d * vectors
+        layout = self.plan.layout
+        values = n * layout.values * _SPARSE_TIMES + 10 * d * vectors if layout.is_sparse else n * d
+        products = (2 if layout.is_single else 4) * values * vectors
         return self.read_cost + passes * (self.read_cost + products)
 
     def footprint(self) -> Footprint | None:

@@ -26,6 +26,7 @@ from dpca.linalg import (
     tolerance,
 )
 from dpca.model.drift import sample_rows
+from dpca.model.levels import MOST_LEVELS
 from dpca.model.preparation import Preparation
 from dpca.settings import FitSettings, ReadSettings
 from dpca.solvers.selection import Selection
@@ -37,6 +38,7 @@ T = TypeVar("T")
 WIDE, VERY_WIDE = 1000, 4096
 RECALL_BYTES = 2**27
 """Of the sample in which neighbours are sought."""
+_UNPLANNED_LEVELS = 1024
 _READ_COST = 60
 """Decoding and centring one value takes about as long as this many multiplications."""
 
@@ -130,7 +132,7 @@ class Solver(ABC):
     @property
     def read_cost(self) -> int:
         """Of one pass, in the unit of `cost`."""
-        return _READ_COST * math.prod(self.shape)
+        return _READ_COST * self.shape[0] * self.plan.layout.values
 
     @property
     def most_components(self) -> int:
@@ -156,6 +158,11 @@ class Solver(ABC):
         searched = 3 * min(RECALL_BYTES, 8 * rows * width) * bool(self.settings.recall)
         return needs._replace(held=needs.held + searched)
 
+    @property
+    def most_levels(self) -> int:
+        """That its plan can take."""
+        return min(max(2 * self.plan.layout.levels, _UNPLANNED_LEVELS), MOST_LEVELS)
+
     def preparation(self, source: Described) -> Preparation:
         return Preparation(
             source.features,
@@ -164,6 +171,8 @@ class Solver(ABC):
             log1p=self.settings.log1p,
             categorical=source.side.categorical,
             cosine=self.settings.cosine,
+            total=self.settings.normalize_total,
+            most_levels=self.most_levels,
         )
 
     def summarizing(self, passes: Passes, kind: type[Summary], rows_before: int = 0) -> Summarizing:
@@ -198,6 +207,7 @@ class Solver(ABC):
             *self.selection.key(source),
             *(name for name in ("log1p", "cosine") if getattr(self.settings, name)),
         ]
+        chosen += filter(None, [self.settings.normalize_total])
         return [own, source.meaning, plan.batch_rows, self.tile_rows, plan.is_chain, *chosen]
 
     def reduce(
@@ -240,5 +250,7 @@ def _projecting(plan: Plan, columns: int) -> Footprint:
     rows, width = plan.layout.rows, max(plan.layout.width, 1)
     tile = width * min(cached_tile_rows(width), plan.rows_at_once)
     sampled = 3 * min(sample_rows(width), rows) // 2
+    if plan.layout.is_sparse:
+        tile, sampled = 8 * width, min(sampled, 2**22 // width)
     writing = 24 * plan.piece_rows(columns) * columns + 16 * tile
     return Footprint(writing=writing, held=8 * width * max(6 * columns, sampled))

@@ -20,6 +20,7 @@ from dpca.linalg import (
     Sample,
     Summary,
     Triangle,
+    packed,
 )
 from dpca.model import levels
 from dpca.model.levels import Levels
@@ -79,9 +80,10 @@ class Statistics:
         places = np.append(np.arange(width), np.where(places < 0, -1, places + width))
         sample = self.sample
         if wanted != self.levels and len(sample.tickets):
-            sample = sample.holding(
-                sample.tickets, np.where(places < 0, 0, sample.values[:, places])
-            )
+            values, ones = sample.values.copy(), slice(-len(wanted), None)
+            moved = np.array(levels.places_of(self.levels, wanted))
+            values[:, ones] = moved[values[:, ones].astype(int)]
+            sample = sample.holding(sample.tickets, values)
         if filling and self.filling:
             summary = self.filling.changed(self.summary, filling, places)
         else:
@@ -135,7 +137,7 @@ class Summarizing(Work[Statistics]):
         if isinstance(summary, Float32Moments) and (is_first or is_drawn):
             summary = summary.audited_on(rows)
         tickets, picks = self.no_sample.draw(len(rows), seed)
-        sample = self.no_sample.holding(tickets, rows.dense(rows.places[picks]))
+        sample = self.no_sample.holding(tickets, packed(rows, rows.places[picks]))
         is_chosen = np.ones(len(batch.values), bool) if chosen is None else chosen > 0
         first = int(np.argmax(is_chosen if batch.dropped is None else is_chosen & ~batch.dropped))
         start = reader.place(batch.start + first) if present and np.any(gaps == present) else ""
@@ -160,7 +162,7 @@ class Summarizing(Work[Statistics]):
             both = [
                 own if own == other else levels.in_order([*own, *other]) for own, other in pairs
             ]
-            levels.check_count(both, self.preparation.categorical)
+            levels.check_count(both, self.preparation.categorical, self.preparation.most_levels)
             filling = (
                 first.filling
                 and second.filling

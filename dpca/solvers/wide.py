@@ -9,6 +9,7 @@ from functools import partial
 from dpca.engine import Passes
 from dpca.errors import byte_size
 from dpca.linalg import Diagonal, cached_tile_rows
+from dpca.model.levels import MOST_LEVELS
 from dpca.solvers.multiplying import Centring, Operator
 from dpca.solvers.refusals import columns_of
 from dpca.solvers.solver import VERY_WIDE, Shortfall, Solution, Solver
@@ -16,16 +17,23 @@ from dpca.solvers.summarizing import Statistics
 from dpca.sources import Layout
 
 SUBSPACE_COPIES = 12
+_STORED_PER_COLUMN = 64
 
 
 class WideSolver(Solver):
     @classmethod
     def enough_rows(cls, layout: Layout) -> int:
+        if layout.stored:  # a result has dozens of values for each column
+            return max(_STORED_PER_COLUMN * layout.features // layout.stored, 512)
         return 512 if layout.features > VERY_WIDE else super().enough_rows(layout)
 
     @property
     def tile_rows(self) -> int:
         return min(self.plan.batch_rows, max(128, cached_tile_rows(self.shape[1])))
+
+    @property
+    def most_levels(self) -> int:
+        return MOST_LEVELS
 
     @property
     def capacity(self) -> int:

@@ -16,6 +16,8 @@ import numpy as np
 from dpca.errors import InputError, counted, listed, suggestion
 from dpca.linalg import Array
 
+VARIABLE = "variable"
+"""The dimension along which several variables are stacked."""
 _ITEM = re.compile(r"(.+?)((?:\[[0-9]+\])*)", re.DOTALL)
 
 
@@ -55,6 +57,16 @@ class Features:
 
     def __len__(self) -> int:
         return math.prod(self.shape)
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Features:
+        found: Any = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()
+        }
+        return cls(**found)
 
     def name(self, column: int) -> str:
         return self.names[column] if self.names else str(column)
@@ -142,6 +154,11 @@ class Expected:
     carried: Collection[str] | None = None
     """If the source is that of a DEST: the columns that it had beside the features."""
     categorical: Sequence[str] = ()
+    mask: Array | None = None
+    """Where its features lay among all those of the source, if it does not use all."""
+    unmasked: Features | None = None
+    has_totals: bool = False
+    """Whether each row is summed over all of those."""
 
     @property
     def has_raw_names(self) -> bool:

@@ -49,6 +49,10 @@ FORMATS = [
         is_table=False,
         yields=True,
     ),
+    Format(
+        "NetCDF", "arrays.netcdf:open_netcdf", "nc[34]?|cdf|netcdf", is_table=False, yields=True
+    ),
+    Format("HDF5", "arrays.netcdf:open_netcdf", "h5|hdf5?|he5|h5ad", is_table=False, yields=True),
     Format(".npz", "arrays.npz:open_npz", "npz", is_table=False, yields=True),
     Format(".npy", "arrays.npy:open_npy", "npy", is_table=False),
 ]
@@ -73,7 +77,7 @@ _is_delta_object, _is_iceberg_object = _has("get_add_actions"), _has("current_sn
 
 def is_lazy(data: Any) -> bool:
     """Whether it is an array that is read by slicing it, as an HDF5 dataset is."""
-    is_other = _has("__dlpack__", "toarray", "compute")(data) or is_table(data)
+    is_other = _has("__dlpack__", "toarray", "compute", "obs_names")(data) or is_table(data)
     is_array = hasattr(data, "dtype") and bool(getattr(data, "shape", ()))
     return is_array and _has("__getitem__")(data) and not is_other
 
@@ -83,7 +87,9 @@ def as_numpy(data: Any) -> Any:
     if _has("detach")(data):  # PyTorch: NumPy has neither its gradients nor its bfloat16
         data = data.detach().cpu()
         data = data.float() if "bfloat16" in str(data.dtype) else data
-    is_read_otherwise = is_table(data) or is_lazy(data) or _has("compute", "toarray")(data)
+    is_read_otherwise = (
+        is_table(data) or is_lazy(data) or _has("compute", "toarray", "obs_names")(data)
+    )
     if isinstance(data, np.ndarray) or is_read_otherwise:
         return data
     if isinstance(data, list) and data and all(type(item) is float for item in data):
@@ -98,6 +104,7 @@ def _is_xarray(data: Any) -> bool:
 
 
 _OBJECTS: list[tuple[Callable[[Any], bool], str]] = [
+    (_has("obs_names"), "arrays.cells:open_object"),
     (_is_xarray, "arrays.memory:open_xarray"),
     (_has("store_path"), "arrays.zarr:open_object"),
     (_is_delta_object, "tables.lake.delta:open_object"),

@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
+
+from dpca.linalg import MANY_LEVELS
 
 _MOST_FILES, _FEWEST_BLOCKS = 512, 16
 """A block of small files is read again when one is added, so it is a small share of them all."""
 _CELL_BITS = 16
+
+
+SPARSE_VALUE_BYTES = 40
+"""A value and its index, as they are read, prepared and centred."""
+
+
+def stored_per_row(counts: Any) -> int:
+    """A power of two: saved summaries are found again by the size of a batch, which follows it."""
+    return 1 << (math.ceil(max(np.max(counts, initial=1), 1)) - 1).bit_length()
 
 
 class Reading(IntEnum):
@@ -45,10 +58,21 @@ class Layout:
     """Whether it can be copied into shorter chunks."""
     levels: int = 0
     """About how many features its categorical columns will add."""
+    stored: int | None = None
+    """If its rows are sparse: how many values they store, at most, over a stretch of them."""
 
     @property
     def width(self) -> int:
         return self.features + self.levels
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.stored is not None or self.levels > MANY_LEVELS
+
+    @property
+    def values(self) -> int:
+        """That are worked on in each row."""
+        return (self.stored or self.features) + (self.levels if self.levels <= MANY_LEVELS else 8)
 
     def edges(self, batch_rows: int) -> list[int]:
         """Block i is rows edges[i]:edges[i + 1]: row groups of one file, or whole small files."""

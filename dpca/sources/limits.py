@@ -23,8 +23,12 @@ def check_limit(label: str, count: int, what: str, remedy: str) -> None:
         )
 
 
-def check_matrix(label: str, rows: int, features: int) -> None:
-    for what, count in (("rows", rows), ("features", features), ("values", rows * features)):
+def check_matrix(label: str, rows: int, features: int, stored: int | None = None) -> None:
+    for what, count in (
+        ("rows", rows),
+        ("features", features),
+        ("values", rows * (stored or features)),
+    ):
         check_limit(label, count, what, "Check the job that writes it, or give a part of it")
 
 

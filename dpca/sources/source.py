@@ -15,10 +15,10 @@ import numpy as np
 
 from dpca.errors import InputError, counted, listed
 from dpca.fs import Location
-from dpca.linalg import Array
+from dpca.linalg import Array, Sparse
 from dpca.sources.condition import Condition
 from dpca.sources.features import Features
-from dpca.sources.layout import Layout
+from dpca.sources.layout import SPARSE_VALUE_BYTES, Layout
 from dpca.sources.side import Side
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 AS_ID = "an id"
 """The one reason for setting a column aside that surprises nobody."""
 
+_MOST_LISTED = 10**5
 _SPAN_ROWS, _MOST_SPANS = 64, 64
 
 Snapshot = Sequence[Sequence[Any]]
@@ -93,7 +94,8 @@ class Batch:
     """Decoded rows. `values` (n, d) may be overwritten by this thread's next read."""
 
     start: int
-    values: Array
+    values: Any
+    """An array, or `Sparse`."""
     carried: pa.Table | None = None
     partitions: Sequence[tuple[int, str]] = ()
     """The hive folders of the rows, such as `day=2026-01-01`, each with its first row."""
@@ -102,6 +104,8 @@ class Batch:
     """A mask of the rows that are NaN because their chunk is absent and is to be dropped."""
     side: pa.Table | None = None
     """The columns of the source's `Side`, in its order."""
+    totals: Array | None = None
+    """The sums of the rows before a mask, if they are wanted."""
 
     def between(self, start: int, stop: int) -> Batch:
         span = slice(start - self.start, stop - self.start)
@@ -109,7 +113,10 @@ class Batch:
         absent = self.absent_chunks if stop == self.start + len(self.values) else 0
         dropped = None if self.dropped is None else self.dropped[span]
         side = None if self.side is None else self.side[span]
-        return Batch(start, self.values[span], carried, self.partitions, absent, dropped, side)
+        totals = None if self.totals is None else self.totals[span]
+        return Batch(
+            start, self.values[span], carried, self.partitions, absent, dropped, side, totals
+        )
 
 
 class Reader(ABC):
@@ -141,6 +148,9 @@ class Described:
     dtype: np.dtype[Any]
     layout: Layout
     side: Side = Side()  # noqa: RUF009
+    mask: Array | None = None
+    """Which of the `unmasked` features it has, if not all."""
+    unmasked: Features | None = None
 
     @property
     def rows(self) -> int:
@@ -192,6 +202,10 @@ class Source(Described, ABC):
         take = columns if self.take is None else [self.take[i] for i in columns]
         row_bytes = self.layout.row_bytes + len(columns) * max(self.dtype.itemsize, 4)
         layout = replace(self.layout, features=len(columns), row_bytes=row_bytes)
+        if layout.stored:  # only what is taken is held
+            stored = min(layout.stored, len(columns))
+            row_bytes = self.layout.row_bytes - SPARSE_VALUE_BYTES * (layout.stored - stored)
+            layout = replace(layout, stored=stored, row_bytes=row_bytes)
         return replace(self, take=take, features=features, layout=layout)
 
     def conformed(self, wanted: Features) -> Self:
@@ -216,8 +230,13 @@ class Source(Described, ABC):
         """What a user should know of how this source was understood."""
         grid = f" ({self.features.grid()})" if len(self.features.shape) > 1 else ""
         size = f"{counted(self.rows, 'row')} x {counted(len(self.features), 'feature')}"
-        lines = [f"Source: {self.label}, {size}{grid}, {self.dtype.name}"]
-        if self.features.names and (self.is_table or not grid):
+        kind = "sparse " * bool(self.layout.stored) + self.dtype.name
+        lines = [f"Source: {self.label}, {size}{grid}, {kind}"]
+        if (
+            self.features.names
+            and len(self.features) <= _MOST_LISTED
+            and (self.is_table or not grid)
+        ):
             shown = [
                 f"{name} (list of {' x '.join(map(str, shape))})" if shape else name
                 for name, (_, shape) in self.features.by_column().items()
@@ -316,6 +335,11 @@ class Source(Described, ABC):
     @abstractmethod
     def probe_file(self) -> Location | None:
         """A file that whoever can read this source can read."""
+
+
+def taken_columns(values: Any, columns: Sequence[int] | Array) -> Any:
+    places = np.asarray(columns, np.intp)
+    return values.take(places) if isinstance(values, Sparse) else values.take(places, axis=1)
 
 
 def wide_float(*columns: Array) -> np.dtype[Any]:

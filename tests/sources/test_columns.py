@@ -241,34 +241,6 @@ def test_a_column_that_only_some_files_have_is_null_elsewhere(day, output):
     assert (result.to_pandas().note == "new").tolist() == [day == 0] * 20 + [day == 1] * 20
 
 
-def anndata(sparse):
-    group = zarr.create_group("cells.zarr", attributes={"encoding-type": "anndata"})
-    arrays = {"obs/n": COUNTS, "var/n": COUNTS[1:5], "obsm/spatial": X[:, :2]}
-    parts = {"X/data": X.ravel(), "X/indices": np.arange(160) % 4, "X/indptr": np.arange(41) * 4}
-    group.create_group("var", attributes={"_index": "n"})
-    group.create_group("obs", attributes={"_index": "n"})
-    for name, values in (arrays | (parts if sparse else {"X": X})).items():
-        group.create_array(name, data=values)
-    return "cells.zarr"
-
-
-def test_anndata_gives_x():
-    result = dpca.reduce(anndata(sparse=False), "out")
-    assert_reduces(result, X)
-    assert result.model.feature_names == tuple(map(str, COUNTS[1:5]))
-    assert_array_equal(result.to_pandas().obs, COUNTS)
-
-
-def test_anndata_with_a_sparse_x_is_refused_by_name():
-    for variable in (None, "X"):
-        refused(
-            "X of cells.zarr is a sparse matrix",
-            "cells.zarr" if variable else anndata(True),
-            variable=variable,
-        )
-    assert_fits(dpca.fit("cells.zarr", variable="obsm/spatial"), X[:, :2])
-
-
 @pytest.mark.parametrize("name", ["time", "valid_time", "Time", "time_counter"])
 def test_time_that_is_not_first(name):
     data = xr.DataArray(X.T.reshape(2, 2, 40), dims=("lat", "lon", name), name="v")

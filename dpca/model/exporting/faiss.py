@@ -20,6 +20,8 @@ def to_bytes(model: Projection) -> bytes:
     """One linear transform. Under `cosine` more follow, which FAISS stores only with an index."""
     weights = model.components / model.scale / model.score_scale[:, None]
     _refuse_the_rest(model, weights)
+    shift = weights @ model.mean + weights @ model.mean_residual
+    weights = model.over_all_inputs(weights, 0)
     unit = model.int8_scale if model.dtype == "int8" else 1
     if model.dtype in ("int8", "float16"):
         monitor().note(f"FAISS will give the scores before they are rounded to {model.dtype}.")
@@ -32,7 +34,6 @@ def to_bytes(model: Projection) -> bytes:
             index.prepend_transform(step)
         faiss.write_index(index, writer)
     else:
-        shift = weights @ model.mean + weights @ model.mean_residual
         faiss.write_VectorTransform(_linear(weights / unit, -shift / unit), writer)
     return bytes(faiss.vector_to_array(writer.data))
 
@@ -50,6 +51,7 @@ def _linear(matrix: Array, bias: Array | None = None) -> Any:
 def _refuse_the_rest(model: Projection, weights: Array) -> None:
     terms = np.square(weights * model.mean).sum(axis=1) * model.score_scale**2
     for what, is_there in {
+        "normalize_total": model.normalize_total,
         "log1p": model.log1p,
         "categorical columns": model.categories,
         "missing mean": model.missing == "mean",

@@ -55,7 +55,7 @@ def to_bytes(model: Projection) -> bytes:
     if 8 * model.components.size > _MOST_BYTES:
         raise InputError("ONNX files end at 2GB, and this model is larger. Keep fewer components.")
     given = score_dtype(np.dtype(model.source_dtype))
-    is_enough = model.precision == "float32" and not model.log1p
+    is_enough = model.precision == "float32" and not (model.log1p or model.normalize_total)
     graph, stored = _Graph(np.dtype(np.float32 if is_enough else float)), model.dtype or given
     scores = _stored(graph, model, _scores(graph, model), np.dtype(stored))
     graph.nodes.append(helper.make_node("Identity", [scores], ["scores"]))
@@ -64,7 +64,7 @@ def to_bytes(model: Projection) -> bytes:
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) if dtype else TensorProto.STRING
         return helper.make_tensor_value_info(name, kind, ["rows", *shape])
 
-    inputs = [tensor("features", given, len(model.inputs))] if len(model.inputs) else []
+    inputs = [tensor("features", given, len(model.all_inputs))] if len(model.inputs) else []
     inputs += [tensor(_input(column), None) for column in model.categories]
     outputs = [tensor("scores", stored, model.n_components)]
     operators = [
@@ -78,7 +78,7 @@ def to_bytes(model: Projection) -> bytes:
         producer_name="dpca",
         producer_version=__version__,
     )
-    about = {"model": model.id, "features": json.dumps(model.inputs.names)}
+    about = {"model": model.id, "features": json.dumps(model.all_inputs.names)}
     about |= {"int8_scale": repr(model.int8_scale)} if stored == "int8" else {}
     helper.set_model_props(whole, {f"dpca.{key}": value for key, value in about.items()})
     return bytes(whole.SerializeToString())
@@ -127,6 +127,15 @@ def _scores(graph: _Graph, model: Projection) -> str:
 def _numbers(graph: _Graph, model: Projection) -> tuple[str, str]:
     """The prepared numbers, and how many of them each row had."""
     values, numbers = graph.cast("features", graph.kind), slice(len(model.inputs))
+    if total := model.normalize_total:
+        sums = graph.by_row("ReduceSum", graph("Where", graph("IsNaN", values), 0.0, values))
+        values = graph(
+            "Mul",
+            values,
+            graph("Div", total, graph("Where", graph("Equal", sums, 0.0), total, sums)),
+        )
+    if model.mask is not None:
+        values = graph("Gather", values, np.flatnonzero(model.mask), axis=1)
     if model.log1p:
         logs = graph("Log", graph("Add", graph("Abs", values), 1.0))
         values = graph("Mul", graph("Sign", values), logs)

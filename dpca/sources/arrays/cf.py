@@ -14,6 +14,7 @@ from dpca.sources.source import wide_float
 
 _PACKING_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _VALID_KEYS = ("valid_range", "valid_min", "valid_max")
+_DEFAULT_FILLS = {"f4": 15 * 2.0**119, "f8": 15 * 2.0**119, "i2": -32767, "i4": -2147483647}
 _ABOUT_OTHER_ARRAYS = ("coordinates", "bounds", "grid_mapping")
 
 
@@ -59,7 +60,8 @@ class Packing:
 
     def decode(self, values: Array) -> Array:
         absent = np.isin(values, np.array(self.missing).astype(self.stored))
-        decoded = values.astype(self.dtype if self.dtype.kind == "f" else wide_float(values))
+        kind = self.dtype.newbyteorder("=") if self.dtype.kind == "f" else wide_float(values)
+        decoded = values.astype(kind)
         if self.other_sign:
             decoded = _with_other_sign(decoded, self.stored)
         if self.valid is not None:
@@ -74,6 +76,22 @@ class Packing:
         if self.offset is not None:
             values += self.offset
         return values
+
+
+def fill_is_missing(fill: Any, packing: Packing | None) -> bool:
+    """If so, an absent chunk is just missing values."""
+    value = fill if packing is None else packing.decode(np.array([fill], packing.stored))[0]
+    return bool(value != value)
+
+
+def with_default_fill(attributes: dict[str, Any], stored: np.dtype[Any]) -> dict[str, Any]:
+    """NetCDF fills what was never written with a value that no attribute names."""
+    fill = _DEFAULT_FILLS.get(stored.str[1:])
+    return attributes if fill is None else {"_FillValue": stored.type(fill)} | attributes
+
+
+def without_packing(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: v for key, v in attributes.items() if key not in (*_PACKING_KEYS, *_VALID_KEYS)}
 
 
 def unpacked_attributes(
@@ -165,3 +183,17 @@ def decoded(values: Array, attributes: Mapping[str, Any]) -> Array:
         coded, decode_times=times, decode_timedelta=None if _is_duration(attributes) else False
     )["labels"].to_numpy()
     return labels
+
+
+def encoded_times(times: Array, attributes: Mapping[str, Any]) -> Array:
+    """In the units and the calendar of `attributes`."""
+    import xarray as xr
+
+    coding = {key: attributes[key] for key in ("units", "calendar") if key in attributes}
+    numbers = xr.conventions.encode_cf_variable(
+        xr.Variable("row", times, {}, coding | {"dtype": "f8"})
+    )
+    is_time = " since " in str(numbers.attrs.get("units"))
+    if not (is_time and np.array_equal(decoded(numbers.to_numpy(), attributes), times)):
+        raise ValueError("they are not times of that calendar")
+    return np.asarray(numbers)

@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -76,6 +77,10 @@ def _labels(values: Array, attributes: Mapping[str, Any]) -> list[str]:
     if values.dtype.kind == "m":
         return list(map(str, values.astype("m8[us]").tolist()))
     return [_text(v).removesuffix(" 00:00:00" * hasattr(v, "calendar")) for v in values]
+
+
+def as_text(values: Array) -> list[str]:
+    return list(map(_text, values.tolist()))
 
 
 def _text(value: object) -> str:
@@ -156,6 +161,8 @@ def to_arrow(values: Array) -> pa.Array:
     import pyarrow as pa
 
     if values.dtype.kind in "OUT":
+        with suppress(pa.ArrowException):
+            return pa.array(values.tolist(), pa.string(), from_pandas=True)
         cells = [None if v is None or v != v else _text(v) for v in values.tolist()]
         return pa.array(cells, pa.string())
     return pa.array(values.astype(values.dtype.newbyteorder("=")))

@@ -6,21 +6,23 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, cast
 
 import numpy as np
 
 from dpca.errors import InputError
-from dpca.linalg import Array
+from dpca.linalg import Array, csr
 from dpca.settings import ReadSettings
 from dpca.sources.arrays.cf import Packing, unpacked_attributes
 from dpca.sources.arrays.source import ArraySource, array_source
+from dpca.sources.arrays.sparse.checks import as_csr
+from dpca.sources.arrays.sparse.memory import SparseInMemory
 from dpca.sources.arrays.stored import Stored
-from dpca.sources.arrays.variables import choose_variable
+from dpca.sources.arrays.variables import choose_variables
 from dpca.sources.features import Expected
 from dpca.sources.formats import is_lazy
-from dpca.sources.layout import Reading
+from dpca.sources.layout import Reading, stored_per_row
 from dpca.sources.limits import check_limit
 from dpca.sources.source import Block
 
@@ -75,6 +77,8 @@ def _from_hdf5(opener: Any, path: str, name: str, index: tuple[slice, ...], axis
 def _computed(values: Any, axis: int) -> Array:
     if hasattr(values, "compute"):
         values = values.compute(scheduler="synchronous")
+    if hasattr(values, "tocsr"):
+        return cast(Array, values.T if axis else values)
     rows: Array = np.moveaxis(np.asanyarray(values), axis, 0)
     return rows.astype(_widened(rows.dtype), copy=False)
 
@@ -91,6 +95,9 @@ class DaskArray(InMemory):
         check_limit(label, math.prod(values.numblocks), "chunks", "Give it larger chunks")
         if math.isnan(values.size):
             values = values.copy().compute_chunk_sizes()
+        self._is_sparse = hasattr(values._meta, "tocsr")
+        if self._is_sparse:
+            values = values.map_blocks(_checked_chunk, label, meta=csr((0, 0), dtype=values.dtype))
         super().__init__(values, label)
         self.values = values.astype(self.dtype)
         self.chunks = tuple(max(size, 1) for size in values.chunksize)
@@ -99,8 +106,17 @@ class DaskArray(InMemory):
         is_computed = istask(values.dask[(values.name, *[0] * values.ndim)])
         self.reading = Reading.SLOW if is_computed else Reading.PLAIN
 
+    @cached_property
+    def _density(self) -> float:
+        """Judged by the first chunk, and with room to spare."""
+        first = self.values.blocks[0, 0].compute(scheduler="synchronous")
+        return float(2 * first.nnz / max(math.prod(first.shape), 1))
+
+    def stored(self, axis: int) -> int | None:
+        return stored_per_row(self._density * self.shape[1 - axis]) if self._is_sparse else None
+
     def decode_bytes(self, axis: int) -> int:
-        row_bytes = self.values.nbytes // max(self.shape[axis], 1)
+        row_bytes = 16 * (self.stored(axis) or 0) or self.values.nbytes // max(self.shape[axis], 1)
         return int(2 * self.chunks[axis] * row_bytes)
 
     def graph(
@@ -112,13 +128,18 @@ class DaskArray(InMemory):
 
         edges = sorted({0, self.shape[axis], *(row for b in blocks for row in (b.start, b.stop))})
         chunks = (tuple(np.diff(edges).tolist()), *[-1] * (len(self.shape) - 1))
-        rows, places = da.moveaxis(self.values, axis, 0).rechunk(chunks), [b.start for b in blocks]
+        rows = da.moveaxis(self.values, axis, 0) if axis else self.values
+        rows, places = rows.rechunk(chunks), [block.start for block in blocks]
         (wanted,) = optimize(rows.blocks[np.searchsorted(edges, places).tolist()])
         return dict(wanted.__dask_graph__()), list(flatten(wanted.__dask_keys__()))
 
 
+def _checked_chunk(chunk: Any, label: str) -> Any:
+    return csr(as_csr(chunk, f"A chunk of {label}"))
+
+
 def open_array(values: Any, settings: ReadSettings, expected: Expected | None) -> ArraySource:
-    if isinstance(values, dict):
+    if isinstance(values, dict) and not hasattr(values, "tocsr"):
         raise InputError("The source is a dict. Pass a table, such as pandas.DataFrame of it.")
     if isinstance(values, list | tuple) and values:
         shape = getattr(values[0], "shape", ())
@@ -133,11 +154,11 @@ def open_array(values: Any, settings: ReadSettings, expected: Expected | None) -
     return array_source(in_memory(values, "the array"), settings, expected)
 
 
-def in_memory(values: Any, label: str) -> InMemory:
+def in_memory(values: Any, label: str) -> Stored:
     if hasattr(values, "numblocks"):
         return DaskArray(values, label)
-    if hasattr(values, "toarray"):
-        raise InputError("Sparse matrices are not supported. Pass a dense array, or a Dask array.")
+    if hasattr(values, "tocsr"):
+        return SparseInMemory(values, label)
     if isinstance(values, np.matrix) or not (hasattr(values, "shape") and _has_dtype(values)):
         try:
             values = np.asarray(values)
@@ -156,12 +177,12 @@ def open_xarray(data: Any, settings: ReadSettings, expected: Expected | None) ->
     if not is_dataset:
         data = data.to_dataset(name="features" if data.name is None else data.name)
     arrays = {str(name): _variable(name, variable) for name, variable in data.variables.items()}
-    name = choose_variable(
+    names = choose_variables(
         arrays, map(str, data.coords), settings.variable, expected, "the Dataset"
     )
-    if "dtype" not in data[name].encoding:
+    for name in (name for name in names if "dtype" not in data[name].encoding):
         _refuse_stale_range(arrays[name])
-    return array_source(arrays.pop(name), settings, expected, arrays)
+    return array_source({name: arrays.pop(name) for name in names}, settings, expected, arrays)
 
 
 def _refuse_stale_range(array: Stored) -> None:

@@ -12,12 +12,16 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from dpca.errors import InputError
-from dpca.fs import Bytes, Location, Scratch
+from dpca.fs import Bytes, Entry, Location, Scratch
 from dpca.settings import ReadSettings
+from dpca.sources.arrays.coordinates import as_text
 from dpca.sources.arrays.npy import HEADER_BYTES, header
 from dpca.sources.arrays.raw import RawArray
 from dpca.sources.arrays.shards import open_files
 from dpca.sources.arrays.source import ArraySource
+from dpca.sources.arrays.sparse.checks import broken
+from dpca.sources.arrays.sparse.compressed import Compressed
+from dpca.sources.arrays.sparse.memory import SparseInMemory
 from dpca.sources.arrays.stored import Stored
 from dpca.sources.features import Expected
 from dpca.sources.files import Listing
@@ -118,7 +122,28 @@ def arrays_in(file: Location) -> dict[str, Stored]:
                 arrays[name].identity = [name, arrays[name].dtype.str, entry.stamp]
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, struct.error) as error:
         raise InputError(f"Cannot read {file}: {error}. Restore it or save it again.") from None
-    return arrays
+    return (
+        {"": _sparse(file, entry, arrays)}
+        if {"format", "shape", "data"} <= arrays.keys()
+        else arrays
+    )
+
+
+def _sparse(file: Location, entry: Entry, arrays: dict[str, Stored]) -> Stored:
+    """As SciPy saves it. Only CSR and CSC can be read a stretch at a time."""
+    arrays["format"].shape = (1,)
+    if (kind := as_text(arrays["format"].whole())[0]) in ("csr", "csc"):
+        return Compressed(str(file), arrays["shape"].whole().tolist(), int(kind == "csc"), arrays)
+    from scipy.sparse import load_npz
+
+    try:
+        with file.open(entry.size, 2**20) as stream:
+            loaded = load_npz(stream)
+    except (ValueError, KeyError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
+        raise broken(str(file), str(error)) from None
+    matrix = SparseInMemory(loaded, str(file))
+    matrix.location, matrix.probe_file, matrix.identity = file, file, arrays["data"].identity
+    return matrix
 
 
 def _array(info: zipfile.ZipInfo, member: _Member, known: dict[str, Any]) -> RawArray:

@@ -46,8 +46,16 @@ class RawArray(Stored):
         self.shape, self.dtype, self.chunks = shape, dtype, (1,) * len(shape)
         self._start, self._stored, self._fortran = start, dtype, fortran
 
+    @property
+    def is_pickled(self) -> bool:
+        return self.dtype.hasobject
+
+    @property
+    def _bytes(self) -> int:
+        return math.prod(self.shape) * self._stored.itemsize
+
     def check_within(self, size: int) -> None:
-        if size < self._start + math.prod(self.shape) * self._stored.itemsize:
+        if size < self._start + self._bytes:
             raise InputError(f"{self.label} is cut short of its shape {self.shape}. Copy it again.")
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:

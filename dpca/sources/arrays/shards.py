@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,18 +14,21 @@ from dpca.errors import InputError, counted, listed
 from dpca.fs import Location, Scratch
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
+from dpca.sources.arrays.alike import check_alike, in_units_of, order_of
+from dpca.sources.arrays.cf import Packing
 from dpca.sources.arrays.coordinates import arrays_beside
+from dpca.sources.arrays.joining import Joined, Part, chained
 from dpca.sources.arrays.source import ArraySource, array_source, sample_axis
 from dpca.sources.arrays.stored import Stored
-from dpca.sources.arrays.variables import choose_variable
+from dpca.sources.arrays.variables import choose_variables, neighbours
 from dpca.sources.features import Expected
 from dpca.sources.files import Format, Listing
 from dpca.sources.source import digest
 
 Contents = Callable[[Location], Mapping[str, Stored]]
-"""The arrays in a file, by name. One that has no name is alone."""
+"""The arrays in a file, by name. One that has no name holds the features."""
 
-_STAMPED_ROWS = 1024
+_STAMPED_ROWS, _STAMPED_VALUES = 1024, 2**22
 
 _stack = Scratch()
 
@@ -33,25 +36,28 @@ _stack = Scratch()
 def open_files(
     listing: Listing, contents: Contents, settings: ReadSettings, expected: Expected | None
 ) -> ArraySource:
-    files = listing.each(lambda file: _in_file(contents, listing.root / file.name))
+    files = listing.each(lambda file: reopenable(contents, listing.root / file.name))
     first, label = files[0], str(listing.root / listing.files[0].name)
-    name = "" if "" in first else choose_variable(first, (), settings.variable, expected, label)
-    axis = sample_axis(first[name], settings, expected)
-    beside = arrays_beside(first[name], axis, {n: a for n, a in first.items() if n != name})
-    notes = []
-    if pickled := [other for other, array in beside.items() if array.dtype.hasobject]:
+    names = choose_variables(first, (), settings.variable, expected, label)
+    axis, paths = sample_axis(first[names[0]], settings, expected), neighbours(first, names)
+    others = {name: first[path] for name, path in paths.items()}
+    beside, notes = arrays_beside(first[names[0]], axis, others), []
+    if pickled := [name for name, array in beside.items() if array.is_pickled]:
         notes.append(f"Not carried, as only pickle could read them: {listed(pickled)}.")
-    axes = {name: axis} | {other: 0 for other in beside if other not in pickled}
-    if listing.is_one_file:
-        arrays = {each: first[each] for each in axes}
-    else:
-        _check_alike(listing, files, axes)
-        arrays = {each: Shards(listing, contents, files, each, axes[each]) for each in axes}
+    is_optional = settings.keep is not None
+    lacking = [n for n in beside if is_optional and any(paths[n] not in each for each in files)]
+    others = {name: array for name, array in others.items() if name not in pickled + lacking}
+    chosen = {name: first[name] for name in names}
+    if not listing.is_one_file:
+        carried = [name for name in beside if name in others]
+        check_alike(listing, files, names, axis, [paths[name] for name in carried])
+        chosen = {name: Shards(listing, contents, files, name, axis) for name in names}
+        others |= {name: Shards(listing, contents, files, paths[name], 0) for name in carried}
         notes.append(f"Stacked {counted(len(files), 'file')} as blocks of rows.")
-    return array_source(arrays.pop(name), settings, expected, arrays).noting(*notes)
+    return array_source(chosen, settings, expected, others).noting(*notes)
 
 
-def _in_file(contents: Contents, file: Location) -> Mapping[str, Stored]:
+def reopenable(contents: Contents, file: Location) -> Mapping[str, Stored]:
     for name, array in (arrays := contents(file)).items():
         array.opener = partial(_reopened, contents, file, name)
     return arrays
@@ -63,36 +69,7 @@ def _reopened(contents: Contents, file: Location, name: str) -> Stored:
     return array
 
 
-def _check_alike(
-    listing: Listing, files: Sequence[Mapping[str, Stored]], axes: Mapping[str, int]
-) -> None:
-    (name, axis), *beside = axes.items()
-    first = files[0][name]
-    for file, arrays in zip(listing.files, files, strict=True):
-        if lacking := [each for each in axes if each not in arrays]:
-            raise InputError(
-                f"{listing.root / file.name} lacks {listed(lacking)}, which the first file "
-                "has. Give every file the same arrays, or choose some with a pattern."
-            )
-        shard = arrays[name]
-        if len(shard.shape) < 2 or _row_shape(shard, axis) != _row_shape(first, axis):
-            other = f" and {first.label} {first.shape}" * (shard is not first)
-            raise InputError(
-                f"{shard.label} has the shape {shard.shape}{other}, so the files of "
-                f"{listing.location} are not blocks of the same kind of rows. Choose some with a "
-                "pattern, or stack them into one array."
-            )
-        if shard.dtype.kind not in "biuf":
-            raise InputError(f"{shard.label} holds {shard.dtype} values. Convert them.")
-        for each in (arrays[other] for other, _ in beside):
-            if each.shape != (shard.shape[axis],) or each.dtype.hasobject:
-                raise InputError(
-                    f"{each.label} is {each.dtype} of shape {each.shape}, beside "
-                    f"{counted(shard.shape[axis], 'row')}. Give it one plain value for each."
-                )
-
-
-class Shards(Stored):
+class Shards(Joined):
     """One array of each file. A new file at the end is an append."""
 
     location: Location
@@ -105,44 +82,60 @@ class Shards(Stored):
         name: str,
         axis: int,
     ) -> None:
-        self.location, self.label = listing.location, str(listing.location)
+        files, parts, rows = [arrays for arrays in files if name in arrays], list[Part](), 0
+        first, order = files[0][name], partial(order_of, files[0], name, axis, {})
+        for arrays in files:
+            shard = arrays[name]
+            if len(shard.shape) == 1:
+                parts.append(Part(in_units_of(first, shard), axis, rows))
+            else:
+                packing = Packing.of(shard.attributes, shard.dtype)
+                parts.append(Part(shard, axis, rows, packing, order(arrays)))
+            rows += shard.shape[axis]
+        super().__init__([part for part in parts if part.stop > part.start] or parts)
+        self.location, self.label = (
+            listing.location,
+            f"{name} of " * bool(name) + str(listing.location),
+        )
         self.opener = partial(_restacked, listing.location, listing.format, contents, name, axis)
-        first, *_ = shards = [arrays[name] for arrays in files if name in arrays]
-        self._row, self._shards = _row_shape(first, axis), [s for s in shards if s.shape[axis]]
-        self._edges = [0, *itertools.accumulate(shard.shape[axis] for shard in self._shards)]
-        self.shape = (*self._row[:axis], self._edges[-1], *self._row[axis:])
-        self.dtype = np.result_type(*{shard.dtype for shard in shards})
-        if self.dtype.kind == "f" and all(shard.dtype.kind in "iu" for shard in shards):
+        self._row = first.shape[:axis] + first.shape[axis + 1 :]
+        self.shape, self.dims = (*self._row[:axis], rows, *self._row[axis:]), first.dims
+        if self.dtype.kind == "f" and all(part.dtype.kind in "iu" for part in parts):
             raise InputError(
-                f"The files of {self.label} hold {name or 'their values'} as signed and as "
-                "unsigned integers, which no one type can hold. Save them in the same type."
+                f"{self.label} is signed in some files and unsigned in others, and no one type "
+                "can hold both. Save them in the same type."
             )
-        self.chunks, self.probe_file, self.reading = first.chunks, first.location, first.reading
+        self.chunks = first.chunks
+        counts = [part.array.stored(axis) for part in parts]
+        self._stored = (
+            max(count or math.prod(self._row) for count in counts) if any(counts) else None
+        )
         kind = "text" if self.dtype.kind in "SU" else self.dtype.str  # whatever its length
         self.identity = [name, kind] if name else kind
 
+    def stored(self, axis: int) -> int | None:
+        return self._stored
+
     def rows_per_file(self, axis: int) -> int:
-        return _STAMPED_ROWS
+        """The last band is read to tell whether it has changed, so wide rows have short ones."""
+        values = 1 if self._stored else max(math.prod(self._row), 1)
+        return min(_STAMPED_ROWS, 2 ** (_STAMPED_VALUES // values).bit_length() // 2 or 1)
 
     def stamps(self, axis: int) -> Array:
-        stamps = np.zeros(-(-self._edges[-1] // _STAMPED_ROWS), np.uint64)
-        for shard, (start, stop) in zip(self._shards, itertools.pairwise(self._edges), strict=True):
-            name = shard.location and shard.location.name
-            stamp = int.from_bytes(digest(name, start, shard.identity)[:8])
-            stamps[start // _STAMPED_ROWS : -(-stop // _STAMPED_ROWS)] ^= np.uint64(stamp)
+        band = self.rows_per_file(axis)
+        stamps = np.zeros(-(-self.shape[axis] // band), np.uint64)
+        for part in self.parts:
+            name = part.array.location and part.array.location.name
+            stamp = int.from_bytes(digest(name, part.start, part.array.identity)[:8])
+            stamps[part.start // band : -(-part.stop // band)] ^= np.uint64(stamp)
         return stamps
 
-    def decode_bytes(self, axis: int) -> int:
-        largest = max(self._shards, key=lambda shard: math.prod(shard.shape))
-        return min(math.prod(largest.shape) * self.dtype.itemsize, 2**25) + largest.decode_bytes(
-            axis
-        )
-
-    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
-        edges, reads = self._edges, []
-        for index in range(bisect_right(edges, start) - 1, bisect_left(edges, stop)):
-            low, high = max(start, edges[index]), min(stop, edges[index + 1])
-            reads.append(self._shards[index].slab(axis, low - edges[index], high - edges[index]))
+    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Any]:
+        low = bisect_right(self.parts, start, key=lambda part: part.stop)
+        high = bisect_left(self.parts, stop, key=lambda part: part.start)
+        reads = [part.slab(start, stop) for part in self.parts[low:high]]
+        if self._stored:
+            return partial(chained, reads)
         return partial(_stacked, reads, (stop - start, *self._row), self.dtype)
 
 
@@ -154,15 +147,13 @@ def _restacked(
     return Shards(listing, contents, files, name, axis)
 
 
-def _row_shape(array: Stored, axis: int) -> tuple[int, ...]:
-    return array.shape[:axis] + array.shape[axis + 1 :]
-
-
 def _stacked(
     reads: Sequence[Callable[[], Array]], shape: tuple[int, ...], dtype: np.dtype[np.generic]
 ) -> Array:
     if len(reads) == 1:
         return reads[0]().astype(dtype, copy=False)
+    if dtype.hasobject:
+        return np.concatenate([read().astype(dtype) for read in reads])
     out, row = _stack.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape), 0
     for read in reads:
         values = read()

@@ -3,92 +3,38 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, zip_longest
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from dpca.errors import InputError
 from dpca.fs import Location, crc32c
-from dpca.linalg import Array, is_single
+from dpca.linalg import Array, Sparse, is_single
 from dpca.settings import ReadSettings
 from dpca.sources.arrays.cf import Packing
 from dpca.sources.arrays.coordinates import (
     arrays_beside,
     carried_arrays,
     carried_schema,
-    decoded_column,
     features_of,
-    to_arrow,
 )
-from dpca.sources.arrays.stored import Copy, NoColumns, Stored
-from dpca.sources.features import Expected, Features
-from dpca.sources.layout import Layout, Reading
+from dpca.sources.arrays.joining import Variables
+from dpca.sources.arrays.masks import Mask, find_mask
+from dpca.sources.arrays.reader import ArrayReader, Totals
+from dpca.sources.arrays.sparse.checks import float_type, pieces_of
+from dpca.sources.arrays.stored import Copy, Labels, NoColumns, Stored
+from dpca.sources.features import VARIABLE, Expected, Features
+from dpca.sources.layout import SPARSE_VALUE_BYTES, Layout, Reading
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import find_names, is_time
 from dpca.sources.side import Side
-from dpca.sources.source import Batch, Block, Reader, Runner, Shift, Snapshot, Source, digest
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from dpca.sources.source import Block, Runner, Shift, Snapshot, Source, digest
 
 _MOST_BANDS = 256
-
-
-@dataclass(frozen=True)
-class ArrayReader(Reader):
-    label: str
-    start: int
-    read: Callable[[], Array]
-    packing: Packing | None
-    take: list[int] | None
-    carried: pa.Schema | None
-    side: pa.Schema | None
-    beside: Mapping[str, Callable[[], Array]]
-    inner: Mapping[str, int]
-
-    def holding(self, values: Array) -> ArrayReader:
-        return replace(self, read=lambda: values)
-
-    def batches(self, *, carry: bool) -> Iterator[Batch]:
-        carried = self.carried if carry else None
-        wanted = {field.name for schema in (carried, self.side) for field in schema or ()}
-        # Before the rows, which share a buffer with them.
-        columns = {name: to_arrow(read()) for name, read in self.beside.items() if name in wanted}
-        values = self.read()
-        if np.ma.is_masked(values):
-            values = np.ma.filled(values.astype(np.result_type(values, np.float32)), np.nan)
-        values = np.asarray(values).reshape(len(values), math.prod(values.shape[1:]))
-        if inner := {name: at for name, at in self.inner.items() if name in wanted}:
-            taken = self._decoded(values.take(list(inner.values()), axis=1))
-            columns |= zip(inner, map(to_arrow, taken.T), strict=True)
-        if self.take is not None:
-            values = values.take(np.array(self.take, np.intp), axis=1)
-        absent, dropped = getattr(self.read, "absence", (0, None))
-        tables = carried and _table(carried, columns), self.side and self._side(columns)
-        yield Batch(self.start, self._decoded(values), tables[0], (), absent, dropped, tables[1])
-
-    def _decoded(self, values: Array) -> Array:
-        return values if self.packing is None else self.packing.decode(values)
-
-    def _side(self, columns: Mapping[str, pa.Array]) -> pa.Table:
-        import pyarrow as pa
-
-        fields = self.side or ()
-        return pa.table({f.name: decoded_column(f, columns[f.name])[1] for f in fields})
-
-    def place(self, row: int) -> str:
-        has_range = self.packing is not None and self.packing.valid is not None
-        return f"row {row} of {self.label}" + " (NaN outside its valid range)" * has_range
-
-
-def _table(schema: pa.Schema, columns: Mapping[str, pa.Array]) -> pa.Table:
-    import pyarrow as pa
-
-    return pa.table([columns[name] for name in schema.names], schema=schema)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +48,21 @@ class ArraySource(Source):
     stamps: Sequence[Array]
     """Of the array and of each beside it, at opening."""
     copy: Copy | None = None
+    totals: Totals | None = None
+
+    def masked(self, mask: Mask) -> Self:
+        whole, used = self.conformed(mask.of), np.flatnonzero(mask.flags).tolist()
+        source = whole.narrowed(used, mask.of.subset(used))
+        # What is left of a row is far quicker to read from a cache.
+        reading = Reading.SLOW if 4 * len(used) < len(mask.of) else source.layout.reading
+        return replace(
+            source.noting(*mask.notes),
+            mask=mask.flags,
+            unmasked=mask.of,
+            totals=Totals(whole.take) if mask.has_totals else None,
+            identity=[self.identity, whole.take],
+            layout=replace(source.layout, reading=reading),
+        )
 
     def _arrays(self) -> list[tuple[Stored, int]]:
         return [(self.array, self.axis), *((array, 0) for array in self.beside.values())]
@@ -118,6 +79,8 @@ class ArraySource(Source):
             self.side.schema,
             {name: array.slab(0, start, stop) for name, array in self.beside.items()},
             self.inner,
+            self.layout.stored is not None,
+            self.totals,
         )
 
     def for_condition(self) -> Self:
@@ -125,9 +88,8 @@ class ArraySource(Source):
         if self.inner.keys() & side.names:
             return replace(self, side=side)
         layout = Layout(self.rows, 0, side.row_bytes, remote=self.layout.remote)
-        return replace(
-            self, array=NoColumns(), take=None, packing=None, copy=None, side=side, layout=layout
-        )
+        nothing: dict[str, Any] = dict.fromkeys(["take", "packing", "copy", "totals"])
+        return replace(self, array=NoColumns(), side=side, layout=layout, **nothing)
 
     def graph(self, blocks: Sequence[Block], batch_rows: int) -> tuple[dict[Any, Any], list[Any]]:
         from dask.task_spec import Task, TaskRef
@@ -227,6 +189,9 @@ def _tail_digest(array: Stored, axis: int, rows: int, batch_rows: int) -> int:
     step = batch_rows if len(array.shape) > 1 else max(batch_rows, array.chunks[axis])
     for start in range(rows - rows % array.rows_per_file(axis), rows, step):
         values = array.slab(axis, start, min(start + step, rows))()
+        if not isinstance(values, np.ndarray):
+            some = Sparse.joined(list(pieces_of(values)))
+            values = np.frombuffer(digest(some.data, some.indices, some.indptr), np.uint8)
         if values.dtype.kind in "OT":
             values = np.frombuffer("".join(map(repr, values.tolist())).encode(), np.uint8)
         checksum = crc32c(values, checksum)
@@ -234,22 +199,26 @@ def _tail_digest(array: Stored, axis: int, rows: int, batch_rows: int) -> int:
 
 
 def array_source(
-    array: Stored,
+    chosen: Stored | Mapping[str, Stored],
     settings: ReadSettings,
     expected: Expected | None,
     others: Mapping[str, Stored] | None = None,
     location: Location | None = None,
 ) -> ArraySource:
-    """`array` as a source. `others` are its neighbours in a group, coordinates among them."""
-    others = others or {}
+    """One array, or several by name. `others` are its neighbours, coordinates among them."""
+    arrays = {"": chosen} if isinstance(chosen, Stored) else chosen
+    array, others = next(iter(arrays.values())), others or {}
     if array.dtype.kind not in "biuf":
         raise InputError(
             f"{array.label} holds {array.dtype} values, and PCA needs real numbers. Convert them."
         )
     check_limit(array.label, len(array.shape), "dimensions", "Flatten its rows")
     axis = sample_axis(array, settings, expected)
-    rows = array.shape[axis]
-    check_matrix(array.label, rows, math.prod(array.shape[:axis] + array.shape[axis + 1 :]))
+    if len(arrays) > 1:
+        array, axis = Variables(arrays, axis), 0
+        others = {**others, VARIABLE: Labels(list(arrays))}
+    rows, stored = array.shape[axis], array.stored(axis)
+    check_matrix(array.label, rows, math.prod(array.shape[:axis] + array.shape[axis + 1 :]), stored)
     features = features_of(array, axis, others, decode=not (expected and expected.has_raw_names))
     if not (rows and len(features)):
         raise InputError(
@@ -257,7 +226,9 @@ def array_source(
             "Check the job that writes it."
         )
     beside = arrays_beside(array, axis, others)
-    chosen, excluded, inner, side = _choose(features, list(beside), settings, expected, array.label)
+    columns, excluded, inner, side = _choose(
+        features, list(beside), settings, expected, array.label
+    )
     beside = carried_arrays(array, axis, beside, settings, [*excluded, *side.names])
     # The cells of a grid are left out, not carried: each would become an array of its own.
     moved = {n: inner[n] for n in excluded if n in inner and len(features.shape) == 1}
@@ -265,11 +236,14 @@ def array_source(
     packing = Packing.of(array.attributes, array.dtype)
     dtype = packing.dtype if packing else array.dtype
     widened = packing is not None or array.may_gain_nan
-    inner_types = dict.fromkeys(inner, np.dtype(float) if widened else dtype)
+    inner_types = dict.fromkeys(
+        inner, np.dtype(float) if widened else np.dtype(float_type(dtype)) if stored else dtype
+    )
     if side.names:
         schema: Any = carried_schema(beside, inner_types)
         side = side.typed(list(map(schema.field, side.names)), array.label)
-    row_bytes = len(features) * (array.dtype.itemsize + 9 * widened) + side.row_bytes
+    row_bytes = len(features) * (array.dtype.itemsize + 9 * widened)
+    row_bytes = (SPARSE_VALUE_BYTES * stored if stored else row_bytes) + side.row_bytes
     is_remote = bool(array.location and array.location.is_remote)
     source = ArraySource(
         label=array.label,
@@ -286,6 +260,7 @@ def array_source(
             reading=Reading.SLOW if is_remote else array.reading,
             is_single=is_single(dtype),
             restageable=array.restageable,
+            stored=stored,
         ),
         location=location or array.location,
         identity=[
@@ -311,7 +286,9 @@ def array_source(
         source = source.noting(
             "Values outside its valid_range, valid_min or valid_max are missing."
         )
-    return source if chosen is None else source.narrowed(chosen, features.subset(chosen))
+    source = source if columns is None else source.narrowed(columns, features.subset(columns))
+    mask = find_mask(source, features, others, settings, expected)
+    return source if mask is None else source.masked(mask)
 
 
 def _choose(
@@ -350,7 +327,7 @@ def sample_axis(array: Stored, settings: ReadSettings, expected: Expected | None
     if settings.sample_dim is not None:
         name = find_names([settings.sample_dim], [*dims, *numbers], "--sample-dim", array.label)[0]
         return [*dims, *numbers].index(name) % len(numbers)
-    of_features = expected and expected.features.dims
+    of_features = expected and (expected.unmasked or expected.features).dims
     if of_features and len(spare := [dim for dim in dims if dim not in of_features]) == 1:
         return dims.index(spare[0])
     times = [dim for dim in dims if is_time(dim)]

@@ -49,7 +49,18 @@ class Stored(ABC):
 
     @abstractmethod
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
-        """A picklable function that reads start:stop of `axis`, with that axis first."""
+        """A picklable function that reads start:stop of `axis`, with that axis first.
+
+        Of a sparse array it gives what `pieces_of` takes.
+        """
+
+    def stored(self, axis: int) -> int | None:
+        """If it is sparse: `stored_per_row`."""
+        return None
+
+    @property
+    def is_pickled(self) -> bool:
+        return False
 
     def graph(
         self, axis: int, blocks: Sequence[Block], batch_rows: int
@@ -83,3 +94,14 @@ class NoColumns(Stored):
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
         return partial(np.zeros, (stop - start, 0))
+
+
+class Labels(Stored):
+    """A coordinate that is not stored as such."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = np.array(names, object)
+        self.shape, self.dtype, self.dims = self._names.shape, self._names.dtype, ("",)
+
+    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
+        return self._names[start:stop].copy

@@ -1,47 +1,40 @@
-"""Which array of a group holds the features."""
+"""Which arrays of a group hold the features."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from dpca.errors import InputError, listed
 from dpca.sources.arrays.stored import Stored
-from dpca.sources.features import Expected
+from dpca.sources.features import VARIABLE, Expected
 from dpca.sources.names import find_names
 
 
-def choose_variable(
+def choose_variables(
     arrays: Mapping[str, Stored],
     coordinates: Iterable[str],
     asked: str | None,
     expected: Expected | None,
     label: str,
-) -> str:
-    sparse = [name.removesuffix("/indptr") for name in arrays if name.endswith("/indptr")]
+) -> list[str]:
+    if "" in arrays:
+        return [""]
     if asked is not None:
-        candidates = find_names([asked], [*arrays, *sparse], "--variable", label)
-    else:
-        helpers = {*coordinates, *(n for n in arrays if n.endswith(("_bnds", "_bounds")))}
-        for array in arrays.values():
-            for key in ("coordinates", "bounds"):
-                helpers.update(str(array.attributes.get(key, "")).split())
-        numeric = [n for n, a in arrays.items() if n not in helpers and a.dtype.kind in "biuf"]
-        candidates = [name for name in numeric if len(arrays[name].shape) > 1]
-        # A DEST goes on with the array that it was made from.
-        if not (expected and expected.carried is not None and len(candidates) == 1):
-            is_anndata = {"obs", "var"} <= {name.partition("/")[0] for name in arrays}
-            candidates = ["X"] if is_anndata else candidates + sparse
-    if len(candidates) == 1 and candidates[0] in arrays:
-        return candidates[0]
+        words = [asked] if asked in arrays else [word.strip() for word in asked.split(",")]
+        return find_names(words, list(arrays), "--variable", label)
+    grid = expected and (expected.unmasked or expected.features)
+    if grid and VARIABLE in (grid.dims or ()) and VARIABLE not in arrays:
+        return find_names(grid.labels().get(VARIABLE, ()), list(arrays), "The model", label)
+    helpers = {*coordinates, *(n for n in arrays if n.endswith(("_bnds", "_bounds")))}
+    for array in arrays.values():
+        for key in ("coordinates", "bounds", "climatology"):
+            helpers.update(str(array.attributes.get(key, "")).split())
+    numeric = [n for n, a in arrays.items() if n not in helpers and a.dtype.kind in "biuf"]
+    if len(candidates := [name for name in numeric if len(arrays[name].shape) > 1]) == 1:
+        return candidates
 
     def described(names: Iterable[str]) -> str:
-        return listed([f"{n} {arrays[n].shape if n in arrays else '(sparse)'}" for n in names], 20)
+        odd = {n: f" of {a.dtype}" for n, a in arrays.items() if a.dtype.kind == "V"}
+        return listed([f"{name} {arrays[name].shape}{odd.get(name, '')}" for name in names], 20)
 
-    if len(candidates) == 1:
-        state = "is a sparse matrix, which dpca cannot read" if candidates[0] in sparse else None
-        dense = described(name for name, array in arrays.items() if len(array.shape) > 1)
-        raise InputError(
-            f"{candidates[0]} of {label} {state or 'is absent'}. Store it as a dense array"
-            + (f", or choose one with --variable: {dense}." if dense else ".")
-        )
     if candidates:
         raise InputError(
             f"{label} has several arrays: {described(candidates)}. Choose one with --variable."
@@ -50,3 +43,10 @@ def choose_variable(
         f"{label} has no numeric array of two or more dimensions. It has: "
         f"{described(arrays) or 'no arrays'}. Name the array with --variable."
     )
+
+
+def neighbours(paths: Iterable[str], chosen: Sequence[str]) -> dict[str, str]:
+    """By name, the paths of the other arrays in the same group."""
+    folder = chosen[0].rpartition("/")[0]
+    beside = (path for path in paths if path not in chosen and path.rpartition("/")[0] == folder)
+    return {path.rpartition("/")[2]: path for path in beside}

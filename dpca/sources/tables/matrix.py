@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ import pyarrow as pa
 
 from dpca.errors import InputError
 from dpca.fs import Scratch
-from dpca.linalg import Array, is_single
+from dpca.linalg import Array, Sparse, is_single
 from dpca.sources.arrow import is_valid, to_numpy
 from dpca.sources.source import wide_float
-from dpca.sources.tables.vectors import Misfit, Shape, items_of, without_blanks
+from dpca.sources.tables.vectors import Misfit, Shape, items_of, spark_rows, without_blanks
 
 _LONG = {pa.int64(), pa.uint64()}
 _PLAIN = {
@@ -97,6 +98,40 @@ class Matrix:
                 self._values[:filled] = earlier[:filled]
 
 
+class SparseMatrix:
+    """As a `Matrix`, of one column of Spark's vectors."""
+
+    def __init__(self, rows: int, shapes: Mapping[str, Shape], dtype: np.dtype[Any]) -> None:
+        ((self._name, (self._width,)),), self._pieces = shapes.items(), list[Sparse]()
+        self.filled = 0
+
+    @property
+    def values(self) -> Sparse:
+        return Sparse.joined(self._pieces)
+
+    def add(self, batch: pa.RecordBatch, place: Callable[[int], str]) -> None:
+        column, first = without_blanks(batch.column(self._name)), self.filled
+        with _locating(column, self._name, lambda row: place(first + row)):
+            rows = spark_rows(column.drop_null(), self._width)
+        present = is_valid(column)
+        ends = rows.indptr[np.append(0, np.cumsum(present))]
+        self._pieces.append(Sparse(rows.data, rows.indices, ends, self._width, ~present))
+        self.filled += len(batch)
+
+
+@contextmanager
+def _locating(column: pa.Array, name: str, place: Callable[[int], str]) -> Iterator[None]:
+    """A `Misfit` counts only the rows that are not null."""
+    try:
+        yield
+    except Misfit as misfit:
+        row = int(np.flatnonzero(is_valid(column))[misfit.row])
+        raise InputError(
+            f"At {place(row)}, column {name!r} holds {misfit.reason}. Correct it or make it "
+            "null. If the column is not a feature, name it in --exclude."
+        ) from None
+
+
 def _values_of(
     column: pa.Array, name: str, shape: Shape, place: Callable[[int], str]
 ) -> tuple[Array, Array | None]:
@@ -106,14 +141,8 @@ def _values_of(
     if column.null_count == len(column):
         return np.zeros((len(column), width), bool), np.zeros((len(column), width), bool)
     if shape:
-        try:
+        with _locating(column, name, place):
             items = items_of(column.drop_null() if column.null_count else column, shape)
-        except Misfit as misfit:
-            row = int(np.flatnonzero(is_valid(column))[misfit.row])
-            raise InputError(
-                f"At {place(row)}, column {name!r} holds {misfit.reason}. Correct it or make it "
-                "null. If the column is not a feature, name it in --exclude."
-            ) from None
     values = to_numpy(items).reshape(-1, width)
     present = is_valid(items).reshape(-1, width) if items.null_count else None
     if len(values) == len(column):

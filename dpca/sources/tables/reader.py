@@ -19,8 +19,8 @@ from dpca.errors import InputError
 from dpca.linalg import Array
 from dpca.sources.arrow import from_texts, without_empty
 from dpca.sources.condition import Condition
-from dpca.sources.source import Batch, Reader
-from dpca.sources.tables.matrix import Matrix
+from dpca.sources.source import Batch, Reader, taken_columns
+from dpca.sources.tables.matrix import Matrix, SparseMatrix
 from dpca.sources.tables.table import Part
 from dpca.sources.tables.vectors import Shape
 
@@ -43,6 +43,7 @@ class TableReader(Reader):
     take: list[int] | None
     carried: pa.Schema | None
     side: pa.Schema | None = None
+    is_sparse: bool = False
 
     @property
     def batch_count(self) -> int:
@@ -54,7 +55,10 @@ class TableReader(Reader):
         slices, cells = self._slices([*dict.fromkeys([*self.shapes, *names])]), None
         for start in range(self.start, self.stop, self.batch_rows):
             rows = min(self.batch_rows, self.stop - start)
-            matrix, partitions = Matrix(rows, self.shapes, self.dtype), list[tuple[int, str]]()
+            matrix: Any = (SparseMatrix if self.is_sparse else Matrix)(
+                rows, self.shapes, self.dtype
+            )
+            partitions: list[tuple[int, str]] = []
             beside: list[Slice] = []
             while matrix.filled < rows:
                 if not cells:
@@ -64,7 +68,7 @@ class TableReader(Reader):
                     partitions.append((start + matrix.filled, part.partition))
                 matrix.add(taken, partial(self._place_after, start))
                 beside += [(part, _only(taken, names))] if names else []
-            values = matrix.values if self.take is None else matrix.values.take(self.take, axis=1)
+            values = matrix.values if self.take is None else taken_columns(matrix.values, self.take)
             carried, side = (
                 schema and pa.Table.from_batches([_carry(c, p, schema) for p, c in beside])
                 for schema in schemas
@@ -107,7 +111,7 @@ class TableReader(Reader):
         columns = {key: [name for name in wanted if name in stored[key]] for key in schemas}
         width = sum(map(math.prod, self.shapes.values()))
         # Vectors decode fastest within the cache. Each of many columns has its cost per slice.
-        has_vectors = width >= max(4 * len(self.shapes), 1)
+        has_vectors = width >= max(4 * len(self.shapes), 1) and not self.is_sparse
         rows = -(-_SLICE_VALUES // width) if has_vectors else self.batch_rows
 
         def read(first: int, part: Part) -> Iterator[Slice]:

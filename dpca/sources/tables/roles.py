@@ -70,12 +70,17 @@ class Roles:
     def assign(
         cls, columns: Columns, settings: ReadSettings, expected: Expected | None, label: str
     ) -> Roles:
-        for name in ("features_in_rows", "sample_dim", "variable"):
-            if getattr(settings, name):
+        for name in ("features_in_rows", "sample_dim", "variable", "mask"):
+            if getattr(settings, name, None):
                 raise InputError(
                     f"{label} is a table, and --{name.replace('_', '-')} is for arrays. "
                     "Choose its features with --columns."
                 )
+        if expected and expected.mask is not None and expected.has_totals:
+            raise InputError(
+                f"{label} is a table, and the model sums each row over features that it does not "
+                "use. Give an array of all of them."
+            )
         names = list(columns.types)
         kept = find_names(settings.keep or (), names, "--keep", label)
         excluded = set(find_names(settings.exclude or (), names, "--exclude", label))

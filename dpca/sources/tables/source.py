@@ -15,9 +15,9 @@ import pyarrow as pa
 from dpca.errors import InputError
 from dpca.fs import Location
 from dpca.linalg import is_single
-from dpca.sources.arrow import is_text, numpy_type
+from dpca.sources.arrow import is_spark_vector, is_text, numpy_type
 from dpca.sources.features import Features, item_names
-from dpca.sources.layout import Layout, Reading
+from dpca.sources.layout import SPARSE_VALUE_BYTES, Layout, Reading, stored_per_row
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import is_identifier
 from dpca.sources.source import Runner, Shift, Snapshot, Source, Span, digest, rank_of
@@ -25,10 +25,11 @@ from dpca.sources.tables.kinds import Kinds, carried_schema, joinable
 from dpca.sources.tables.reader import TableReader
 from dpca.sources.tables.roles import Columns, Roles
 from dpca.sources.tables.table import LONG_TEXT_BYTES, Part, Table
-from dpca.sources.tables.vectors import Shape
+from dpca.sources.tables.vectors import Shape, stored_counts
 
 _VERSION = "\0version"
 """Stands in a snapshot like the name of a part."""
+_SPARSE_FROM = 256
 _TEXT_COPIES = 6
 """Alive at once while text is decoded, sampled for the report, encoded and compressed."""
 
@@ -67,11 +68,14 @@ class TableSource(Source):
             self.take,
             self.carried,
             self.side.schema,
+            self.layout.stored is not None,
         )
 
     def for_condition(self) -> Self:
         side = self.side.for_condition()
-        layout = replace(self.layout, features=0, row_bytes=side.row_bytes, reading=Reading.PLAIN)
+        layout = replace(
+            self.layout, features=0, stored=None, row_bytes=side.row_bytes, reading=Reading.PLAIN
+        )
         return replace(self, shapes={}, take=None, side=side, layout=layout)
 
     def stamp(self, start: int, stop: int) -> bytes:
@@ -170,6 +174,16 @@ def _long_text(parts: Sequence[Part], columns: Sequence[str]) -> int:
     return size if size > LONG_TEXT_BYTES else 0
 
 
+def _stored(kinds: Kinds, features: Sequence[str], width: int) -> int | None:
+    """Values a row, if the one feature column is wide and its first vectors are sparse."""
+    if len(features) != 1 or width < _SPARSE_FROM:
+        return None
+    if not all(map(is_spark_vector, kinds.of_feature(features[0]))):
+        return None
+    stored = stored_per_row(stored_counts(kinds.head(features[0])).mean())
+    return stored if 4 * stored <= width else None
+
+
 def table_source(
     table: Table, assign: Callable[[Columns], Roles], kind: type[TableSource] = TableSource
 ) -> TableSource:
@@ -192,6 +206,7 @@ def table_source(
     names = [feature for column in shapes.items() for feature in item_names(*column)]
     shape = shapes[roles.features[0]] if len(shapes) == 1 else ()
     carried = carried_schema(roles.carried, kinds, parts[0])
+    stored = _stored(kinds, roles.features, width)
     longest = max(parts, key=lambda part: part.edges[-1])
     # A value is decoded by Arrow, with its levels, and may then be copied into the matrix.
     value_bytes = 3 * max(dtype.itemsize, 4) + 100 * any(map(is_text, types))
@@ -208,13 +223,16 @@ def table_source(
         layout=Layout(
             rows,
             len(names),
-            row_bytes=len(names) * value_bytes + carried_bytes + side.row_bytes,
+            row_bytes=(stored * SPARSE_VALUE_BYTES if stored else len(names) * value_bytes)
+            + carried_bytes
+            + side.row_bytes,
             decode_bytes=longest.decode_bytes(roles.read) + pages,
             groups=_groups(parts),
             ranks=_ranks(parts) if table.location else None,
             remote=is_remote,
             reading=Reading.SLOW if is_remote else parts[len(parts) // 2].reading(roles.features),
             is_single=is_single(dtype),
+            stored=stored,
         ),
         location=table.location,
         identity=[

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dpca.linalg import Array
+from dpca.linalg import Array, Sparse
 from dpca.sources.arrow import (
     as_text,
     from_numpy,
@@ -132,23 +132,34 @@ def _spark_sizes(vectors: pa.Array) -> Array:
     return np.where(_is_sparse(vectors), stated, stored)
 
 
-def _spark_items(vectors: pa.Array, width: int) -> pa.Array:
+def spark_rows(vectors: pa.Array, width: int) -> Sparse:
+    """Of a column that has no nulls. An index may repeat."""
     _require_length(_spark_sizes(vectors), width)
     sparse, items = _is_sparse(vectors), vectors.field("values").flatten().cast(pa.float64())
-    if not sparse.any():
-        return items
     counts, indexed = _lengths(vectors.field("values")), _lengths(vectors.field("indices"))
     if len(odd := np.flatnonzero(indexed != counts * sparse)):
         raise Misfit(int(odd[0]), "a vector whose indices and values differ in number")
-    rows = np.repeat(np.arange(len(vectors)), indexed)
-    indices = to_numpy(vectors.field("indices").flatten())
-    if len(odd := np.flatnonzero((indices < 0) | (indices >= width))):
-        raise Misfit(int(rows[odd[0]]), f"index {indices[odd[0]]} in a vector of {width} values")
-    values = np.where(is_valid(items), to_numpy(items), np.nan)
-    out, of_sparse = np.zeros((len(vectors), width)), np.repeat(sparse, counts)
-    out[~sparse] = values[~of_sparse].reshape(-1, width)
-    np.add.at(out, (rows, indices), values[of_sparse])
-    return from_numpy(out)
+    given, ends = to_numpy(vectors.field("indices").flatten()), np.append(0, np.cumsum(counts))
+    if len(odd := np.flatnonzero((given < 0) | (given >= width))):
+        row = int(np.searchsorted(np.cumsum(indexed), odd[0], "right"))
+        raise Misfit(row, f"index {given[odd[0]]} in a vector of {width} values")
+    indices, of_sparse = np.empty(len(items), np.int32), np.repeat(sparse, counts)
+    indices[of_sparse], indices[~of_sparse] = given, np.tile(np.arange(width), np.sum(~sparse))
+    values = (
+        np.where(is_valid(items), to_numpy(items), np.nan) if items.null_count else to_numpy(items)
+    )
+    return Sparse(values, indices, ends, width)
+
+
+def stored_counts(vectors: pa.Array) -> Array:
+    return _lengths(vectors.field("values"))
+
+
+def _spark_items(vectors: pa.Array, width: int) -> pa.Array:
+    if _is_sparse(vectors).any():
+        return from_numpy(spark_rows(vectors, width).matrix().toarray())
+    _require_length(_spark_sizes(vectors), width)
+    return vectors.field("values").flatten().cast(pa.float64())
 
 
 def _text_shape(cell: str) -> Shape:

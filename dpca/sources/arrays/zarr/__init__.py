@@ -7,14 +7,17 @@ for the fill value, does not name a damaged one, and allocates afresh for each.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from dpca.errors import InputError
 from dpca.fs import Location, locate
 from dpca.settings import ReadSettings
+from dpca.sources.arrays.cells import as_cells
+from dpca.sources.arrays.shards import reopenable
 from dpca.sources.arrays.source import ArraySource, array_source
 from dpca.sources.arrays.stored import Stored
-from dpca.sources.arrays.variables import choose_variable
+from dpca.sources.arrays.variables import choose_variables, neighbours
 from dpca.sources.arrays.zarr.archive import Archive
 from dpca.sources.arrays.zarr.array import ZarrArray, read_metadata
 from dpca.sources.features import Expected
@@ -39,22 +42,20 @@ def open_store(
         array = ZarrArray(location, metadata, settings.absent_chunks)
         return array_source(array, settings, expected)
 
-    arrays = _members(location, settings, depth=0)
-    name, beside = _choose(arrays, metadata["attributes"], settings, expected, str(location))
-    array = arrays.pop(name)
+    arrays, groups = _members(location, settings)
+    reading = ReadSettings(variable=settings.variable, absent_chunks=settings.absent_chunks)
+    if "obs" in groups and (cells := dict(reopenable(partial(_cells, reading), location))):
+        return array_source(cells.pop(""), settings, expected, cells, location)
+    names, beside = _choose(arrays, metadata["attributes"], settings, expected, str(location))
     filled = find_names(settings.fill_absent or (), list(beside), "--fill-absent", str(location))
-    neighbours = {
-        n: arrays[path].as_coordinate(is_filled=n in filled) for n, path in beside.items()
-    }
-    if name == "X" and len(array.shape) == 2 and not array.dims:
-        array, neighbours = _as_anndata(location, array, arrays, neighbours)
-    return array_source(array, settings, expected, neighbours, location)
+    others = {n: arrays[path].as_coordinate(is_filled=n in filled) for n, path in beside.items()}
+    return array_source({n: arrays[n] for n in names}, settings, expected, others, location)
 
 
 def open_published(group: Location, name: str, rows: int) -> ArraySource:
     """The first `rows` rows of the array `name` in a group that dpca wrote."""
     settings = ReadSettings(sample_dim="0")
-    if name not in (arrays := _members(group, settings, depth=0)):
+    if name not in (arrays := _members(group, settings)[0]):
         raise InputError(f"{group / name} has gone. Restore it, or open the DEST again.")
     first = (arrays[name].dims or ())[:1]
     arrays = {
@@ -63,15 +64,12 @@ def open_published(group: Location, name: str, rows: int) -> ArraySource:
     return array_source(arrays.pop(name), settings, None, arrays, group)
 
 
-def _as_anndata(
-    group: Location, x: ZarrArray, arrays: Mapping[str, ZarrArray], beside: dict[str, ZarrArray]
-) -> tuple[ZarrArray, dict[str, ZarrArray]]:
-    """With the names of its cells and genes, if it has them, as its coordinates."""
-    for dim in ("obs", "var"):
-        index = (read_metadata(group / dim) or {"attributes": {}})["attributes"].get("_index")
-        if names := arrays.get(f"{dim}/{index}") or arrays.get(f"{dim}/{index}/values"):
-            x, beside = x.along("obs", "var"), {**beside, dim: names.as_coordinate().along(dim)}
-    return x, beside
+def _cells(settings: ReadSettings, group: Location) -> Mapping[str, Stored]:
+    arrays, groups = _members(group, settings)
+    for path in (path for path in arrays if path.startswith(("obs/", "var/", "raw/var/"))):
+        # Zarr leaves out the chunks of a column that is all false, or all of its first level.
+        arrays[path] = arrays[path].as_coordinate(is_filled=not path.endswith("/_index"))
+    return as_cells(arrays, groups, settings.variable, str(group)) or {}
 
 
 def _choose(
@@ -80,31 +78,32 @@ def _choose(
     settings: ReadSettings,
     expected: Expected | None,
     label: str,
-) -> tuple[str, dict[str, str]]:
+) -> tuple[list[str], dict[str, str]]:
     """The path of the features in a group, and by name the paths of their neighbours."""
     coordinates = str(attributes.get("coordinates", "")).split()
-    chosen = choose_variable(arrays, coordinates, settings.variable, expected, label)
-    folder = chosen.rpartition("/")[0]
-    paths = (path for path in arrays if path != chosen and path.rpartition("/")[0] == folder)
-    return chosen, {path.rpartition("/")[2]: path for path in paths}
+    chosen = choose_variables(arrays, coordinates, settings.variable, expected, label)
+    return chosen, neighbours(arrays, chosen)
 
 
-def _members(group: Location, settings: ReadSettings, depth: int) -> dict[str, ZarrArray]:
-    """Every array below `group`, from its own metadata: the consolidated copy may be stale."""
+def _members(
+    group: Location, settings: ReadSettings, depth: int = 0
+) -> tuple[dict[str, ZarrArray], dict[str, Any]]:
+    """The arrays and the groups' attributes below `group`. A consolidated copy may be stale."""
     if depth > _DEEPEST_GROUP:
         raise InputError(
             f"{group} is nested over {_DEEPEST_GROUP} groups deep. Give the array's path."
         )
-    arrays = {}
+    arrays, groups = dict[str, ZarrArray](), dict[str, Any]()
     for name in sorted(child.name for child in group.children() if child.is_folder):
         if (metadata := read_metadata(group / name)) is None:
             continue
         if "shape" in metadata:
             arrays[name] = ZarrArray(group / name, metadata, settings.absent_chunks)
         else:
-            inner = _members(group / name, settings, depth + 1)
+            inner, below = _members(group / name, settings, depth + 1)
             arrays |= {f"{name}/{path}": array for path, array in inner.items()}
-    return arrays
+            groups |= {name: metadata["attributes"]} | {f"{name}/{p}": g for p, g in below.items()}
+    return arrays, groups
 
 
 def open_object(node: Any, settings: ReadSettings, expected: Expected | None) -> ArraySource:
@@ -127,12 +126,11 @@ def open_object(node: Any, settings: ReadSettings, expected: Expected | None) ->
         return array_source(array.complete(settings.absent_chunks), settings, expected)
     members = sorted(node.members(max_depth=_DEEPEST_GROUP))
     arrays = {p: ZarrObject(m, f"Zarr array {p!r}") for p, m in members if hasattr(m, "shape")}
-    name, beside = _choose(arrays, node.attrs, settings, expected, "the Zarr group")
+    names, beside = _choose(arrays, node.attrs, settings, expected, "the Zarr group")
     filled = find_names(settings.fill_absent or (), list(beside), "--fill-absent", "the Zarr group")
-    neighbours = {
+    others = {
         n: arrays[path].complete("fill" if n in filled else settings.absent_chunks)
         for n, path in beside.items()
     }
-    return array_source(
-        arrays[name].complete(settings.absent_chunks), settings, expected, neighbours
-    )
+    chosen = {name: arrays[name].complete(settings.absent_chunks) for name in names}
+    return array_source(chosen, settings, expected, others)

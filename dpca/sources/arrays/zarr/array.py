@@ -4,33 +4,27 @@ from __future__ import annotations
 
 import base64
 import copy
-import itertools
 import math
 import struct
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from dpca.errors import InputError
-from dpca.fs import Bytes, Location, Scratch
+from dpca.fs import Bytes, Location
 from dpca.linalg import Array
-from dpca.sources.arrays.cf import Packing
+from dpca.sources.arrays.cf import Packing, fill_is_missing
+from dpca.sources.arrays.chunked import Absence, ChunkedArray, Index
 from dpca.sources.arrays.stored import Stored
-from dpca.sources.arrays.zarr.chunks import ChunkFiles, Index, ShardFiles
+from dpca.sources.arrays.zarr.chunks import ChunkFiles, ShardFiles
 from dpca.sources.arrays.zarr.codecs import DirectDecoder, decoder, zarr_array
 from dpca.sources.arrays.zarr.restaging import Restaged, staged_metadata
 from dpca.sources.layout import Reading
 from dpca.sources.limits import check_chunks
-from dpca.sources.source import digest, wide_float
+from dpca.sources.source import digest
 
 _SHARDING = "sharding_indexed"
-
-Absence = tuple[int, Array | None]
-"""How many chunks that begin in a slab are absent, and the mask of the rows dropped for that."""
-
-_slab, _chunk = Scratch(), Scratch()
 
 
 def read_metadata(location: Location) -> dict[str, Any] | None:
@@ -43,8 +37,9 @@ def read_metadata(location: Location) -> dict[str, Any] | None:
     return None
 
 
-class ZarrArray(Stored):
+class ZarrArray(ChunkedArray):
     location: Location
+    _files: ChunkFiles
 
     def __init__(self, location: Location, metadata: Mapping[str, Any], absent: str) -> None:
         self.location, self.label, self._absent = location, str(location), absent
@@ -69,8 +64,6 @@ class ZarrArray(Stored):
         self.dims, self.attributes = dimensions(metadata), cf_attributes(metadata, parsed)
         packing = Packing.of(self.attributes, self.dtype)
         self._fill_is_missing = fill_is_missing(self._fill, packing)
-        self.restageable = self._absent != "drop"  # a copy would forget which rows were absent
-        self.may_gain_nan = self._absent == "drop" and self.dtype.kind != "f"
 
         two_axes = parsed.metadata.encode_chunk_key((0, 0))
         naming = (self.location, ("c",) if two_axes[0] == "c" else (), two_axes[-2])
@@ -105,9 +98,7 @@ class ZarrArray(Stored):
         return ZarrArray(self.location, metadata, self._absent)
 
     def copy_in(self, folder: Location, axis: int, batch_rows: int) -> Restaged:
-        (folder / ".zarray").write_json(metadata := staged_metadata(self, axis, batch_rows))
-        array = ZarrArray(folder, {**metadata, "attributes": {}}, "error")
-        return Restaged(self.read, min(self.chunks[axis], self.shape[axis]), array, folder, axis)
+        return restaged(self, folder, axis, batch_rows)
 
     def published(self, rows: int | None) -> ZarrArray:
         """As dpca's own scores: no chunk may be absent, and an append may be adding to `rows`."""
@@ -116,11 +107,6 @@ class ZarrArray(Stored):
         array._fill_is_missing = False
         return array
 
-    def along(self, *dims: str) -> ZarrArray:
-        named = copy.copy(self)
-        named.dims = dims
-        return named
-
     def as_coordinate(self, *, is_filled: bool = False) -> ZarrArray:
         """This array as labels, which keep their type and have no rows to drop."""
         labels = copy.copy(self)
@@ -128,10 +114,6 @@ class ZarrArray(Stored):
         is_strict = self._absent == "error" and math.prod(self.shape) > 1 and not is_filled
         labels._absent = "carried" if is_strict else "fill"
         return labels
-
-    @property
-    def _chunk_bytes(self) -> int:
-        return math.prod(self.chunks) * self.dtype.itemsize
 
     def decode_bytes(self, axis: int) -> int:
         """The stored bytes, and the decoded ones unless they land in the slab itself."""
@@ -170,121 +152,45 @@ class ZarrArray(Stored):
             )
         return stamps
 
-    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
-        return _Slab(self, axis, start, stop)
-
     def read(self, axis: int, bounds: list[tuple[int, int]]) -> tuple[Array, Absence]:
-        """The box `bounds` with `axis` first, and what is absent from it."""
         if self._hides_chunks and self._absent != "fill":
             raise InputError(
                 f"{self.label} has shards inside other codecs, where a lost chunk cannot be seen. "
                 "If it is complete, pass --absent-chunks fill."
             )
-        out = self._buffer(axis, [high - low for low, high in bounds])
-        grid = [
-            range(lo // n, -(-hi // n)) for (lo, hi), n in zip(bounds, self.chunks, strict=True)
-        ]
-        dropped, absent = np.zeros(out.shape[axis], bool), 0
-        for index, data in self._files.fetch(list(itertools.product(*grid))):
-            in_out, in_chunk = _overlap(index, self.chunks, bounds)
-            target = out[in_out]
-            if data is None:
-                self._check_absence(index)
-                target[...] = self._fill
-                absent += in_chunk[axis].start == 0
-                if self._absent == "drop" and not self._fill_is_missing:
-                    dropped[in_out[axis]] = True
-            elif target.shape == self.chunks and self._decodes_in_place(axis):
-                decoded = self._decode(index, data, target.reshape(-1).view(np.uint8))
-                if out.shape == self.chunks:
-                    out = decoded  # the only chunk, so plain bytes can stay in the read buffer
-                elif not np.may_share_memory(decoded, target):
-                    target[...] = decoded
-            else:
-                target[...] = self._decode(index, data, _chunk.take(self._chunk_bytes))[in_chunk]
-        rows = np.moveaxis(out, axis, 0)
-        if not dropped.any():
-            return rows, (absent, None)
-        rows = rows if rows.dtype.kind == "f" else rows.astype(wide_float(rows))
-        rows[dropped] = np.nan
-        return rows, (absent, dropped)
+        return super().read(axis, bounds)
 
-    def _buffer(self, axis: int, shape: list[int]) -> Array:
-        """Room for a slab, with its rows contiguous whichever axis they lie along."""
-        if self.dtype.kind not in "biuf":
-            return np.empty(shape, self.dtype)
-        rows_first = [shape[axis], *shape[:axis], *shape[axis + 1 :]]
-        room = _slab.take(math.prod(shape) * self.dtype.itemsize)
-        return np.moveaxis(room.view(self.dtype).reshape(rows_first), 0, axis)
+    def _decoded(self, index: Index, data: Bytes, buffer: Array) -> Array:
+        return self._decoder.decode(data, buffer)
 
-    def _check_absence(self, index: Index) -> None:
+    def _refuse_absence(self, index: Index) -> None:
         if self._absent == "lost":
             raise InputError(
                 f"{self._files.describe(index)} is absent or empty. If its version was deleted, "
                 "open the DEST again; else restore it, or run the job again."
             )
-        if self._absent in ("error", "carried") and not self._fill_is_missing:
-            advice = (
-                f"--fill-absent {self.location.name}. If it was lost, restore it"
-                if self._absent == "carried"
-                else "--absent-chunks fill. If it was lost, restore it, or leave its rows out with "
-                "--absent-chunks drop"
-            )
-            raise InputError(
-                f"{self._files.describe(index)} is absent or empty. Zarr leaves out a chunk that "
-                f"holds only the fill value ({self._fill}): if that is the case here, pass "
-                f"{advice}."
-            )
-
-    def _decode(self, index: Index, data: Bytes, buffer: Array) -> Array:
-        try:
-            return self._decoder.decode(data, buffer)
-        except MemoryError:
-            raise
-        except Exception as error:  # each codec has its own
-            raise InputError(
-                f"{self._files.describe(index)} is damaged: {str(error).rstrip('.')}. "
-                "Restore it or write it again."
-            ) from None
+        advice = (
+            f"--fill-absent {self.location.name}. If it was lost, restore it"
+            if self._absent == "carried"
+            else "--absent-chunks fill. If it was lost, restore it, or leave its rows out with "
+            "--absent-chunks drop"
+        )
+        raise InputError(
+            f"{self._files.describe(index)} is absent or empty. Zarr leaves out a chunk that "
+            f"holds only the fill value ({self._fill}): if that is the case here, pass "
+            f"{advice}."
+        )
 
 
-@dataclass
-class _Slab:
-    array: ZarrArray
-    axis: int
-    start: int
-    stop: int
-    absence: Absence = (0, None)
-
-    def __call__(self) -> Array:
-        bounds = [(0, size) for size in self.array.shape]
-        bounds[self.axis] = (self.start, self.stop)
-        values, self.absence = self.array.read(self.axis, bounds)
-        return values
-
-
-def _overlap(
-    index: Index, chunks: Index, bounds: list[tuple[int, int]]
-) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
-    """What chunk `index` and the box `bounds` share, as slices of the box and of the chunk."""
-    in_box, in_chunk = [], []
-    for number, size, (low, high) in zip(index, chunks, bounds, strict=True):
-        corner = number * size
-        first, last = max(corner, low), min(corner + size, high)
-        in_box.append(slice(first - low, last - low))
-        in_chunk.append(slice(first - corner, last - corner))
-    return tuple(in_box), tuple(in_chunk)
+def restaged(array: ChunkedArray, folder: Location, axis: int, batch_rows: int) -> Restaged:
+    (folder / ".zarray").write_json(metadata := staged_metadata(array, axis, batch_rows))
+    plain = ZarrArray(folder, {**metadata, "attributes": {}}, "error")
+    return Restaged(array.read, min(array.chunks[axis], array.shape[axis]), plain, folder, axis)
 
 
 def dimensions(metadata: Mapping[str, Any]) -> tuple[str, ...] | None:
     dims = metadata.get("dimension_names") or metadata["attributes"].get("_ARRAY_DIMENSIONS")
     return tuple(dims) if dims and all(dims) and len(dims) == len(metadata["shape"]) else None
-
-
-def fill_is_missing(fill: Any, packing: Packing | None) -> bool:
-    """If so, an absent chunk is just missing values."""
-    value = fill if packing is None else packing.decode(np.array([fill], packing.stored))[0]
-    return bool(value != value)
 
 
 def cf_attributes(metadata: Mapping[str, Any], parsed: Any) -> dict[str, Any]:

@@ -12,9 +12,8 @@ import numpy as np
 from dpca.errors import InputError
 from dpca.fs import Bytes, Location, Request
 from dpca.linalg import Array
+from dpca.sources.arrays.chunked import Index
 from dpca.sources.arrays.zarr.codecs import without_checksum
-
-Index = tuple[int, ...]
 
 _NOT_IN_SHARD = 2**64 - 1
 
@@ -40,7 +39,6 @@ class ChunkFiles:
         return f"Chunk {self.key(index)} of {self.folder}"
 
     def fetch(self, wanted: Sequence[Index]) -> Iterator[tuple[Index, Bytes | None]]:
-        """The bytes of each chunk, in any order: None if it is absent."""
         found = self.folder.read_each(Request(self.key(index)) for index in wanted)
         return ((index, data or None) for index, data in zip(wanted, found, strict=True))
 

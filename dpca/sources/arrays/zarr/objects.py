@@ -7,9 +7,9 @@ from typing import Any, Self
 import dask.array as da
 
 from dpca.errors import InputError
-from dpca.sources.arrays.cf import Packing
+from dpca.sources.arrays.cf import Packing, fill_is_missing
 from dpca.sources.arrays.memory import DaskArray
-from dpca.sources.arrays.zarr.array import cf_attributes, dimensions, fill_is_missing
+from dpca.sources.arrays.zarr.array import cf_attributes, dimensions
 from dpca.sources.limits import check_chunks
 
 

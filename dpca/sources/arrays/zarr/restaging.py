@@ -38,7 +38,7 @@ def staged_metadata(array: Stored, axis: int, batch_rows: int) -> dict[str, Any]
 @dataclass(frozen=True)
 class Restaged:
     read: Callable[[int, list[tuple[int, int]]], tuple[Any, Any]]
-    """A box of the original, as `ZarrArray.read`."""
+    """A box of the original, as `ChunkedArray.read`."""
     tall: int
     """The rows in one of its chunks."""
     array: Stored

@@ -1,0 +1,48 @@
+"""Handing results to an AnnData, where scanpy would have put its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dpca.errors import InputError, listed
+from dpca.linalg import Array
+from dpca.model import Model, rounding
+from dpca.sources.arrays.cells import made_unique
+
+
+def annotate(adata: Any, frame: Any, model: Model, label: str) -> None:
+    cells = _places(frame.get("obs"), len(frame), adata.obs_names, label)
+    scores = frame[model.component_names].to_numpy()[cells]
+    loadings = np.zeros((adata.n_vars, model.n_components))
+    if model.all_inputs.names:  # those that the AnnData has dropped have no row
+        places = pd.Index(model.inputs.names).get_indexer(made_unique(list(adata.var_names)))
+        loadings[places >= 0] = model.components.T[places[places >= 0]]
+    elif len(model.all_inputs) == adata.n_vars:
+        loadings = model.over_all_inputs(model.components[:, : len(model.inputs)], 0).T
+    adata.obsm["X_pca"] = rounding.unrounded(scores, scores.dtype, model)
+    if loadings.any():
+        adata.varm["PCs"] = loadings
+    adata.uns["pca"] = {
+        "params": {"zero_center": model.center},
+        "variance": model.explained_variance.copy(),
+        "variance_ratio": model.explained_variance_ratio.copy(),
+    }
+
+
+def _places(names: Any, count: int, wanted: Any, label: str) -> Array:
+    if count == len(wanted) and (names is None or np.array_equal(names, wanted)):
+        return np.arange(count)
+    if names is None or not names.is_unique:
+        raise InputError(
+            f"The {count:,} rows of {label} have no unique names to match with the AnnData's "
+            f"{len(wanted):,} cells. Give it the same cells, in the same order."
+        )
+    if (places := pd.Index(names).get_indexer(wanted)).min(initial=0) < 0:
+        raise InputError(
+            f"{label} has no scores for the cells {listed(list(wanted[places < 0]))}. Give an "
+            "AnnData of the cells that were reduced."
+        )
+    return np.asarray(places)

@@ -1,0 +1,310 @@
+"""Rows that are mostly zeros. They are centred implicitly, so that they stay so."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dpca.linalg.products import Array, Products, add_outer
+from dpca.linalg.rows import Rows
+
+SPARSE_COST = 200
+"""A multiplication between two sparse rows takes as long as so many in a dense product."""
+MANY_LEVELS = 512
+"""Beyond so many, rows with levels are multiplied as sparse ones."""
+_DENSE = 0.75
+"""A column that is stored less often than this has a mean of under twice its deviation."""
+_TILE_ROWS, _GLIMPSED, _GATHERED = 2**16, 255, 2**20
+
+
+def csr(*parts: Any, **options: Any) -> Any:
+    from scipy.sparse import csr_array
+
+    return csr_array(*parts, **options)
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """Compressed rows of floats. It slices by row as an array does."""
+
+    data: Array
+    indices: Array
+    indptr: Array
+    width: int
+    absent: Array | None = None
+    """A mask of the rows that are missing as a whole."""
+
+    @classmethod
+    def of(cls, matrix: Any, absent: Array | None = None) -> Sparse:
+        return cls(matrix.data, matrix.indices, matrix.indptr, matrix.shape[1], absent)
+
+    @classmethod
+    def joined(cls, pieces: Sequence[Sparse]) -> Sparse:
+        """A copy, in which each row has each of its columns once."""
+        data, indices = (
+            np.concatenate([getattr(p, name) for p in pieces]) for name in ("data", "indices")
+        )
+        ends = np.cumsum(np.concatenate([[0], *(np.diff(piece.indptr) for piece in pieces)]))
+        absent = np.concatenate([piece.absent_rows for piece in pieces])
+        (matrix := cls(data, indices, ends, pieces[0].width).matrix()).sum_duplicates()
+        return cls.of(matrix, absent if absent.any() else None)
+
+    def __len__(self) -> int:
+        return len(self.indptr) - 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.width
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    @property
+    def absent_rows(self) -> Array:
+        return np.zeros(len(self), bool) if self.absent is None else self.absent
+
+    def __getitem__(self, rows: slice | Array) -> Sparse:
+        absent = None if self.absent is None else self.absent[rows]
+        if not isinstance(rows, slice):
+            return Sparse.of(self.matrix()[rows], absent)
+        start, stop, _ = rows.indices(len(self))
+        ends = self.indptr[start : max(start, stop) + 1]
+        stored = slice(ends[0], ends[-1])
+        return Sparse(self.data[stored], self.indices[stored], ends - ends[0], self.width, absent)
+
+    def matrix(self) -> Any:
+        """SciPy's view of it."""
+        kind = np.int32 if max(len(self.data), self.width) < 2**31 else np.int64
+        matrix = csr((1, 1))  # its constructor would check the arrays again, and copy slices
+        matrix.data, matrix._shape = self.data, self.shape
+        matrix.indices, matrix.indptr = (
+            a.astype(kind, copy=False) for a in (self.indices, self.indptr)
+        )
+        return matrix
+
+    def take(self, columns: Array) -> Sparse:
+        return Sparse.of(self.matrix()[:, columns], self.absent)
+
+    def by_value(self, of_rows: Array) -> Array:
+        """For each stored value, what its row has."""
+        return np.repeat(of_rows, np.diff(self.indptr))
+
+    def row_of(self, places: Array) -> Array:
+        return np.searchsorted(self.indptr, places, "right") - 1
+
+    def row_sums(self, data: Array) -> Array:
+        sums, is_filled = np.zeros(len(self)), np.diff(self.indptr) > 0
+        sums[is_filled] = (
+            np.add.reduceat(data, self.indptr[:-1][is_filled], dtype=float) if len(data) else 0
+        )
+        return sums
+
+
+class SparseTile:
+    """As a `Tile`. Columns that are mostly stored may be far from zero, and are centred apart."""
+
+    def __init__(self, places: slice | Array, stored: Sparse, origin: Array, weights: Array | None):
+        self.places, self.weights, self.dtype = places, weights, origin.dtype
+        self._total = len(stored) if weights is None else weights.sum()
+        counts = self._by_column(stored, None if weights is None else stored.by_value(weights))
+        self._heavy = np.flatnonzero(counts > _DENSE * self._total)
+        self._dense, self._origin = np.zeros((len(stored), 0), origin.dtype), origin.copy()
+        if len(self._heavy):
+            dense = stored.take(self._heavy).matrix().toarray() - origin[self._heavy]
+            self._dense, self._origin[self._heavy] = dense.astype(origin.dtype), 0
+            stored = _without(stored, counts > _DENSE * self._total)
+        self._light = replace(stored, data=stored.data.astype(origin.dtype, copy=False))
+
+    @staticmethod
+    def _by_column(stored: Sparse, data: Array | None) -> Array:
+        return np.bincount(stored.indices, data, stored.width)
+
+    def times(self, matrix: Array) -> Array:
+        product: Array = self._light.matrix() @ matrix
+        product -= self._origin @ matrix
+        if len(self._heavy):
+            product += self._dense @ matrix[self._heavy]
+        return product
+
+    def transposed_times(self, left: Array) -> Array:
+        product: Array = self._light.matrix().T @ left
+        add_outer(product, -self._origin, left.sum(axis=0, dtype=float).astype(product.dtype))
+        product[self._heavy] = self._dense.T @ left
+        return product.T
+
+    def column_sums(self) -> tuple[Array, Array]:
+        light, origin, dense = self._light, self._origin.astype(float), self._dense
+        weights = np.ones(len(light)) if self.weights is None else self.weights
+        weighted = (
+            light.data.astype(float)
+            if self.weights is None
+            else light.data * light.by_value(weights)
+        )
+        stored, squares = (self._by_column(light, d) for d in (weighted, weighted * light.data))
+        total = stored - self._total * origin
+        squares = squares - origin * (stored + total)
+        total[self._heavy], squares[self._heavy] = weights @ dense, weights @ np.square(dense)
+        return total, squares
+
+    def gram(self) -> Products:
+        light, origin, (total, _) = self._light, self._origin, self.column_sums()
+        left = (
+            light
+            if self.weights is None
+            else replace(light, data=light.data * light.by_value(self.weights))
+        )
+        scatter = (left.matrix().T.tocsr() @ light.matrix()).toarray()
+        if origin.any():
+            add_outer(add_outer(scatter, -origin, total + self._total * origin), -total, origin)
+        dense = self._dense if self.weights is None else self._dense * self.weights[:, None]
+        scatter[self._heavy] = crossed = self.transposed_times(dense)
+        scatter[:, self._heavy] = crossed.T
+        return Products(scatter, total, *np.zeros((2, len(total))))
+
+    def row_squares(self, offset: Array | None, weights: Array | None) -> Array:
+        if offset is not None:
+            self._dense -= offset[self._heavy]
+            self._origin += offset
+            self._origin[self._heavy] = 0
+        light = self._light
+        if weights is not None:
+            weights = weights.astype(self.dtype)
+            self._dense *= weights[self._heavy]
+            self._origin *= weights
+            self._light = light = replace(light, data=light.data * weights[light.indices])
+        stored = light.row_sums(light.data * (light.data - 2 * self._origin[light.indices]))
+        squares: Array = stored + np.sum(np.square(self._origin, dtype=float))
+        squares += np.vecdot(self._dense, self._dense)
+        return squares
+
+    def furthest(self, left: Array, right: Array, units: Array) -> Array:
+        """Among the columns that a row stores, or that most rows do. -1 if there is none."""
+        light, heavy, left = self._light, self._heavy, left.astype(right.dtype)
+        rows, rest = light.by_value(np.arange(len(light))), light.data - self._origin[light.indices]
+        step = max(_GATHERED // len(right), 1)
+        for span in (slice(start, start + step) for start in range(0, len(rest), step)):
+            rest[span] -= np.vecdot(left[rows[span]], right.T[light.indices[span]])
+        dense = (self._dense - left @ right[:, heavy]).ravel()
+        rows = np.append(rows, np.repeat(np.arange(len(light)), len(heavy)))
+        columns = np.append(light.indices, np.tile(heavy, len(light)))
+        sizes, largest = np.abs(np.append(rest, dense)) / units[columns], np.zeros(len(light))
+        np.maximum.at(largest, rows, sizes.astype(float))
+        found, is_largest = np.full(len(light), -1), sizes == largest[rows]
+        found[rows[is_largest]] = columns[is_largest]
+        return found
+
+
+def _without(stored: Sparse, columns: Array) -> Sparse:
+    stays = ~columns[stored.indices]
+    ends = np.append(0, np.cumsum(stored.row_sums(stays))).astype(np.int64)
+    return Sparse(stored.data[stays], stored.indices[stays], ends, stored.width)
+
+
+class SparseRows(Rows):
+    """Its `values` are `Sparse`, or else it has very many `levels`."""
+
+    def stored(self, places: slice | Array) -> Sparse:
+        """All its columns."""
+        values: Any = self.values[places]
+        values = values if isinstance(values, Sparse) else Sparse.of(csr(values.astype(float)))
+        count, blocks = len(values), []
+        if self.ones is not None:
+            row, column = np.nonzero((ones := self.ones[places]) >= 0)
+            blocks.append(
+                csr((np.ones(len(row)), (row, ones[row, column])), shape=(count, self.levels))
+            )
+        if self.fill is not None:
+            gaps, data = np.flatnonzero(np.isnan(values.data)), values.data.astype(float)
+            data[gaps], values = self.fill[values.indices[gaps]], replace(values, data=data)
+            if self.gapped is not None and len(self.gapped):
+                marks = (np.ones(len(gaps)), (values.row_of(gaps), values.indices[gaps]))
+                blocks.append(csr(marks, shape=values.shape)[:, self.gapped])
+        if not blocks:
+            return Sparse(values.data, values.indices, values.indptr, values.width)
+        from scipy.sparse import hstack
+
+        return Sparse.of(hstack([values.matrix(), *blocks], "csr"))
+
+    @property
+    def is_plain(self) -> bool:
+        return super().is_plain and not self._are_products_sparse()
+
+    def _are_products_sparse(self) -> bool:
+        sampled = np.diff(self.stored(self.spread(_GLIMPSED).places).indptr)
+        return bool(SPARSE_COST * np.mean(np.square(sampled, dtype=float)) < self.width**2)
+
+    def gram(self, origin: Array, tile_rows: int, units: Array | None = None) -> Products:
+        if origin.dtype != float or not self._are_products_sparse():
+            return super().gram(origin, tile_rows, units)
+        return self._tile(self._places(0, len(self)), origin).gram()
+
+    def around(self, origin: Array, size: int) -> Iterator[Any]:
+        """Each tile has a cost for every column, so they are taller than dense ones."""
+        starts = range(0, len(self), _TILE_ROWS)
+        return (
+            self._tile(self._places(at, min(_TILE_ROWS, len(self) - at)), origin) for at in starts
+        )
+
+    def _tile(self, places: slice | Array, origin: Array) -> SparseTile:
+        weights = None if self.weights is None else self.weights[places]
+        return SparseTile(places, self.stored(places), origin, weights)
+
+    def tiles(self, origin: Array, size: int) -> Iterator[Array]:
+        buffer = np.empty((min(size, len(self)), self.width), origin.dtype)
+        for start in range(0, len(self), size):
+            stored = self.stored(self._places(start, size))
+            tile, data = buffer[: len(stored)], stored.data
+            if origin.any():
+                tile[...], data = -origin, data - origin[stored.indices]
+            else:
+                tile.fill(0)
+            tile.ravel()[stored.by_value(np.arange(len(tile)) * self.width) + stored.indices] = data
+            yield tile
+
+    def typical(self) -> Array:
+        stored, origin = self.stored(self.spread(_GLIMPSED).places), np.zeros(self.width)
+        counts = np.bincount(stored.indices, minlength=self.width)
+        if len(heavy := np.flatnonzero(counts > _DENSE * len(stored))):
+            origin[heavy] = Rows(stored.take(heavy).matrix().toarray()).typical()
+        return origin
+
+    def columns(self, which: Array) -> Rows:
+        return SparseRows(self.stored(slice(None)).take(which), self.keep, None, self.weights)  # type: ignore[arg-type]
+
+
+def rows_of(values: Any, *fields: Any, levels: int = 0, ones: Array | None = None) -> Rows:
+    """With the fields of `Rows`, held as suits them."""
+    kind = SparseRows if isinstance(values, Sparse) or levels > MANY_LEVELS else Rows
+    return kind(values, *fields, levels=levels, ones=ones)  # type: ignore[misc]
+
+
+def packed(rows: Rows, places: Array) -> Array:
+    """Some of the rows as one array for a `Sample`: their values, then their `ones`."""
+    if not len(places):
+        return np.zeros(0)
+    values: Any = rows.values[places]
+    if isinstance(values, Sparse):
+        cells = np.empty((len(values), 1), object)
+        for row in range(len(values)):
+            cells[row, 0] = values[row : row + 1]
+        values = cells
+    return values if rows.ones is None else np.hstack([values, rows.ones[places]])
+
+
+def unpacked(sample: Array, fill: Array, categories: int, levels: int) -> Rows:
+    values, ones = np.hsplit(sample, [sample.shape[1] - categories])
+    found = Sparse.joined(list(values[:, 0])) if values.dtype == object else values
+    return rows_of(found, None, fill, levels=levels, ones=ones.astype(int) if categories else None)
+
+
+def row_sums(values: Any) -> Array:
+    """Of dense or sparse rows, without their gaps."""
+    with np.errstate(invalid="ignore"):
+        if not isinstance(values, Sparse):
+            return np.asarray(np.nansum(values, axis=1, dtype=float))
+        sums = values.row_sums(values.data)
+        return values.row_sums(np.nan_to_num(values.data)) if np.isnan(sums).any() else sums

@@ -1,0 +1,87 @@
+"""Where values are missing or extreme, in dense and in sparse rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dpca.linalg import Array, Sparse
+
+
+class Gaps:
+    """Among the `present` rows of `values`, and in `more` columns that are given as masks."""
+
+    counts: Array
+    """For each column."""
+
+    @staticmethod
+    def of(values: Any, more: Sequence[Array], present: Array) -> Gaps:
+        return (_SparseGaps if isinstance(values, Sparse) else Gaps)(values, more, present)
+
+    def __init__(self, values: Array, more: Sequence[Array], present: Array) -> None:
+        width = values.shape[1]
+        self._mask = np.empty_like(values, bool, shape=(len(values), width + len(more)))
+        self._mask[:, :width] = np.isnan(values)  # NumPy 2.4 leaves holes in a strided `out`
+        for at, mask in enumerate(more, width):
+            self._mask[:, at] = mask
+        if not present.all():
+            self._mask &= present[:, None]
+        self.counts = self._mask.sum(axis=0, dtype=np.uint32).astype(np.int64)
+
+    def in_all(self, ignored: Array) -> Array:
+        """A mask of the rows that have no value outside the columns `ignored`."""
+        self._mask[:, ignored] = True
+        return np.asarray(self._mask.all(axis=1))
+
+    def in_any(self, ignored: Array) -> Array:
+        self._mask[:, ignored] = False
+        return np.asarray(self._mask.any(axis=1))
+
+    def first(self, row: int) -> int:
+        """After `in_any`."""
+        return int(self._mask[row].argmax())
+
+
+class _SparseGaps(Gaps):
+    def __init__(self, values: Sparse, more: Sequence[Array], present: Array) -> None:
+        self._whole, self._width = values.absent_rows & present, values.width + len(more)
+        places = np.flatnonzero(np.isnan(values.data))
+        found = [np.flatnonzero(mask) for mask in more]
+        rows = np.concatenate([values.row_of(places), *found])
+        others = np.repeat(np.arange(values.width, self._width), list(map(len, found)))
+        columns, counts = np.append(values.indices[places], others), present[rows]
+        self._rows, self._columns = rows[counts], columns[counts].astype(np.intp)
+        self.counts = np.bincount(self._columns, minlength=self._width)
+        self.counts[: values.width] += self._whole.sum()
+
+    def _per_row(self, ignored: Array) -> Array:
+        counts = ~np.isin(self._columns, ignored)
+        self._rows, self._columns = self._rows[counts], self._columns[counts]
+        return np.bincount(self._rows, minlength=len(self._whole))
+
+    def in_all(self, ignored: Array) -> Array:
+        return np.asarray(self._whole | (self._per_row(ignored) == self._width - len(ignored)))
+
+    def in_any(self, ignored: Array) -> Array:
+        return np.asarray(self._whole | (self._per_row(ignored) > 0))
+
+    def first(self, row: int) -> int:
+        return int(next(iter(self._columns[self._rows == row]), 0))
+
+
+def first_extreme(values: Any, chosen: Array, limit: float) -> tuple[int, int, float] | None:
+    """The row, the column and the value of the first that lies beyond `limit`."""
+    data = values.data if isinstance(values, Sparse) else values
+    if data.dtype.kind != "f" or not data.size:
+        return None
+    if not (np.fmax.reduce(data, axis=None) > limit or np.fmin.reduce(data, axis=None) < -limit):
+        return None
+    if isinstance(values, Sparse):
+        places = np.flatnonzero((np.abs(data) > limit) & values.by_value(chosen))[:1]
+        found = zip(values.row_of(places), values.indices[places], data[places], strict=True)
+    else:
+        rows, columns = np.nonzero((np.abs(data) > limit) & chosen[:, None])
+        found = zip(rows[:1], columns[:1], data[rows[:1], columns[:1]], strict=True)
+    return next(((int(row), int(column), value) for row, column, value in found), None)

@@ -1,0 +1,122 @@
+"""Whether the arrays of several files are rows of one kind, and what it takes to make them so."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from dpca.errors import InputError, counted, listed
+from dpca.linalg import Array
+from dpca.sources.arrays.cf import Packing, decoded, encoded_times, own_attributes
+from dpca.sources.arrays.coordinates import as_text
+from dpca.sources.arrays.memory import InMemory
+from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.variables import neighbours
+from dpca.sources.files import Listing
+
+Arrays = Mapping[str, Stored]
+
+_CHOOSE = "Choose some files with a pattern"
+
+
+def check_alike(
+    listing: Listing,
+    files: Sequence[Arrays],
+    names: Sequence[str],
+    axis: int,
+    beside: Sequence[str],
+) -> None:
+    for file, arrays in zip(listing.files, files, strict=True):
+        if lacking := [each for each in (*names, *beside) if each not in arrays]:
+            raise InputError(
+                f"{listing.root / file.name} lacks {listed(lacking)}, which the first file has. "
+                f"{_CHOOSE}, or the arrays to carry with --keep."
+            )
+        for name in names:
+            _check_rows(files[0][name], arrays[name], axis)
+        rows = arrays[names[0]].shape[axis]
+        for each in (arrays[name] for name in beside):
+            if each.shape != (rows,) or each.is_pickled:
+                raise InputError(
+                    f"{each.label} is {each.dtype} of shape {each.shape}, beside "
+                    f"{counted(rows, 'row')}. Give it one plain value for each."
+                )
+
+
+def _check_rows(first: Stored, shard: Stored, axis: int) -> None:
+    shapes = {each.shape[:axis] + each.shape[axis + 1 :] for each in (first, shard)}
+    if len(shard.shape) < 2 or len(shapes) > 1 or shard.dims != first.dims:
+        shown = [
+            f"{each.shape}{f' over {listed(each.dims)}' if each.dims else ''}"
+            for each in (shard, first)
+        ]
+        other = f" and {first.label} {shown[1]}" * (shard is not first)
+        raise InputError(
+            f"{shard.label} has the shape {shown[0]}{other}, so the files are not blocks of the "
+            f"same kind of rows. {_CHOOSE}, or give them the same features."
+        )
+    if shard.dtype.kind not in "biuf":
+        raise InputError(f"{shard.label} holds {shard.dtype} values. Convert them.")
+    if len({each.attributes.get("units") for each in (first, shard)} - {None}) > 1:
+        raise _other_units(first, shard)
+
+
+def _other_units(first: Stored, shard: Stored) -> InputError:
+    own, other = ([a.attributes.get(key) for key in ("units", "calendar")] for a in (shard, first))
+    return InputError(
+        f"{shard.label} is in {' '.join(filter(None, own))!r}, and {first.label} in "
+        f"{' '.join(filter(None, other))!r}. Convert one. Or: {_CHOOSE.lower()}."
+    )
+
+
+def order_of(
+    first: Arrays, name: str, axis: int, known: dict[str, Array], arrays: Arrays
+) -> Array | None:
+    """Where a file has each of the first one's features, unless in place. `known` is a cache."""
+    dims, paths = first[name].dims or (), neighbours(first, [name])
+    for dim in (dim for at, dim in enumerate(dims) if at != axis and dim in paths):
+        wanted, own = first[paths[dim]], arrays.get(paths[dim])
+        if own is None:
+            raise InputError(f"{arrays[name].label} has no {dim} to show its grid. {_CHOOSE}.")
+        if dim not in known:
+            known[dim] = wanted.whole()
+        labels, are_names = own.whole(), wanted.dtype.kind not in "iuf"
+        if np.array_equal(labels, known[dim]):
+            continue
+        if are_names and len(dims) == 2:
+            return _by_name(as_text(labels), as_text(known[dim]), arrays[name], first[name])
+        # One writer may have rounded the same grid to float32.
+        differs = (
+            labels != known[dim] if are_names else ~np.isclose(labels, known[dim], 2e-7, 1e-12)
+        )
+        if differs.any():
+            at = int(differs.argmax())
+            raise InputError(
+                f"{arrays[name].label} is on another grid than {first[name].label}: {dim} has "
+                f"{labels[at]} in place of {known[dim][at]}. {_CHOOSE}, or regrid it."
+            )
+    return None
+
+
+def _by_name(names: Sequence[str], wanted: Sequence[str], shard: Stored, first: Stored) -> Array:
+    places = {name: at for at, name in enumerate(names)}
+    if (absent := [name for name in wanted if name not in places]) or len(places) < len(names):
+        fault = f"lacks {listed(absent)}, which {first.label} has" if absent else "repeats names"
+        raise InputError(f"{shard.label} {fault}. {_CHOOSE}, or give them the same features.")
+    return np.array([places[name] for name in wanted])
+
+
+def in_units_of(first: Stored, shard: Stored) -> Stored:
+    """Each file may count its times from a date of its own."""
+    wanted, own = (own_attributes(each.attributes) for each in (first, shard))
+    packings = {Packing.of(each.attributes, each.dtype) for each in (first, shard)}
+    if len(packings) == 1 and all(own.get(k) == wanted.get(k) for k in ("units", "calendar")):
+        return shard
+    try:
+        values = encoded_times(decoded(shard.whole(), own), wanted)
+    except (ValueError, TypeError, OverflowError):
+        raise _other_units(first, shard) from None
+    converted = InMemory(values, shard.label)
+    converted.location, converted.identity = shard.location, shard.identity
+    return converted

@@ -1,0 +1,187 @@
+"""Arrays that are read as one. Each is unpacked by its own attributes."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from dpca.errors import InputError
+from dpca.fs import Location, Scratch
+from dpca.linalg import Array
+from dpca.sources.arrays.cf import Packing, without_packing
+from dpca.sources.arrays.sparse.checks import pieces_of
+from dpca.sources.arrays.stored import Copy, Stored
+from dpca.sources.features import VARIABLE
+from dpca.sources.source import digest, taken_columns
+
+_variables = Scratch()
+
+
+@dataclass(frozen=True)
+class Part:
+    array: Stored
+    axis: int
+    start: int = 0
+    """Its first row, among all."""
+    packing: Packing | None = None
+    order: Array | None = None
+    """Which of its columns stands in each place."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.array.shape[self.axis]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype = self.packing.dtype if self.packing else self.array.dtype
+        may_be_nan = self.packing or self.array.may_gain_nan
+        return np.dtype(float) if may_be_nan and dtype.kind != "f" else dtype
+
+    def own(self, start: int, stop: int) -> tuple[int, int]:
+        return max(start, self.start) - self.start, min(stop, self.stop) - self.start
+
+    def slab(self, start: int, stop: int) -> Callable[[], Any]:
+        read = self.array.slab(self.axis, *self.own(start, stop))
+        return partial(_conformed, read, self.packing, self.order)
+
+
+def _conformed(read: Callable[[], Any], packing: Packing | None, order: Array | None) -> Any:
+    values = read() if packing is None else packing.decode(read())
+    if order is None:
+        return values
+    if isinstance(values, Iterator):
+        return (piece.take(order) for piece in values)
+    return taken_columns(values, order)
+
+
+class Joined(Stored):
+    def __init__(self, parts: Sequence[Part]) -> None:
+        first, self.parts = parts[0].array, parts
+        self.dtype = np.result_type(*{part.dtype for part in parts})
+        self.probe_file, self.reading = first.probe_file, max(p.array.reading for p in parts)
+        self.attributes = (
+            without_packing(first.attributes) if parts[0].packing else first.attributes
+        )
+        self.restageable = any(part.array.restageable for part in parts)
+
+    def decode_bytes(self, axis: int) -> int:
+        def of(part: Part) -> int:
+            own = min(math.prod(part.array.shape) * self.dtype.itemsize, 2**25)
+            return own + part.array.decode_bytes(part.axis)
+
+        return max(map(of, self.parts))
+
+    def copy_in(self, folder: Location, axis: int, batch_rows: int) -> Copy:
+        (folder / "begun").write(b"\n")
+        return _Copies(self, self, folder, batch_rows, {})
+
+
+@dataclass(frozen=True)
+class _Copies:
+    """Of each part whose chunks are taller than a batch."""
+
+    original: Joined
+    array: Joined
+    folder: Location
+    batch_rows: int
+    copies: Mapping[int, Copy]
+
+    def _wanted(self, start: int, stop: int) -> Iterator[tuple[int, Part]]:
+        for at, part in enumerate(self.original.parts):
+            is_tall = part.array.restageable and part.array.chunks[part.axis] > self.batch_rows
+            if is_tall and part.start < stop and start < part.stop:
+                yield at, part
+
+    def covers(self, start: int, stop: int) -> bool:
+        return all(
+            at in self.copies and self.copies[at].covers(*part.own(start, stop))
+            for at, part in self._wanted(start, stop)
+        )
+
+    def extended(self, spans: Iterable[tuple[int, int]]) -> tuple[Self, list[Callable[[], None]]]:
+        own: dict[int, list[tuple[int, int]]] = {}
+        for span in spans:
+            for at, part in self._wanted(*span):
+                own.setdefault(at, []).append(part.own(*span))
+        copies, parts, tasks = dict(self.copies), list(self.array.parts), []
+        for at, rows in own.items():
+            part, folder = self.original.parts[at], self.folder / str(at)
+            begun = copies.get(at) or part.array.copy_in(folder, part.axis, self.batch_rows)
+            copies[at], more = begun.extended(rows)
+            parts[at] = replace(part, array=copies[at].array)
+            tasks += more
+        array = copy.copy(self.array)
+        array.parts, array.probe_file = parts, self.folder / "begun"
+        return replace(self, array=array, copies=copies), tasks
+
+
+def chained(reads: Sequence[Callable[[], Any]]) -> Iterator[Any]:
+    for read in reads:
+        yield from pieces_of(read())
+
+
+class Variables(Joined):
+    """Several on one grid, side by side. The samples are its first axis."""
+
+    def __init__(self, arrays: Mapping[str, Stored], axis: int) -> None:
+        first, self._arrays, self._axis = next(iter(arrays.values())), dict(arrays), axis
+        for array in arrays.values():
+            if (array.shape, array.dims) != (
+                first.shape,
+                first.dims,
+            ) or array.dtype.kind not in "biuf":
+                raise InputError(
+                    f"{array.label} is {array.dtype} over {_grid(array)}, and {first.label} is "
+                    f"over {_grid(first)}. Reduce only numbers on the same grid together."
+                )
+        super().__init__(
+            [Part(a, axis, 0, Packing.of(a.attributes, a.dtype)) for a in arrays.values()]
+        )
+        dims = first.dims or tuple(f"dim_{at}" for at in range(len(first.shape)))
+
+        def arranged(along: tuple[Any, ...], added: Any) -> tuple[Any, ...]:
+            return along[axis], added, *along[:axis], *along[axis + 1 :]
+
+        self.shape, self.dims = arranged(first.shape, len(arrays)), arranged(dims, VARIABLE)
+        self.chunks = arranged(max((a.chunks for a in arrays.values()), key=lambda c: c[axis]), 1)
+        self.label, self.location = f"{first.label} with {', '.join([*arrays][1:])}", first.location
+        self.identity = {name: array.identity for name, array in arrays.items()}
+
+    def reopened(self) -> Stored:
+        return Variables({name: a.reopened() for name, a in self._arrays.items()}, self._axis)
+
+    def rows_per_file(self, axis: int) -> int:
+        return max(array.rows_per_file(self._axis) for array in self._arrays.values())
+
+    def stamps(self, axis: int) -> Array:
+        each = [(a.stamps(self._axis), a.rows_per_file(self._axis)) for a in self._arrays.values()]
+        step = self.rows_per_file(axis)
+        bands = (
+            digest(*(stamps[start // per : -(-(start + step) // per)] for stamps, per in each))[:8]
+            for start in range(0, self.shape[0] * bool(len(each[0][0])), step)
+        )
+        return np.frombuffer(b"".join(bands), np.uint64)
+
+    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
+        reads = [part.slab(start, stop) for part in self.parts]
+        return partial(_side_by_side, reads, (stop - start, *self.shape[1:]), self.dtype)
+
+
+def _grid(array: Stored) -> str:
+    sizes = zip(array.shape, array.dims or [""] * len(array.shape), strict=True)
+    return " x ".join(f"{size} {dim}".strip() for size, dim in sizes)
+
+
+def _side_by_side(
+    reads: Sequence[Callable[[], Array]], shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> Array:
+    out = _variables.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+    for at, read in enumerate(reads):
+        out[:, at] = read()
+    return out

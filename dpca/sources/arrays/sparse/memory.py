@@ -1,0 +1,32 @@
+"""A SciPy matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dpca.linalg import Sparse
+from dpca.sources.arrays.sparse.checks import BAND, as_csr
+from dpca.sources.arrays.stored import Stored
+from dpca.sources.layout import stored_per_row
+
+
+class SparseInMemory(Stored):
+    def __init__(self, matrix: Any, label: str) -> None:
+        self.label, self.shape, self.dtype, self.chunks = label, matrix.shape, matrix.dtype, (1, 1)
+        self._matrix, self._rows = as_csr(matrix, label), dict[int, Sparse]()
+
+    def _along(self, axis: int) -> Sparse:
+        if axis not in self._rows:
+            self._rows[axis] = Sparse.of(self._matrix.T.tocsr() if axis else self._matrix)
+        return self._rows[axis]
+
+    def stored(self, axis: int) -> int:
+        ends = self._along(axis).indptr
+        return stored_per_row(np.diff(ends[::BAND], append=ends[-1]) / min(BAND, len(ends)))
+
+    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Any]:
+        return partial(iter, [self._along(axis)[start:stop]])

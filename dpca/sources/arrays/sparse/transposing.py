@@ -1,0 +1,105 @@
+"""A copy by rows of a matrix that is stored by columns.
+
+Each stripe of columns becomes a file: where each band of rows begins, then its entries by row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from dpca.errors import InputError
+from dpca.fs import Location, Request
+from dpca.linalg import Array, Sparse, csr
+from dpca.sources.arrays.sparse.checks import float_type
+from dpca.sources.arrays.stored import Stored
+
+
+def _entry(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype([("row", "<i8"), ("column", "<i4"), ("value", float_type(dtype))])
+
+
+def sorted_entries(columns: Sparse, first: int, start: int, stop: int | None) -> Array:
+    """Those in rows start:stop, of the columns from `first` on."""
+    rows = columns.indices
+    taken = np.flatnonzero((rows >= start) & (rows < (stop or columns.width)))
+    taken = taken[np.argsort(rows[taken], stable=True)]
+    numbers = columns.by_value(np.arange(first, first + len(columns), dtype=np.int32))
+    found = [rows[taken], numbers[taken], columns.data[taken]]
+    return np.rec.fromarrays(found, _entry(columns.dtype)).view(np.ndarray)
+
+
+def rows_of_entries(stripes: Sequence[Array], start: int, stop: int, width: int) -> Sparse:
+    row, column, value = (
+        np.concatenate([s[n] for s in stripes]) for n in ("row", "column", "value")
+    )
+    return Sparse.of(csr((value, (row - start, column)), shape=(stop - start, width)))
+
+
+class _Striped(Stored):
+    def __init__(self, of: Stored, axis: int, folder: Location, stripes: int, band: int) -> None:
+        self.label, self.shape, self.dtype, self.probe_file = (
+            of.label,
+            of.shape,
+            of.dtype,
+            folder / "begun",
+        )
+        self._folder, self._stripes, self._band = folder, stripes, band
+        self._edges = np.arange(0, of.shape[axis] + band, band)
+
+    def write(self, stripe: int, entries: Callable[[], Array]) -> None:
+        found = entries()
+        starts = np.searchsorted(found["row"], self._edges) * found.itemsize + 8 * len(self._edges)
+        (self._folder / str(stripe)).write(starts.astype("<i8").tobytes() + found.tobytes())
+
+    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Any]:
+        return partial(self._read, start, stop, self.shape[1 - axis])
+
+    def _each(self, ranges: Sequence[tuple[int, int]], dtype: np.dtype[Any]) -> Iterator[Array]:
+        requests = [Request(str(stripe), *span) for stripe, span in enumerate(ranges)]
+        for (low, high), data in zip(ranges, self._folder.read_each(requests), strict=True):
+            if data is None or len(data) < high - low:
+                raise InputError(f"The copy of {self.label} in {self._folder} has gone. Run again.")
+            yield np.frombuffer(data[: high - low], dtype)
+
+    def _read(self, start: int, stop: int, width: int) -> Iterator[Sparse]:
+        table = (8 * (start // self._band), 8 * (1 - -stop // self._band))
+        ranges = [
+            (int(s[0]), int(s[-1])) for s in self._each([table] * self._stripes, np.dtype("<i8"))
+        ]
+        found = self._each(ranges, _entry(self.dtype))
+        stripes = [
+            each[slice(*np.searchsorted(each["row"], [start, stop]))].copy() for each in found
+        ]
+        yield rows_of_entries(stripes, start, stop, width)
+
+
+@dataclass(frozen=True)
+class Transposed:
+    array: _Striped
+    waiting: Sequence[Callable[[], Array]]
+    """What gives the entries of each stripe, until they are written."""
+
+    @classmethod
+    def begun(
+        cls,
+        of: Stored,
+        axis: int,
+        stripes: Sequence[Callable[[], Array]],
+        folder: Location,
+        band: int,
+    ) -> Self:
+        (folder / "begun").write(b"\n")
+        return cls(_Striped(of, axis, folder, len(stripes), band), stripes)
+
+    def covers(self, start: int, stop: int) -> bool:
+        return not self.waiting
+
+    def extended(self, spans: Iterable[tuple[int, int]]) -> tuple[Self, list[Callable[[], None]]]:
+        return replace(self, waiting=()), [
+            partial(self.array.write, *s) for s in enumerate(self.waiting)
+        ]
