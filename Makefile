@@ -6,7 +6,7 @@ VENV ?= .venv
 demo: $(VENV)/.demo
 	$(VENV)/bin/dpca demo
 
-test: $(VENV)/.test
+test: $(VENV)/.test $(VENV)/.oracles
 	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.lint
@@ -22,6 +22,6 @@ $(VENV)/.demo: pyproject.toml | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(VENV)/bin/python
+$(VENV)/.test $(VENV)/.oracles $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet --editable '.[$*]'
 	touch $@

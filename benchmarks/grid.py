@@ -15,11 +15,13 @@ import measure
 import minio
 import numpy as np
 import psutil
+import science
 from measure import HERE, OUT, Measured, cell, heading, row
 from threadpoolctl import threadpool_info
 from workloads import DATA, JOBS, RAW, SHAPES, TABLES, WIDE, Workload, drawn
 
 PACKAGES = "dask[array,distributed] faiss-cpu polars s3fs scikit-learn scikit-learn-intelex zarr"
+PACKAGES += " netcdf4 scanpy xeofs"
 LATENCY_SECONDS = 0.03
 THROUGH_DASK = """
 import sys, dask.array as da, dpca
@@ -180,6 +182,28 @@ def with_recall(door, name, workload, arguments):
     return [replace(found, workload=replace(workload, components=k))]
 
 
+def scientific(door, name, workload, arguments):
+    """The errors are the peers' distance from dpca, which checks its own variances."""
+    source, found, k = science.made(workload), Cell(door, name, workload), workload.components
+    flags = [*science.FLAGS.get(workload.storage, []), "--components", k]
+    commands = {"dpca": [sys.executable, "-m", "dpca", "reduce", source, OUT, *flags]}
+    for who in (who for who in science.PEERS[workload.storage] if re.search(arguments.peers, who)):
+        commands[who] = [peers_python(), HERE / "science_peers.py", who, source, OUT, k]
+    if workload.copies > 1:
+        commands.pop("scanpy", None)  # it takes three times the file's size in memory
+    for who, command in [*commands.items()] * arguments.repeats:
+        measure.clear()
+        measure.warm(source)
+        run = measure.process(command, arguments.limit)
+        if who == "dpca" and not run.failure:
+            variances = np.load(OUT / "latest/model.npz")["explained_variance"]
+        elif not (run.failure or found.runs["dpca"].failure):
+            run.error = measure.worst_error(json.loads(run.output), variances)
+        found.runs[who] = min(found.runs.get(who, run), run, key=lambda run: run.seconds)
+    measure.clear()
+    return [found]
+
+
 def in_memory(door, name, workload, arguments):
     file, truth = (workload := replace(workload, storage="npy")).make()
     peers = ["IncrementalPCA"] if door == "partial_fit" else peers_for(door, workload)
@@ -215,6 +239,7 @@ def grid():
         ("raw table", whole_job, {"gaps, categories and a filter": RAW}),
         ("sample", whole_job, {"zarr": replace(JOBS["zarr"], copies=8, sample=500_000)}),
         ("recall", with_recall, {"zarr": replace(JOBS["zarr"], copies=7)}),
+        ("science", scientific, science.JOBS),
         *((door, whole_job, few) for door in ("fit", "transform", "reconstruct", "S3")),
         *((door, whole_job, {"zarr": JOBS["zarr"]}) for door in ("dask", "cluster")),
         ("Delta", partial(in_delta, lakehouse.whole), tables),

@@ -6,6 +6,7 @@ A block Lanczos method with thick restarts. Vectors are rows throughout.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from dpca.linalg.products import Array
 
 _BLOCKS_KEPT, _BLOCKS_AT_MOST = 2, 4
+_STRIPE = 4096
 _DEPENDENT = 1e-10
 _RISK = 1e-6
 """The chance that the random starts all but miss one of the leading eigenvectors."""
@@ -53,7 +55,9 @@ class Subspace:
         self.vectors = np.zeros((0, width))
         self.block = np.zeros((0, width))
         """The orthonormal directions to multiply next. There are none once the space is used up."""
-        self._starts = np.zeros((0, width))
+        self._room = np.zeros((0, width))
+        """Begins with `vectors`. They are turned in place, since they may take gigabytes."""
+        self._starts = np.zeros((0, width), np.float32)
         self._steps: list[_Step] = []
         self._trace = trace
         self._random = np.random.default_rng(0)
@@ -68,12 +72,17 @@ class Subspace:
             self._starts = np.vstack([self._starts, self._draw(size - self.size)])
 
     def add(self, image: Array) -> None:
-        """Take in the block, given the covariance applied to it."""
-        known = len(self.values)
-        self.vectors = np.vstack([self.vectors, self.block])
+        """Take in the block, given the covariance applied to it. It spoils `image`."""
+        known, count = len(self.values), len(self.values) + len(image)
+        if count > len(self._room):
+            rows = max(count, min(_BLOCKS_AT_MOST * self.size, image.shape[1]))
+            self._room = np.empty((rows, image.shape[1]))
+            self._room[:known] = self.vectors
+        self._room[known:count], self.vectors = self.block, self._room[:count]
+        del self.block
         projected = np.diag(np.pad(self.values, (0, len(image))))
         projected[known:] = image @ self.vectors.T
-        residuals = image - projected[known:] @ self.vectors
+        residuals = _less(image, projected[known:], self.vectors)
         self.block = _new_directions(residuals, self.vectors)
         if len(self.block) < self.size:
             self._draw(self.size - len(self.block))
@@ -90,7 +99,7 @@ class Subspace:
             # them for more converged copies would undo the progress at every restart.
             promise = np.where(kept <= self.size, np.inf, self._steps[-1].reach)
             kept = np.sort(np.argsort(-promise, stable=True)[: _BLOCKS_KEPT * self.size])
-        self.values, self.vectors = values[kept], rotation.T[kept] @ self.vectors
+        self.values, self.vectors = values[kept], _turned(rotation.T[kept], self.vectors)
 
     def estimate(self) -> Estimate:
         """Good enough to plan by, but `is_accurate` does not rely on it."""
@@ -141,8 +150,8 @@ class Subspace:
 
     def _draw(self, count: int) -> Array:
         """Random vectors, whose directions join the block."""
-        drawn = self._random.standard_normal((count, self.block.shape[1]))
-        directions = _new_directions(drawn, np.vstack([self.vectors, self.block]))
+        drawn = self._random.standard_normal((count, self.block.shape[1])).astype(np.float32)
+        directions = _new_directions(drawn.astype(float), np.vstack([self.vectors, self.block]))
         self.block = np.vstack([self.block, directions])
         return drawn
 
@@ -153,16 +162,34 @@ def _least_singular_value(rows: int, columns: int) -> float:
     return math.exp((math.log(_RISK) + math.lgamma(freedom + 1)) / freedom) / math.sqrt(rows)
 
 
+def _stripes(vectors: Array) -> Iterator[slice]:
+    return (slice(at, at + _STRIPE) for at in range(0, vectors.shape[1], _STRIPE))
+
+
+def _turned(rotation: Array, vectors: Array) -> Array:
+    """`rotation @ vectors`, in the first rows of `vectors`."""
+    for stripe in _stripes(vectors):
+        vectors[: len(rotation), stripe] = rotation @ vectors[:, stripe]
+    return vectors[: len(rotation)]
+
+
+def _less(vectors: Array, shares: Array, basis: Array) -> Array:
+    """`vectors - shares @ basis`, in place."""
+    for stripe in _stripes(vectors):
+        vectors[:, stripe] -= shares @ basis[:, stripe]
+    return vectors
+
+
 def _new_directions(vectors: Array, basis: Array) -> Array:
     """Orthonormal directions for all that `vectors` add to `basis`."""
     vectors = vectors / (max(vectors.max(), -vectors.min()) or 1)
     # Along their principal axes, a short direction is not lost beside a long one.
-    vectors = np.asarray(np.linalg.eigh(vectors @ vectors.T).eigenvectors.T @ vectors)
+    vectors = _turned(np.linalg.eigh(vectors @ vectors.T).eigenvectors.T, vectors)
     lengths = np.sqrt(np.vecdot(vectors, vectors))[:, None]
     vectors /= np.where(lengths > 0, lengths, 1)
     for _ in range(2):  # twice is enough
-        vectors -= (vectors @ basis.T) @ basis
+        _less(vectors, vectors @ basis.T, basis)
         squares, axes = np.linalg.eigh(vectors @ vectors.T)
         sound = np.flatnonzero(squares > _DEPENDENT)[::-1]
-        vectors = (axes[:, sound] / np.sqrt(squares[sound])).T @ vectors
+        vectors = _turned((axes[:, sound] / np.sqrt(squares[sound])).T, vectors)
     return vectors

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ MANY_LEVELS = 512
 """Beyond so many, rows with levels are multiplied as sparse ones."""
 _DENSE = 0.75
 """A column that is stored less often than this has a mean of under twice its deviation."""
+_COMPILED_WIDTH, _COMPILED_WORK = 10_000, 2**24
 _TILE_ROWS, _GLIMPSED, _GATHERED = 2**16, 255, 2**20
 
 
@@ -86,6 +88,21 @@ class Sparse:
         )
         return matrix
 
+    def times(self, given: Array, *, transposed: bool = False) -> Array:
+        # Numba takes a second to start, which only the many passes over wide rows repay.
+        is_long = (
+            self.width >= _COMPILED_WIDTH and len(self.data) * given.shape[1] >= _COMPILED_WORK
+        )
+        if not (is_long and find_spec("numba")):
+            return np.asarray((self.matrix().T if transposed else self.matrix()) @ given)
+        from dpca.linalg.compiled import add_product
+
+        kind, matrix = np.result_type(self.data, given), self.matrix()
+        out = np.zeros((self.width if transposed else len(self), given.shape[1]), kind)
+        parts = matrix.data, matrix.indices, matrix.indptr
+        add_product(*parts, np.ascontiguousarray(given, kind), out, transposed)
+        return out
+
     def take(self, columns: Array) -> Sparse:
         return Sparse.of(self.matrix()[:, columns], self.absent)
 
@@ -124,14 +141,14 @@ class SparseTile:
         return np.bincount(stored.indices, data, stored.width)
 
     def times(self, matrix: Array) -> Array:
-        product: Array = self._light.matrix() @ matrix
+        product = self._light.times(matrix)
         product -= self._origin @ matrix
         if len(self._heavy):
             product += self._dense @ matrix[self._heavy]
         return product
 
     def transposed_times(self, left: Array) -> Array:
-        product: Array = self._light.matrix().T @ left
+        product = self._light.times(left, transposed=True)
         add_outer(product, -self._origin, left.sum(axis=0, dtype=float).astype(product.dtype))
         product[self._heavy] = self._dense.T @ left
         return product.T

@@ -17,6 +17,7 @@ _SHOWN_FEATURES = 24
 _MOST_ROTATED_FEATURES = 2000
 _OTHER_UNITS = 100
 _UNIT_LENGTH, _FEWEST_EMBEDDED = 2e-3, 8
+_MOST_EMBEDDED = 8192
 
 
 def explain(model: Model) -> dict[str, Any]:
@@ -74,7 +75,7 @@ def remarks(model: Model) -> list[str]:
 def _on_length(model: Model) -> str | None:
     variance = model.feature_variance.sum() * (1 - model.ddof / model.n_samples)
     is_unit = abs(variance + model.feature_mean @ model.feature_mean - 1) < _UNIT_LENGTH
-    if model.cosine or model.n_features < _FEWEST_EMBEDDED or not is_unit:
+    if model.cosine or not _FEWEST_EMBEDDED <= model.n_features <= _MOST_EMBEDDED or not is_unit:
         return None
     return (
         "The rows have unit length, as embeddings do, and these scores do not. An index that "

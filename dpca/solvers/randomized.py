@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Self
 
 import numpy as np
@@ -90,7 +91,9 @@ class Randomized(WideSolver):
         subspace, size = Subspace(width, total), 0
         subspace.widen(self.block_size(settings.components or _FIRST_GUESS))
         while True:
-            subspace.add(np.vstack(list(self._images(operator, subspace.block, numbers))))
+            subspace.add(
+                reduce(partial(np.append, axis=0), self._images(operator, subspace.block, numbers))
+            )
             values, size, is_fresh = subspace.values, subspace.size, size < subspace.size
             count = min(settings.components or reaching(values, total, settings.share), width)
             if len(values) == width:

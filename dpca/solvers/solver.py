@@ -141,7 +141,7 @@ class Solver(ABC):
     @property
     def tile_rows(self) -> int:
         layout = self.plan.layout
-        per_column = 12 if layout.in_memory else 4
+        per_column = 12 if layout.in_memory else 2 if layout.stored else 4
         return min(self.plan.batch_rows, gram_tile_rows(layout.features, per_column))
 
     @property

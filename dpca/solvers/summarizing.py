@@ -79,7 +79,7 @@ class Statistics:
         width, places = len(self.empty), np.array(levels.places_of(wanted, self.levels), int)
         places = np.append(np.arange(width), np.where(places < 0, -1, places + width))
         sample = self.sample
-        if wanted != self.levels and len(sample.tickets):
+        if wanted and wanted != self.levels and len(sample.tickets):
             values, ones = sample.values.copy(), slice(-len(wanted), None)
             moved = np.array(levels.places_of(self.levels, wanted))
             values[:, ones] = moved[values[:, ones].astype(int)]

@@ -49,7 +49,9 @@ class WideSolver(Solver):
         return max(1, min(self.capacity // 2, 512))
 
     def block_size(self, count: int) -> int:
-        return min(count + max(16, count // 4), self.capacity)
+        size = count + max(16, count // 4)
+        is_sparse = self.plan.layout.is_sparse and size > 64  # its products take 32 at a time
+        return min(size + -size % 32 * is_sparse, self.capacity)
 
     @property
     def product_bytes(self) -> int:

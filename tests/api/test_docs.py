@@ -8,6 +8,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from helpers import DPCA, ROOT, command, rows, store
 from numpy.testing import assert_allclose
@@ -89,6 +90,8 @@ class Reader:
 def test_every_example_runs(page, request, monkeypatch, tmp_path):
     monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
     with ExitStack() as running:
+        if "sparse" in page:  # an older AnnData cannot write the strings of pandas 3
+            running.enter_context(pd.option_context("future.infer_string", False))
         reader = Reader(request, running)
         for language, code in blocks(page):
             getattr(reader, language)(code)

@@ -20,7 +20,10 @@ def test_whatever_is_imported_is_declared():
                 imported.add(node.module.partition(".")[0])
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    lines = set(project["dependencies"]).union(*extras.values()) - set(extras["test"])
+    lines = set(project["dependencies"]).union(*extras.values()) - {
+        *extras["test"],
+        *extras["oracles"],
+    }
     declared = {re.match(r"[\w-]+", line)[0] for line in lines} | {"distributed"}  # Dask's extra
     providers = packages_distributions()
     for module in imported - sys.stdlib_module_names - {"dpca"}:

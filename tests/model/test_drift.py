@@ -4,6 +4,7 @@ from helpers import append, rows, store
 from numpy.testing import assert_allclose
 
 import dpca
+from dpca.linalg import Rows
 from dpca.model import drift
 from dpca.model.drift import sample_rows
 
@@ -20,7 +21,7 @@ KINDS = {
 
 
 def is_flagged(model, batch):
-    counts = drift.measured(model, batch[: sample_rows(D)], were_fitted=False).counts(
+    counts = drift.measured(model, Rows(batch[: sample_rows(D)]), were_fitted=False).counts(
         model.profile_cuts
     )
     zeros = np.zeros(model.n_features)  # the verdict rests on the counts alone

@@ -156,13 +156,12 @@ def test_a_column_of_new_levels_is_drift():
     assert "its column is missing or has a new level in 100% of rows" in verdict
 
 
-def test_levels_that_cannot_be(monkeypatch):
+def test_levels_that_cannot_be():
     frame = table(9000).assign(
         email=lambda t: t.id.astype(str), late=lambda t: t.id * (t.id > 6500)
     )
     refused("'email' has 8,192 levels.*as an id", frame, categorical="country,email")
-    monkeypatch.setattr("dpca.model.levels.MOST_LEVELS", 2000)
-    refused("'late' has 2,... levels or more", files(frame, 9), categorical="late")
+    assert dpca.fit(files(frame, 9), categorical="late", components=1).n_features > 2500
     refused(
         "'e'.*a category is one value", parquet("e.parquet", {"e": lists(rows())}), categorical="e"
     )

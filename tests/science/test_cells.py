@@ -19,6 +19,13 @@ pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.xdi
 USUAL = {"normalize_total": 1e4, "log1p": True, "components": 4}
 
 
+@pytest.fixture(autouse=True)
+def object_strings():
+    """The AnnData that installs beside pandas 3 on Python 3.11 cannot write its strings."""
+    with pd.option_context("future.infer_string", False):
+        yield
+
+
 def cells(n=300, kind=sp.csr_matrix, first=0):
     random = np.random.default_rng(first)
     rates = np.random.default_rng(0).gamma(0.4, 1, (5, 40))[kinds := random.integers(5, size=n)]

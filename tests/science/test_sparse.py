@@ -164,6 +164,14 @@ def test_a_category_of_many_levels():
     assert_reduces(result, pd.get_dummies(frame, columns=["shop"]).to_numpy(float))
 
 
+def test_numba_gives_the_same_bits(monkeypatch):
+    matrix, options = sp.csr_array(sparse(300, 120)), {"solver": "randomized", "components": 3}
+    plain = dpca.fit(matrix, **options)
+    for name in ("_COMPILED_WIDTH", "_COMPILED_WORK"):
+        monkeypatch.setattr(f"dpca.linalg.sparse.{name}", 0)
+    assert dpca.fit(matrix, **options).id == plain.id
+
+
 def test_behind_a_vectorizer_nothing_is_made_dense():
     random = np.random.default_rng(0)
     words = random.zipf(1.1, (4000, 30)) % 10**5 + np.arange(4000)[:, None] % 3 * 7

@@ -49,7 +49,11 @@ def as_cells(arrays: Arrays, groups: Groups, variable: str | None, label: str) -
 
 def _chosen(matrices: Sequence[str], variable: str | None, label: str) -> str:
     if variable is None and "X" not in matrices:
-        advice = f"Choose with --variable: {listed(matrices)}" if matrices else "Give one that has"
+        advice = (
+            f"Choose with --variable: {listed(matrices)}"
+            if matrices
+            else "Give a file that holds counts"
+        )
         raise InputError(f"{label} is AnnData without X. {advice}.")
     short = {"raw": "raw/X"} | {name.removeprefix("layers/"): name for name in matrices}
     wanted = variable if variable in matrices else short.get(variable or "X", variable or "X")
