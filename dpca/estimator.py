@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
+from scipy.sparse import csr_array, issparse
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
@@ -41,6 +42,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """
 
     n_features_in_: int
+    _is_sparse = False
 
     def __init__(
         self,
@@ -150,13 +152,17 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
         def opening() -> Source:
             if self._is_plain(X):
-                source = open_source(self._validated(X, reset=reset, least=least), settings)
+                values = self._validated(X, reset=reset, least=least)
+                if not reset and issparse(values) != self._is_sparse:  # their samples must merge
+                    values = csr_array(values) if self._is_sparse else values.toarray()
+                source = open_source(values, settings)
                 if reset:
+                    self._is_sparse = issparse(values)
                     self._features = Features(source.features.shape, self._names())
-                    self._expected = Expected(self._features)
+                    self.__dict__.pop("_expected", None)
                 return replace(source, features=self._features)
             options = _every_column(X, is_fit=reset) if reset or not self._features.names else {}
-            expected = None if reset else self._expected
+            expected = None if reset else getattr(self, "_expected", Expected(self._features))
             source = open_source(X, FitSettings.parse(self._options(), options), expected)
             if reset:
                 self._features = source.features

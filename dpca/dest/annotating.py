@@ -11,20 +11,26 @@ from dpca.errors import InputError, listed
 from dpca.linalg import Array
 from dpca.model import Model, rounding
 from dpca.sources.arrays.cells import made_unique
+from dpca.sources.features import check_order
 
 
 def annotate(adata: Any, frame: Any, model: Model, label: str) -> None:
     cells = _places(frame.get("obs"), len(frame), adata.obs_names, label)
     scores = frame[model.component_names].to_numpy()[cells]
     loadings = np.zeros((adata.n_vars, model.n_components))
-    if model.all_inputs.names:  # those that the AnnData has dropped have no row
-        places = pd.Index(model.inputs.names).get_indexer(made_unique(list(adata.var_names)))
+    if names := model.all_inputs.names:  # those that the AnnData has dropped have no row
+        if (genes := made_unique(list(adata.var_names))) != list(adata.var_names):
+            check_order(genes, names, "The AnnData")
+        if (places := pd.Index(model.inputs.names).get_indexer(genes)).max(initial=-1) < 0:
+            raise InputError(f"The AnnData has none of the genes {listed(names)}. Name them so.")
         loadings[places >= 0] = model.components.T[places[places >= 0]]
     elif len(model.all_inputs) == adata.n_vars:
         loadings = model.over_all_inputs(model.components[:, : len(model.inputs)], 0).T
     adata.obsm["X_pca"] = rounding.unrounded(scores, scores.dtype, model)
     if loadings.any():
         adata.varm["PCs"] = loadings
+    else:  # it was not fitted on the genes
+        adata.varm.pop("PCs", None)
     adata.uns["pca"] = {
         "params": {"zero_center": model.center},
         "variance": model.explained_variance.copy(),
@@ -33,12 +39,12 @@ def annotate(adata: Any, frame: Any, model: Model, label: str) -> None:
 
 
 def _places(names: Any, count: int, wanted: Any, label: str) -> Array:
-    if count == len(wanted) and (names is None or np.array_equal(names, wanted)):
+    if names is None and count == len(wanted):
         return np.arange(count)
     if names is None or not names.is_unique:
         raise InputError(
             f"The {count:,} rows of {label} have no unique names to match with the AnnData's "
-            f"{len(wanted):,} cells. Give it the same cells, in the same order."
+            'cells. If they are in the same order, set obsm["X_pca"] = result.scores.compute().'
         )
     if (places := pd.Index(names).get_indexer(wanted)).min(initial=0) < 0:
         raise InputError(

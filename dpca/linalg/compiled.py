@@ -10,14 +10,15 @@ from dpca.linalg.products import Array
 
 @njit(nogil=True)  # type: ignore[untyped-decorator]
 def add_product(
-    data: Array, indices: Array, indptr: Array, given: Array, out: Array, transposed: bool
+    data: Array, rows: Array, indptr: Array, by_row: Array, by_column: Array, transposed: bool
 ) -> None:
-    for row in range(len(indptr) - 1):
-        for at in range(indptr[row], indptr[row + 1]):
-            column, value = indices[at], data[at]
-            source, target = (
-                given[row if transposed else column],
-                out[column if transposed else row],
-            )
-            for vector in range(len(target)):
-                target[vector] += value * source[vector]
+    """Of a CSC matrix: adds its product with `by_column` to `by_row`, or the reverse."""
+    for column in range(len(indptr) - 1):
+        for at in range(indptr[column], indptr[column + 1]):
+            row, value = rows[at], data[at]
+            if transposed:
+                for vector in range(by_row.shape[1]):
+                    by_column[column, vector] += value * by_row[row, vector]
+            else:
+                for vector in range(by_row.shape[1]):
+                    by_row[row, vector] += value * by_column[column, vector]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,7 +19,7 @@ MANY_LEVELS = 512
 """Beyond so many, rows with levels are multiplied as sparse ones."""
 _DENSE = 0.75
 """A column that is stored less often than this has a mean of under twice its deviation."""
-_COMPILED_WIDTH, _COMPILED_WORK = 10_000, 2**24
+_COMPILED_WIDTH, _COMPILED_WORK, _STRIP_ROWS = 10_000, 2**24, 2**13
 _TILE_ROWS, _GLIMPSED, _GATHERED = 2**16, 255, 2**20
 
 
@@ -97,11 +98,19 @@ class Sparse:
             return np.asarray((self.matrix().T if transposed else self.matrix()) @ given)
         from dpca.linalg.compiled import add_product
 
-        kind, matrix = np.result_type(self.data, given), self.matrix()
-        out = np.zeros((self.width if transposed else len(self), given.shape[1]), kind)
-        parts = matrix.data, matrix.indices, matrix.indptr
-        add_product(*parts, np.ascontiguousarray(given, kind), out, transposed)
+        given = np.ascontiguousarray(given, np.result_type(self.data, given))
+        out = np.zeros((self.width if transposed else len(self), given.shape[1]), given.dtype)
+        by_row, by_column = (given, out) if transposed else (out, given)
+        for start, strip in self._strips.items():
+            parts = strip.data, strip.indices.view(f"u{strip.indices.itemsize}"), strip.indptr
+            add_product(*parts, by_row[start:], by_column, transposed)
         return out
+
+    @cached_property
+    def _strips(self) -> dict[int, Any]:
+        """By column, so that a product runs through the long side and keeps the short in cache."""
+        starts = range(0, len(self), _STRIP_ROWS)
+        return {start: self[start : start + _STRIP_ROWS].matrix().tocsc() for start in starts}
 
     def take(self, columns: Array) -> Sparse:
         return Sparse.of(self.matrix()[:, columns], self.absent)
@@ -131,9 +140,9 @@ class SparseTile:
         self._heavy = np.flatnonzero(counts > _DENSE * self._total)
         self._dense, self._origin = np.zeros((len(stored), 0), origin.dtype), origin.copy()
         if len(self._heavy):
-            dense = stored.take(self._heavy).matrix().toarray() - origin[self._heavy]
+            heavy, stored = _parted(stored, counts > _DENSE * self._total)
+            dense = heavy.take(self._heavy).matrix().toarray() - origin[self._heavy]
             self._dense, self._origin[self._heavy] = dense.astype(origin.dtype), 0
-            stored = _without(stored, counts > _DENSE * self._total)
         self._light = replace(stored, data=stored.data.astype(origin.dtype, copy=False))
 
     @staticmethod
@@ -215,10 +224,15 @@ class SparseTile:
         return found
 
 
-def _without(stored: Sparse, columns: Array) -> Sparse:
-    stays = ~columns[stored.indices]
-    ends = np.append(0, np.cumsum(stored.row_sums(stays))).astype(np.int64)
-    return Sparse(stored.data[stays], stored.indices[stays], ends, stored.width)
+def _parted(stored: Sparse, columns: Array) -> tuple[Sparse, Sparse]:
+    """With only the values in the `columns` that are marked, and with only the others."""
+    is_marked = columns.take(stored.indices)
+    places, stays = np.flatnonzero(is_marked), ~is_marked
+    ends = np.searchsorted(places, stored.indptr)
+    return (
+        Sparse(stored.data[places], stored.indices[places], ends, stored.width),
+        Sparse(stored.data[stays], stored.indices[stays], stored.indptr - ends, stored.width),
+    )
 
 
 class SparseRows(Rows):

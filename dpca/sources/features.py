@@ -166,6 +166,16 @@ class Expected:
         return self.features.coords is not None and self.features.attributes is None
 
 
+def check_order(names: Sequence[str], wanted: Sequence[str], label: str) -> None:
+    """For `names` of which some were repeats, and were numbered in their order."""
+    known = set(wanted)
+    if [name for name in names if name in known] != list(wanted):
+        raise InputError(
+            f"{label} repeats names, and its features are in another order or not the same, so "
+            "they cannot be matched. Name them uniquely, such as by gene id."
+        )
+
+
 def _require_same_vectors(found: Features, wanted: Features, label: str) -> None:
     """The first items of a longer vector have the right names, and are other features."""
     shapes = {name.casefold(): column.shape for name, column in found.by_column().items()}

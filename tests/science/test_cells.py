@@ -139,6 +139,22 @@ def test_files_are_matched_by_gene():
     refused("s4.h5ad lacks G0", "s*.h5ad", "new")
 
 
+def test_names_that_repeat_are_not_matched():
+    adata = cells()
+    adata.var_names = ["TP53", *adata.var_names[1:-1], "TP53"]
+    adata.write_h5ad("s1.h5ad")
+    result = dpca.reduce("s*.h5ad", "out", mask="none")
+    for use in (result.annotate, result.model.transform):
+        use(adata)
+        with pytest.raises(dpca.InputError, match="repeats names"):
+            use(adata[:, ::-1].copy())
+    adata.write_h5ad("s2.h5ad")
+    with pytest.raises(dpca.InputError, match="no unique names"):
+        dpca.reduce("s*.h5ad", "out", mask="none").annotate(ad.concat([adata, adata]))
+    adata[:, ::-1].write_h5ad("s2.h5ad")
+    refused("s2.h5ad repeats names", "s*.h5ad", "new")
+
+
 def test_10x_gives_its_genes():
     x = sp.csr_matrix(cells().X, dtype="i4")
     names = np.array([*(f"G{j % 35}" for j in range(38)), "CD3", "CD4"], "S")

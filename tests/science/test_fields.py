@@ -94,6 +94,18 @@ def test_a_file_that_does_not_belong(change, message):
     refused(message, "*.nc")
 
 
+def test_files_as_models_write_them():
+    for number in (1, 2):
+        grid = year().rename(lat="y", lon="x")
+        grid.assign_coords(lat=(grid.y + grid.x) * number).to_netcdf(f"curved{number}.nc")
+        year().isel(time=number).to_netcdf(f"day{number}.nc")
+    refused("curved2.nc is on another grid.*lat has 20", "curved*.nc")
+    refused("single time.*--sample-dim lat", "day*.nc")
+    months = ("time", np.arange(40), {"units": "months since 2000-01-01"})
+    year().assign_coords(time=months).to_netcdf("months.nc")
+    assert_array_equal(dpca.reduce("months.nc", "out").to_pandas().time, np.arange(40))
+
+
 @pytest.mark.parametrize("form", ["pattern", "file", "zarr", "object"])
 def test_several_variables(form):
     both = year(days=80).assign(wind=(DIMS, rows(80, 15).reshape(80, 3, 5).astype("f4")))
@@ -139,13 +151,16 @@ def test_hdf5(options, user_block):
     assert result.to_pandas().name.iloc[-1] == "n299"
 
 
-@pytest.mark.parametrize("form", ["NETCDF4", "NETCDF3_CLASSIC"])
-def test_what_was_never_written_is_missing(form):
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [("NETCDF3_CLASSIC", "f4"), *(("NETCDF4", t) for t in ("f8", "u2", "i8", "u8"))],
+)
+def test_what_was_never_written_is_missing(form, dtype):
     with netCDF4.Dataset("a.nc", "w", format=form) as file:
         for name, size in (("time", None), ("x", 6)):
             file.createDimension(name, size)
-        values = file.createVariable("v", "f4", ("time", "x"))
-        values[:20], values[21:40] = np.split(x := rows(39, dtype="f4"), [20])
+        values = file.createVariable("v", dtype, ("time", "x"))
+        values[:20], values[21:40] = np.split(x := (100 * rows(39) ** 2).astype(dtype), [20])
     refused("missing.*row 20", "a.nc")
     assert_fits(dpca.fit("a.nc", missing="drop"), x)
 

@@ -164,6 +164,12 @@ def test_a_category_of_many_levels():
     assert_reduces(result, pd.get_dummies(frame, columns=["shop"]).to_numpy(float))
 
 
+@pytest.mark.parametrize("kinds", [(sp.csr_array, np.array), (np.array, sp.csr_array)])
+def test_sparse_and_dense_batches(kinds):
+    pca = dpca.PCA(3).partial_fit(kinds[0](X[:200])).partial_fit(kinds[1](X[200:]))
+    assert_fits(pca.model_, X)
+
+
 def test_numba_gives_the_same_bits(monkeypatch):
     matrix, options = sp.csr_array(sparse(300, 120)), {"solver": "randomized", "components": 3}
     plain = dpca.fit(matrix, **options)

@@ -13,6 +13,7 @@ from dpca.sources.arrays.coordinates import as_text
 from dpca.sources.arrays.memory import InMemory
 from dpca.sources.arrays.stored import Stored
 from dpca.sources.arrays.variables import neighbours
+from dpca.sources.features import check_order
 from dpca.sources.files import Listing
 
 Arrays = Mapping[str, Stored]
@@ -42,6 +43,14 @@ def check_alike(
                     f"{each.label} is {each.dtype} of shape {each.shape}, beside "
                     f"{counted(rows, 'row')}. Give it one plain value for each."
                 )
+    for name in names:
+        by_unit = {
+            str(a[name].attributes["units"]): a[name]
+            for a in files
+            if "units" in a[name].attributes
+        }
+        if len(by_unit) > 1:
+            raise _other_units(*list(by_unit.values())[:2])
 
 
 def _check_rows(first: Stored, shard: Stored, axis: int) -> None:
@@ -58,8 +67,6 @@ def _check_rows(first: Stored, shard: Stored, axis: int) -> None:
         )
     if shard.dtype.kind not in "biuf":
         raise InputError(f"{shard.label} holds {shard.dtype} values. Convert them.")
-    if len({each.attributes.get("units") for each in (first, shard)} - {None}) > 1:
-        raise _other_units(first, shard)
 
 
 def _other_units(first: Stored, shard: Stored) -> InputError:
@@ -74,29 +81,43 @@ def order_of(
     first: Arrays, name: str, axis: int, known: dict[str, Array], arrays: Arrays
 ) -> Array | None:
     """Where a file has each of the first one's features, unless in place. `known` is a cache."""
-    dims, paths = first[name].dims or (), neighbours(first, [name])
-    for dim in (dim for at, dim in enumerate(dims) if at != axis and dim in paths):
-        wanted, own = first[paths[dim]], arrays.get(paths[dim])
-        if own is None:
-            raise InputError(f"{arrays[name].label} has no {dim} to show its grid. {_CHOOSE}.")
-        if dim not in known:
-            known[dim] = wanted.whole()
-        labels, are_names = own.whole(), wanted.dtype.kind not in "iuf"
-        if np.array_equal(labels, known[dim]):
+    dims, paths, order = first[name].dims or (), neighbours(first, [name]), None
+    more = str(first[name].attributes.get("coordinates", "")).split()
+    for key in (key for key in (*dims, *more) if key in paths):
+        wanted, own = first[paths[key]], arrays.get(paths[key])
+        if not wanted.shape or dims[axis : axis + 1] in [(d,) for d in (key, *(wanted.dims or ()))]:
             continue
-        if are_names and len(dims) == 2:
-            return _by_name(as_text(labels), as_text(known[dim]), arrays[name], first[name])
+        if own is None or own.shape != wanted.shape:
+            raise InputError(f"{arrays[name].label} has no {key} to show its grid. {_CHOOSE}.")
+        if key not in known:
+            known[key] = _values(wanted)
+        labels, are_numbers = _values(own), wanted.dtype.kind in "iuf"
         # One writer may have rounded the same grid to float32.
-        differs = (
-            labels != known[dim] if are_names else ~np.isclose(labels, known[dim], 2e-7, 1e-12)
+        same = (
+            np.isclose(labels, known[key], 2e-7, 1e-12, True)
+            if are_numbers
+            else labels == known[key]
         )
-        if differs.any():
-            at = int(differs.argmax())
+        if same.all():
+            continue
+        if are_numbers or dims[1 - axis :][:1] != (key,) or len(dims) != 2:
+            at = int(same.argmin())
             raise InputError(
-                f"{arrays[name].label} is on another grid than {first[name].label}: {dim} has "
-                f"{labels[at]} in place of {known[dim][at]}. {_CHOOSE}, or regrid it."
+                f"{arrays[name].label} is on another grid than {first[name].label}: {key} has "
+                f"{labels[at]} in place of {known[key][at]}. {_CHOOSE}, or regrid it."
             )
-    return None
+        if own.by_position or wanted.by_position:
+            check_order(as_text(labels), as_text(known[key]), arrays[name].label)
+        order = _by_name(as_text(labels), as_text(known[key]), arrays[name], first[name])
+    return order
+
+
+def _values(coordinate: Stored) -> Array:
+    packing, values = (
+        Packing.of(coordinate.attributes, coordinate.dtype),
+        coordinate.whole().ravel(),
+    )
+    return values if packing is None else packing.decode(values)
 
 
 def _by_name(names: Sequence[str], wanted: Sequence[str], shard: Stored, first: Stored) -> Array:

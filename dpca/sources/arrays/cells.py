@@ -190,7 +190,8 @@ def _labelled(
             raise InputError(
                 f"{matrix.label} has other columns than {genes.label}. Write it again."
             )
-        found["var"] = Labels(made_unique(as_text(genes.whole())))
+        unique = made_unique(names := as_text(genes.whole()))
+        found["var"] = Labels(unique, by_position=unique != names)
     return {name.replace("/", "_"): c for name, c in found.items()} | {
         "": along(matrix, "obs", "var")
     }

@@ -15,6 +15,8 @@ from dpca.sources.source import wide_float
 _PACKING_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _VALID_KEYS = ("valid_range", "valid_min", "valid_max")
 _DEFAULT_FILLS = {"f4": 15 * 2.0**119, "f8": 15 * 2.0**119, "i2": -32767, "i4": -2147483647}
+_DEFAULT_FILLS |= {"i8": 2 - 2**63, "u2": 2**16 - 1, "u4": 2**32 - 1, "u8": 2**64 - 2}
+_ROUNDING = np.timedelta64(1, "ms")
 _ABOUT_OTHER_ARRAYS = ("coordinates", "bounds", "grid_mapping")
 
 
@@ -194,6 +196,6 @@ def encoded_times(times: Array, attributes: Mapping[str, Any]) -> Array:
         xr.Variable("row", times, {}, coding | {"dtype": "f8"})
     )
     is_time = " since " in str(numbers.attrs.get("units"))
-    if not (is_time and np.array_equal(decoded(numbers.to_numpy(), attributes), times)):
+    if not is_time or np.any(abs(decoded(numbers.to_numpy(), attributes) - times) > _ROUNDING):
         raise ValueError("they are not times of that calendar")
     return np.asarray(numbers)

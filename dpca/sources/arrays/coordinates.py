@@ -150,7 +150,10 @@ def decoded_column(column: pa.Field, cells: Any) -> tuple[pa.Field, Any]:
     if not is_coded(attributes := attributes_of(column)):
         is_ours = ATTRIBUTES_KEY in (column.metadata or {})
         return column.remove_metadata() if is_ours else column, cells
-    values = decoded(cells.to_numpy(), attributes)
+    try:
+        values = decoded(cells.to_numpy(), attributes)
+    except (ValueError, OverflowError):  # months since a date stay numbers
+        return column.remove_metadata(), cells
     # Arrow has no type for the dates of other calendars.
     cells = pa.array([str(date) for date in values] if values.dtype == object else values)
     return pa.field(column.name, cells.type), cells

@@ -23,6 +23,7 @@ from dpca.sources.arrays.stored import Stored
 from dpca.sources.arrays.variables import choose_variables, neighbours
 from dpca.sources.features import Expected
 from dpca.sources.files import Format, Listing
+from dpca.sources.names import is_time
 from dpca.sources.source import digest
 
 Contents = Callable[[Location], Mapping[str, Stored]]
@@ -49,12 +50,23 @@ def open_files(
     others = {name: array for name, array in others.items() if name not in pickled + lacking}
     chosen = {name: first[name] for name in names}
     if not listing.is_one_file:
+        if settings.sample_dim is None and expected is None:
+            _refuse_single_times(first[names[0]], others)
         carried = [name for name in beside if name in others]
         check_alike(listing, files, names, axis, [paths[name] for name in carried])
         chosen = {name: Shards(listing, contents, files, name, axis) for name in names}
         others |= {name: Shards(listing, contents, files, paths[name], 0) for name in carried}
         notes.append(f"Stacked {counted(len(files), 'file')} as blocks of rows.")
     return array_source(chosen, settings, expected, others).noting(*notes)
+
+
+def _refuse_single_times(array: Stored, others: Mapping[str, Stored]) -> None:
+    times = [name for name, other in others.items() if is_time(name) and not other.shape]
+    if times and array.dims and not any(map(is_time, array.dims)):
+        raise InputError(
+            f"{array.label} is of a single {times[0]}, which is not one of its dimensions. Save "
+            f"each file with that dimension, or take other samples: --sample-dim {array.dims[0]}."
+        )
 
 
 def reopenable(contents: Contents, file: Location) -> Mapping[str, Stored]:

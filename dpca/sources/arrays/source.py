@@ -27,7 +27,7 @@ from dpca.sources.arrays.masks import Mask, find_mask
 from dpca.sources.arrays.reader import ArrayReader, Totals
 from dpca.sources.arrays.sparse.checks import float_type, pieces_of
 from dpca.sources.arrays.stored import Copy, Labels, NoColumns, Stored
-from dpca.sources.features import VARIABLE, Expected, Features
+from dpca.sources.features import VARIABLE, Expected, Features, check_order
 from dpca.sources.layout import SPARSE_VALUE_BYTES, Layout, Reading
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import find_names, is_time
@@ -220,6 +220,9 @@ def array_source(
     rows, stored = array.shape[axis], array.stored(axis)
     check_matrix(array.label, rows, math.prod(array.shape[:axis] + array.shape[axis + 1 :]), stored)
     features = features_of(array, axis, others, decode=not (expected and expected.has_raw_names))
+    fitted = expected and (expected.unmasked or expected.features).names
+    if fitted and any(other.by_position for other in others.values()):
+        check_order(features.names or (), fitted, array.label)
     if not (rows and len(features)):
         raise InputError(
             f"{array.label} has no {'features' if rows else 'rows'}: its shape is {array.shape}. "

@@ -44,6 +44,8 @@ class Stored(ABC):
     reading = Reading.PLAIN
     may_gain_nan = False
     """Whether a slab can hold NaN where `dtype` cannot."""
+    by_position = False
+    """Of labels: whether some were told apart by their order, and so cannot match another."""
     opener: Callable[[], Stored] | None = None
     """Gives it as it is stored now."""
 
@@ -99,8 +101,8 @@ class NoColumns(Stored):
 class Labels(Stored):
     """A coordinate that is not stored as such."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = np.array(names, object)
+    def __init__(self, names: Sequence[str], *, by_position: bool = False) -> None:
+        self._names, self.by_position = np.array(names, object), by_position
         self.shape, self.dtype, self.dims = self._names.shape, self._names.dtype, ("",)
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:

@@ -53,7 +53,8 @@ def as_csr(matrix: Any, label: str) -> Any:
         if matrix.format == "bsr":
             (matrix := matrix.copy()).check_format()
         matrix = matrix.tocoo() if matrix.format != "coo" else matrix
-        kind = float_type(matrix.dtype)  # repeats are added up, which short integers cannot hold
+        # Repeats add up, which short integers cannot hold.
+        kind = bool if matrix.dtype == bool else float_type(matrix.dtype)
         return csr((matrix.data.astype(kind, copy=False), matrix.coords), shape=matrix.shape)
     except ValueError as error:
         raise broken(label, str(error)) from None
