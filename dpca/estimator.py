@@ -17,7 +17,7 @@ from sklearn.utils.validation import assert_all_finite, check_is_fitted, validat
 from dpca.blas import one_blas_thread
 from dpca.errors import InputError
 from dpca.linalg import Array
-from dpca.model import Model
+from dpca.model import Model, likelihood
 from dpca.model.sklearn import fitted_attributes
 from dpca.runs import fitting
 from dpca.runs.run import Run
@@ -36,7 +36,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Exact PCA of any source that dpca reads, in memory or out of core.
 
     `n_components` is a count, a fraction of the variance to retain, or None for all; `recall`
-    takes its place. The other
+    takes its place. `random_state` has no effect, since every fit is repeatable. The other
     parameters are dpca's settings. The fitted attributes are those of scikit-learn's PCA, with
     `scale_`, and `model_`, the `dpca.Model`.
     """
@@ -69,6 +69,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         memory: int | str | None = None,
         workers: int | None = None,
         scheduler: str | None = None,
+        random_state: object = None,
     ) -> None:
         self.n_components = n_components
         self.standardize = standardize
@@ -92,6 +93,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.memory = memory
         self.workers = workers
         self.scheduler = scheduler
+        self.random_state = random_state
 
     def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         with self._run(X, reset=True, least=2) as run:
@@ -141,6 +143,27 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def inverse_transform(self, X: Any) -> Any:
         check_is_fitted(self)
         return self._model.inverse_transform(X)
+
+    def score_samples(self, X: Any) -> Array:
+        """The log-likelihood of each row under probabilistic PCA."""
+        check_is_fitted(self)
+        rows = self._validated(X, reset=False, least=1) if self._is_plain(X) else X
+        options = {} if self._model.feature_names else _every_column(X, is_fit=False)
+        found = self.model_.anomalies(rows, missing=self.missing, **options)
+        return likelihood.log_likelihoods(
+            self._model, *(found[n].to_numpy(float) for n in ("t2", "spe"))
+        )
+
+    def score(self, X: Any, y: object = None) -> float:
+        return float(np.nanmean(self.score_samples(X)))
+
+    def get_covariance(self) -> Array:
+        check_is_fitted(self)
+        return likelihood.covariance(self._model)
+
+    def get_precision(self) -> Array:
+        check_is_fitted(self)
+        return likelihood.covariance(self._model, -1)
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         check_is_fitted(self)
@@ -311,7 +334,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self.model_.to_sklearn()
 
 
-_OPTIONS = [name for name in PCA().get_params() if name != "n_components"]
+_OPTIONS = [name for name in PCA().get_params() if name not in ("n_components", "random_state")]
 
 
 def _is_matrix(X: Any, *, least: int) -> bool:

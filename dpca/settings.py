@@ -16,6 +16,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 
 from dpca.errors import InputError, shortened, suggestion
 
@@ -342,6 +343,14 @@ class Settings(TransformSettings, FitSettings):
         if self.fail_on_drift and self.refit == "always":
             raise ValueError("fail_on_drift needs a kept model: set refit to never or on-drift.")
         return self
+
+
+USUAL = ("threshold", "components", "standardize", "columns", "exclude", "missing", "refit")
+
+
+def in_order_of_use(settings: type[ReadSettings]) -> dict[str, FieldInfo]:
+    fields = settings.model_fields
+    return {name: fields[name] for name in USUAL if name in fields} | fields
 
 
 MODEL_OPTIONS = tuple(

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dpca import runs
+from dpca.api.keywords import with_keywords
 from dpca.dest.drafts import WORK
 from dpca.dest.log import lines, logged
 from dpca.dest.result import Result
@@ -21,6 +22,7 @@ from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformS
 Options = Mapping[str, Any] | None
 
 
+@with_keywords(Settings)
 def reduce(source: Any, dest: Address, **options: Any) -> Result:
     """Fit `source` (a path, a URL, an array or a table), and publish its scores in `dest`."""
     settings = Settings.parse(options)
@@ -29,6 +31,7 @@ def reduce(source: Any, dest: Address, **options: Any) -> Result:
     return _gated(result, settings)
 
 
+@with_keywords(FitSettings)
 def fit(source: Any, model: Address | None = None, **options: Any) -> Model:
     """Fit `source`, and save the model in the file `model` if one is given."""
     settings = FitSettings.parse(options)
@@ -36,6 +39,7 @@ def fit(source: Any, model: Address | None = None, **options: Any) -> Model:
     return runs.fit(source, file, settings)
 
 
+@with_keywords(TransformSettings)
 def transform(source: Any, dest: Address, model: Model | Address, **options: Any) -> Result:
     """Publish the scores of `source` under an existing model: an object, a file or a DEST."""
     settings = TransformSettings.parse(options)
@@ -45,6 +49,7 @@ def transform(source: Any, dest: Address, model: Model | Address, **options: Any
     return _gated(result, settings)
 
 
+@with_keywords(ReconstructSettings)
 def reconstruct(source: Any, dest: Address, model: Model | Address, **options: Any) -> Result:
     """Publish the rows that the scores in `source` stand for. Raw rows are denoised instead."""
     settings = ReconstructSettings.parse(options)
@@ -86,6 +91,7 @@ def _gated(result: Result, settings: TransformSettings) -> Result:
     return result
 
 
+@with_keywords(Settings)
 def plan(source: Any, dest: Address | None = None, **options: Any) -> dict[str, Any]:
     """What `reduce` would need and, given `dest`, what it would do and why. Nothing is written."""
     settings = Settings.parse(options)

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 app = App(
     name="dpca",
     version=__version__,
-    help="Out-of-core PCA for Zarr, Parquet, Delta, Iceberg and CSV. To see it work: dpca demo",
+    help="Out-of-core PCA for Zarr, Parquet, Delta, Iceberg, CSV, NetCDF and AnnData. "
+    "To see it work: dpca demo",
     help_format="plaintext",
     suppress_keyboard_interrupt=False,
 )

@@ -6,13 +6,17 @@ import inspect
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
-from dpca.settings import FitSettings, ReadSettings
+from dpca.settings import USUAL, FitSettings, ReadSettings, in_order_of_use
 
 F = TypeVar("F", bound=Callable[..., None])
 
+_GROUPS = {
+    name: Group(name, sort_key=place)
+    for place, name in enumerate(["Most used", "Model", "Source", "Results", "Resources"])
+}
 _RESOURCES = ("memory", "workers", "scheduler", "cluster_timeout")
 
 
@@ -26,7 +30,7 @@ def with_flags(settings: type[ReadSettings]) -> Callable[[F], F]:
         signature = inspect.signature(command, eval_str=True)
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         # Credentials do not belong on a command line, where every user of the machine sees them.
-        fields = {n: f for n, f in settings.model_fields.items() if n != "storage_options"}
+        fields = {n: f for n, f in in_order_of_use(settings).items() if n != "storage_options"}
         parameters = [*own, *(_flag(name, field) for name, field in fields.items())]
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {p.name: p.annotation for p in parameters}
@@ -45,7 +49,7 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
         text += f" By default {field.default}."
     flag = Parameter(
         help=text,
-        group=_group(name),
+        group=_GROUPS[_group(name)],
         show_default=False,
         metavar=None if is_switch else name.rpartition("_")[2].upper(),
     )
@@ -56,6 +60,8 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
 
 
 def _group(name: str) -> str:
+    if name in USUAL:
+        return "Most used"
     if name in _RESOURCES:
         return "Resources"
     if name in ReadSettings.model_fields:

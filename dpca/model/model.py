@@ -175,14 +175,15 @@ class Model(Projection):
         self.reconstruct(scores.reshape(-1, self.n_components), rows.reshape(-1, self.n_features))
         return rows
 
-    def contribution_table(self) -> Any:
-        """A data frame of each component's variance, contribution and cumulative contribution."""
-        columns = {
-            "variance": self.explained_variance,
-            "contribution": self.explained_variance_ratio,
-            "cumulative": self.cumulative_ratio,
-        }
-        return _frame(columns, index=self.component_names)
+    def contribution_table(self, *, whole: bool = False) -> Any:
+        """A data frame of each component's variance, contribution and cumulative contribution.
+
+        If `whole`, of all that the solver found, kept or not.
+        """
+        variances = self.spectrum if whole else self.explained_variance
+        shares = variances / self.total_variance
+        columns = {"variance": variances, "contribution": shares, "cumulative": np.cumsum(shares)}
+        return _frame(columns, index=[f"pc{at + 1}" for at in range(len(variances))])
 
     def loadings(self) -> Any:
         """A data frame of each feature's correlation with each component."""
@@ -190,6 +191,11 @@ class Model(Projection):
 
     def factors(self, count: int | None = None) -> Any:
         """A data frame of the first `count` loadings after varimax, and the communalities."""
+        if count is not None and not 1 <= count <= self.n_components:
+            raise InputError(
+                f"The model has {counted(self.n_components, 'component')}, which cannot give "
+                f"{count} factors. Ask for 1 to {self.n_components}, or fit more components."
+            )
         loadings = self.correlations[:count].T
         names = [f"factor{number}" for number in range(1, loadings.shape[1] + 1)]
         table = _frame(varimax(loadings), index=self.feature_names, columns=names)

@@ -23,20 +23,19 @@ from sklearn.utils import check_array
 
 from dpca.errors import InputError
 from dpca.model.levels import MISSING_LEVEL, SPELLINGS
+from dpca.model.likelihood import noise_variance
 from dpca.model.projection import Projection
 from dpca.model.rounding import LARGEST_INT8
 
 
 def fitted_attributes(model: Projection) -> dict[str, Any]:
-    left_out = min(model.n_samples, model.n_features) - model.n_components
-    lost = max(model.total_variance - model.explained_variance.sum(), 0)
     return {
         "components_": model.components.copy(),
         "explained_variance_": model.explained_variance.copy(),
         "explained_variance_ratio_": model.explained_variance_ratio.copy(),
         "singular_values_": np.sqrt(model.explained_variance * (model.n_samples - model.ddof)),
         "mean_": model.mean.copy(),
-        "noise_variance_": lost / left_out if left_out else 0.0,
+        "noise_variance_": noise_variance(model),
         "n_components_": model.n_components,
         "n_samples_": model.n_samples,
         "n_features_in_": model.n_features,

@@ -13,14 +13,16 @@ from dpca.linalg import Array
 from dpca.model import Model
 from dpca.model.meaning import telling_features
 from dpca.sources import Features
+from dpca.sources.names import is_time
 
 Figure = dict[str, Any]
 
 BLUE, ORANGE, GREY = "#2f6db5", "#d9730d", "#c3cad4"
-_DIVERGING = [[0, "#b2402c"], [0.5, "#f7f7f5"], [1, "#1f5fa8"]]
+_DIVERGING = [[0, "#1f5fa8"], [0.5, "#f7f7f5"], [1, "#b2402c"]]
 _ABOVE = {"orientation": "h", "y": 1.12}
 _MOST_BARS = 200
-_MOST_SHOWN = 12
+_COLOUR_BAR: Figure = {"thickness": 10, "outlinewidth": 0}
+_MOST_SHOWN, _MOST_MAPS = 12, 6
 _PICTURE_SIDE = 96
 _ARROWS = 10
 _MOST_CATEGORIES = 20
@@ -129,7 +131,7 @@ def heat_map(model: Model) -> Figure:
         "xgap": 2,
         "ygap": 2,
         "hoverinfo": "x+z",
-        "colorbar": {"thickness": 10, "outlinewidth": 0},
+        "colorbar": _COLOUR_BAR,
     }
     rows = {
         "tickvals": list(range(len(names))),
@@ -148,8 +150,8 @@ def heat_map(model: Model) -> Figure:
     }
 
 
-def _upright(components: Array, features: Features) -> Array:
-    """As images, whose first row is the top. A map has north up and east to the right."""
+def _upright(components: Array, features: Features) -> tuple[Array, list[Array]]:
+    """As images, whose first row is the top; and of a map, its latitudes and longitudes."""
     shape, dims = features.shape, features.dims or ("",) * len(features.shape)
     by_size = sorted(range(len(shape)), key=lambda axis: (shape[axis], -axis), reverse=True)
     north, east = (
@@ -162,71 +164,95 @@ def _upright(components: Array, features: Features) -> Array:
         shown = [north, next(a for a in [east, *by_size] if a is not None and a != north)]
     grids = np.moveaxis(components.reshape(-1, *shape), [1 + axis for axis in shown], [1, 2])
     grids = grids.reshape(*grids.shape[:3], -1)[..., 0]  # of channels or levels, the first
-    latitudes = None if north is None else features.labels().get(dims[north])
-    is_south_first = (
-        latitudes is not None and latitudes.dtype.kind in "iuf" and latitudes[0] < latitudes[-1]
-    )
-    return grids[:, ::-1] if is_south_first else grids
+    labels = {
+        dim: values for dim, values in features.labels().items() if values.dtype.kind in "iuf"
+    }
+    if north is None or dims[north] not in labels:
+        return grids, []
+    step = -1 if (latitudes := labels[dims[north]])[0] < latitudes[-1] else 1
+    across = labels.get(dims[shown[1]], np.zeros(2))
+    is_map = shown[1] == east and np.all(np.diff(across) > 0)
+    return grids[:, ::step], [latitudes[::step], across] if is_map else []
 
 
 def pictures(model: Model) -> Figure | None:
-    """The first components as images, if a row is a grid."""
-    if sum(size > 1 for size in model.feature_shape) < 2:
+    """The first components as images, if a row is a grid. Each is scaled to its largest value."""
+    features = model.all_inputs
+    if sum(size > 1 for size in features.shape) < 2:
         return None
-    count = min(model.n_components, _MOST_SHOWN)
-    grids = _upright(np.where(model.empty, np.nan, model.components[:count]), model.features)
-    grids = grids[:, :: -(-grids.shape[1] // _PICTURE_SIDE), :: -(-grids.shape[2] // _PICTURE_SIDE)]
-    columns = min(count, 6 if grids.shape[2] <= 1.3 * grids.shape[1] else 3)
-    lines = math.ceil(count / columns)
-    layout: dict[str, Any] = {
-        "height": 175 * lines + 10,
+    components = np.where(model.empty, np.nan, model.components[:_MOST_SHOWN])
+    grids, degrees = _upright(model.over_all_inputs(components, np.nan), features)
+    down, across = (-(-size // _PICTURE_SIDE) for size in grids.shape[1:])
+    grids = grids[: _MOST_MAPS if degrees else None, ::down, ::across]
+    columns = min(len(grids), 2 if degrees else 6 if grids.shape[2] <= 1.3 * grids.shape[1] else 3)
+    lines = math.ceil(len(grids) / columns)
+    layout: Figure = {
+        "height": (260 if degrees else 175) * lines + 10,
         "annotations": [],
         "margin": {"l": 0, "r": 0, "t": 24, "b": 0},
+        "grid": {
+            "rows": lines,
+            "columns": columns,
+            "pattern": "independent",
+            "xgap": 0.14,
+            "ygap": 0.25,
+        },
     }
-    layout["grid"] = {
-        "rows": lines,
-        "columns": columns,
-        "pattern": "independent",
-        "xgap": 0.08,
-        "ygap": 0.2,
-    }
-    data = []
+    data, axis = (
+        [],
+        {"visible": bool(degrees), "constrain": "domain", "showgrid": False, "zeroline": False},
+    )
     for index, grid in enumerate(grids):
-        n = str(index + 1) if index else ""
-        limit = float(np.nanmax(np.abs(grid), initial=1e-12))
-        data.append(
-            {
-                "type": "heatmap",
-                "z": _short(np.round(grid / limit, 2)),
-                "zmin": -1,
-                "zmax": 1,
-                "colorscale": _DIVERGING,
-                "showscale": False,
-                "hoverinfo": "skip",
-                "xaxis": f"x{n}",
-                "yaxis": f"y{n}",
-            }
-        )
-        layout[f"xaxis{n}"] = {"visible": False, "constrain": "domain"}
-        layout[f"yaxis{n}"] = {
-            "visible": False,
-            "scaleanchor": f"x{n}",
-            "constrain": "domain",
-            "autorange": "reversed",
+        n, limit = str(index + 1) if index else "", np.nanmax(np.abs(grid), initial=1e-12)
+        trace: Figure = {
+            "type": "heatmap",
+            "z": _short(np.round(grid / limit, 2)),
+            "zmin": -1,
+            "zmax": 1,
         }
-        title = f"pc{index + 1} · {model.explained_variance_ratio[index]:.1%}"
-        layout["annotations"].append(
-            {
-                "text": title,
-                "xref": f"x{n} domain",
-                "yref": f"y{n} domain",
-                "x": 0.5,
-                "y": 1,
-                "yanchor": "bottom",
-                "showarrow": False,
-            }
-        )
+        trace |= {"colorscale": _DIVERGING, "hoverinfo": "skip", "xaxis": f"x{n}", "yaxis": f"y{n}"}
+        trace |= {
+            "showscale": bool(degrees) and not index,
+            "colorbar": _COLOUR_BAR | {"len": 1 / lines},
+        }
+        if degrees:
+            trace |= {"y": degrees[0][::down].tolist(), "x": degrees[1][::across].tolist()}
+        data.append(trace)
+        layout[f"xaxis{n}"] = axis | {"ticksuffix": "°"}
+        upward = {"scaleanchor": f"x{n}", "autorange": bool(degrees) or "reversed"}
+        layout[f"yaxis{n}"] = layout[f"xaxis{n}"] | upward
+        title = {
+            "text": f"pc{index + 1} · {model.explained_variance_ratio[index]:.1%}",
+            "showarrow": False,
+        }
+        place = {
+            "xref": f"x{n} domain",
+            "yref": f"y{n} domain",
+            "x": 0.5,
+            "y": 1,
+            "yanchor": "bottom",
+        }
+        layout["annotations"].append(title | place)
     return {"data": data, "layout": layout}
+
+
+def series(model: Model, rows: Sequence[Mapping[str, Any]]) -> Figure | None:
+    """The first scores of a grid, against a carried time."""
+    times = [name for name in (rows[0]["carried"] if rows else ()) if is_time(name)]
+    if not times or len(model.all_inputs.shape) < 2:
+        return None
+    rows, titles = sorted(rows, key=lambda row: row["row"]), score_titles(model)
+    cells = (row["carried"][times[0]] for row in rows)
+    line: Figure = {"type": "scatter", "mode": "lines", "line": {"color": BLUE, "width": 1}}
+    line["x"] = [cell if isinstance(cell, int | float | None) else label(cell) for cell in cells]
+    scores, numbers = np.array([row["scores"] for row in rows]).T, ["", "2", "3"][: len(titles)]
+    data = [
+        line | {"y": _short(scores[at]), "yaxis": f"y{n}", "name": titles[at]}
+        for at, n in enumerate(numbers)
+    ]
+    layout: Figure = {f"yaxis{n}": _axis(titles[at]) for at, n in enumerate(numbers)}
+    layout |= {"grid": {"rows": len(titles), "columns": 1}, "showlegend": False}
+    return {"data": data, "layout": layout | {"height": 60 + 130 * len(titles)}}
 
 
 def score_titles(model: Model) -> list[str]:

@@ -17,6 +17,7 @@ from dpca.model.meaning import explain
 from dpca.model.wording import of_recall, of_turning, of_unseen
 from dpca.report import figures
 
+_MOST_NUMBERED = 32
 _LIBRARY = b"/* plotly.js */"
 
 
@@ -39,20 +40,32 @@ def _plotly() -> bytes:
     return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes()
 
 
+def _has_telling_names(model: Model) -> bool:
+    """Places in a grid or in a long vector mean nothing as a list."""
+    names = model.all_inputs.names or ()
+    if len(model.all_inputs.shape) > 1:
+        return False
+    is_vector = all(name.endswith("]") or name.isdecimal() for name in names)
+    return model.n_features <= _MOST_NUMBERED or not is_vector or bool(model.categories)
+
+
 def render(model: Model, run: Mapping[str, Any], sample: Sequence[Mapping[str, Any]]) -> bytes:
     """`run` is the version's record, and `sample` some of its rows."""
     threshold, facts = model.options.get("threshold"), explain(model)
+    is_named = _has_telling_names(model)
     drawn = {
         "scree": figures.scree(model, threshold),
         "recall": facts["recall"] and figures.recall(facts["recall"]),
         "pictures": figures.pictures(model),
-        "heat": figures.heat_map(model),
-        "biplot": figures.biplot(model, sample),
+        "series": figures.series(model, sample),
+        "heat": is_named and figures.heat_map(model),
+        "biplot": is_named and figures.biplot(model, sample),
     }
     rows, source, scores = run["source"]["rows"], run["source"], run["scores"]
     page = _template().render(
         run=run,
         facts=facts,
+        digits=int(-np.log10(max(run["checks"].get("variance_error", 1), 1e-15))),
         recall=facts["recall"] and of_recall(facts["recall"], model.n_components),
         drift=run["drift"] or run.get("drift_before_refit"),
         turning=run["change"] and of_turning(run["change"]),

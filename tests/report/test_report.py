@@ -40,8 +40,8 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=quiet)
 
 
-def opened(browser, result):
-    page, faults = browser.new_page(), []
+def opened(browser, result, width=1280):
+    page, faults = browser.new_page(viewport={"width": width, "height": 800}), []
     url = Path(result.path, "report.html").as_uri()
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("pageerror", faults.append)
@@ -63,6 +63,16 @@ class TestInABrowser:
         assert page.locator("#flat .scatterlayer .point").count() == 1797
         assert page.locator("#pictures .heatmaplayer image").count() == 12
         assert page.locator("#deep canvas").count()
+
+    def test_each_kind_fits_a_phone(self, browser):
+        names = [f"a long name of a feature {number}" for number in range(12)]
+        sources = {"field": ocean(), "table": pd.DataFrame(rows(60, 12), columns=names)}
+        for kind, source in (sources | {"vectors": rows(300, 64, decay=0.9)}).items():
+            page = opened(browser, dpca.reduce(source, kind), width=390)
+            assert page.evaluate("document.documentElement.scrollWidth") <= 390
+            assert page.locator("#series .scatterlayer .trace").count() == 3 * (kind == "field")
+            assert ("Leading features" in page.inner_text("body")) == (kind == "table")
+            page.close()
 
     def test_names_stay_text(self, browser):
         frame = pd.DataFrame(rows(100, 4), columns=HOSTILE).assign(
@@ -141,5 +151,5 @@ def test_north_is_up(order, step):
     data = xr.DataArray(rows(30, 1)[:, 0], dims="time") * pattern
     data = data.expand_dims({dim: coords[dim] for dim in order.split() if dim != "lat"})
     figure = pictures(dpca.fit(data.transpose("time", *order.split()), components=1))
-    assert figure["layout"]["yaxis"]["autorange"] == "reversed"  # the first row is the top
+    assert (figure["data"][0]["y"], figure["layout"]["yaxis"]["autorange"]) == ([30, 20, 10], True)
     assert_allclose(figure["data"][0]["z"], np.outer([1, 0.67, 0.33], np.ones(4)))
