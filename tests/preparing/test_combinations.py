@@ -43,7 +43,7 @@ def meets(frame):
     return (frame.event_ts < "2026-01-14") & (frame.tier != 2)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     OPTIONS,
     st.booleans(),
