@@ -71,6 +71,7 @@ def test_the_numbers_of_scanpy(cli):
 @pytest.mark.parametrize("form", ["h5ad", "zarr", "object", "backed"])
 def test_every_form(kind, form):
     source = adata = cells(kind=kind)
+    adata.obsm["spatial"] = normalized(adata)[:, :2]  # the only dense matrix beside a sparse X
     if form == "zarr":
         adata.write_zarr(source := "cells.zarr")
     elif form != "object":
