@@ -29,6 +29,11 @@ def is_single(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" and dtype.itemsize <= 4
 
 
+def float_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
+    """Of what is computed from such values, such as their scores."""
+    return np.dtype(np.float32 if is_single(stored) else np.float64)
+
+
 def tolerance(dtype: np.dtype[Any]) -> float:
     """The relative accuracy of every kept variance that an exact solver promises."""
     return 1e-6 if is_single(dtype) else 1e-9

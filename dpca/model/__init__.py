@@ -2,6 +2,6 @@
 
 from dpca.model.files import replaceable_model, to_bytes
 from dpca.model.model import Model
-from dpca.model.projection import Projecting, Scored, score_dtype
+from dpca.model.projection import Projecting, Scored
 
-__all__ = ["Model", "Projecting", "Scored", "replaceable_model", "score_dtype", "to_bytes"]
+__all__ = ["Model", "Projecting", "Scored", "replaceable_model", "to_bytes"]

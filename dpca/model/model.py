@@ -11,10 +11,10 @@ import numpy as np
 
 from dpca.errors import InputError, counted
 from dpca.fs import Address, Location, locate
-from dpca.linalg import Array, varimax
+from dpca.linalg import Array, float_dtype, varimax
 from dpca.model import anomalies, rounding
 from dpca.model.files import read_fields, save
-from dpca.model.projection import Projecting, Projection, score_dtype
+from dpca.model.projection import Projecting, Projection
 from dpca.model.wording import of_clipping, of_unseen
 from dpca.monitor import monitor
 from dpca.sources import Reader, Source, as_numpy, is_table, open_source
@@ -65,18 +65,18 @@ class Model(Projection):
         settings = self._settings(options)
         if _is_dask(rows) and not options.keys() - {"missing", "dtype"}:
             open_source(np.zeros((1, *rows.shape[1:]), rows.dtype), settings, self.expected)
-            dtype = settings.dtype or score_dtype(rows.dtype)
+            dtype = settings.dtype or float_dtype(rows.dtype)
             return _by_chunk(partial(self.transform, **options), rows, self.n_components, dtype)
         is_plain = isinstance(rows, np.ndarray | list | tuple)
         if is_plain and len(self.inputs) + len(self.categories) > 1 and np.ndim(rows) == 1:
             return self.transform([rows], **options)[0]
         if is_plain and not len(rows):
-            dtype = settings.dtype or score_dtype(np.asarray(rows).dtype)
+            dtype = settings.dtype or float_dtype(np.asarray(rows).dtype)
             return np.zeros((0, self.n_components), dtype)
         source = open_source(rows, settings, self.expected)
         if is_table(rows) and hasattr(rows, "npartitions"):
             return self.lazy_scores(source, settings.missing, settings.dtype)
-        dtype = np.dtype(settings.dtype or score_dtype(source.dtype))
+        dtype = np.dtype(settings.dtype or float_dtype(source.dtype))
         scores = np.empty((source.rows, self.n_components), dtype)
         self._fill(scores, 0, readers(source), settings.missing)
         return scores
@@ -120,7 +120,7 @@ class Model(Projection):
                 out = {
                     name: cells[batch.start :][: len(batch.values)] for name, cells in found.items()
                 }
-                scores = np.empty((len(batch.values), self.n_components), score_dtype(source.dtype))
+                scores = np.empty((len(batch.values), self.n_components), float_dtype(source.dtype))
                 misfits = anomalies.Misfits(self, len(scores), blames=True)
                 for scored in Projecting(self, batch, scores, settings.missing, reader.place):
                     misfits.add(scored)
@@ -136,7 +136,7 @@ class Model(Projection):
         return rows.shape[1:] == (width,) or (rows.shape == (width,) and width > 1)
 
     def lazy_scores(self, source: Source, missing: str, dtype: str | None) -> Any:
-        kind = np.dtype(dtype or score_dtype(source.dtype))
+        kind = np.dtype(dtype or float_dtype(source.dtype))
         return lazily(
             source, partial(self._scores_of_block, missing, kind), self.n_components, kind
         )
@@ -171,7 +171,7 @@ class Model(Projection):
                 f"{counted(self.n_components, 'component')}. Pass one column of numbers for each."
             )
         scores = rounding.unrounded(scores, scores.dtype, self)
-        rows = np.empty((*scores.shape[:-1], self.n_features), score_dtype(scores.dtype))
+        rows = np.empty((*scores.shape[:-1], self.n_features), float_dtype(scores.dtype))
         self.reconstruct(scores.reshape(-1, self.n_components), rows.reshape(-1, self.n_features))
         return rows
 

@@ -33,10 +33,6 @@ class _Map(NamedTuple):
     shift: Array
 
 
-def score_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(np.float32 if is_single(stored) else np.float64)
-
-
 class Scored(NamedTuple):
     """Some rows that have just been projected."""
 

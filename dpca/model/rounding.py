@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from dpca.errors import InputError
-from dpca.linalg import Array
+from dpca.linalg import Array, float_dtype
 from dpca.model.fitted import Fitted
 from dpca.model.preparation import Place
-from dpca.model.projection import score_dtype
 from dpca.sources import Batch
 
 LARGEST_INT8, MISSING_INT8 = 127, -128
@@ -24,7 +23,7 @@ def is_short(dtype: np.dtype[Any]) -> bool:
 
 def computed_dtype(scores: np.dtype[Any]) -> np.dtype[Any]:
     """Of what is made from such scores."""
-    return score_dtype(np.dtype(np.float32) if scores == np.int8 else scores)
+    return float_dtype(np.dtype(np.float32) if scores == np.int8 else scores)
 
 
 class Storing:
@@ -32,7 +31,7 @@ class Storing:
 
     def __init__(self, model: Fitted, batch: Batch, out: Array, place: Place) -> None:
         self._model, self._out, self._place = model, out, lambda row: place(batch.start + row)
-        kind = score_dtype(batch.values.dtype)
+        kind = float_dtype(batch.values.dtype)
         self.scores = np.empty_like(out, kind) if is_short(out.dtype) else out
 
     def finish(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dpca.fs import Scratch
-from dpca.linalg import Array, Sparse, is_single, row_sums
+from dpca.linalg import Array, Sparse, float_dtype, row_sums
 
 _unit = Scratch()
 
@@ -38,7 +38,7 @@ def unit_rows(values: Any) -> Any:
         data = values.data / values.by_value(np.where(lengths > 0, lengths, 1))
         absent = values.absent_rows | (values.row_sums(values.data != 0) == 0)
         return replace(values, data=data.astype(values.dtype), absent=absent)
-    kind = np.dtype(np.float32 if is_single(values.dtype) else np.float64)
+    kind = float_dtype(values.dtype)
     out: Array = _unit.take(values.size * kind.itemsize).view(kind).reshape(values.shape)
     if values.dtype != kind or not values.flags.c_contiguous:
         out[...], values = values, out

@@ -18,7 +18,8 @@ from dpca.dest.writer import Output, Writer
 from dpca.dest.writing import Writing, Written
 from dpca.engine import Plan
 from dpca.errors import InputError, listed
-from dpca.model import Model, anomalies, rounding, score_dtype
+from dpca.linalg import float_dtype
+from dpca.model import Model, anomalies, rounding
 from dpca.monitor import monitor
 from dpca.runs.decision import Decision
 from dpca.runs.inputs import holds_scores
@@ -109,7 +110,7 @@ def _project(run: Run, decision: Decision, plan: Plan, selection: Selection | No
     def work(writer: Writer, first_new: int) -> Writing:
         return Scoring(writer, first_new, model, missing, watch, selection, no_rows, shown)
 
-    dtype = np.dtype(decision.settings.dtype or score_dtype(source.dtype))
+    dtype = np.dtype(decision.settings.dtype or float_dtype(source.dtype))
     outputs = [Output("scores", model.score_features("component"), dtype)]
     if decision.settings.anomaly:
         anomalies.require_limits(model)
@@ -148,7 +149,7 @@ def reconstruct(run: Run, decision: Decision) -> Projected:
     action = "reconstruct" if from_scores else "denoise"
     if not len(model.inputs):
         raise InputError("The model has only levels. Use its inverse_transform, in Python.")
-    dtype = (rounding.computed_dtype if from_scores else score_dtype)(run.source.dtype)
+    dtype = (rounding.computed_dtype if from_scores else float_dtype)(run.source.dtype)
     outputs = [Output("reconstructed", model.inputs, dtype)]
     for name, levels in model.categories.items():
         if name not in run.source.carried_names:

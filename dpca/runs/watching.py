@@ -13,8 +13,8 @@ from dpca.dest.writing import merged
 from dpca.engine import FEWEST_SAVED_ROWS, Work
 from dpca.engine.passes import seed_of
 from dpca.fs.packing import stored_as
-from dpca.linalg import Array, Marginals, Rows
-from dpca.model import Model, Projecting, drift, score_dtype
+from dpca.linalg import Array, Marginals, Rows, float_dtype
+from dpca.model import Model, Projecting, drift
 from dpca.model.drift import Sampler, Seen, Sums
 from dpca.runs.places import Place
 from dpca.sources import Batch, Block, Reader
@@ -85,7 +85,7 @@ class Watching(Work[Watched]):
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Watched:
         model, values = self.model, batch.values
-        scores = np.empty((len(values), model.n_components), score_dtype(values.dtype))
+        scores = np.empty((len(values), model.n_components), float_dtype(values.dtype))
         sums = drift.Summing(model)
         for scored in (projecting := Projecting(model, batch, scores, self.missing, reader.place)):
             sums.add(scored)

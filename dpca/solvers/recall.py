@@ -14,8 +14,8 @@ import numpy as np
 from dpca.blas import one_blas_thread
 from dpca.engine import Passes, Work, this_machine
 from dpca.errors import InputError, counted
-from dpca.linalg import NEAREST, Array, Search
-from dpca.model import Model, rounding, score_dtype
+from dpca.linalg import NEAREST, Array, Search, float_dtype
+from dpca.model import Model, rounding
 from dpca.monitor import monitor
 from dpca.solvers.finishing import finished_model
 from dpca.solvers.selection import Selection
@@ -43,7 +43,7 @@ def by_recall(passes: Passes, solver: Solver, solution: Solution) -> Solution:
     """With the fewest components that reach the target, and the measurements."""
     settings, source, rank = solver.settings, passes.source, solution.spectrum.rank
     whole = finished_model(replace(solution, count=rank), solver, source, None)
-    dtype, target = np.dtype(settings.dtype or score_dtype(source.dtype)), settings.recall
+    dtype, target = np.dtype(settings.dtype or float_dtype(source.dtype)), settings.recall
     assert target is not None
     rows, share = _sample(passes, solver, whole)
     with one_blas_thread(), monitor().progress("Searching", len(rows)) as advance:
@@ -131,7 +131,7 @@ def _sample(passes: Passes, solver: Solver, model: Model) -> tuple[Array, float]
 
     A query with copies in the sample would not be held out.
     """
-    source, plan, dtype = passes.source, solver.plan.unchained(), score_dtype(passes.source.dtype)
+    source, plan, dtype = passes.source, solver.plan.unchained(), float_dtype(passes.source.dtype)
     wanted = min(RECALL_BYTES // (dtype.itemsize * model.n_features), _MOST_ROWS)
     edges = np.array(source.layout.cells(wanted // _STRETCHES))
     selection = Selection(edges=edges, counts=np.diff(edges)).sample(wanted)

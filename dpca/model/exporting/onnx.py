@@ -9,9 +9,9 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from dpca.errors import InputError
-from dpca.linalg import Array
+from dpca.linalg import Array, float_dtype
 from dpca.model.levels import MISSING_LEVEL
-from dpca.model.projection import Projection, score_dtype
+from dpca.model.projection import Projection
 from dpca.model.rounding import LARGEST_INT8, MISSING_INT8
 from dpca.version import __version__
 
@@ -54,7 +54,7 @@ def to_bytes(model: Projection) -> bytes:
     """It takes `features`, and text for each categorical column, and gives `scores`."""
     if 8 * model.components.size > _MOST_BYTES:
         raise InputError("ONNX files end at 2GB, and this model is larger. Keep fewer components.")
-    given = score_dtype(np.dtype(model.source_dtype))
+    given = float_dtype(np.dtype(model.source_dtype))
     is_enough = model.precision == "float32" and not (model.log1p or model.normalize_total)
     graph, stored = _Graph(np.dtype(np.float32 if is_enough else float)), model.dtype or given
     scores = _stored(graph, model, _scores(graph, model), np.dtype(stored))

@@ -17,7 +17,7 @@ from dpca.linalg import Array
 from dpca.sources.arrays.cf import Packing, without_packing
 from dpca.sources.arrays.sparse.checks import pieces_of
 from dpca.sources.arrays.stored import Copy, Stored
-from dpca.sources.features import VARIABLE
+from dpca.sources.features import VARIABLE, Features
 from dpca.sources.source import digest, taken_columns
 
 _variables = Scratch()
@@ -132,10 +132,8 @@ class Variables(Joined):
     def __init__(self, arrays: Mapping[str, Stored], axis: int) -> None:
         first, self._arrays, self._axis = next(iter(arrays.values())), dict(arrays), axis
         for array in arrays.values():
-            if (array.shape, array.dims) != (
-                first.shape,
-                first.dims,
-            ) or array.dtype.kind not in "biuf":
+            is_alike = array.shape == first.shape and array.dims == first.dims
+            if not is_alike or array.dtype.kind not in "biuf":
                 raise InputError(
                     f"{array.label} is {array.dtype} over {_grid(array)}, and {first.label} is "
                     f"over {_grid(first)}. Reduce only numbers on the same grid together."
@@ -174,8 +172,7 @@ class Variables(Joined):
 
 
 def _grid(array: Stored) -> str:
-    sizes = zip(array.shape, array.dims or [""] * len(array.shape), strict=True)
-    return " x ".join(f"{size} {dim}".strip() for size, dim in sizes)
+    return Features(array.shape, dims=array.dims).grid()
 
 
 def _side_by_side(

@@ -13,7 +13,7 @@ import numpy as np
 
 from dpca.errors import InputError
 from dpca.fs import Location, crc32c
-from dpca.linalg import Array, Sparse, is_single
+from dpca.linalg import Array, Sparse, float_dtype, is_single
 from dpca.settings import ReadSettings
 from dpca.sources.arrays.cf import Packing
 from dpca.sources.arrays.coordinates import (
@@ -25,7 +25,7 @@ from dpca.sources.arrays.coordinates import (
 from dpca.sources.arrays.joining import Variables
 from dpca.sources.arrays.masks import Mask, find_mask
 from dpca.sources.arrays.reader import ArrayReader, Totals
-from dpca.sources.arrays.sparse.checks import float_type, pieces_of
+from dpca.sources.arrays.sparse.checks import pieces_of
 from dpca.sources.arrays.stored import Copy, Labels, NoColumns, Stored
 from dpca.sources.features import VARIABLE, Expected, Features, check_order
 from dpca.sources.layout import SPARSE_VALUE_BYTES, Layout, Reading
@@ -240,7 +240,7 @@ def array_source(
     dtype = packing.dtype if packing else array.dtype
     widened = packing is not None or array.may_gain_nan
     inner_types = dict.fromkeys(
-        inner, np.dtype(float) if widened else np.dtype(float_type(dtype)) if stored else dtype
+        inner, np.dtype(float) if widened else float_dtype(dtype) if stored else dtype
     )
     if side.names:
         schema: Any = carried_schema(beside, inner_types)

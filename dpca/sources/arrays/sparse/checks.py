@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpca.errors import InputError
-from dpca.linalg import Array, Sparse, csr, is_single
+from dpca.linalg import Array, Sparse, csr, float_dtype
 
 BAND = 1024
 """Rows over which the number of values is averaged, and that share a fingerprint."""
@@ -54,19 +54,15 @@ def as_csr(matrix: Any, label: str) -> Any:
             (matrix := matrix.copy()).check_format()
         matrix = matrix.tocoo() if matrix.format != "coo" else matrix
         # Repeats add up, which short integers cannot hold.
-        kind = bool if matrix.dtype == bool else float_type(matrix.dtype)
+        kind = bool if matrix.dtype == bool else float_dtype(matrix.dtype)
         return csr((matrix.data.astype(kind, copy=False), matrix.coords), shape=matrix.shape)
     except ValueError as error:
         raise broken(label, str(error)) from None
 
 
-def float_type(dtype: np.dtype[Any]) -> type:
-    return np.float32 if is_single(dtype) else np.float64
-
-
 def pieces_of(slab: Any) -> Iterator[Sparse]:
     """Whatever a slab came as."""
     if isinstance(slab, np.ndarray):
-        slab = csr(slab.astype(float_type(slab.dtype), copy=False))
+        slab = csr(slab.astype(float_dtype(slab.dtype), copy=False))
     for piece in slab if isinstance(slab, Iterator) else [Sparse.of(slab.tocsr())[:]]:
-        yield replace(piece, data=piece.data.astype(float_type(piece.dtype), copy=False))
+        yield replace(piece, data=piece.data.astype(float_dtype(piece.dtype), copy=False))

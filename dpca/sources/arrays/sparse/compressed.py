@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dpca.fs import Location
-from dpca.linalg import Array, Sparse
-from dpca.sources.arrays.sparse.checks import BAND, broken, check_ends, check_indices, float_type
+from dpca.linalg import Array, Sparse, float_dtype
+from dpca.sources.arrays.sparse.checks import BAND, broken, check_ends, check_indices
 from dpca.sources.arrays.sparse.transposing import Transposed, rows_of_entries, sorted_entries
 from dpca.sources.arrays.stored import Stored
 from dpca.sources.layout import Reading, stored_per_row
@@ -99,7 +99,7 @@ class Compressed(Stored):
 
     def _piece(self, first: int, ends: Array) -> Sparse:
         low, high = int(ends[0]), int(ends[-1])
-        data: Array = np.zeros(0, float_type(self.dtype))
+        data: Array = np.zeros(0, float_dtype(self.dtype))
         indices: Array = np.zeros(0, np.int32)
         if low < high:  # the second read overwrites the first
             data = self._data.slab(0, low, high)().astype(data.dtype)

@@ -14,13 +14,12 @@ import numpy as np
 
 from dpca.errors import InputError
 from dpca.fs import Location, Request
-from dpca.linalg import Array, Sparse, csr
-from dpca.sources.arrays.sparse.checks import float_type
+from dpca.linalg import Array, Sparse, csr, float_dtype
 from dpca.sources.arrays.stored import Stored
 
 
 def _entry(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype([("row", "<i8"), ("column", "<i4"), ("value", float_type(dtype))])
+    return np.dtype([("row", "<i8"), ("column", "<i4"), ("value", float_dtype(dtype))])
 
 
 def sorted_entries(columns: Sparse, first: int, start: int, stop: int | None) -> Array:
