@@ -1,4 +1,7 @@
-"""The failures that dpca explains. Each message says what, where, and what to do."""
+"""The failures that dpca explains. Each message says what, where, and what to do.
+
+A message names a setting as its keyword in backticks, which the command line turns into a flag.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
@@ -94,7 +97,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def byte_size(size: float) -> str:
-    """A size as `--memory` takes it."""
+    """A size as the setting `memory` takes it."""
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if size >= factor:
             return f"{size / factor:.{0 if size >= 100 * factor else 1}f}{unit}"

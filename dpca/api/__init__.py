@@ -75,7 +75,7 @@ def history(
 ) -> list[dict[str, Any]]:
     """Every run on `dest`, or the `last` so many, oldest first."""
     if last is not None and last < 1:
-        raise InputError(f"--last is {last}. Give 1 or more.")
+        raise InputError(f"`last` is {last}. Give 1 or more.")
     if not ((place := locate(dest, storage_options)) / WORK).entry() and not Result.find(place):
         raise InputError(f"No job has run on {place}. Give the DEST of one.")
     return [line.model_dump() for line in lines(place, last)]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import dpca
 from dpca.cli import startup
+from dpca.cli.flags import as_flags
 from dpca.errors import byte_size, counted, listed
 from dpca.monitor import Monitor
 from dpca.secrets import redact_url
@@ -30,7 +31,7 @@ _OPENERS = {
 
 def printable(text: str) -> str:
     """Users' names may hold characters that a terminal would obey."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in as_flags(text))
 
 
 def _say(*lines: str) -> None:

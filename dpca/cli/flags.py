@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
-from dpca.settings import USUAL, FitSettings, ReadSettings, in_order_of_use
+from dpca.settings import (
+    USUAL,
+    FitSettings,
+    ReadSettings,
+    ReconstructSettings,
+    Settings,
+    in_order_of_use,
+)
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -18,6 +26,22 @@ _GROUPS = {
     for place, name in enumerate(["Most used", "Model", "Source", "Results", "Resources"])
 }
 _RESOURCES = ("memory", "workers", "scheduler", "cluster_timeout")
+_NAMES = [*Settings.model_fields, *ReconstructSettings.model_fields]
+_NAMES += ["cron", "interval", "last", "model", "to"]
+_KEYWORD = re.compile(rf"`({'|'.join(_NAMES)})(?:=([^`]+))?`")
+
+
+def as_flags(text: str) -> str:
+    """With `missing='drop'` as --missing drop, and `header=False` as --no-header."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, value = match[1].replace("_", "-"), match[2]
+        if value in (None, "True", "False"):
+            return f"--{'no-' * (value == 'False')}{name}"
+        needs_no_quotes = re.fullmatch(r"'[\w.,/:-]+'", value)
+        return f"--{name} {value[1:-1] if needs_no_quotes else value}"
+
+    return _KEYWORD.sub(flag, text)
 
 
 def with_flags(settings: type[ReadSettings]) -> Callable[[F], F]:

@@ -50,8 +50,8 @@ def to_zarr(column: pa.Field, table: pa.Table | None) -> tuple[Array, dict[str, 
             problem = f"{kind} values"
     if problem is not None:
         raise InputError(
-            f"Column {column.name!r} holds {problem}, which Zarr cannot store. Use --format "
-            "parquet, or choose the columns to carry with --keep."
+            f"Column {column.name!r} holds {problem}, which Zarr cannot store. Use "
+            "`format='parquet'`, or choose the columns to carry with `keep`."
         )
     return cells.to_numpy(zero_copy_only=False), attributes
 

@@ -92,6 +92,6 @@ class DeltaWriter(ParquetWriter):
 
 def _unfit(name: str, problem: str) -> InputError:
     return InputError(
-        f"Column {name!r} {problem}, which a Delta table cannot store. Use --format parquet, or "
-        "choose the columns to carry with --keep."
+        f"Column {name!r} {problem}, which a Delta table cannot store. Use `format='parquet'`, or "
+        "choose the columns to carry with `keep`."
     )

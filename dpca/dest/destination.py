@@ -76,7 +76,7 @@ class Destination:
         if COMMIT not in names and versions and self._has_lost_commit(versions[0]):
             raise InputError(
                 f"{self.location} holds {listed(versions)}, but its {COMMIT} is missing. Restore "
-                "it, or use a new DEST: a version's model.npz serves as --model."
+                "it, or use a new DEST: a version's model.npz serves as `model`."
             )
         if WORK in names or (COMMIT in names and Result.find(self.location)):
             names -= {WORK, COMMIT, "latest", *versions}

@@ -36,7 +36,7 @@ class ParquetWriter(Writer):
             if re.fullmatch(taken, name, re.IGNORECASE):
                 raise InputError(
                     f"Column {name!r} of {source.label} would clash with the scores. Name those "
-                    "with --vector-column, or choose the columns to carry with --keep."
+                    "with `vector_column`, or choose the columns to carry with `keep`."
                 )
 
     @property

@@ -30,7 +30,7 @@ class ZarrWriter(Writer):
     def __post_init__(self) -> None:
         for name, *_ in self.outputs[1:]:
             if name in _TAKEN or not _is_file_name(name):
-                raise InputError(f"Zarr cannot name an array {name!r}. Use --format parquet.")
+                raise InputError(f"Zarr cannot name an array {name!r}. Use `format='parquet'`.")
 
     @property
     def chunk_rows(self) -> int:
@@ -44,7 +44,7 @@ class ZarrWriter(Writer):
     def check(cls, source: Source, vector_column: str | None) -> None:
         if vector_column is not None:
             raise InputError(
-                "--vector-column is for Parquet. Add --format parquet, or leave it out."
+                "`vector_column` is for Parquet. Add `format='parquet'`, or leave it out."
             )
         for column in source.carried or ():
             from dpca.dest.columns import to_zarr
@@ -52,8 +52,8 @@ class ZarrWriter(Writer):
             if column.name in _TAKEN or not _is_file_name(column.name):
                 raise InputError(
                     f"Column {column.name!r} of {source.label} cannot have that name in a Zarr "
-                    "group of scores. Rename it, choose others with --keep, or use --format "
-                    "parquet."
+                    "group of scores. Rename it, choose others with `keep`, or use "
+                    "`format='parquet'`."
                 )
             to_zarr(column, None)
 

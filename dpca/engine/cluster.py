@@ -86,7 +86,7 @@ class Cluster(Executor):
     def _no_workers(self) -> ClusterError:
         return ClusterError(
             f"The cluster has had no workers for {self._patience:g} seconds. Start some with "
-            "`dask worker`, or wait longer with --cluster-timeout, then run again."
+            "`dask worker`, or wait longer with `cluster_timeout`, then run again."
         )
 
     def _workers(self) -> dict[str, Any]:
@@ -176,7 +176,7 @@ class Cluster(Executor):
         except KilledWorker:
             raise ClusterError(
                 "Workers died again and again on one block, most likely for want of memory. "
-                f"Lower --memory or give them more. {_RESUME}"
+                f"Lower `memory` or give them more. {_RESUME}"
             ) from None
         except (OSError, CancelledError):
             raise ClusterError(

@@ -52,7 +52,7 @@ def make_plan(layout: Layout, demand: Demand, settings: ReadSettings, machine: M
     if workers * plan.worker_bytes > machine.memory:
         raise InputError(
             f"{workers} workers would need {byte_size(workers * plan.worker_bytes)}, and there is "
-            f"{byte_size(machine.memory)}. Lower --workers or --memory."
+            f"{byte_size(machine.memory)}. Lower `workers` or `memory`."
         )
     lanes = min(2, plan.budget // plan.worker_bytes, affordable // workers) if layout.remote else 1
     return replace(plan, workers=workers, process_bytes=machine.process_bytes, lanes=max(1, lanes))
@@ -100,6 +100,6 @@ def _too_large(layout: Layout, demand: Demand, settings: ReadSettings, budget: i
     return InputError(
         f"This job needs {byte_size(need)} per worker, mostly for "
         f"{'decoding the stored chunks' if is_reading else demand.purpose}, and the budget is "
-        f"{byte_size(budget)}. Run it with --memory {byte_size(need * 1.06 + 1000)} where that "
+        f"{byte_size(budget)}. Run it with `memory={byte_size(need * 1.06 + 1000)!r}` where that "
         "much is free."
     )

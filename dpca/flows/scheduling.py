@@ -102,7 +102,7 @@ def _ticks(cron: str | None, interval: str | float | timedelta | None, timezone:
         )
     timezone = zones[timezone.casefold()]
     if (cron is None) == (interval is None):
-        raise InputError("Give either --cron, such as '0 2 * * *', or --interval, such as 6h.")
+        raise InputError("Give either `cron`, such as '0 2 * * *', or `interval`, such as 6h.")
     if cron is not None:
         try:
             return Cron(cron, timezone=timezone)

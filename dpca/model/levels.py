@@ -120,7 +120,7 @@ def check_count(levels: Levels, columns: Sequence[str], most: int = MOST_LEVELS)
         own, name = max(zip(map(len, levels), columns, strict=True))
         error = TooManyLevels(
             f"Column {name!r} has {own:,} levels or more, and the categorical columns may have "
-            f"{most:,} in all. Leave it out of --categorical, or group its rare levels."
+            f"{most:,} in all. Leave it out of `categorical`, or group its rare levels."
         )
         error.count = count(levels)
         raise error

@@ -80,7 +80,7 @@ def _on_length(model: Model) -> str | None:
     return (
         "The rows have unit length, as embeddings do, and these scores do not. An index that "
         "searches them by inner product or cosine will find fewer of the true neighbours than it "
-        "could: use --cosine, and --recall to choose the size."
+        "could: use `cosine=True`, and `recall` to choose the size."
     )
 
 
@@ -97,12 +97,12 @@ def _on_units(model: Model) -> str | None:
     if not variances.any():
         return None
     shares, largest = variances / variances.sum(), int(variances.argmax())
-    advice = "If the features have different units, use --standardize"
+    advice = "If the features have different units, use `standardize=True`"
     if shares[largest] >= (0.9 if model.n_features > 2 else 0.99):  # of two, one often holds most
         column = model.features.describe(largest).removeprefix("column ")
         return (
             f"Column {column} alone holds {shares[largest]:.1%} of the variance. {advice}; if it "
-            "is not a feature, --exclude it."
+            "is not a feature, `exclude` it."
         )
     # A rare level varies little, in the same unit as the others.
     order = np.flatnonzero(variances[: len(model.inputs)])

@@ -111,24 +111,24 @@ class Preparation:
         if (category := column - len(self.features)) >= 0:
             return InputError(
                 f"A value is missing (null or empty) at {place}, column "
-                f"{self.categorical[category]!r}. Leave such rows out with --missing drop, or make "
-                "it a level of its own with --missing mean."
+                f"{self.categorical[category]!r}. Leave such rows out with `missing='drop'`, or "
+                "make it a level of its own with `missing='mean'`."
             )
         if self.cosine and is_whole is not False:
             return InputError(
                 f"Every value is zero or missing at {place}, so the row has no direction. Give "
-                "such rows missing scores with --missing drop."
+                "such rows missing scores with `missing='drop'`."
             )
         if is_whole and len(self.features) > 1:
             return InputError(
                 f"Every value is missing (NaN or empty) at {place}. Delete the row if it is not "
-                "data, such as a row of units, or give such rows missing scores with --missing "
-                "drop."
+                "data, such as a row of units, or give such rows missing scores with "
+                "`missing='drop'`."
             )
+        fill = "" if self.cosine else ", or fill the gaps with `missing='mean'`"
         return InputError(
             f"A value is missing (NaN or empty) at {place}, {self.features.describe(column)}. "
-            "Leave such rows out with --missing drop"
-            f"{', or fill the gaps with --missing mean' * (not self.cosine)}."
+            f"Leave such rows out with `missing='drop'`{fill}."
         )
 
     def _reject_extremes(self, values: Any, chosen: Array, place: Place) -> None:

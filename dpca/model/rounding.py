@@ -51,7 +51,7 @@ def _round_into(out: Array, scores: Array, model: Fitted, place: Place) -> int:
     if model.score_peak < _SMALLEST_FLOAT16:
         raise InputError(
             f"The scores stay below about {model.score_peak:.0e}, where float16 has few digits. "
-            "Use --dtype int8 or float32, or --standardize."
+            "Use `dtype='int8'` or float32, or `standardize`."
         )
     with np.errstate(over="ignore"):
         out[...] = scores
@@ -59,7 +59,7 @@ def _round_into(out: Array, scores: Array, model: Fitted, place: Place) -> int:
         row, column = np.argwhere(np.isinf(out))[0].tolist()
         raise InputError(
             f"The score pc{column + 1} of {place(row)} is {scores[row, column]:.3g}, and float16 "
-            "ends at 65,504. Use --dtype float32, or --standardize."
+            "ends at 65,504. Use `dtype='float32'`, or `standardize`."
         )
     return 0
 

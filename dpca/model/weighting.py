@@ -28,13 +28,13 @@ def input_weights(given: Given, source: Described) -> Array:
     elif categorical or len(given) != len(features):
         has = "categorical columns too" if categorical else counted(len(features), "feature")
         raise InputError(
-            f"--feature-weights has {counted(len(given), 'number')}, and {source.label} has {has}. "
+            f"`feature_weights` has {counted(len(given), 'number')}, and {source.label} has {has}. "
             f"{'Name them' if categorical else 'Give one for each, or name them'}, as in age=2."
         )
     else:
         weights = np.array(given, float)
     if not weights.any():
-        raise InputError("--feature-weights are all zero. Give some feature a weight.")
+        raise InputError("`feature_weights` are all zero. Give some feature a weight.")
     return weights
 
 
@@ -47,7 +47,7 @@ def _by_name(given: Mapping[str, float], names: Sequence[str], source: Described
     weights, known = np.ones(len(names)), list(places)
     for word, weight in given.items():
         exact = [word] if word in places else None
-        for name in exact or find_names([word], known, "--feature-weights", source.label):
+        for name in exact or find_names([word], known, "`feature_weights`", source.label):
             weights[places[name]] = weight
     return weights
 
@@ -68,6 +68,6 @@ def _by_latitude(source: Described) -> Array:
             weights = np.resize(np.repeat(roots, later), len(features))
             return weights if source.mask is None else weights[source.mask]
     raise InputError(
-        f"--feature-weights coslat needs a latitude coordinate along the features, and "
+        f"`feature_weights='coslat'` needs a latitude coordinate along the features, and "
         f"{source.label} has none. Give the weights as numbers."
     )

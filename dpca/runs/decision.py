@@ -101,7 +101,7 @@ def _decide(
     if last and last.record.scores.format == "delta" and not is_delta:
         raise InputError(
             f"{last.label} belongs to a Delta table, whose readers would be left with old scores. "
-            "Pass --format delta, or use another DEST."
+            "Pass `format='delta'`, or use another DEST."
         )
     if model is not None:
         if last and last.pinned and model.id != last.model.id:
@@ -119,7 +119,7 @@ def _decide(
     if problem:
         raise InputError(
             f"The columns of {source.label} are not those of {last.label}: it {problem}. "
-            "Restore them, choose the features with --columns or --exclude, or use a new DEST."
+            "Restore them, choose the features with `columns` or `exclude`, or use a new DEST."
         )
     fit, names = last.record.fit, differences(last.model, settings)
     changed = _changed(
@@ -168,7 +168,7 @@ def _refit_for(changed: Mapping[str, str], settings: Settings, last: Last) -> st
     if changed and settings.refit == "never":
         raise InputError(
             f"The model of {last.label} was fitted with {_in_words(changed)}, and "
-            "--refit never keeps it. Run once with --refit always, or restore the setting."
+            "`refit='never'` keeps it. Run once with `refit='always'`, or restore the setting."
         )
     return f"The last model was fitted with {_in_words(changed)}." if changed else ""
 

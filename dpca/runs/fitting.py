@@ -60,7 +60,7 @@ def _with_levels(source: Source, settings: FitSettings, least: int) -> Layout:
         if len(own) > max(_DISTINCT * rows, _FEWEST_IDS):
             raise InputError(
                 f"Column {name!r} has {len(own):,} levels in its first {rows:,} rows, as an id "
-                "would. Leave it out of --categorical, or group its rare levels."
+                "would. Leave it out of `categorical`, or group its rare levels."
             )
     count = max(levels.count(found), (settings.components or 1) - width, least)
     return replace(source.layout, levels=count)

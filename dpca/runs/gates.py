@@ -71,7 +71,7 @@ def _held(run: Run, finding: str, verdict: Mapping[str, Any]) -> HeldError:
     stays = f", so {run.previous.version} stays as it was" if run.previous else ""
     message = (
         f"Held: nothing was published{stays}. {finding} {verdict['verdict']} Mend or delete those "
-        "rows, or accept them by running once with --no-hold-on-drift."
+        "rows, or accept them by running once with `hold_on_drift=False`."
     )
     return HeldError(message, run.previous, finding, verdict)
 
@@ -85,7 +85,7 @@ def _refuse_shrunk(run: Run, decision: Decision) -> None:
         raise ShrunkError(
             f"Held: {source.label} has shrunk from {previous.rows:,} rows to {source.rows:,}, by "
             f"more than {allowed:.0%}, so {previous.version} stays as it was. Restore the rows, or "
-            f"accept the loss by running once with --max-loss {enough:g}."
+            f"accept the loss by running once with `max_loss={enough:g}`."
         )
 
 

@@ -27,8 +27,8 @@ def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) 
     if settings.source_version is None and (result := _published(data, settings)) is not None:
         if result.model.id != model.id:
             raise InputError(
-                f"The scores in {result.location} were made by another model. Pass --model "
-                f"{result.location}."
+                f"The scores in {result.location} were made by another model. Pass "
+                f"`model={str(result.location)!r}`."
             )
         return replace(result.values_source(), features=scores)
 
@@ -56,12 +56,12 @@ def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) 
     if len(readings) > 1:
         raise InputError(
             f"{readings['rows'].label} could be scores or raw rows, since the model keeps as many "
-            "components as it has features. Pass --input scores or --input rows."
+            "components as it has features. Pass `input='scores'` or `input='rows'`."
         )
     ((kind, source),) = readings.items()
     if kind == "scores" and source.metadata.get(b"dpca.model") not in (None, model.id.encode()):
         raise InputError(
-            f"The scores in {source.label} were made by another model. Pass that one as --model."
+            f"The scores in {source.label} were made by another model. Pass that one as `model`."
         )
     return replace(source, features=scores) if kind == "scores" else source
 

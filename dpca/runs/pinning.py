@@ -56,9 +56,9 @@ def _previous(location: Location, commit: Commit) -> str:
     if others and int(others[-1][1:]) < int(current[1:]):
         return others[-1]
     advice = (
-        f"Choose one of {listed(others)} with --to."
+        f"Choose one of {listed(others)} with `to`."
         if others
-        else "--keep-versions may have deleted it. To undo an append, or such a night, mend or "
+        else "`keep_versions` may have deleted it. To undo an append, or such a night, mend or "
         "delete its rows in the source, and run the job again."
     )
     raise InputError(f"{location} keeps no version from before {current}. {advice}")
@@ -69,10 +69,11 @@ def _check(target: Result, current: Result) -> None:
     if current.format == "delta" and target.format != "delta":
         raise InputError(
             f"{target.version} is not in {current.values_location}, whose readers would be left "
-            f"with the scores of {current.version}. Transform with --model {target.location}."
+            f"with the scores of {current.version}. Transform with "
+            f"`model={str(target.location)!r}`."
         )
     if not target.has_its_files():
         raise InputError(
             f"Files of {target.location} are missing, damaged or not its own: dpca verify names "
-            "them. Restore them, or choose another version with --to."
+            "them. Restore them, or choose another version with `to`."
         )

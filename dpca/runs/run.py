@@ -79,8 +79,8 @@ class Run:
         taken = [name for name in self.source.carried_names if name.casefold() in anomalies.COLUMNS]
         if taken and getattr(settings, "anomaly", False):
             raise InputError(
-                f"Column {taken[0]!r} of {self.source.label} would clash with that of --anomaly. "
-                "Rename it, or choose the columns to carry with --keep."
+                f"Column {taken[0]!r} of {self.source.label} would clash with that of `anomaly`. "
+                "Rename it, or choose the columns to carry with `keep`."
             )
         vector = vector_column(self.source, settings, cosine=getattr(settings, "cosine", False))
         writer_type(self.source, settings).check(self.source, vector)
@@ -161,8 +161,8 @@ def _describe(source: Source) -> None:
         monitor().note(note)
     if set(source.set_aside.values()) - {AS_ID}:
         monitor().warn(
-            f"{source.describe_set_aside()} Name the features with --columns to fit any of them, "
-            "or name them in --exclude to confirm."
+            f"{source.describe_set_aside()} Name the features with `columns` to fit any of them, "
+            "or name them in `exclude` to confirm."
         )
     elif source.set_aside:
         monitor().note(source.describe_set_aside())

@@ -41,8 +41,8 @@ def candidates(
     ]
     if settings.recall and not (kinds := [kind for kind in kinds if kind.is_incremental]):
         raise InputError(
-            f"--recall needs all the components, which the {settings.solver} solver does not find. "
-            "Leave out --solver, or give --components."
+            f"`recall` needs all the components, which the {settings.solver} solver does not find. "
+            "Leave out `solver`, or give `components`."
         )
     solvers, refusals = [], {}
     for kind in kinds:

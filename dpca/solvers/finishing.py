@@ -98,7 +98,7 @@ def finished_model(
     if settings.whiten and count > (rank := spectrum.rank):
         raise InputError(
             f"{source.label} has rank {rank}, so whitening {count} components would blow "
-            f"rounding noise up into features. Use --components {rank}, or drop --whiten."
+            f"rounding noise up into features. Use `components={rank}`, or drop `whiten`."
         )
     columns, features = spectrum.columns, _with_levels(source, statistics)
     (means, summary), mean, levels = statistics.settled, columns.origin, statistics.levels
@@ -187,8 +187,8 @@ def point_out(model: Model, condition: Condition | None) -> None:
     constant = {model.features.name(column) for column in np.flatnonzero(model.constant).tolist()}
     for column in constant.intersection(condition.columns if condition else ()):
         monitor().warn(
-            f"Column {column!r} is a feature, and --fit-where leaves it one value, so every other "
-            "row will look odd by it. Name it in --exclude."
+            f"Column {column!r} is a feature, and `fit_where` leaves it one value, so every other "
+            "row will look odd by it. Name it in `exclude`."
         )
     for mask, fact in (
         (model.empty, "No values, so left out"),

@@ -24,7 +24,7 @@ def select(passes: Passes, settings: FitSettings, given: Array | None = None) ->
     if (count := selection.matching or 0) < 2 and source.side.condition:
         raise InputError(
             f"{counted(count, 'row')} of the {source.rows:,} of {source.label} meet"
-            f'{"s" * (count == 1)} --fit-where "{shortened(source.side.condition.text)}". Check '
+            f'{"s" * (count == 1)} `fit_where` "{shortened(source.side.condition.text)}". Check '
             "its values, and their letter case."
         )
     if not count:

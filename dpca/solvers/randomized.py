@@ -120,7 +120,7 @@ class Randomized(WideSolver):
                 raise Shortfall(
                     f"after {number - 1} passes the kept variances may still be off by more than "
                     f"{_ACCURACY:.0e}, because they lie so close to those that follow",
-                    "Raise --max-passes, or keep fewer components.",
+                    "Raise `max_passes`, or keep fewer components.",
                 )
             vectors = block[first : first + self.vectors_per_pass]
             yield operator.times(

@@ -51,7 +51,7 @@ def by_recall(passes: Passes, solver: Solver, solution: Solution) -> Solution:
         if curve.search.blurred > 0.5:
             raise InputError(
                 f"The rows of {source.label} lie so far out, beside the distances between "
-                "neighbours, that a search cannot rank them. Use --standardize, or --components."
+                "neighbours, that a search cannot rank them. Use `standardize`, or `components`."
             )
         count = curve.reaching(target)
         advance(len(rows))
@@ -59,9 +59,9 @@ def by_recall(passes: Passes, solver: Solver, solution: Solution) -> Solution:
         best = max(curve.points.values(), key=lambda point: point.recall)
         raise InputError(
             f"A recall of {target:g} is out of reach as {dtype}. The best is {best.recall:.3f}, "
-            f"with {counted(best.components, 'component')}. Lower --recall"
-            f"{', or use a wider --dtype' * rounding.is_short(dtype)}"
-            f"{', or drop --whiten' * settings.whiten}."
+            f"with {counted(best.components, 'component')}. Lower `recall`"
+            f"{', or use a wider `dtype`' * rounding.is_short(dtype)}"
+            f"{', or drop `whiten`' * settings.whiten}."
         )
     found = {
         "target": target,
@@ -153,8 +153,8 @@ def _sample(passes: Passes, solver: Solver, model: Model) -> tuple[Array, float]
 def _require(label: str, model: Model, rows: float, noun: str) -> None:
     if rows < (needed := max(_ROWS_PER_FEATURE * model.n_features, _FEWEST_ROWS)):
         raise InputError(
-            f"{label} has {counted(int(rows), noun)}, and --recall needs {needed:,} to tell how "
-            f"new queries of {model.n_features:,} features fare. Give --components instead."
+            f"{label} has {counted(int(rows), noun)}, and `recall` needs {needed:,} to tell how "
+            f"new queries of {model.n_features:,} features fare. Give `components` instead."
         )
 
 

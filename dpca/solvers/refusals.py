@@ -33,17 +33,17 @@ def check_shape(
     if rows < max(2, settings.ddof + 1):
         advice = "Give it more."
         if rows < chosen:
-            advice = "Fill the gaps with --missing mean, or leave out the sparse columns."
+            advice = "Fill the gaps with `missing='mean'`, or leave out the sparse columns."
         elif chosen < source.rows:
-            advice = "Check the weights, --fit-where and --fit-rows."
+            advice = "Check the weights, `fit_where` and `fit_rows`."
         elif features > 1 and not source.is_table:
-            advice = "Give it more, or --features-in-rows if the samples are its columns."
+            advice = "Give it more, or `features_in_rows=True` if the samples are its columns."
         raise InputError(f"{has}, and PCA needs at least {max(2, settings.ddof + 1)}. {advice}")
     most = min(rows - settings.is_centred, features)
     if settings.components is not None and settings.components > most:
         has += f" of {counted(int(features), 'feature')}" if features < math.inf else ""
         raise InputError(
-            f"--components is {settings.components}, but {has}, which give at most {most}. Ask "
+            f"`components` is {settings.components}, but {has}, which give at most {most}. Ask "
             f"for {most} or fewer."
         )
 
@@ -65,12 +65,12 @@ def _check_loss(statistics: Statistics, source: Described, settings: FitSettings
         )
         advice = (
             f"The emptiest is {name}, with {gaps[worst]:,} gaps. Fill "
-            "the gaps with --missing mean, name sparse columns in --exclude"
+            "the gaps with `missing='mean'`, name sparse columns in `exclude`"
         )
     raise InputError(
         f"Leaving out rows with missing values would lose {lost:,} of the {rows:,} rows of "
         f"{source.label}, which is more than {settings.max_loss:.0%}. {advice}, or accept the loss "
-        f"with --max-loss {math.ceil(100 * lost / rows) / 100:g}."
+        f"with `max_loss={math.ceil(100 * lost / rows) / 100:g}`."
     )
 
 

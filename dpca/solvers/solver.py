@@ -235,7 +235,7 @@ class Solver(ABC):
         return Shortfall(
             f"component {number} holds {f'{share:.0e}' if share else 'none'} of the variance, too "
             f"little for the {self.name} solver to resolve",
-            "Keep fewer components, or use --solver tsqr with the memory that it needs.",
+            "Keep fewer components, or use `solver='tsqr'` with the memory that it needs.",
         )
 
 

@@ -80,5 +80,5 @@ class WideSolver(Solver):
         return Shortfall(
             f"a threshold of {self.settings.share:g} takes at least {count:,} components, more "
             f"than the memory budget of {byte_size(self.plan.budget)} holds",
-            f"Lower --threshold, give --components, or raise --memory to at least {need}.",
+            f"Lower `threshold`, give `components`, or raise `memory` to at least {need}.",
         )

@@ -80,10 +80,10 @@ class Condition:
                 raise _refused(
                     text,
                     f"{word} gives another value each time",
-                    "Write the date itself, or take a sample with --fit-rows.",
+                    "Write the date itself, or take a sample with `fit_rows`.",
                 )
         found = {
-            word: find_names([word], names, "--fit-where", label)[0]
+            word: find_names([word], names, "`fit_where`", label)[0]
             for word in filter(None, map(_column, nodes))
         }
         if not found:
@@ -174,7 +174,7 @@ def _connection() -> Any:
 
 
 def _refused(text: str, problem: str, advice: str) -> InputError:
-    return InputError(f'Cannot use --fit-where "{shortened(text)}": {problem}. {advice}')
+    return InputError(f'Cannot use `fit_where` "{shortened(text)}": {problem}. {advice}')
 
 
 @contextmanager

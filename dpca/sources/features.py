@@ -124,8 +124,8 @@ class Features:
         if len(self) != len(wanted):
             raise InputError(
                 f"{label} has {counted(len(self), 'feature')}, and the model has {len(wanted):,}. "
-                "Use the model that was fitted on this kind of data, with the same --columns "
-                "and --features-in-rows."
+                "Use the model that was fitted on this kind of data, with the same `columns` "
+                "and `features_in_rows`."
             )
         grids = len(self.shape) > 1 and len(wanted.shape) > 1
         turned = self.dims != wanted.dims and {*(self.dims or ())} == {*(wanted.dims or ())}

@@ -134,7 +134,7 @@ def open_source(
         source = _imported(opener)(data, settings, expected)
     if settings.source_version is not None and source.version is None:
         raise InputError(
-            f"{source.label} is not a Delta or Iceberg table. Leave out --source-version."
+            f"{source.label} is not a Delta or Iceberg table. Leave out `source_version`."
         )
     is_for_model = expected is not None and expected.carried is None
     return source.conformed(expected.features) if expected and is_for_model else source

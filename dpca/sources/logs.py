@@ -24,7 +24,7 @@ _LOGS = {
 """By the log's folder: what it shows, and, if its name does not tell, a file that must be in it."""
 _WAY_IN = {
     "_delta_log": "Give the table's own folder, which holds the log",
-    "metadata": "Give its current metadata file, or its name with --catalog",
+    "metadata": "Give its current metadata file, or its name with `catalog`",
 }
 _NAMED_BY_A_LOG = {
     r"(^|/)ducklake-[\da-f-]{36}": "DuckLake",

@@ -37,7 +37,7 @@ def _snake_case(name: str) -> str:
     return "_".join(filter(None, _NEW_WORD.split(name))).lower()
 
 
-def find_names(wanted: Iterable[str], names: Sequence[str], flag: str, label: str) -> list[str]:
+def find_names(wanted: Iterable[str], names: Sequence[str], setting: str, label: str) -> list[str]:
     """The `names` that `wanted` means: exactly, else in any case and with * as a wildcard."""
     known = set(names)
     found: list[str] = []
@@ -49,7 +49,7 @@ def find_names(wanted: Iterable[str], names: Sequence[str], flag: str, label: st
         if not matches:
             has = f"It has: {listed(names, 20)}." if names else "It has none to choose from."
             raise InputError(
-                f"{flag} names {word!r}, which {label} does not have.{suggestion(word, names)} "
+                f"{setting} names {word!r}, which {label} does not have.{suggestion(word, names)} "
                 f"{has}"
             )
         found += matches

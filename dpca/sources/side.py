@@ -51,14 +51,14 @@ class Side:
         if not _are_for_a_fit(settings):
             wanted = expected.categorical if expected else ()
             return cls(tuple(find_names(wanted, names, "The model", label)))
-        weights = find_names(filter(None, [settings.weights]), names, "--weights", label)
+        weights = find_names(filter(None, [settings.weights]), names, "`weights`", label)
         if len(weights) > 1:
-            raise InputError(f"--weights matches {listed(weights)} in {label}. Name one column.")
-        categorical = find_names(settings.categorical or (), names, "--categorical", label)
-        for flag, others in (("--weights", weights), ("--exclude", excluded)):
+            raise InputError(f"`weights` matches {listed(weights)} in {label}. Name one column.")
+        categorical = find_names(settings.categorical or (), names, "`categorical`", label)
+        for setting, others in (("`weights`", weights), ("`exclude`", excluded)):
             if both := set(others).intersection(settings.categorical or ()):
                 raise InputError(
-                    f"--categorical and {flag} both name {listed(sorted(both))}. Choose one."
+                    f"`categorical` and {setting} both name {listed(sorted(both))}. Choose one."
                 )
         return cls(
             tuple(name for name in categorical if name not in [*weights, *excluded]),
@@ -101,13 +101,13 @@ class Side:
             if not can_be_level(kind := schema.field(name).type):
                 raise InputError(
                     f"Column {name!r} of {label} holds {kind}, and a category is one value: text, "
-                    "a number or a date. Convert it to text, or leave it out of --categorical."
+                    "a number or a date. Convert it to text, or leave it out of `categorical`."
                 )
         if self.weights:
             kind = schema.field(self.weights).type
             if not can_be_feature(kind) or item_type(kind) != kind:
                 raise InputError(
                     f"Column {self.weights!r} of {label} holds {kind}, and a weight is a number. "
-                    "Convert it, or name another in --weights."
+                    "Convert it, or name another in `weights`."
                 )
         return replace(self, schema=schema)

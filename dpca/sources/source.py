@@ -350,7 +350,7 @@ def wide_float(*columns: Array) -> np.dtype[Any]:
             if np.finfo(np.longdouble).nmant < 63:
                 raise InputError(
                     "A feature holds integers beyond 2^53, which this platform's floats would "
-                    "round. Subtract a constant from it, or name it in --exclude."
+                    "round. Subtract a constant from it, or name it in `exclude`."
                 )
             return np.dtype(np.longdouble)
     return np.dtype(np.float64)

@@ -115,7 +115,7 @@ def test_an_array_gets_row_numbers(small_blocks):
     assert scores["row"].to_list() == list(range(200))
     for found in (scores["v"].to_list(), result.scores):
         assert_allclose(found, first.model.transform(X[:200]), atol=1e-12)
-    refused_to_switch = pytest.raises(dpca.InputError, match="Pass --format delta")
+    refused_to_switch = pytest.raises(dpca.InputError, match="Pass `format='delta'`")
     with refused_to_switch:
         dpca.reduce("x.zarr", "out")
     back = dpca.reconstruct(TABLE, "back", "out", format="delta")

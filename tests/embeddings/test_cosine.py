@@ -64,7 +64,7 @@ def test_a_row_of_zeros_is_missing(dtype, form):
     x = embeddings(200, 12)
     x[77] = 0
     source = parquet("t.parquet", {"id": np.arange(200), "embedding": lists(x)})
-    refused("zero or missing at row 77.*--missing drop", source, cosine=True)
+    refused("zero or missing at row 77.*`missing='drop'`", source, cosine=True)
     options = {"missing": "drop", "dtype": dtype, "format": form, "threshold": 1}
     result = dpca.reduce(source, "out", cosine=True, **options)
     assert result.scores.dtype == (np.float32 if (form, dtype) == ("delta", "float16") else dtype)
@@ -120,7 +120,7 @@ def test_the_type_is_handed_on_and_changes_without_a_refit():
 
 def test_unit_rows_without_cosine_are_told_what_they_lose(cli):
     assert "use --cosine" in cli("reduce", store(embeddings()), "out").err
-    assert "use --cosine" in Path("out/v1/report.html").read_text()
+    assert "use `cosine`" in Path("out/v1/report.html").read_text()
     assert "--cosine" not in cli("reduce", "x.zarr", "out", "--cosine").err
 
 
@@ -195,7 +195,7 @@ def test_copies_of_a_query_are_held_out_with_it():
     plain, copied = (dpca.fit(np.repeat(x, n, axis=0), cosine=True, recall=0.9) for n in (1, 12))
     assert copied.n_components == plain.n_components
     refused("100 distinct rows", np.repeat(x[:100], 12, axis=0), cosine=True, recall=0.9)
-    refused("fitted rows, and --recall needs 240", x, cosine=True, recall=0.9, fit_rows=100)
+    refused("fitted rows, and `recall` needs 240", x, cosine=True, recall=0.9, fit_rows=100)
 
 
 @pytest.mark.parametrize("apart", [1e2, 1e4])
@@ -244,6 +244,6 @@ def test_a_vector_column_of_another_name(cli):
     assert_allclose(dpca.open("out").scores, model.transform(x), atol=1e-6)
     two = pd.DataFrame({"a": list(-x), "b": list(x), "short": list(x[:, :5])})
     assert_allclose(model.transform(two, columns="b"), model.transform(x), atol=1e-6)
-    for columns, message in ((None, "--columns: a, b, short"), ("short", "holds 5 values")):
+    for columns, message in ((None, "`columns`: a, b, short"), ("short", "holds 5 values")):
         with pytest.raises(dpca.InputError, match=message):
             model.transform(two, columns=columns)

@@ -261,6 +261,6 @@ def test_feature_weights_that_cannot_be(given, message):
 def test_units_that_plainly_differ_are_pointed_out(cli):
     source = files(pd.DataFrame(columns(rows(decay=1) * [3e4, 2e4, 2e4, 1, 1, 10])))
     assert "times that of f" in cli("reduce", source, "out").err
-    assert "use --standardize" in Path("out/v1/report.html").read_text()
+    assert "use `standardize`" in Path("out/v1/report.html").read_text()
     assert "different units" not in cli("reduce", source, "out", "--standardize").err
     assert "different units" not in cli("reduce", store(rows()), "even").err

@@ -128,12 +128,12 @@ def test_rows_that_changed_under_a_kept_model_are_not_forgotten():
     [
         ("evnt_ts < '2026-01-10'", "'evnt_ts'.*Did you mean 'event_ts'"),
         ("id < ", "syntax error"),
-        ("id < 5; drop table t", "Cannot use --fit-where"),
-        ("true) from read_csv('t.csv') where (true", "Cannot use --fit-where"),
-        ("__import__('os').mkdir('out')", "Cannot use --fit-where"),
+        ("id < 5; drop table t", "Cannot use `fit_where`"),
+        ("true) from read_csv('t.csv') where (true", "Cannot use `fit_where`"),
+        ("__import__('os').mkdir('out')", "Cannot use `fit_where`"),
         ("id in (select 1)", "beyond one row"),
-        ("id > avg(id)", "Cannot use --fit-where"),
-        ("random() < 0.5", "random gives another value each time.*--fit-rows"),
+        ("id > avg(id)", "Cannot use `fit_where`"),
+        ("random() < 0.5", "random gives another value each time.*`fit_rows`"),
         ("event_ts > current_date - 90", "another value each time"),
         ("id + 1", "not true or false"),
         ("'id' < '5'", "names no column"),
@@ -164,7 +164,7 @@ def test_text_is_compared_as_the_dates_and_numbers_that_it_holds():
 def test_a_column_that_only_chooses_the_rows_is_no_feature():
     frame = table()[NUMBERS].assign(holdout=np.arange(400) // 300)
     assert dpca.fit(frame, fit_where="holdout = 0").feature_names == tuple(NUMBERS)
-    with pytest.warns(UserWarning, match="'holdout'.*--exclude"):
+    with pytest.warns(UserWarning, match="'holdout'.*`exclude`"):
         dpca.fit(frame, fit_where="holdout < 1")
 
 

@@ -74,7 +74,7 @@ def test_a_source_that_has_shrunk_is_refused(writer, cli):
     dpca.reduce(write(x), "out", whiten=True)
     before, source = published(), write(x[:1000])
     for refit in MODES:
-        with pytest.raises(dpca.InputError, match=r"5,000 rows to 1,000.*--max-loss 0\.8\.$"):
+        with pytest.raises(dpca.InputError, match=r"5,000 rows to 1,000.*`max_loss=0\.8`\.$"):
             dpca.reduce(source, "out", refit=refit, keep_versions=1)
     with pytest.raises(dpca.InputError, match="shrunk"):
         dpca.transform(source, "out", "out")
@@ -98,7 +98,7 @@ def test_a_delta_table_that_lost_most_of_each_file_or_was_cut_to_a_few_rows():
     with pytest.raises(dpca.InputError, match="shrunk"):
         dpca.reduce("t", "out")
     write_deltalake("t", batch(700, 705), mode="overwrite")
-    with pytest.raises(dpca.InputError, match=r"--max-loss 1\."):
+    with pytest.raises(dpca.InputError, match=r"`max_loss=1`\."):
         dpca.reduce("t", "out")
 
 

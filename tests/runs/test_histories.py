@@ -85,7 +85,7 @@ def test_any_history(kind, seed):
         if refit == "transform":
             result = dpca.transform("src", "out", dpca.fit("src", **asked), max_loss=1)
         elif refit == "never" and kept and given not in ({}, kept):
-            with pytest.raises(dpca.InputError, match="--refit never keeps it"):
+            with pytest.raises(dpca.InputError, match="`refit='never'` keeps it"):
                 dpca.reduce("src", "out", **options)
             continue
         else:

@@ -23,7 +23,7 @@ def test_a_missing_value_is_located(where, row):
     x = rows(301)
     model = dpca.fit(x)
     x[where, 4] = np.nan
-    refused(f"row {row} of x.zarr, column 4.*--missing", store(x))
+    refused(f"row {row} of x.zarr, column 4.*`missing=", store(x))
     with pytest.raises(dpca.InputError, match=f"row {row} of the array, column 4"):
         model.transform(x)
 
@@ -59,7 +59,7 @@ def test_mean(solver):
 def test_no_complete_rows():
     x = rows()
     x[::2, 0] = x[1::2, 1] = np.nan
-    refused("0 complete rows.*--missing mean", x, missing="drop")
+    refused("0 complete rows.*`missing='mean'`", x, missing="drop")
 
 
 def test_few_complete_rows_among_many(monkeypatch):

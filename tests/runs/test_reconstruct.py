@@ -48,7 +48,7 @@ def test_what_would_be_a_guess_is_refused():
     x = rows()
     result = dpca.reduce(x, "out", components=6)
     for source, dest, model, message in [
-        (x, "back", "out", "--input scores or --input rows"),
+        (x, "back", "out", "`input='scores'` or `input='rows'`"),
         (x[:, :4], "back", "out", "4 features"),
         ("out", "back", dpca.fit(x, components=6, whiten=True), "another model"),
         ("out", "out", "out", "overlaps"),

@@ -100,7 +100,7 @@ def test_files_as_models_write_them():
         grid.assign_coords(lat=(grid.y + grid.x) * number).to_netcdf(f"curved{number}.nc")
         year().isel(time=number).to_netcdf(f"day{number}.nc")
     refused("curved2.nc is on another grid.*lat has 20", "curved*.nc")
-    refused("single time.*--sample-dim lat", "day*.nc")
+    refused("single time.*`sample_dim='lat'`", "day*.nc")
     months = ("time", np.arange(40), {"units": "months since 2000-01-01"})
     year().assign_coords(time=months).to_netcdf("months.nc")
     assert_array_equal(dpca.reduce("months.nc", "out").to_pandas().time, np.arange(40))

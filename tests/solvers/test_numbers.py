@@ -70,7 +70,7 @@ def test_narrow_types_do_not_wrap(dtype, low, high):
 def test_tiny_components_take_tsqr(selection):
     singular = np.logspace(0, -10, 11)
     x = store(with_singular_values(singular))
-    with pytest.raises(dpca.AccuracyError, match="too little for the covariance.*--solver tsqr"):
+    with pytest.raises(dpca.AccuracyError, match="too little for the covariance.*`solver='tsqr'`"):
         dpca.reduce(x, "out", solver="covariance", **selection)
     result = dpca.reduce(x, "out", **selection)
     assert result.run["solver"] == "tsqr"
@@ -125,7 +125,7 @@ def test_everything_means_the_numerical_rank(solver, dtype):
     x = np.column_stack([x, x[:, 0], x[:, 1] + x[:, 2], np.full(400, 3, dtype)])
     assert dpca.reduce(x, "rank", threshold=1.0, whiten=True, solver=solver).model.n_components == 3
     if solver != "covariance":
-        refused("rank 3.*--components 3", x, components=4, whiten=True, solver=solver)
+        refused("rank 3.*`components=3`", x, components=4, whiten=True, solver=solver)
         model = dpca.reduce(x, "all", components=6, solver=solver).model
         assert_allclose(model.components @ model.components.T, np.eye(6), atol=1e-12)
 

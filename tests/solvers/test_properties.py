@@ -69,7 +69,7 @@ def test_plans_cover_the_rows_within_the_budget(n, d, chunk_rows, memory, solver
     try:
         plans = [planned(memory=memory, workers=workers) for workers in (1, 8)]
     except InputError as error:
-        needed = str(error).rpartition("--memory ")[2].split()[0]
+        needed = str(error).rpartition("`memory=")[2].split("'")[1]
         assert planned(memory=needed).blocks
         return
     plan = plans[0]

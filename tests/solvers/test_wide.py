@@ -134,10 +134,10 @@ def test_standardizing_whitening_and_missing_values(solver, rtol, missing):
 
 
 def test_what_cannot_be_reached_says_what_to_change():
-    with pytest.raises(dpca.AccuracyError, match="after 3 passes.*--max-passes"):
+    with pytest.raises(dpca.AccuracyError, match="after 3 passes.*`max_passes`"):
         dpca.fit(wide("flat"), components=10, solver="randomized", max_passes=3)
     x = np.random.default_rng(0).normal(size=(600, 3000)).astype("f4")
-    with pytest.raises(dpca.AccuracyError, match="at least .* components.*--memory"):
+    with pytest.raises(dpca.AccuracyError, match="at least .* components.*`memory`"):
         dpca.fit(x, solver="randomized", memory="20MB", max_passes=8)
 
 

@@ -118,7 +118,7 @@ def test_an_odd_vector_is_located(kind, cell, message):
     ],
 )
 def test_vectors_that_cannot_be_read_are_not_taken_for_labels(write):
-    refused("column 'v' holds .*--exclude", pa.table({"tokens": COUNTS, "v": printed(write)}))
+    refused("column 'v' holds .*`exclude`", pa.table({"tokens": COUNTS, "v": printed(write)}))
 
 
 def test_brackets_that_hold_no_vector():
@@ -190,7 +190,7 @@ def test_numbers_with_a_unit_sign(cell):
     frame = pd.DataFrame(columns(X, cost=[cell.format(count / 10) for count in COUNTS]))
     frame.to_csv("t.csv", index=False)
     for source in (frame, "t.csv"):
-        refused(f"'cost' .* unit sign '{re.escape(cell.format('').strip())}'.*--exclude", source)
+        refused(f"'cost' .* unit sign '{re.escape(cell.format('').strip())}'.*`exclude`", source)
         assert_fits(dpca.fit(source, exclude="cost"), X)
 
 
@@ -211,7 +211,7 @@ def test_exclude_drops_nothing_and_a_dest_follows_it():
     result = dpca.reduce("t.parquet", "chosen", **options)
     assert_reduces(result, X[:, :3])
     assert result.run["source"]["carried"] == ["f3"]
-    refused("--exclude names 'churn'.*Did you mean 'churned'", "t.parquet", "typo", exclude="churn")
+    refused("`exclude` names 'churn'.*Did you mean 'churned'", "t.parquet", "typo", exclude="churn")
 
 
 def test_exclude_in_an_array():
@@ -246,7 +246,7 @@ def test_time_that_is_not_first(name):
     data = xr.DataArray(X.T.reshape(2, 2, 40), dims=("lat", "lon", name), name="v")
     data.to_zarr("g.zarr", consolidated=False)
     for source in (data, "g.zarr"):
-        refused(f"--sample-dim {name}, or --sample-dim lat", source)
+        refused(f"`sample_dim={name!r}`, or `sample_dim='lat'`", source)
     model = dpca.fit("g.zarr", sample_dim=name)
     assert_fits(model, X)
     assert_allclose(model.transform("g.zarr"), model.transform(X))

@@ -124,7 +124,7 @@ def test_what_pandas_and_numpy_write():
 @pytest.mark.parametrize("cell", ["n/a", "#DIV/0!", "", "NULL", " - "])
 def test_a_missing_cell_leaves_its_column_a_feature(cell):
     refused(
-        "line 10 of t.csv, column 'b'.*--missing",
+        "line 10 of t.csv, column 'b'.*`missing=",
         write("Title\n" + with_cell(cell).replace("\n", "\n \n", 1)),
     )
     assert_fits(dpca.fit("t.csv", missing="drop"), np.delete(X, 6, axis=0))
@@ -133,7 +133,7 @@ def test_a_missing_cell_leaves_its_column_a_feature(cell):
 @pytest.mark.parametrize("cell", ["12 kg", "1.2.3", "5%", '"1,5"', "2026-01-01"])
 def test_an_odd_cell_is_an_error_at_that_cell(cell):
     refused(
-        "Line 8 of t.csv, column 'b', holds .*--exclude", write(with_cell(cell)), missing="drop"
+        "Line 8 of t.csv, column 'b', holds .*`exclude`", write(with_cell(cell)), missing="drop"
     )
     assert dpca.fit("t.csv", exclude="b").feature_names == ("a", "c")
 
@@ -146,26 +146,26 @@ def test_an_odd_cell_far_down():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a;b\n1.234;2\n5.678;3\n9;9\n", "'1.234'.*--decimal"),
-        ("400,402,404\n1,5,2\n3,1,2\n9,1,1\n", "--header or --no-header"),
+        ("a;b\n1.234;2\n5.678;3\n9;9\n", "'1.234'.*`decimal="),
+        ("400,402,404\n1,5,2\n3,1,2\n9,1,1\n", "`header=True` or `header=False`"),
         ("x\n1,5\n2,5\n3,1\n", "does not name"),
         ("a,b\n7,1,2\n4,3,4\n5,1,1\n", "does not name"),
-        ("country,2019,2020\nx,0.5,1.5\ny,0.1,0.2\n", "--header or --no-header"),
-        ("name,3,1\nx,0.5,1.5\ny,0.1,0.2\n", "--header or --no-header"),
+        ("country,2019,2020\nx,0.5,1.5\ny,0.1,0.2\n", "`header=True` or `header=False`"),
+        ("name,3,1\nx,0.5,1.5\ny,0.1,0.2\n", "`header=True` or `header=False`"),
         ("a,b,note\n" + "1,2,x\n" * 300 + '3,4,"oops\n' + "5,7,x\n" * 9, "quote in line 302"),
-        ("a,b\n1,2\n3,5\n".encode("utf-16-le"), "NUL .*--encoding utf-16-le"),
+        ("a,b\n1,2\n3,5\n".encode("utf-16-le"), "NUL .*`encoding='utf-16-le'`"),
         ("a,b,\n1,2,\n3,4,5\n6,7,\n", "Line 3 .* column 3"),
         ("a,b,c\n1,2,3\n4,5\n7,8,9\n1,1,2\n", "Line 3 of t.csv has 2 cells"),
         ("a,b,c\n1,2,3\n4,5,6,7\n7,8,9\n1,1,2\n", "Line 3 of t.csv has 4 cells"),
         ("a,a\n1,2\n3,4\n", "repeats a"),
         ("n,a,b\nx,1,2\ny,3,5\nTotal,4,7\n", "Line 4 .* totals"),
         ("a,b\n5%,1\n6%,2\n", "'a' .* unit sign '%'"),
-        ("a,b\n¥5,1\n¥6,2\n", "'a' .* unit sign '¥'.*--exclude"),
+        ("a,b\n¥5,1\n¥6,2\n", "'a' .* unit sign '¥'.*`exclude`"),
         ("a,b\n23276元,1\n6.5元,2\n", "'a' .* unit sign '元'"),
-        ("0,1\n1,1\n1,0\n0,0\n1,1\n", "--header or --no-header"),
-        ("0,1\n0.1,0.99\n0.2,0.98\n0.3,0.95\n", "--header or --no-header"),
-        ("0,1,2\n2,1,0\n1,0,2\n0,2,1\n", "--header or --no-header"),
-        ("1.5,oops,-3\n2.5,1,2\n3.5,7,1\n", "--header or --no-header"),
+        ("0,1\n1,1\n1,0\n0,0\n1,1\n", "`header=True` or `header=False`"),
+        ("0,1\n0.1,0.99\n0.2,0.98\n0.3,0.95\n", "`header=True` or `header=False`"),
+        ("0,1,2\n2,1,0\n1,0,2\n0,2,1\n", "`header=True` or `header=False`"),
+        ("1.5,oops,-3\n2.5,1,2\n3.5,7,1\n", "`header=True` or `header=False`"),
         ('a,b,n\n1,2,"x\ny\nz"\n\n3,?!,w\n4,1,v\n', "Line 6 of t.csv, column 'b'"),
         ("10,7544\n3,0512\n7,25\n", "decimal commas"),
         ("1,5 2,25\n3,75 4,5\n1,0 7,5\n", "decimal commas"),
@@ -249,7 +249,7 @@ def test_a_named_encoding(encoding, cli):
     name = "价格" if encoding == "gbk" else "coût"
     write(gzip.compress(text(header=("id", name, "b", "c", "note")).encode(encoding)), "t.csv.gz")
     if encoding != "utf-8-sig":
-        refused("t.csv.gz (is not UTF-8 text|holds NUL).*--encoding", "t.csv.gz")
+        refused("t.csv.gz (is not UTF-8 text|holds NUL).*`encoding`", "t.csv.gz")
     assert cli("reduce", "t.csv.gz", "out", "--encoding", encoding).status == 0
     assert dpca.load_model("out").feature_names == (name, "b", "c")
     assert_reduces(dpca.open("out"), X)

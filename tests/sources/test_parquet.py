@@ -81,8 +81,8 @@ def test_what_a_format_cannot_hold_is_refused():
     refused("'tags' holds list", pa.table(columns(x, tags=[["a"]] * 3)), format="zarr")
     refused("'id' holds nulls", pa.table(columns(x, id=[1, None, 3])), format="zarr")
     refused("'pc1' .* clash", pa.table(columns(x, pc1=list("abc"))))
-    refused("--vector-column is for Parquet", x, vector_column="v")
-    refused("--features-in-rows is for arrays", pa.table(columns(x)), features_in_rows=True)
+    refused("`vector_column` is for Parquet", x, vector_column="v")
+    refused("`features_in_rows` is for arrays", pa.table(columns(x)), features_in_rows=True)
 
 
 def test_parts_are_matched_by_name_widened_and_in_numeric_order():

@@ -45,7 +45,7 @@ def test_a_file_or_a_growing_folder(kind):
 def test_a_large_compressed_array_is_read_in_stretches_and_checked():
     x, names = rows(60_000, 20), np.array([f"doc {n}" for n in range(60_000)])
     np.savez_compressed("x.npz", x=x, turned=x.T, id=names, notes=names.astype(object))
-    refused("several arrays: x .*--variable", "x.npz")
+    refused("several arrays: x .*`variable`", "x.npz")
     result = dpca.reduce("x.npz", "out", variable="x", memory="12MB")
     assert_reduces(result, x)
     assert list(result.to_pandas().columns[:2]) == ["id", "pc1"]

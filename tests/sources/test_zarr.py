@@ -59,9 +59,9 @@ def test_every_layout_is_read_and_its_damage_named(layout):
     file.write_bytes(data[: len(data) // 2])
     refused(f"{name} of x.zarr is damaged", "x.zarr")
     file.write_bytes(b"")
-    refused(f"{name} of x.zarr is absent.*--absent-chunks", "x.zarr")
+    refused(f"{name} of x.zarr is absent.*`absent_chunks=", "x.zarr")
     file.unlink()
-    refused(f"{name} of x.zarr is absent.*--absent-chunks", "x.zarr")
+    refused(f"{name} of x.zarr is absent.*`absent_chunks=", "x.zarr")
 
 
 def test_a_valid_chunk_that_is_too_short():
@@ -108,7 +108,7 @@ def test_columns_taller_than_the_budget(monkeypatch):
     assert plan["restaged"]
     assert plan["worker_bytes"] <= 8e6
     assert_reduces(dpca.reduce("x.zarr", "out", memory="8MB", components=2), x)
-    refused("needs .* per worker.*--memory", "x.zarr", "none", memory="100kB")
+    refused("needs .* per worker.*`memory=", "x.zarr", "none", memory="100kB")
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -173,9 +173,9 @@ def test_the_variable_is_chosen_or_the_candidates_listed():
     data = ocean()
     data["salt"] = data.sst * 2
     data.to_zarr("g.zarr")
-    refused(r"salt \(60, 3, 4\), sst \(60, 3, 4\).*--variable", "g.zarr")
+    refused(r"salt \(60, 3, 4\), sst \(60, 3, 4\).*`variable`", "g.zarr")
     refused("Did you mean 'salt'", "g.zarr", variable="sallt")
-    refused("--sample-dim names 'day'", "g.zarr", variable="sst", sample_dim="day")
+    refused("`sample_dim` names 'day'", "g.zarr", variable="sst", sample_dim="day")
     salt, sst = dpca.fit("g.zarr", variable="SALT"), dpca.fit(data.sst.chunk(time=7))
     assert_allclose(salt.explained_variance, 4 * sst.explained_variance)
 

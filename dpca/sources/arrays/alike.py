@@ -32,7 +32,7 @@ def check_alike(
         if lacking := [each for each in (*names, *beside) if each not in arrays]:
             raise InputError(
                 f"{listing.root / file.name} lacks {listed(lacking)}, which the first file has. "
-                f"{_CHOOSE}, or the arrays to carry with --keep."
+                f"{_CHOOSE}, or the arrays to carry with `keep`."
             )
         for name in names:
             _check_rows(files[0][name], arrays[name], axis)

@@ -50,14 +50,14 @@ def as_cells(arrays: Arrays, groups: Groups, variable: str | None, label: str) -
 def _chosen(matrices: Sequence[str], variable: str | None, label: str) -> str:
     if variable is None and "X" not in matrices:
         advice = (
-            f"Choose with --variable: {listed(matrices)}"
+            f"Choose with `variable`: {listed(matrices)}"
             if matrices
             else "Give a file that holds counts"
         )
         raise InputError(f"{label} is AnnData without X. {advice}.")
     short = {"raw": "raw/X"} | {name.removeprefix("layers/"): name for name in matrices}
     wanted = variable if variable in matrices else short.get(variable or "X", variable or "X")
-    return find_names([wanted or "X"], matrices, "--variable", label)[0]
+    return find_names([wanted or "X"], matrices, "`variable`", label)[0]
 
 
 def _within(arrays: Arrays, group: str) -> dict[str, Stored]:
@@ -157,15 +157,15 @@ class _Columns(Joined):
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Any]:
         if axis:
-            raise InputError(f"The rows of {self.label} are cells. Leave out --features-in-rows.")
+            raise InputError(f"The rows of {self.label} are cells. Leave out `features_in_rows`.")
         return self.parts[0].slab(start, stop)
 
 
 def _tenx(arrays: Arrays, genomes: Sequence[str], variable: str | None, label: str) -> Arrays:
     """Genes x cells by column, which is cells x genes by row."""
     if variable is None and len(genomes) > 1:
-        raise InputError(f"{label} has the genomes {listed(genomes)}. Choose one with --variable.")
-    parts = _within(arrays, find_names([variable or genomes[0]], genomes, "--variable", label)[0])
+        raise InputError(f"{label} has the genomes {listed(genomes)}. Choose one with `variable`.")
+    parts = _within(arrays, find_names([variable or genomes[0]], genomes, "`variable`", label)[0])
     matrix: Stored = Compressed(label, parts["shape"].whole()[::-1].tolist(), 0, parts)
     genes = parts.get("features/name") or parts.get("gene_names")
     if genes and (kinds := parts.get("features/feature_type")):

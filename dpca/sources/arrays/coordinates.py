@@ -106,7 +106,7 @@ def carried_arrays(
 ) -> dict[str, Stored]:
     found, rows = dict(beside), array.shape[axis]
     if settings.keep is not None:
-        kept = {*find_names(settings.keep, list(beside), "--keep", array.label), *excluded}
+        kept = {*find_names(settings.keep, list(beside), "`keep`", array.label), *excluded}
         kept.update((array.dims or ())[axis : axis + 1], filter(is_identifier, beside))
         found = {name: other for name, other in beside.items() if name in kept}
     if uneven := [name for name, other in found.items() if other.shape != (rows,)]:
@@ -132,7 +132,7 @@ def carried_schema(
         except pa.ArrowException:
             raise InputError(
                 f"{array.label} holds {array.dtype} values, which cannot be carried beside the "
-                "scores. Name the arrays to carry with --keep."
+                "scores. Name the arrays to carry with `keep`."
             ) from None
         attributes = json.dumps(own_attributes(array.attributes))
         fields.append(pa.field(name, kind, metadata={ATTRIBUTES_KEY: attributes}))

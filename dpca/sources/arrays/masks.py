@@ -49,7 +49,7 @@ def find_mask(
     if given is None or (isinstance(given, str) and given.lower() == "none"):
         return None
     if isinstance(given, str):
-        name = find_names([given], list(found), "--mask", source.label)[0]
+        name = find_names([given], list(found), "`mask`", source.label)[0]
         mask, origin = _flags(found[name], whole), found[name].label
     elif len(mask := np.array(given, bool)) == len(whole):
         origin = "the mask"
@@ -59,7 +59,7 @@ def find_mask(
             f"{counted(len(whole), 'feature')}. Give one for each."
         )
     if not (mask := mask if source.take is None else mask[source.take]).any():
-        raise InputError(f"No feature is marked by {origin}. Use them all with --mask none.")
+        raise InputError(f"No feature is marked by {origin}. Use them all with `mask='none'`.")
     note = f"Using the {mask.sum():,} of {len(mask):,} features that {origin} marks."
     return Mask(mask, source.features, bool(getattr(settings, "normalize_total", None)), (note,))
 

@@ -65,7 +65,7 @@ def _refuse_single_times(array: Stored, others: Mapping[str, Stored]) -> None:
     if times and array.dims and not any(map(is_time, array.dims)):
         raise InputError(
             f"{array.label} is of a single {times[0]}, which is not one of its dimensions. Save "
-            f"each file with that dimension, or take other samples: --sample-dim {array.dims[0]}."
+            f"each file with that dimension, or take other samples: `sample_dim={array.dims[0]!r}`."
         )
 
 

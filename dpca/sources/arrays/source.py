@@ -307,16 +307,16 @@ def _choose(
         return None, [], {}, Side()
     names = [features.name(column) for column in range(len(features))]
     index = {name: column for column, name in enumerate(names)}
-    excluded = find_names(settings.exclude or (), beside + names, "--exclude", label)
+    excluded = find_names(settings.exclude or (), beside + names, "`exclude`", label)
     side = Side.of(beside + names, excluded, settings, expected, label)
     if side.categorical and len(features.shape) > 1:
         raise InputError(f"A row of {label} is a grid, which levels cannot join. Flatten it.")
     inner = {name: index[name] for name in [*excluded, *side.names] if name not in beside}
-    wanted = find_names(settings.columns, names, "--columns", label) if settings.columns else []
+    wanted = find_names(settings.columns, names, "`columns`", label) if settings.columns else []
     chosen = [index[name] for name in wanted] or range(len(names))
     taken = {*excluded, *side.taken} - (set(beside) - set(excluded))
     if not (chosen := [at for at in chosen if names[at] not in taken]) and not side.categorical:
-        raise InputError(f"--exclude leaves {label} with no features. Name fewer columns.")
+        raise InputError(f"`exclude` leaves {label} with no features. Name fewer columns.")
     is_all = not settings.columns and len(chosen) == len(names)
     return None if is_all else chosen, [*excluded, *filter(None, [side.weights])], inner, side
 
@@ -328,7 +328,7 @@ def sample_axis(array: Stored, settings: ReadSettings, expected: Expected | None
     if settings.features_in_rows:
         return len(numbers) - 1
     if settings.sample_dim is not None:
-        name = find_names([settings.sample_dim], [*dims, *numbers], "--sample-dim", array.label)[0]
+        name = find_names([settings.sample_dim], [*dims, *numbers], "`sample_dim`", array.label)[0]
         return [*dims, *numbers].index(name) % len(numbers)
     of_features = expected and (expected.unmasked or expected.features).dims
     if of_features and len(spare := [dim for dim in dims if dim not in of_features]) == 1:
@@ -337,6 +337,6 @@ def sample_axis(array: Stored, settings: ReadSettings, expected: Expected | None
     if times and times[0] != dims[0] and not (expected and expected.carried is not None):
         raise InputError(
             f"{array.label} has the dimensions {', '.join(dims)}, and {times[0]} is not the first. "
-            f"Say which holds the samples: --sample-dim {times[0]}, or --sample-dim {dims[0]}."
+            f"Say which holds the samples: `sample_dim={times[0]!r}`, or `sample_dim={dims[0]!r}`."
         )
     return 0

@@ -19,7 +19,7 @@ def choose_variables(
         return [""]
     if asked is not None:
         words = [asked] if asked in arrays else [word.strip() for word in asked.split(",")]
-        return find_names(words, list(arrays), "--variable", label)
+        return find_names(words, list(arrays), "`variable`", label)
     grid = expected and (expected.unmasked or expected.features)
     if grid and VARIABLE in (grid.dims or ()) and VARIABLE not in arrays:
         return find_names(grid.labels().get(VARIABLE, ()), list(arrays), "The model", label)
@@ -37,11 +37,11 @@ def choose_variables(
 
     if candidates:
         raise InputError(
-            f"{label} has several arrays: {described(candidates)}. Choose one with --variable."
+            f"{label} has several arrays: {described(candidates)}. Choose one with `variable`."
         )
     raise InputError(
         f"{label} has no numeric array of two or more dimensions. It has: "
-        f"{described(arrays) or 'no arrays'}. Name the array with --variable."
+        f"{described(arrays) or 'no arrays'}. Name the array with `variable`."
     )
 
 

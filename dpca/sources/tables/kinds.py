@@ -59,7 +59,7 @@ class Kinds:
                 raise InputError(
                     f"{part.label} lacks column {name!r}, which {next(iter(kinds.values())).label} "
                     f"has.{suggestion(name, set(part.schema.names) - {name})} Give every part the "
-                    "same features, or name this column in --exclude."
+                    "same features, or name this column in `exclude`."
                 )
         return kinds
 
@@ -74,7 +74,7 @@ class Kinds:
             return ()
         if shape := next(filter(None, map(usual_shape, _values(name, self._having(name)))), None):
             return shape
-        raise InputError(f"Column {name!r} holds no values in any row. Name it in --exclude.")
+        raise InputError(f"Column {name!r} holds no values in any row. Name it in `exclude`.")
 
     def widest(self, name: str) -> pa.Field:
         if name in self._keys:

@@ -128,7 +128,7 @@ def _locating(column: pa.Array, name: str, place: Callable[[int], str]) -> Itera
         row = int(np.flatnonzero(is_valid(column))[misfit.row])
         raise InputError(
             f"At {place(row)}, column {name!r} holds {misfit.reason}. Correct it or make it "
-            "null. If the column is not a feature, name it in --exclude."
+            "null. If the column is not a feature, name it in `exclude`."
         ) from None
 
 

@@ -73,8 +73,8 @@ class Roles:
         for name in ("features_in_rows", "sample_dim", "variable", "mask"):
             if getattr(settings, name, None):
                 raise InputError(
-                    f"{label} is a table, and --{name.replace('_', '-')} is for arrays. "
-                    "Choose its features with --columns."
+                    f"{label} is a table, and `{name}` is for arrays. "
+                    "Choose its features with `columns`."
                 )
         if expected and expected.mask is not None and expected.has_totals:
             raise InputError(
@@ -82,8 +82,8 @@ class Roles:
                 "use. Give an array of all of them."
             )
         names = list(columns.types)
-        kept = find_names(settings.keep or (), names, "--keep", label)
-        excluded = set(find_names(settings.exclude or (), names, "--exclude", label))
+        kept = find_names(settings.keep or (), names, "`keep`", label)
+        excluded = set(find_names(settings.exclude or (), names, "`exclude`", label))
         side = Side.of(names, excluded, settings, expected, label)
         defaults = _Defaults(
             columns,
@@ -92,7 +92,7 @@ class Roles:
         )
         set_aside: dict[str, str] = {}
         if settings.columns:
-            chosen = find_names(settings.columns, names, "--columns", label)
+            chosen = find_names(settings.columns, names, "`columns`", label)
         elif expected and expected.features.names is not None and expected.carried is None:
             chosen = _holding(expected.features.names, names) or defaults.standing_in(
                 expected, label
@@ -193,7 +193,7 @@ class _Defaults:
                     raise InputError(
                         f"Column {name!r} of {label} holds numbers with the unit sign {unit!r}, "
                         f"such as {example[:40]!r}. Remove the sign to make it a feature, or name "
-                        "the column in --exclude."
+                        "the column in `exclude`."
                     )
         return self.features
 
@@ -206,7 +206,7 @@ class _Defaults:
         if len(vectors) > 1:
             raise InputError(
                 f"{label} lacks the model's column {column_of(expected.features.name(0))!r}. "
-                f"Choose which stands for it with --columns: {listed(vectors)}."
+                f"Choose which stands for it with `columns`: {listed(vectors)}."
             )
         return vectors
 
@@ -229,7 +229,7 @@ def _check(features: list[str], columns: Columns, expected: Expected | None, lab
         raise InputError(
             f"{label} has {wanted or 'no numeric features'}. Its columns are: "
             f"{listed([f'{name} ({kind})' for name, kind in kinds.items()], 20)}. "
-            "Name the features with --columns."
+            "Name the features with `columns`."
         )
     for name in (name for name in features if not can_be_feature(kinds[name])):
         head = columns.head(name) if is_text(kinds[name]) else pa.nulls(0, pa.string())
@@ -238,7 +238,7 @@ def _check(features: list[str], columns: Columns, expected: Expected | None, lab
             found = f"text, such as {cells[0][:40]!r}" if cells else f"{kinds[name]} values"
             raise InputError(
                 f"Column {name!r} of {label} holds {found}, not numbers. Convert it, name it in "
-                "--categorical, or leave it out of the features."
+                "`categorical`, or leave it out of the features."
             )
 
 

@@ -158,7 +158,7 @@ class _Chunked(ChunkedArray):
     def _refuse_absence(self, index: Index) -> None:
         raise InputError(
             f"{self._files.describe(index)} was never written. Read it as {self._fill} with "
-            "--absent-chunks fill, or leave its rows out with --absent-chunks drop."
+            "`absent_chunks='fill'`, or leave its rows out with `absent_chunks='drop'`."
         )
 
     def _decoded(self, index: Index, data: Bytes, buffer: Array) -> Array:

@@ -38,7 +38,7 @@ def open_store(
         return None
     if "shape" in metadata:
         if settings.variable is not None:
-            raise InputError(f"{location} is an array, not a group. Leave out --variable.")
+            raise InputError(f"{location} is an array, not a group. Leave out `variable`.")
         array = ZarrArray(location, metadata, settings.absent_chunks)
         return array_source(array, settings, expected)
 
@@ -47,7 +47,7 @@ def open_store(
     if "obs" in groups and (cells := dict(reopenable(partial(_cells, reading), location))):
         return array_source(cells.pop(""), settings, expected, cells, location)
     names, beside = _choose(arrays, metadata["attributes"], settings, expected, str(location))
-    filled = find_names(settings.fill_absent or (), list(beside), "--fill-absent", str(location))
+    filled = find_names(settings.fill_absent or (), list(beside), "`fill_absent`", str(location))
     others = {n: arrays[path].as_coordinate(is_filled=n in filled) for n, path in beside.items()}
     return array_source({n: arrays[n] for n in names}, settings, expected, others, location)
 
@@ -127,7 +127,7 @@ def open_object(node: Any, settings: ReadSettings, expected: Expected | None) ->
     members = sorted(node.members(max_depth=_DEEPEST_GROUP))
     arrays = {p: ZarrObject(m, f"Zarr array {p!r}") for p, m in members if hasattr(m, "shape")}
     names, beside = _choose(arrays, node.attrs, settings, expected, "the Zarr group")
-    filled = find_names(settings.fill_absent or (), list(beside), "--fill-absent", "the Zarr group")
+    filled = find_names(settings.fill_absent or (), list(beside), "`fill_absent`", "the Zarr group")
     others = {
         n: arrays[path].complete("fill" if n in filled else settings.absent_chunks)
         for n, path in beside.items()

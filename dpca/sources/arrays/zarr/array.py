@@ -156,7 +156,7 @@ class ZarrArray(ChunkedArray):
         if self._hides_chunks and self._absent != "fill":
             raise InputError(
                 f"{self.label} has shards inside other codecs, where a lost chunk cannot be seen. "
-                "If it is complete, pass --absent-chunks fill."
+                "If it is complete, pass `absent_chunks='fill'`."
             )
         return super().read(axis, bounds)
 
@@ -170,10 +170,10 @@ class ZarrArray(ChunkedArray):
                 "open the DEST again; else restore it, or run the job again."
             )
         advice = (
-            f"--fill-absent {self.location.name}. If it was lost, restore it"
+            f"`fill_absent={self.location.name!r}`. If it was lost, restore it"
             if self._absent == "carried"
-            else "--absent-chunks fill. If it was lost, restore it, or leave its rows out with "
-            "--absent-chunks drop"
+            else "`absent_chunks='fill'`. If it was lost, restore it, or leave its rows out with "
+            "`absent_chunks='drop'`"
         )
         raise InputError(
             f"{self._files.describe(index)} is absent or empty. Zarr leaves out a chunk that "

@@ -45,7 +45,7 @@ def open_csv(listing: Listing, settings: ReadSettings, expected: Expected | None
 
     source, notes = table_source(Table.of_files(listing, parts), lambda _: roles), []
     if not all(part.file.head.has_names for part in parts):
-        notes.append("The first row holds numbers, so it is data. If not, pass --header.")
+        notes.append("The first row holds numbers, so it is data. If not, pass `header=True`.")
     if titles := max(part.file.head.titles for part in parts):
         notes.append(f"Passed over {counted(titles, 'line')} above the table.")
     if blank := [name for name in roles.carried if kinds[name] == pa.null()]:

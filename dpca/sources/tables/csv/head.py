@@ -85,8 +85,8 @@ def read_head(
     elif under_names and (header is None or (header and is_short_by_one)):
         raise InputError(
             f"Line {line} of {label} looks like data with {len(used)} columns, but the line "
-            "above does not name that many. Give every column a name, or pass --no-header. If its "
-            "commas mark decimals, pass --delimiter ' '."
+            "above does not name that many. Give every column a name, or pass `header=False`. If "
+            "its commas mark decimals, pass `delimiter=' '`."
         )
     if is_guess := header is None:
         is_known = bool(known) and set(known) <= set(first)
@@ -97,7 +97,8 @@ def read_head(
         and any(_DECIMAL_COMMAS.fullmatch(",".join(row)) for row in rows if row[1:])
     ):
         raise InputError(
-            f"{label} seems to have decimal commas. Pass --delimiter ' ' if so, else --no-header."
+            f"{label} seems to have decimal commas. Pass `delimiter=' '` if so, else "
+            "`header=False`."
         )
     first[used[0]] = first[used[0]] or "Unnamed: 0"
     names = first if header else [f"column{i}" for i in range(width)]
@@ -149,5 +150,5 @@ def _is_header(row: Row, columns: dict[int, Row], place: str) -> bool:
         return False
     raise InputError(
         f"{place} holds numbers ({listed(cells, 3)}) that may be data, or names such as years or "
-        "wavelengths. Pass --header or --no-header."
+        "wavelengths. Pass `header=True` or `header=False`."
     )

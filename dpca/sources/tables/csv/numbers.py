@@ -188,7 +188,7 @@ def assumed_mark(evidence: dict[str, Evidence], delimiter: str, label: str) -> s
         if column.unclear and ("," in column.unclear or delimiter == ";"):
             raise InputError(
                 f"Column {name!r} of {label} holds {column.unclear!r}, and no cell shows whether "
-                "that marks decimals or thousands. Pass --decimal . or --decimal ,"
+                "that marks decimals or thousands. Pass `decimal='.'` or `decimal=','`"
             )
     return "."
 
@@ -206,7 +206,7 @@ def parse_numbers(
         raise InputError(
             f"{place(odd)} holds {cells[odd].as_py()[:80]!r}, which is not a number with "
             f"{decimal!r} as its decimal mark. Correct or empty the cell, delete the line if it is "
-            "not data, or name the column in --exclude."
+            "not data, or name the column in `exclude`."
         )
     cells = pc.replace_substring_regex(cells, f"^[+]|[{_SPACES}{_OTHER[decimal]}]", "")
     return pc.replace_substring(pc.replace_substring(cells, ",", "."), _MINUS, "-").cast(kind)

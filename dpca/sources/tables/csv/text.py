@@ -62,7 +62,7 @@ def decoding(file: Location, encoding: str) -> Iterator[None]:
         yield
     except UnicodeError:
         raise InputError(
-            f"{file} is not {encoding.upper()} text. Name its encoding with --encoding, such as "
+            f"{file} is not {encoding.upper()} text. Name its encoding with `encoding`, such as "
             "cp1252, gbk or utf-16."
         ) from None
     except _UNREADABLE as error:
@@ -77,7 +77,7 @@ def read_lines(stream: IO[bytes], label: str) -> Iterator[str]:
             if CELL in line:
                 raise InputError(
                     f"{label} holds NUL characters. Remove them, or if it is UTF-16 text, pass "
-                    "--encoding utf-16-le."
+                    "`encoding='utf-16-le'`."
                 )
             yield line
 

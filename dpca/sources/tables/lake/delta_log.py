@@ -55,7 +55,7 @@ def loaded(table: Location, version: int | None = None) -> Iterator[tuple[DeltaT
         reason = re.sub(r"\x1b\[[\d;]*m", "", " ".join(said.split()))[:300].rstrip(".")
         raise InputError(
             f"Cannot read the Delta log of {table}: {reason}. Check the table, and any "
-            "--source-version."
+            "`source_version`."
         ) from None
 
 

@@ -84,7 +84,7 @@ def _source(
     if snapshot is None:
         problem = "no rows" if wanted is None else f"no snapshot {wanted}, or it has expired"
         raise InputError(
-            f"{root} has {problem}. Check the job that writes it, and --source-version."
+            f"{root} has {problem}. Check the job that writes it, and `source_version`."
         )
     is_past = wanted is not None and snapshot.schema_id is not None
     schema = metadata.schema_by_id(snapshot.schema_id) if is_past else metadata.schema()
