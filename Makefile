@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint
+.PHONY: demo test lint options
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/dpca demo
@@ -14,6 +14,9 @@ lint: $(VENV)/.lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+options: $(VENV)/.demo
+	$(VENV)/bin/python tests/write_options.py
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

@@ -10,6 +10,8 @@ from workloads import DATA
 import dpca
 from dpca.model import drift
 from dpca.model.drift import sample_rows
+from dpca.objects.model import projection_of
+from dpca.objects.result import published_of
 
 D, MODELS, BATCHES = 40, 20, 25
 SIZES = (50, 500, 2048)
@@ -44,7 +46,7 @@ def is_flagged(model, batch):
 
 
 def rates(draw, fitted=20_000, change=lambda x: x, batches=BATCHES):
-    models = [dpca.fit(draw(fitted)) for _ in range(MODELS)]
+    models = [projection_of(dpca.fit(draw(fitted))) for _ in range(MODELS)]
     flags = [
         [is_flagged(m, change(draw(n))) for m in models for _ in range(batches)] for n in SIZES
     ]
@@ -92,7 +94,7 @@ flags = []
 for index, draw in enumerate(2 * list(KINDS.values())):
     result = dpca.transform(draw(1_000_000), f"memory://alarms/{index}", dpca.fit(draw(20_000)))
     flags.append(result.drift["drifted"])
-    result.location.remove()
+    published_of(result).location.remove()
 print(
     f"\nThrough dpca.transform, on 1,000,000 unchanged rows: {sum(flags)} of {len(flags)} flagged"
 )

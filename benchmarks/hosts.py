@@ -76,7 +76,8 @@ def job(dest, cut=None):
         ip("switch", f"link set {cut} down")
     assert run.wait(600) == 0
     seconds, moved = time.perf_counter() - began, {h: traffic(h) - before[h] for h in HOSTS}
-    check = "import dpca, sys; dpca.verify(sys.argv[1]); f = dpca.open(sys.argv[1]).manifest.files"
+    check = "import dpca, sys; dpca.verify(dest := sys.argv[1]); "
+    check += "f = dpca.open(dest)._published.manifest.files"
     check += "; print({n: f[n] for n in f if n.startswith(('model', 'scores'))})"
     checksums = python(
         "s3", "-c", check, f"s3://lake/{dest}", stdout=subprocess.PIPE

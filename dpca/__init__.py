@@ -21,12 +21,12 @@ if TYPE_CHECKING:
         unpin,
         verify,
     )
-    from dpca.dest.result import Result
     from dpca.estimator import PCA
     from dpca.flows import run, schedule
     from dpca.flows.demo import demo
-    from dpca.loading import load_model
-    from dpca.model import Model
+    from dpca.objects.loading import load_model
+    from dpca.objects.model import Model
+    from dpca.objects.result import Result
 
 __all__ = [
     "PCA",
@@ -57,11 +57,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Model": "model",
+    "Model": "objects.model",
     "PCA": "estimator",
-    "Result": "dest.result",
+    "Result": "objects.result",
     "demo": "flows.demo",
-    "load_model": "loading",
+    "load_model": "objects.loading",
     "run": "flows",
     "schedule": "flows",
 }

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import logging
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from datetime import timedelta
 from itertools import takewhile
 from typing import TypeVar
 
 from dpca.secrets import redact_url
 
 T = TypeVar("T")
+
+_NOTEBOOK_SECONDS = 0.5
 
 
 class Monitor:
@@ -36,6 +40,53 @@ class Monitor:
     ) -> AbstractContextManager[Callable[[int], None]]:
         """Follow a pass over `total` rows, through a function that is told of each few done."""
         return nullcontext(lambda done: None)
+
+
+def throttled(
+    total: int, unit: str, seconds: float, show: Callable[[float, str], None]
+) -> Callable[[int], None]:
+    """It counts what is done, and every so many `seconds` shows the share, and that in words."""
+    done, began = 0, time.monotonic()
+    shown = began
+
+    def advance(amount: int) -> None:
+        nonlocal done, shown
+        done, now = done + amount, time.monotonic()
+        if now - shown > seconds and 0 < done < total:
+            rate, shown = done / (now - began), now
+            left = timedelta(seconds=round((total - done) / rate))
+            show(done / total, f"{done / total:.0%}, {rate:,.0f} {unit}/s, {left} left")
+
+    return advance
+
+
+class _Notebook(Monitor):
+    """A bar under the cell, once a pass has lasted a moment. It needs no widgets."""
+
+    @contextmanager
+    def progress(
+        self, label: str, total: int, unit: str = "rows"
+    ) -> Iterator[Callable[[int], None]]:
+        display, began = sys.modules["IPython"].display.display, time.monotonic()
+        bar = None
+
+        def show(share: float, text: str) -> None:
+            nonlocal bar
+            html = f'<progress value="{share:.3f}"></progress> {label}: {text}'
+            output = {"text/html": html, "text/plain": f"{label}: {text}"}
+            if bar is None:
+                bar = display(output, raw=True, display_id=True)
+            else:
+                bar.update(output, raw=True)
+
+        yield throttled(total, unit, _NOTEBOOK_SECONDS, show)
+        if bar is not None:
+            show(1, f"{total:,} {unit} in {time.monotonic() - began:.1f} s")
+
+
+def _is_in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
 
 
 def _outside_dpca() -> int:
@@ -72,7 +123,7 @@ _watcher: ContextVar[Monitor | None] = ContextVar("monitor", default=None)
 
 
 def monitor() -> Monitor:
-    return _Discreet(_watcher.get() or Monitor())
+    return _Discreet(_watcher.get() or (_Notebook() if _is_in_notebook() else Monitor()))
 
 
 @contextmanager

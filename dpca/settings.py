@@ -135,8 +135,8 @@ class ReadSettings(BaseModel):
         options: dict[str, Any] = {}
         for layer in layers:
             given = {key: value for key, value in layer.items() if value is not None}
-            if given.keys() & _SELECTION:
-                options = {key: value for key, value in options.items() if key not in _SELECTION}
+            if given.keys() & SELECTION:
+                options = {key: value for key, value in options.items() if key not in SELECTION}
             options |= given
         try:
             return cls.model_validate(options)
@@ -195,7 +195,8 @@ class ReadSettings(BaseModel):
         return self
 
 
-_SELECTION = {"threshold", "components", "recall"}
+SELECTION = ("threshold", "components", "min_eigenvalue", "recall")
+"""The options that choose the number of components, of which one is in force."""
 
 
 class _Scoring(BaseModel):
@@ -216,6 +217,8 @@ class _Fitting(_Scoring):
     """Keep the fewest components whose cumulative contribution reaches this. By default 0.9."""
     components: Annotated[int | None, Number] = Field(default=None, ge=1)
     """Keep exactly this many components instead."""
+    min_eigenvalue: Annotated[float | None, Number] = Field(default=None, gt=0, allow_inf_nan=False)
+    """Or those whose variance is above this. With standardize, 1 is Kaiser's rule."""
     recall: Annotated[float | None, Number] = None
     """Or the fewest that keep this share of each row's ten nearest neighbours."""
     cosine: bool = False
@@ -236,7 +239,7 @@ class _Fitting(_Scoring):
     categorical: Names = None
     """Columns that become one feature for each of their levels."""
     center: bool = True
-    """Subtract each feature's mean. --no-center decomposes the second moments instead."""
+    """Subtract each feature's mean. Without it, the second moments are decomposed."""
     standardize: bool = False
     """Divide each feature by its standard deviation: PCA of the correlation matrix."""
     feature_weights: Annotated[
@@ -262,8 +265,12 @@ class _Fitting(_Scoring):
         raise ValueError(f"should be a fraction above 0 and at most 1, such as 0.9{hint}")
 
     @property
+    def selection(self) -> str:
+        return next((name for name in SELECTION if getattr(self, name)), "threshold")
+
+    @property
     def share(self) -> float:
-        """The threshold in force, unless `components` is given."""
+        """The threshold, if that is the `selection`."""
         return self.threshold or DEFAULT_THRESHOLD
 
     @property
@@ -273,12 +280,12 @@ class _Fitting(_Scoring):
     def of_model(self) -> dict[str, Any]:
         """Those that decide a model, given the rows."""
         options = self.model_dump(mode="json", include=set(MODEL_OPTIONS))
-        threshold = None if self.components or self.recall else self.share
+        threshold = self.share if self.selection == "threshold" else None
         return options | {"threshold": threshold, "center": self.is_centred}
 
     @model_validator(mode="after")
     def _one_selection(self) -> Self:
-        given = [name for name in ("threshold", "components", "recall") if getattr(self, name)]
+        given = [name for name in SELECTION if getattr(self, name)]
         if len(given) > 1:
             raise ValueError(f"Give either {given[0]} or {given[1]}, not both.")
         for name, is_asked in {

@@ -3,7 +3,7 @@
 import json as json_module
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
@@ -15,7 +15,7 @@ from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformS
 from dpca.version import __version__
 
 if TYPE_CHECKING:
-    from dpca.dest.result import Result
+    from dpca.objects.result import Result
 
 app = App(
     name="dpca",
@@ -145,14 +145,19 @@ def verify(dest: Annotated[str, Parameter(help="A DEST, or one of its versions."
 
 @app.command(sort_key=9.5)
 def export(
-    model: ModelPath, file: Annotated[str, Parameter(help="An .onnx or a .faiss file.")], /
+    model: ModelPath,
+    file: Annotated[str, Parameter(help="A .csv, an .onnx or a .faiss file.")],
+    /,
+    *,
+    table: Annotated[
+        Literal["scores", "loadings"] | None,
+        Parameter(
+            help="What a .csv file holds. By default the scores, unless it is named for loadings."
+        ),
+    ] = None,
 ) -> None:
-    """Write a model for ONNX Runtime or FAISS, which then project without dpca."""
-    dpca.export(found := dpca.load_model(model), file)
-    for_faiss = "faiss.read_index" if found.cosine else "faiss.read_VectorTransform"
-    display.exported(
-        file, for_faiss if file.lower().endswith(".faiss") else "onnxruntime.InferenceSession"
-    )
+    """Write scores or loadings for a spreadsheet, or a model for ONNX Runtime or FAISS."""
+    display.exported(file, dpca.export(model, file, table=table), dpca.load_model(model))
 
 
 @app.command(sort_key=10)

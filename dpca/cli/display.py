@@ -6,19 +6,19 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import dpca
 from dpca.cli import startup
 from dpca.cli.flags import as_flags
 from dpca.errors import byte_size, counted, listed
-from dpca.monitor import Monitor
+from dpca.extras import imported
+from dpca.monitor import Monitor, throttled
 from dpca.secrets import redact_url
 
 if TYPE_CHECKING:
-    from dpca.dest.result import Result
-    from dpca.model import Model
+    from dpca.objects.model import Model
+    from dpca.objects.result import Result
 
 _LINE_SECONDS = 10
 _TABLE_ROWS = 30
@@ -60,18 +60,8 @@ class Display(Monitor):
 
     @contextmanager
     def _lines(self, label: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
-        done, began = 0, time.monotonic()
-        shown = began
-
-        def advance(amount: int) -> None:
-            nonlocal done, shown
-            done, now = done + amount, time.monotonic()
-            if now - shown > _LINE_SECONDS and 0 < done < total:
-                rate, shown = done / (now - began), now
-                left = timedelta(seconds=round((total - done) / rate))
-                self.note(f"{label}: {done / total:.0%}, {rate:,.0f} {unit}/s, {left} left")
-
-        yield advance
+        began = time.monotonic()
+        yield throttled(total, unit, _LINE_SECONDS, lambda _, text: self.note(f"{label}: {text}"))
         self.note(f"{label}: {total:,} {unit} in {time.monotonic() - began:.1f} s")
 
 
@@ -201,9 +191,10 @@ def _run(run: Mapping[str, Any], recall: Mapping[str, Any] | None) -> None:
         _say(run["drift"]["verdict"])
 
 
-def result(published: Result) -> None:
+def result(found: Result) -> None:
+    published = imported("objects.result:published_of")(found)
     if published.stem == "scores":
-        _model(facts := dpca.inspect(published.model))
+        _model(facts := dpca.inspect(found.model))
         _run(published.run, facts["recall"])
         _say(f"Report: {published.location / 'report.html'}")
     values = str(published.values_location)
@@ -220,8 +211,12 @@ def fitted(model: Model, path: str) -> None:
     _say(f"Model: {redact_url(path)}", f"Open it: dpca.load_model({redact_url(path)!r})")
 
 
-def exported(path: str, opening: str) -> None:
-    _say(f"Exported: {redact_url(path)}", f"Open it: {opening}({redact_url(path)!r})")
+def exported(path: str, held: str, model: Model) -> None:
+    _say(f"Exported the {held}: {redact_url(path)}")
+    if held == "model":
+        for_faiss = "faiss.read_index" if model.cosine else "faiss.read_VectorTransform"
+        opening = for_faiss if path.lower().endswith(".faiss") else "onnxruntime.InferenceSession"
+        _say(f"Open it: {opening}({redact_url(path)!r})")
 
 
 def inspection(facts: Mapping[str, Any]) -> None:
@@ -239,7 +234,8 @@ def inspection(facts: Mapping[str, Any]) -> None:
         [
             [r["feature"], *(f"{v:+.2f}" for v in r["loadings"]), f"{r['communality']:.0%}"]
             for r in facts["factors"]
-        ],
+        ]
+        + [["share of the variance", *(f"{v:.1%}" for v in facts["factor_contributions"]), ""]],
     )
     if run := facts.get("run"):
         for key, worst in run.get("worst_rows", {}).items():
@@ -288,7 +284,7 @@ def history(lines: Sequence[Mapping[str, Any]]) -> None:
 
 
 def pin(current: Result) -> None:
-    dest = current.location.parent
+    dest = imported("objects.result:published_of")(current).location.parent
     _say(
         f"{current.version} is current in {dest}, with {counted(current.rows, 'row')}.",
         f"Its model is pinned: runs go on with it, and do not refit, until: dpca unpin {dest}"

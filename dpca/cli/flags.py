@@ -27,7 +27,7 @@ _GROUPS = {
 }
 _RESOURCES = ("memory", "workers", "scheduler", "cluster_timeout")
 _NAMES = [*Settings.model_fields, *ReconstructSettings.model_fields]
-_NAMES += ["cron", "interval", "last", "model", "to"]
+_NAMES += ["cron", "interval", "last", "model", "table", "to"]
 _KEYWORD = re.compile(rf"`({'|'.join(_NAMES)})(?:=([^`]+))?`")
 
 

@@ -9,12 +9,12 @@ import pandas as pd
 
 from dpca.errors import InputError, listed
 from dpca.linalg import Array
-from dpca.model import Model, rounding
+from dpca.model import Projection, rounding
 from dpca.sources.arrays.cells import made_unique
 from dpca.sources.features import check_order
 
 
-def annotate(adata: Any, frame: Any, model: Model, label: str) -> None:
+def annotate(adata: Any, frame: Any, model: Projection, label: str) -> None:
     cells = _places(frame.get("obs"), len(frame), adata.obs_names, label)
     scores = frame[model.component_names].to_numpy()[cells]
     loadings = np.zeros((adata.n_vars, model.n_components))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from dpca.linalg import Array
 from dpca.sources.arrays import cf
 from dpca.sources.arrays.coordinates import attributes_of, decoded_column
 
+_SHOWN_CHARACTERS = 64
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
@@ -58,3 +60,12 @@ def to_zarr(column: pa.Field, table: pa.Table | None) -> tuple[Array, dict[str, 
 
 def to_parquet(column: pa.Field, table: pa.Table) -> tuple[pa.Field, Any]:
     return decoded_column(column, table[column.name])
+
+
+def plain_cells(column: Any) -> list[Any]:
+    """As numbers, or as short text."""
+    is_time = pa.types.is_temporal(column.type) and not pa.types.is_duration(column.type)
+    cells = (column.cast(pa.string()) if is_time else column).to_pylist()
+    if is_time:
+        cells = [cell and re.sub(r"( 00:00:00)?(\.0+)?$", "", cell) for cell in cells]
+    return [c if isinstance(c, int | float | None) else str(c)[:_SHOWN_CHARACTERS] for c in cells]

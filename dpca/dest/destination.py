@@ -13,8 +13,8 @@ from typing import Any
 from dpca.dest.drafts import OLD_DRAFTS, WORK, Draft, Drafts
 from dpca.dest.locks import file_lock, lease
 from dpca.dest.manifest import damaged, table_files
+from dpca.dest.published import Published
 from dpca.dest.records import COMMIT, MANIFEST, RUN, TABLE, VERSION, Commit, Manifest, in_table
-from dpca.dest.result import Result
 from dpca.engine import Checkpoints
 from dpca.errors import (
     AccuracyError,
@@ -78,7 +78,7 @@ class Destination:
                 f"{self.location} holds {listed(versions)}, but its {COMMIT} is missing. Restore "
                 "it, or use a new DEST: a version's model.npz serves as `model`."
             )
-        if WORK in names or (COMMIT in names and Result.find(self.location)):
+        if WORK in names or (COMMIT in names and Published.find(self.location)):
             names -= {WORK, COMMIT, "latest", *versions}
             names = {n for n in names if not (n.endswith(PARTIAL_SUFFIX) or re.fullmatch(TABLE, n))}
         if names:
@@ -143,7 +143,7 @@ class Destination:
 
     def _sweep_table(self) -> None:
         """Someone else's compaction leaves a copy of the rows, which no version lists."""
-        current = Result.open(self.location)
+        current = Published.open(self.location)
         found = table_files(self.location, current.values_location.name)
         self.drafts.confirm()  # after the listing, so that none is a successor's
         others = (e for n, e in found.items() if n not in current.manifest.files)

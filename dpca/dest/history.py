@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from dpca.dest.published import Published
 from dpca.dest.records import HISTORY, damaged_file
-from dpca.dest.result import Result
 from dpca.fs.packing import stored_as, unpack
 from dpca.linalg import Array, Counts, Sample
 from dpca.sources import Batch, Source
-from dpca.sources.names import is_identifier
+from dpca.sources.names import MOST_NAMED_ROWS, is_identifier
 
 SAMPLED_ROWS = 2000
 WORST_ROWS = 10
-SHOWN_SCORES = 3
+SHOWN_SCORES = 6
 _SHOWN_COLUMNS = 10
-_SHOWN_CHARACTERS = 64
 _LONGEST_LABEL, _LONGEST_ID = 32, 48
+_ROWS_PER_CATEGORY = 10
 _FIRST_CELL = 4
 _to_json = json.JSONEncoder(default=str).encode
 _WITHHELD: list[None] = []
@@ -36,16 +36,28 @@ def shown_columns(source: Source) -> list[str]:
     import pyarrow as pa
 
     features = set(source.features.names or ())
-    names = [c.name for c in source.carried if not pa.types.is_nested(c.type)]
-    shown = (name for name in names if name not in features)
-    return sorted(shown, key=lambda name: not is_identifier(name))[:_SHOWN_COLUMNS]
+    shown = [c for c in source.carried if not (pa.types.is_nested(c.type) or c.name in features)]
+    shown.sort(key=lambda column: not is_identifier(column.name))
+    # Of too many, ids and labels say more than counts do, and those more than measurements.
+    best = sorted(
+        shown,
+        key=lambda c: (
+            not is_identifier(c.name),
+            pa.types.is_floating(c.type),
+            pa.types.is_integer(c.type),
+        ),
+    )
+    chosen = {column.name for column in best[:_SHOWN_COLUMNS]}
+    return [column.name for column in shown if column.name in chosen]
 
 
-def _is_free_text(cells: list[Any], *, are_ids: bool) -> bool:
+def _is_free_text(cells: list[Any], *, are_ids: bool, of_cells: bool) -> bool:
     """Labels are short, and either single words or few that repeat. Ids may be a little longer."""
     if _WITHHELD in cells:
         return True
     texts = [cell.encode(errors="replace") for cell in cells if cell is not None]
+    if of_cells and _ROWS_PER_CATEGORY * len(set(texts)) <= len(texts):
+        return any(b"@" in text for text in texts)  # the names of cell types are long
     longest = _LONGEST_ID if are_ids else _LONGEST_LABEL
     if any(
         len(text) > longest or re.search(rb"@|(\s\S*){5}|[\x80-\xff]{25}", text) for text in texts
@@ -119,10 +131,16 @@ class ReportRows:
         tables = [[json.loads(record) for record in sample.values.tolist()] for sample in samples]
         records = {record[0]: record for table in tables for record in table}.values()
         keys = {source.sample_dim, *source.partition_keys, *stored_index(source.carried)}
+        texts = [name for name in shown if is_text(source.carried.field(name).type)]
+        if source.rows <= MOST_NAMED_ROWS and not any(map(is_identifier, texts)):
+            keys.update(texts[:1])
         for place, name in enumerate(shown, _FIRST_CELL):
             kind = source.carried.field(name).type
             are_ids, cells = name in keys or is_identifier(name), [r[place] for r in records]
-            if is_bytes(kind) or (is_text(kind) and _is_free_text(cells, are_ids=are_ids)):
+            of_cells = source.sample_dim == "obs"
+            if is_bytes(kind) or (
+                is_text(kind) and _is_free_text(cells, are_ids=are_ids, of_cells=of_cells)
+            ):
                 for record in (record for table in tables for record in table):
                     record[place] = _WITHHELD
         pairs = zip(samples, tables, strict=True)
@@ -142,7 +160,7 @@ class History:
     """The carried columns that `report_rows` hold."""
 
     @classmethod
-    def of(cls, result: Result) -> History:
+    def of(cls, result: Published) -> History:
         file = result.location / HISTORY
         if not isinstance(history := unpack(file.read(), file), History):
             raise damaged_file(file, "it holds something else")
@@ -161,9 +179,10 @@ def _records(
 ) -> Array:
     carried: list[list[Any]] = []
     if batch.carried is not None:
+        from dpca.dest.columns import plain_cells
         from dpca.sources.arrow import from_numpy
 
-        carried = [_cells(batch.carried[name].take(from_numpy(rows))) for name in shown]
+        carried = [plain_cells(batch.carried[name].take(from_numpy(rows))) for name in shown]
     fields = zip(
         (batch.start + rows).tolist(),
         *misfits[:, rows].tolist(),
@@ -172,15 +191,6 @@ def _records(
         strict=True,
     )
     return _encoded(fields)
-
-
-def _cells(column: Any) -> list[Any]:
-    import pyarrow as pa
-
-    if pa.types.is_temporal(column.type) and not pa.types.is_duration(column.type):
-        column = column.cast(pa.string())
-    cells = column.to_pylist()
-    return [c if isinstance(c, int | float | None) else str(c)[:_SHOWN_CHARACTERS] for c in cells]
 
 
 def rows_of(sample: Sample, schema: Any, shown: Sequence[str]) -> list[dict[str, Any]]:
@@ -192,12 +202,12 @@ def rows_of(sample: Sample, schema: Any, shown: Sequence[str]) -> list[dict[str,
         if not any(record[place] == _WITHHELD for record in records)
     }
     for name in columns:
-        from dpca.dest.columns import is_coded, to_parquet
+        from dpca.dest.columns import is_coded, plain_cells, to_parquet
 
         if is_coded(column := schema.field(name)) and records:
             import pyarrow as pa
 
-            columns[name] = _cells(
+            columns[name] = plain_cells(
                 to_parquet(column, pa.table({name: pa.array(columns[name], column.type)}))[1]
             )
     return [

@@ -15,8 +15,8 @@ from itertools import islice
 from typing import Any
 
 from dpca.dest.drafts import WORK
+from dpca.dest.published import Published
 from dpca.dest.records import Count, Record, Version
-from dpca.dest.result import Result
 from dpca.errors import DpcaError, HeldError, InputError, ShrunkError
 from dpca.fs import Location
 from dpca.monitor import monitor
@@ -58,7 +58,7 @@ class Line:
     def add_reason(self, text: str) -> None:
         self.add(reason=f"{self.record.reason} {text}".strip())
 
-    def add_current(self, current: Result) -> None:
+    def add_current(self, current: Published) -> None:
         self.add(
             version=current.version,
             rows=current.rows,
@@ -66,7 +66,7 @@ class Line:
             pinned=current.pinned,
         )
 
-    def end(self, outcome: str, current: Result) -> Result:
+    def end(self, outcome: str, current: Published) -> Published:
         self.add_current(current)
         self.add(outcome=outcome)
         return current
@@ -74,7 +74,7 @@ class Line:
     def write(self) -> None:
         """It is not worth a run, and it leaves no trace in a folder that is not dpca's."""
         with suppress(DpcaError):
-            if self.record.version is None and (current := Result.find(self._dest)):
+            if self.record.version is None and (current := Published.find(self._dest)):
                 self.add_current(current)
         with suppress(DpcaError):
             if self.record.version or (self._dest / WORK).entry():

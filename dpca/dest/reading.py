@@ -13,16 +13,18 @@ from dpca.dest.records import Manifest, ScoresRecord
 from dpca.errors import InputError
 from dpca.fs import Entry, Location
 from dpca.linalg import Array
-from dpca.model import Model
+from dpca.model import Projection
 from dpca.model.rounding import MISSING_INT8
 from dpca.settings import ReadSettings
 from dpca.sources import Reader, Source
 from dpca.sources.files import Format, Listing
 from dpca.sources.lazy import lazily, readers
 
+_SPREAD_BLOCKS = 32
+
 
 def open_values(
-    folder: Location, stored: ScoresRecord, manifest: Manifest, rows: int, model: Model
+    folder: Location, stored: ScoresRecord, manifest: Manifest, rows: int, model: Projection
 ) -> Source:
     """The first `rows` rows of the results in `folder`."""
     present, prefix = {entry.name: entry for entry in folder.files()}, f"{folder.name}/"
@@ -77,6 +79,37 @@ def _values(dtype: np.dtype[Any], reader: Reader, rows: range) -> Array:
 def lazy_rows(source: Source) -> Any:
     """The features of `source` as a Dask array."""
     return lazily(source, partial(_values, source.dtype), len(source.features), source.dtype)
+
+
+def spread(source: Source, most: int) -> tuple[list[int], Array, dict[str, list[Any]]]:
+    """The numbers, values and carried cells of up to `most` complete rows, from a few blocks."""
+    import pyarrow as pa
+
+    from dpca.dest.columns import plain_cells, to_parquet
+
+    every, numbers, values, tables = list(readers(source)), [], [], []
+    chosen = [every[at] for at in _evenly(len(every), _SPREAD_BLOCKS)]
+    step = max(1, source.rows * len(chosen) / len(every) / most)
+    for batch in (batch for reader in chosen for batch in reader.batches(carry=True)):
+        rows = np.flatnonzero(~np.isnan(batch.values[:, 0]))
+        if source.dtype == np.int8:
+            rows = rows[batch.values[rows, 0] != MISSING_INT8]
+        # At random, since rows in a cycle would defeat a stride.
+        rows = rows[np.random.default_rng(batch.start).random(len(rows)) * step < 1]
+        numbers += (batch.start + rows).tolist()
+        values.append(batch.values[rows].astype(source.dtype))
+        tables += [] if batch.carried is None else [batch.carried.take(rows)]
+    carried = {
+        column.name: plain_cells(to_parquet(column, pa.concat_tables(tables))[1])
+        for column in source.carried or ()
+        if not pa.types.is_nested(column.type)
+    }
+    gapless = {name: [None if c != c else c for c in cells] for name, cells in carried.items()}
+    return numbers, np.concatenate(values), gapless
+
+
+def _evenly(count: int, most: int) -> list[int]:
+    return sorted(set(np.linspace(0, count - 1, most).round().astype(int).tolist()))
 
 
 def to_frame(source: Source) -> Any:

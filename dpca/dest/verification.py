@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dpca.dest.destination import Destination
 from dpca.dest.manifest import damaged, home_of
+from dpca.dest.published import Published
 from dpca.dest.records import COMMIT
-from dpca.dest.result import Result
 from dpca.errors import DpcaError, counted, listed
 from dpca.fs import Location
 from dpca.monitor import monitor
@@ -18,7 +18,7 @@ def verify_version(place: Location) -> int:
     if (dest := Destination(place)).drafts.is_committing():
         with dest.held():  # completes the commit of a run that was killed during it
             pass
-    result = Result.open(place)
+    result = Published.open(place)
     folder, files = result.location, result.manifest.files
     faults = []
     with (

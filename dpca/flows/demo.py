@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
-from dpca.dest.result import Result
+from dpca.api.keywords import with_keywords
 from dpca.errors import InputError, listed
 from dpca.flows import run
 from dpca.fs import Address, locate
+from dpca.objects.result import Result
+from dpca.options import Options
+from dpca.settings import Settings
 
 _CONFIG = """\
 # Paths are relative to this file. Run it with: dpca run dpca.toml
@@ -19,7 +22,8 @@ threshold = 0.9
 _OWN = {"digits.zarr", ".digits.zarr", "dpca.toml", "reduced", ".DS_Store"}
 
 
-def demo(dest: Address = "dpca-demo", **options: Any) -> Result:
+@with_keywords(Settings)
+def demo(dest: Address = "dpca-demo", **options: Unpack[Options]) -> Result:
     """Write the digits and a config in the folder `dest`, unless they are there, and run it."""
     folder = locate(dest)
     if folder.is_remote or ((entry := folder.entry()) and not entry.is_folder):

@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 from dpca import api
 from dpca.api.config import Config
-from dpca.dest.result import Result
+from dpca.api.keywords import with_keywords
 from dpca.errors import DriftError, HeldError
 from dpca.flows import quiet
 from dpca.flows.safe import flow
 from dpca.flows.watching import FlowMonitor, announce, announce_drift, show_history
 from dpca.fs import locate
 from dpca.monitor import monitor, watched_by
+from dpca.objects.result import Result
+from dpca.options import Options
 from dpca.settings import Settings, TransformSettings
 
 quiet.install()
@@ -72,7 +74,8 @@ def config_flow(config: str, settings: Settings | None = None) -> Result:
     return _as_tasks(api.transform, job.source, job.dest, job.model, options=job.settings.given())
 
 
-def run(config: str | os.PathLike[str], **options: Any) -> Result:
+@with_keywords(Settings)
+def run(config: str | os.PathLike[str], **options: Unpack[Options]) -> Result:
     """Run the job in a TOML file as a flow. `options` override the file's."""
     job = Config.load(config, options)
     chosen, places = (reduce_flow, []) if job.model is None else (transform_flow, [job.model])

@@ -10,7 +10,7 @@ import threading
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 from zoneinfo import available_timezones
 
 from dask.utils import parse_timedelta
@@ -23,22 +23,26 @@ from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
 from dpca.api.config import Config
+from dpca.api.keywords import with_keywords
 from dpca.errors import InputError, suggestion
 from dpca.flows.jobs import config_flow
 from dpca.flows.parameters import check_storable
 from dpca.flows.servers import a_server
 from dpca.monitor import monitor
+from dpca.options import Options
+from dpca.settings import Settings
 from dpca.sources import digest
 
 _USUAL_PORT = 4200
 
 
+@with_keywords(Settings)
 def schedule(
     config: str | os.PathLike[str],
     cron: str | None = None,
     interval: str | float | timedelta | None = None,
     timezone: str = "UTC",
-    **options: Any,
+    **options: Unpack[Options],
 ) -> None:
     """Run the job in a TOML file at every tick, never twice at once, until interrupted."""
     Config.load(config, options)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx
@@ -19,10 +19,10 @@ from prefect.events import emit_event
 from prefect.exceptions import PrefectException
 
 from dpca.dest.log import lines
-from dpca.dest.result import Result
 from dpca.errors import DpcaError, StorageError
 from dpca.fs import Location
-from dpca.monitor import Monitor, monitor
+from dpca.monitor import Monitor, monitor, throttled
+from dpca.objects.result import Result, published_of
 
 T = TypeVar("T")
 
@@ -86,19 +86,18 @@ class FlowMonitor(Monitor):
         self, label: str, total: int, unit: str = "rows"
     ) -> Iterator[Callable[[int], None]]:
         artifact = self._show(create_progress_artifact, 0, description=label)
-        done, shown = 0, time.monotonic()
+        show = throttled(total, unit, _PROGRESS_SECONDS, partial(self._update, artifact))
         with self._outer.progress(label, total, unit) as advance_outer:
 
             def advance(amount: int) -> None:
-                nonlocal done, shown
                 advance_outer(amount)
-                done += amount
-                if time.monotonic() - shown > _PROGRESS_SECONDS:
-                    self._show(update_progress_artifact, artifact, 100 * done / total)
-                    shown = time.monotonic()
+                show(amount)
 
             yield advance
-        self._show(update_progress_artifact, artifact, 100)
+        self._update(artifact, 1, "")
+
+    def _update(self, artifact: Any, share: float, _: str) -> None:
+        self._show(update_progress_artifact, artifact, 100 * share)
 
     def _show(self, request: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """One failure ends the updates, since Prefect's client may retry each for a minute."""
@@ -130,7 +129,7 @@ def announce(result: Result) -> None:
     with _optional("the table of components"):
         create_table_artifact(rows, "dpca-contributions", f"Components of {result.version}")
     if drift := result.drift or result.run.get("drift_before_refit"):
-        announce_drift(result.location.parent, result.version, drift, is_held=False)
+        announce_drift(published_of(result).location.parent, result.version, drift, is_held=False)
 
 
 def announce_drift(

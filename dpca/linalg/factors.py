@@ -9,7 +9,7 @@ _SETTLED = 1e-8
 
 
 def varimax(loadings: Array) -> Array:
-    """Rotate `loadings` (d, m) so that each factor has a few large ones (Kaiser, normalized).
+    """The rotation (m, m) of `loadings` (d, m) that leaves a few large ones (Kaiser, normalized).
 
     The factors come out strongest first, each with its largest loading positive.
     """
@@ -23,8 +23,7 @@ def varimax(loadings: Array) -> Array:
         if singular.sum() <= criterion * (1 + _SETTLED):
             break
         rotation, criterion = left @ right, singular.sum()
+    rotation = rotation[:, np.argsort(-np.sum((loadings @ rotation) ** 2, axis=0), kind="stable")]
     factors = loadings @ rotation
-    factors = factors[:, np.argsort(-np.sum(factors**2, axis=0), kind="stable")]
     largest = factors[np.abs(factors).argmax(axis=0), np.arange(factors.shape[1])]
-    oriented: Array = factors * np.where(largest < 0, -1, 1)
-    return oriented
+    return rotation * np.where(largest < 0, -1, 1)

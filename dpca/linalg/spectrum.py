@@ -158,6 +158,10 @@ class Spectrum:
             return self.rank
         return min(reaching(self.variances, self.columns.total, threshold), len(self.variances))
 
+    def above(self, least: float) -> int:
+        """How many variances are above `least`, by more than rounding."""
+        return int(np.count_nonzero(self.variances > least * (1 + _THRESHOLD_SLACK) + self.noise))
+
     def leading(self, count: int, spare: Array) -> tuple[Array, Array]:
         """The first `count` variances (k,) and components (k, d).
 

@@ -11,9 +11,8 @@ import numpy as np
 from dpca.linalg import Array, Counts, Marginals, Rows, Sparse, chance_distance, kuiper
 from dpca.model import wording
 from dpca.model.anomalies import misfits_of
-from dpca.model.model import Model
 from dpca.model.preparation import Prepared
-from dpca.model.projection import Scored
+from dpca.model.projection import Projection, Scored
 
 FALSE_ALARMS = 0.003
 """The chance allowed for each comparison: of this batch, of its places, of all since the fit."""
@@ -44,12 +43,12 @@ def place_rows(features: int) -> int:
     return min(max(2**16 // features, 64), 256)
 
 
-def most_places(model: Model) -> int:
+def most_places(model: Projection) -> int:
     """So that their counts take at most 32 MB."""
     return min(2**18 // (model.n_features + model.n_components) + 1, 512)
 
 
-def profiled(model: Model, sample: Marginals | None) -> Model:
+def profiled(model: Projection, sample: Marginals | None) -> Projection:
     """`model`, with the profile of a sample of the rows that it was fitted on."""
     if sample is None:
         return model
@@ -57,7 +56,7 @@ def profiled(model: Model, sample: Marginals | None) -> Model:
     return replace(model, profile_cuts=cuts, profile_below=counts.below, profile_rows=counts.rows)
 
 
-def measured(model: Model, rows: Rows, *, were_fitted: bool) -> Marginals | None:
+def measured(model: Projection, rows: Rows, *, were_fitted: bool) -> Marginals | None:
     if not len(rows):
         return None
     return Marginals.of(_measures(model, rows, 0 if were_fitted else _optimism(model)))
@@ -70,7 +69,7 @@ class Sampler:
     share: float
     were_fitted: bool
 
-    def of(self, model: Model, rows: Rows, complete: Array, seed: int) -> Marginals | None:
+    def of(self, model: Projection, rows: Rows, complete: Array, seed: int) -> Marginals | None:
         random = np.random.default_rng(seed)
         if not (count := random.binomial(len(complete), min(self.share, 1))):
             return None
@@ -83,7 +82,7 @@ class Sampler:
         return Marginals.of(random.permuted(sample.values, axis=1)[:, :count].T)
 
 
-def _measures(model: Model, rows: Rows, optimism: float) -> Array:
+def _measures(model: Projection, rows: Rows, optimism: float) -> Array:
     """Per row: the profiled features and the scores in standard deviations, then the share left
     unexplained, then that share less `optimism`."""
     which, floor = model.profiled, _NEGLIGIBLE * model.total_variance
@@ -99,14 +98,14 @@ def _measures(model: Model, rows: Rows, optimism: float) -> Array:
     return measures
 
 
-def _deviation(model: Model) -> Array:
+def _deviation(model: Projection) -> Array:
     """Each feature's standard deviation, or a stand-in where it had none."""
     stand_in = np.where(model.feature_mean == 0, 1.0, np.abs(model.feature_mean))
     is_flat = model.constant | model.empty | (model.feature_variance == 0)
     return np.where(is_flat, stand_in, np.sqrt(model.feature_variance))
 
 
-def _optimism(model: Model) -> float:
+def _optimism(model: Projection) -> float:
     """The most by which components explain the very rows that they came from better than others.
 
     A sample's variance overstates a component's by up to twice the root of the later variance
@@ -143,7 +142,7 @@ class Sums:
 class Summing:
     """Gathers the `Sums` of a batch from its tiles."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Projection) -> None:
         self._model, self._complete, self._retained = model, 0, np.zeros(model.n_components)
         self._features, self._squares = np.zeros((2, model.n_features))
 
@@ -185,7 +184,7 @@ class Seen:
         return Seen(self.sums.merge(other.sums), both or self.counts or other.counts)
 
     @classmethod
-    def of(cls, model: Model, sums: Sums, sample: Marginals | None) -> Seen:
+    def of(cls, model: Projection, sums: Sums, sample: Marginals | None) -> Seen:
         return cls(sums, sample.counts(model.profile_cuts) if sample else None)
 
     @property
@@ -194,7 +193,7 @@ class Seen:
 
 
 def has_drifted(
-    model: Model,
+    model: Projection,
     seen: Seen,
     *,
     among: int = 1,
@@ -206,7 +205,7 @@ def has_drifted(
 
 
 def judge(
-    model: Model,
+    model: Projection,
     batch: Seen,
     since_fit: Counts | None,
     at_fault: Seen | None = None,
@@ -257,14 +256,14 @@ def judge(
     return {"verdict": wording.of_drift(verdict, columns, vars(blamed.sums)), **verdict}
 
 
-def _mean_and_spread(model: Model, sums: Sums) -> tuple[Array, Array]:
+def _mean_and_spread(model: Projection, sums: Sums) -> tuple[Array, Array]:
     complete = max(sums.complete, 1)
     shift = np.where(model.empty, 0, sums.features / complete)
     return shift - model.uncentred, np.sqrt(np.maximum(sums.squares / complete - shift**2, 0))
 
 
 def _excess(
-    model: Model,
+    model: Projection,
     seen: Seen,
     among: int = 1,
     usual: Sequence[Seen] = (),
@@ -285,13 +284,13 @@ def _excess(
     return excess
 
 
-def _limit(model: Model, rows: int, among: int, least: float) -> float:
+def _limit(model: Projection, rows: int, among: int, least: float) -> float:
     chance = FALSE_ALARMS / len(model.profile_cuts) / among
     return max(chance_distance(rows, model.profile_rows, chance), least)
 
 
 def _distances(
-    model: Model,
+    model: Projection,
     counts: Counts | None,
     among: int = 1,
     usual: Sequence[Counts] = (),
@@ -315,7 +314,7 @@ def _distances(
     return excess
 
 
-def _zeros_at_fit(model: Model) -> float:
+def _zeros_at_fit(model: Projection) -> float:
     """At most this share of its rows were all zeros: each measure has them between two cuts."""
     zero = Marginals.of(_measures(model, Rows(np.zeros((1, model.n_features))), 0))
     is_below, shares = zero.counts(model.profile_cuts).below > 0, model.profile.shares
@@ -332,7 +331,7 @@ def _beyond(values: Array, known: Sequence[Array]) -> Array:
     return gap
 
 
-def turning(previous: Model, model: Model) -> dict[str, Any]:
+def turning(previous: Projection, model: Projection) -> dict[str, Any]:
     """How a refit differs from the model before it."""
     shared = min(previous.n_components, model.n_components)
     before = previous.components_over(model.features)[:shared]

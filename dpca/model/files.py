@@ -51,7 +51,7 @@ def to_bytes(model: Projection) -> bytes:
     return file.getvalue()
 
 
-def read_fields(file: Location) -> dict[str, Any]:
+def read(file: Location) -> Projection:
     is_zip = file.read(0, 2) == b"PK"  # so that a terabyte named by mistake is not read
     try:
         with np.load(io.BytesIO((is_zip and file.read()) or b""), allow_pickle=False) as stored:
@@ -76,7 +76,7 @@ def _require(is_sound: object, name: str) -> None:
         raise _Unsound(name)
 
 
-def _validated(stored: Mapping[str, Array]) -> dict[str, Any]:
+def _validated(stored: Mapping[str, Array]) -> Projection:
     sizes, stored = dict[str, int](), {"feature_mean": stored["mean"], **stored}
     for (kinds, dims), names in _ARRAYS.items():
         for name in (name for name in names.split() if name in stored or name not in _OPTIONAL):
@@ -116,7 +116,7 @@ def _validated(stored: Mapping[str, Array]) -> dict[str, Any]:
         dict(json.loads(model.feature_coords or "{}")),
         dict(json.loads(model.feature_attributes or "{}")),
     )
-    return found
+    return model
 
 
 def _restored(name: str, stored: Mapping[str, Array]) -> Any:
@@ -139,7 +139,7 @@ def replaceable_model(file: Location) -> Projection | None:
     if file.entry() is None:
         return None
     try:
-        return Projection(**read_fields(file))
+        return read(file)
     except InputError:
         raise InputError(
             f"{file} exists and is not a dpca model. Choose another file name."

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import json
+from dataclasses import replace
+from typing import TypeVar
+
 import numpy as np
+from scipy.special import gammaln
 
 from dpca.errors import InputError
 from dpca.linalg import Array
 from dpca.model.fitted import Fitted
+
+M = TypeVar("M", bound=Fitted)
 
 
 def noise_variance(model: Fitted) -> float:
@@ -33,6 +40,33 @@ def log_likelihoods(model: Fitted, t2: Array, spe: Array) -> Array:
     spread = np.log(model.explained_variance).sum() + 2 * np.log(model.scale).sum()
     beyond = spe / noise + rest * np.log(noise) if rest else 0
     return np.asarray(-(t2 + beyond + spread + model.n_features * np.log(2 * np.pi)) / 2)
+
+
+def likeliest(model: M) -> M:
+    """Cut to the size with the most evidence, by Minka's Laplace approximation (2000)."""
+    n, d, values = model.n_samples, model.n_features, model.spectrum
+    if n < d or len(values) < min(n - 1, int(np.sum(~(model.constant | model.empty)))):
+        raise InputError(
+            'n_components="mle" needs at least as many rows as features, and an exact solver. '
+            "Give a count or a fraction."
+        )
+    # Relative to the largest, so that the floor against rounding has no unit.
+    values = np.maximum(np.pad(values, (0, d - len(values))) / values[0], 1e-15)
+    evidence, logs, gaps, within = [], np.cumsum(np.log(values)), 0.0, 0.0
+    halves = (d - np.arange(d)) / 2
+    priors = np.cumsum(gammaln(halves) - halves * np.log(np.pi) - np.log(2))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        for k in range(1, min(model.n_components, d - 1) + 1):
+            kept, noise, pairs = values[:k], values[k:].mean(), d * k - k * (k + 1) / 2
+            gaps += np.log(kept[-1] - values[k:]).sum()
+            within += np.log(1 / kept[-1] - 1 / kept[:-1]).sum()
+            across = (d - k) * np.log(1 / noise - 1 / kept).sum()
+            fit = -n / 2 * (logs[k - 1] + (d - k) * np.log(noise))
+            volume = (pairs + k) / 2 * np.log(2 * np.pi / n) - (gaps + within + across) / 2
+            evidence.append(priors[k - 1] + fit + volume)
+    count = int(np.argmax(np.nan_to_num(evidence, nan=-np.inf))) + 1 if evidence else 1
+    settings = json.dumps(model.options | {"threshold": None, "components": count})
+    return replace(model.leading(count), settings=settings)
 
 
 def _noise(model: Fitted) -> float:

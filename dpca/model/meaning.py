@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dpca.linalg import Array, reaching, varimax
-from dpca.model.model import Model
+from dpca.model.projection import Projection
 
 LEVELS = (0.8, 0.9, 0.95, 0.99)
 MOST_FACTORS = 8
@@ -20,7 +20,7 @@ _UNIT_LENGTH, _FEWEST_EMBEDDED = 2e-3, 8
 _MOST_EMBEDDED = 8192
 
 
-def explain(model: Model) -> dict[str, Any]:
+def explain(model: Projection) -> dict[str, Any]:
     correlations = model.correlations
     needed = [reaching(model.spectrum, model.total_variance, level) for level in LEVELS]
     shares = zip(
@@ -63,16 +63,16 @@ def explain(model: Model) -> dict[str, Any]:
             f"{level:.0%}": count if count <= len(model.spectrum) else None
             for level, count in zip(LEVELS, needed, strict=True)
         },
-        "factors": _factors(model, correlations),
+        **_factors(model),
     }
 
 
-def remarks(model: Model) -> list[str]:
+def remarks(model: Projection) -> list[str]:
     """On settings that the rows seem to call for."""
     return list(filter(None, (_on_units(model), _on_length(model))))
 
 
-def _on_length(model: Model) -> str | None:
+def _on_length(model: Projection) -> str | None:
     variance = model.feature_variance.sum() * (1 - model.ddof / model.n_samples)
     is_unit = abs(variance + model.feature_mean @ model.feature_mean - 1) < _UNIT_LENGTH
     if model.cosine or not _FEWEST_EMBEDDED <= model.n_features <= _MOST_EMBEDDED or not is_unit:
@@ -84,7 +84,7 @@ def _on_length(model: Model) -> str | None:
     )
 
 
-def _on_units(model: Model) -> str | None:
+def _on_units(model: Projection) -> str | None:
     """If some features drown the others by their units alone."""
     if (
         model.standardize
@@ -125,18 +125,25 @@ def _largest(values: Array, count: int) -> list[int]:
     return [int(j) for j in sorted(chosen, key=lambda j: (-values[j], j))]
 
 
-def telling_features(model: Model, count: int = _SHOWN_FEATURES) -> list[int]:
+def telling_features(model: Projection, count: int = _SHOWN_FEATURES) -> list[int]:
     """The features that matter most to the first components, some for each."""
     leading = [_largest(np.abs(axis), count) for axis in model.correlations[:MOST_FACTORS]]
     in_turn = (j for rank in zip(*leading, strict=True) for j in rank if not model.empty[j])
     return list(dict.fromkeys(in_turn))[:count]
 
 
-def _factors(model: Model, correlations: Array) -> list[dict[str, Any]]:
-    shown = telling_features(model)
+def factor_variances(model: Projection, rotation: Array) -> Array:
+    """A rotation shares out the variance of its components anew."""
+    variances: Array = model.explained_variance[: len(rotation)] @ rotation**2
+    return variances
+
+
+def _factors(model: Projection) -> dict[str, Any]:
+    shown, correlations = telling_features(model), model.correlations
     # Evenly spaced features decide the rotation as well as all of a very wide source do.
     spaced = range(0, model.n_features, -(-model.n_features // _MOST_ROTATED_FEATURES))
-    rotated = varimax(correlations[:MOST_FACTORS, list(dict.fromkeys([*shown, *spaced]))].T)
+    unrotated = correlations[:MOST_FACTORS, list(dict.fromkeys([*shown, *spaced]))].T
+    rotated = unrotated @ (rotation := varimax(unrotated))
     rows = [
         {
             "feature": model.features.title(j),
@@ -145,6 +152,6 @@ def _factors(model: Model, correlations: Array) -> list[dict[str, Any]]:
         }
         for j, loadings in zip(shown, rotated, strict=False)
     ]
-    return sorted(
-        rows, key=lambda row: (np.abs(row["loadings"]).argmax(), -np.abs(row["loadings"]).max())
-    )
+    rows.sort(key=lambda row: (np.abs(row["loadings"]).argmax(), -np.abs(row["loadings"]).max()))
+    shares = factor_variances(model, rotation) / model.total_variance
+    return {"factors": rows, "factor_contributions": shares.tolist()}

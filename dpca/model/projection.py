@@ -79,6 +79,8 @@ class Projecting:
 
 
 class Projection(Fitted):
+    """A model as the pipeline holds it. Users get it as a `dpca.Model`."""
+
     def preparation(self, missing: str, largest: float = LARGEST) -> Preparation:
         numbers, levels = slice(len(self.inputs)), self.categories
         known = self.feature_mean[numbers], self.empty[numbers], largest, self.log1p

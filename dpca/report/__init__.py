@@ -1,5 +1,5 @@
-"""report.html: one file that works offline."""
+"""report.html, one file that works offline; its figures; and a summary for notebooks."""
 
-from dpca.report.page import render
+from dpca.report.page import render, summary
 
-__all__ = ["render"]
+__all__ = ["render", "summary"]

@@ -9,11 +9,11 @@ from typing import Any
 
 from dpca.dest.destination import Destination, check_apart
 from dpca.dest.log import Line
+from dpca.dest.published import Published
 from dpca.dest.records import FitRecord
-from dpca.dest.result import Result
 from dpca.errors import AccuracyError
 from dpca.fs import Location
-from dpca.model import Model, drift, replaceable_model
+from dpca.model import Projection, drift, files
 from dpca.monitor import monitor
 from dpca.runs import fitting, gates, projecting
 from dpca.runs.checking import check
@@ -34,7 +34,7 @@ from dpca.solvers import Shortfall, with_sample
 from dpca.sources import Source, open_source
 
 
-def reduce(data: Any, dest: Location, settings: Settings, line: Line) -> Result:
+def reduce(data: Any, dest: Location, settings: Settings, line: Line) -> Published:
     """Fit unless the last model still stands, project the rows that need it, and publish."""
     with (
         Run(partial(open_for, data, dest, settings), settings) as run,
@@ -70,7 +70,7 @@ def _projected(run: Run, decision: Decision) -> projecting.Projected:
     return projection
 
 
-def _unchanged(run: Run, settings: WriteSettings) -> Result:
+def _unchanged(run: Run, settings: WriteSettings) -> Published:
     """It publishes nothing, but still deletes what `keep_versions` does not keep."""
     assert run.previous is not None
     if not (keep := settings.keep_versions):
@@ -80,16 +80,16 @@ def _unchanged(run: Run, settings: WriteSettings) -> Result:
     return run.ended("up to date", replace(run.previous, versions=tuple(commit.versions)))
 
 
-def _refit(run: Run, decision: Decision, verdict: dict[str, Any] | None) -> Result:
+def _refit(run: Run, decision: Decision, verdict: dict[str, Any] | None) -> Published:
     """`verdict` is that of the last model on the new rows, if they were judged."""
     earlier, settings = decision.model, decision.settings
     facts = {"drift_before_refit": verdict} if verdict else {}
     run.line.add(verdict=verdict and verdict["verdict"])
 
-    def project_and_publish(fit: fitting.Fit) -> Result:
+    def project_and_publish(fit: fitting.Fit) -> Published:
         model, plan, selection = fit.model, fit.solver.plan, fit.solver.selection
 
-        def project(model: Model) -> projecting.Projected:
+        def project(model: Projection) -> projecting.Projected:
             return projecting.project(run, replace(decision, model=model), plan, selection)
 
         is_flagged = settings.anomaly
@@ -118,24 +118,24 @@ def _refit(run: Run, decision: Decision, verdict: dict[str, Any] | None) -> Resu
     return fitting.fit(run, settings, project_and_publish, earlier, decision.needs)
 
 
-def fit(data: Any, file: Location | None, settings: FitSettings) -> Model:
+def fit(data: Any, file: Location | None, settings: FitSettings) -> Projection:
     """Fit, and save the model if there is a `file` for it."""
     with Run(partial(open_source, data, settings), settings) as run:
         if file is not None:
             check_apart(run.source.location, file)
-            replaceable_model(file)
+            files.replaceable_model(file)
         model = fitting.fit(
             run, settings, lambda fit: with_sample(fit.model, fit.statistics), samples=4
         )
         run.stage("Check", run.check_source)
-        if file is not None and (backup := run.stage("Save", partial(model.save, file))):
+        if file is not None and (backup := run.stage("Save", partial(files.save, model, file))):
             monitor().note(f"The model that was at {file} is now {backup}.")
         return model
 
 
 def transform(
-    data: Any, dest: Location, model: Model, settings: TransformSettings, line: Line
-) -> Result:
+    data: Any, dest: Location, model: Projection, settings: TransformSettings, line: Line
+) -> Published:
     """Project the rows that need it with a given model, and publish."""
 
     def project(run: Run, decision: Decision) -> projecting.Projected:
@@ -149,8 +149,8 @@ def transform(
 
 
 def reconstruct(
-    data: Any, dest: Location, model: Model, settings: ReconstructSettings, line: Line
-) -> Result:
+    data: Any, dest: Location, model: Projection, settings: ReconstructSettings, line: Line
+) -> Published:
     """Publish the rows that scores stand for, or what the model makes of raw rows."""
     model = _unless_pinned(model, dest)
     settings = settings.parse({"missing": model.missing}, settings.given())
@@ -159,20 +159,20 @@ def reconstruct(
     return _with_model(opening, dest, model, settings, "reconstructed", write, line)
 
 
-def _unless_pinned(model: Model, dest: Location) -> Model:
-    current = Result.find(dest)
+def _unless_pinned(model: Projection, dest: Location) -> Projection:
+    current = Published.find(dest)
     return current.model if current and current.pinned else model
 
 
 def _with_model(
     opening: Callable[[], Source],
     dest: Location,
-    model: Model,
+    model: Projection,
     settings: WriteSettings,
     stem: str,
     write: Callable[[Run, Decision], projecting.Projected],
     line: Line,
-) -> Result:
+) -> Published:
     with Run(opening, settings) as run, run.holding(dest, settings, stem, line):
         decision = _decided(run, settings, model)
         if decision.action == "up to date":
@@ -183,13 +183,13 @@ def _with_model(
 
 def open_for(data: Any, dest: Location | None, settings: Settings) -> Source:
     """The source of a `reduce` into `dest`."""
-    last = last_of(Result.find(dest)) if dest else None
+    last = last_of(Published.find(dest)) if dest else None
     remembered = Destination(dest).remembered if dest else dict
     settings = inherited(last, settings)
     return open_source(data, settings, expected(last, settings), remembered)
 
 
-def _decided(run: Run, settings: WriteSettings, model: Model | None) -> Decision:
+def _decided(run: Run, settings: WriteSettings, model: Projection | None) -> Decision:
     decision = decision_for(run, settings, model)
     run.line.add(reason=decision.reason if run.previous else "The first run.")
     if run.previous:

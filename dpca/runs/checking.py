@@ -8,7 +8,7 @@ import numpy as np
 
 from dpca.errors import AccuracyError
 from dpca.linalg import Array, svd_rounding
-from dpca.model import Model
+from dpca.model import Projection
 from dpca.runs.measuring import Measured
 from dpca.runs.projecting import Projected
 from dpca.runs.run import Run
@@ -40,7 +40,7 @@ def check(run: Run, projected: Projected, solver: Solver | None = None) -> dict[
 
 
 def _check_variances(
-    model: Model, scores: Measured, source: Source, solver: Solver
+    model: Projection, scores: Measured, source: Source, solver: Solver
 ) -> dict[str, Any]:
     if scores.rows != model.n_samples:
         raise _failed(source, f"it had {model.n_samples:,} complete rows, then {scores.rows:,}")
@@ -61,7 +61,7 @@ def _check_variances(
     return {"variance_error": largest, "variance_tolerance": accuracy}
 
 
-def _noise(model: Model) -> Array:
+def _noise(model: Projection) -> Array:
     """Per component, the standard deviation below which an SVD of the rows is no more certain."""
     # A feature that was judged constant may still differ in its last bit.
     spread = (np.sqrt(model.feature_variance) / model.scale)[model.constant]

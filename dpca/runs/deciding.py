@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from dpca.dest.result import Result
-from dpca.model import Model
+from dpca.dest.published import Published
+from dpca.model import Projection
 from dpca.runs.decision import Decision, Last, Tonight, decide, feature_changes
 from dpca.runs.keeping import Kept
 from dpca.runs.moving import doubt, followed
@@ -17,13 +17,13 @@ from dpca.settings import WriteSettings
 from dpca.solvers import count_matches
 
 
-def last_of(result: Result | None) -> Last | None:
+def last_of(result: Published | None) -> Last | None:
     if result is None:
         return None
     return Last(str(result.location), result.record, result.model, pinned=result.pinned)
 
 
-def decision_for(run: Run, settings: WriteSettings, model: Model | None) -> Decision:
+def decision_for(run: Run, settings: WriteSettings, model: Projection | None) -> Decision:
     """It leaves the run's source with its columns and rows in the order that the decision needs."""
     previous, last = run.previous, last_of(run.previous)
     if previous and last:
@@ -69,7 +69,7 @@ def decision_for(run: Run, settings: WriteSettings, model: Model | None) -> Deci
     return decide(last, replace(tonight, continues=continues), settings, model)
 
 
-def _fits_the_same(run: Run, previous: Result, settings: WriteSettings) -> bool:
+def _fits_the_same(run: Run, previous: Published, settings: WriteSettings) -> bool:
     """Whether no row that meets the condition has come, gone or changed since a fit that stood."""
     source, fit, was = run.source, previous.record.fit, previous.record.source
     if not (fit and fit.fingerprint == was.fingerprint and was.meaning == source.meaning):

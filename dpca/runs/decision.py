@@ -10,13 +10,14 @@ from typing import Any, Literal
 from dpca.dest.records import RunRecord
 from dpca.errors import BusyError, InputError, counted, listed, shortened
 from dpca.linalg import reaching
-from dpca.model import Model
+from dpca.model import Projection
 from dpca.runs.keeping import Kept
 from dpca.settings import (
     FEATURE_OPTIONS,
     MODEL_OPTIONS,
     ROLE_OPTIONS,
     SCORE_OPTIONS,
+    SELECTION,
     Settings,
     WriteSettings,
 )
@@ -30,7 +31,7 @@ class Last:
 
     label: str
     record: RunRecord
-    model: Model
+    model: Projection
     is_whole: bool = True
     """Whether all its files are there, and no others."""
     pinned: str | None = None
@@ -63,7 +64,7 @@ class Decision:
     reason: str
     settings: Any
     """With those that a kept model hands on."""
-    model: Model | None = None
+    model: Projection | None = None
     """The one to project with; for a fit, the one whose signs to follow."""
     needs: Needs = Needs()  # noqa: RUF009
     same_scores: bool = False
@@ -75,7 +76,7 @@ class Decision:
 
 
 def decide(
-    last: Last | None, source: Tonight, settings: WriteSettings, model: Model | None = None
+    last: Last | None, source: Tonight, settings: WriteSettings, model: Projection | None = None
 ) -> Decision:
     """`model` is the one that the user gave. Without it, `settings` are those of `reduce`."""
     decision = _decide(last, source, settings, model)
@@ -95,7 +96,7 @@ def decide(
 
 
 def _decide(
-    last: Last | None, source: Tonight, settings: WriteSettings, model: Model | None
+    last: Last | None, source: Tonight, settings: WriteSettings, model: Projection | None
 ) -> Decision:
     is_delta = (settings.format or source.usual_format) == "delta"
     if last and last.record.scores.format == "delta" and not is_delta:
@@ -143,7 +144,7 @@ def inherited(last: Last | None, settings: Settings) -> Settings:
     return Settings.parse(habits, own, given)
 
 
-def differences(model: Model, settings: Settings) -> list[str]:
+def differences(model: Projection, settings: Settings) -> list[str]:
     """The names of those of `settings` that ask for another model."""
     own = {name: Settings.model_fields[name].default for name in MODEL_OPTIONS}
     own |= {name: value for name, value in model.options.items() if value is not None}
@@ -152,7 +153,7 @@ def differences(model: Model, settings: Settings) -> list[str]:
         own["solver"] = settings.solver if settings.solver == model.solver else "auto"
         if model.n_components == reaching(model.spectrum, model.total_variance, settings.share):
             own["threshold"] = settings.share
-    for name in ("threshold", "components", "recall"):
+    for name in SELECTION:
         own[name] = own[name] if wanted[name] else None
     if settings.recall:  # which was measured in that type
         own["dtype"], wanted["dtype"] = model.dtype, settings.dtype
@@ -197,7 +198,7 @@ def _why_stale(last: Last, source: Tonight, settings: Settings) -> str:
 
 
 def _projecting(
-    last: Last | None, source: Tonight, settings: WriteSettings, model: Model
+    last: Last | None, source: Tonight, settings: WriteSettings, model: Projection
 ) -> Decision:
     if last is None:
         return Decision("project", "Nothing is published yet.", settings, model)
@@ -243,7 +244,7 @@ def expected(last: Last | None, settings: Settings) -> Expected | None:
     return replace(last.model.expected, carried=() if changed else last.record.source.carried)
 
 
-def feature_changes(now: Features, side: Side, model: Model) -> str:
+def feature_changes(now: Features, side: Side, model: Projection) -> str:
     """In words; nothing if at most the numbers' order or the letter case differs."""
     before = model.inputs
     if list(map(str.casefold, side.categorical)) != list(map(str.casefold, model.categories)):

@@ -13,7 +13,7 @@ from dpca import solvers
 from dpca.blas import one_blas_thread
 from dpca.errors import InputError
 from dpca.linalg import Array
-from dpca.model import Model, levels
+from dpca.model import Projection, levels
 from dpca.model.weighting import input_weights
 from dpca.monitor import monitor
 from dpca.runs.run import Run
@@ -30,7 +30,7 @@ _THREADS_PAY_FROM_FEATURES = 500
 
 @dataclass(frozen=True)
 class Fit:
-    model: Model
+    model: Projection
     solver: Solver
     statistics: Statistics
     needs: Needs
@@ -70,7 +70,7 @@ def fit(
     run: Run,
     settings: FitSettings,
     then: Callable[[Fit], T],
-    earlier: Model | None = None,
+    earlier: Projection | None = None,
     needs: Needs = Needs(),  # noqa: B008
     *,
     weights: Array | None = None,

@@ -10,7 +10,7 @@ import numpy as np
 
 from dpca.engine import Passes, Work
 from dpca.linalg import Array
-from dpca.model import Model, anomalies
+from dpca.model import Projection, anomalies
 from dpca.model.anomalies import LIMIT_ROWS
 from dpca.monitor import monitor
 from dpca.runs.projecting import Projected
@@ -22,7 +22,7 @@ _STRATA = 32
 
 
 def project_with_flags(
-    run: Run, model: Model, solver: Solver, project: Callable[[Model], Projected]
+    run: Run, model: Projection, solver: Solver, project: Callable[[Projection], Projected]
 ) -> Projected:
     """The limits come from a few stretches of the source, unless the scores show them to be off."""
     model = run.stage("Limits", partial(_limited, run.passes, model, solver))
@@ -33,7 +33,7 @@ def project_with_flags(
     return project(anomalies.limited(model, misfits))
 
 
-def _limited(passes: Passes, model: Model, solver: Solver) -> Model:
+def _limited(passes: Passes, model: Projection, solver: Solver) -> Projection:
     selection, plan = solver.selection, solver.plan.unchained()
     if selection.counts is None:
         selection = in_cells(passes, solver.settings, selection, LIMIT_ROWS)
@@ -46,7 +46,7 @@ def _limited(passes: Passes, model: Model, solver: Solver) -> Model:
 
 @dataclass(frozen=True)
 class _Sampling(Work[Array]):
-    model: Model
+    model: Projection
     selection: Selection
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Array:

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from dpca.dest.published import Published
 from dpca.dest.records import COMMIT, RUN
-from dpca.dest.result import Result
 from dpca.errors import InputError, counted
 from dpca.fs import Location, locate
-from dpca.model import Model
+from dpca.model import Projection
 from dpca.settings import ReconstructSettings
 from dpca.sources import Expected, Source, open_source
 
@@ -22,7 +22,7 @@ def holds_scores(source: Source) -> bool:
     return source.features.dims == (_SCORES_DIM,)
 
 
-def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) -> Source:
+def open_scores_or_rows(data: Any, model: Projection, settings: ReconstructSettings) -> Source:
     scores = model.score_features(_SCORES_DIM)
     if settings.source_version is None and (result := _published(data, settings)) is not None:
         if result.model.id != model.id:
@@ -66,16 +66,16 @@ def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) 
     return replace(source, features=scores) if kind == "scores" else source
 
 
-def _published(data: Any, settings: ReconstructSettings) -> Result | None:
+def _published(data: Any, settings: ReconstructSettings) -> Published | None:
     """The version whose scores `data` names, as a DEST, a version's folder or the scores in it."""
-    if isinstance(data, Result) or not isinstance(data, str | os.PathLike | Location):
-        return data if isinstance(data, Result) else None
+    if isinstance(data, Published) or not isinstance(data, str | os.PathLike | Location):
+        return data if isinstance(data, Published) else None
     place = locate(data, settings.storage_options)
     place = (
         place.parent if place.name in ("scores.zarr", "scores.parquet", "scores.delta") else place
     )
     if (place / COMMIT).entry() or (place / RUN).entry():
         with suppress(InputError):
-            if (result := Result.open(place)).stem == "scores":
+            if (result := Published.open(place)).stem == "scores":
                 return result
     return None

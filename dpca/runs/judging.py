@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dpca.dest.writing import merged
 from dpca.engine import Plan
 from dpca.linalg import Counts
-from dpca.model import Model, drift
+from dpca.model import Projection, drift
 from dpca.model.drift import Seen
 from dpca.runs import recognizing
 from dpca.runs.places import Place, counterparts, places_of, row_ranges, spans_of, unmixed
@@ -41,7 +41,7 @@ def new_rows(run: Run, plan: Plan) -> list[int]:
 
 
 def judge_before_refit(
-    run: Run, model: Model, settings: WriteSettings, plan: Plan
+    run: Run, model: Projection, settings: WriteSettings, plan: Plan
 ) -> Finding | None:
     """In a pass of its own. None if no rows are new."""
 
@@ -56,7 +56,7 @@ def judge_before_refit(
 @dataclass(frozen=True)
 class Judge:
     run: Run
-    model: Model
+    model: Projection
     settings: WriteSettings
     plan: Plan
     runs: Sequence[int]
@@ -66,7 +66,7 @@ class Judge:
 
     @classmethod
     def of(
-        cls, run: Run, model: Model, settings: WriteSettings, plan: Plan, runs: Sequence[int]
+        cls, run: Run, model: Projection, settings: WriteSettings, plan: Plan, runs: Sequence[int]
     ) -> Judge:
         source, previous = run.source, run.previous
         spans = spans_of(source, runs)

@@ -10,7 +10,7 @@ import numpy as np
 from dpca.dest.writing import merged
 from dpca.fs.packing import stored_as
 from dpca.linalg import Array, Marginals, Rows, Sample
-from dpca.model import Model, Scored, anomalies, drift
+from dpca.model import Projection, Scored, anomalies, drift
 from dpca.model.anomalies import LIMIT_ROWS, Misfits
 from dpca.model.preparation import Place
 from dpca.solvers import Selection
@@ -42,11 +42,11 @@ class Measured:
             self.population + other.population,
         )
 
-    def completed(self, model: Model) -> Model:
+    def completed(self, model: Projection) -> Projection:
         model = drift.profiled(model, self.profile)
         return model if model.t2_limit else anomalies.limited(model, self.misfits.values)
 
-    def of_population(self, model: Model) -> dict[str, Any] | None:
+    def of_population(self, model: Projection) -> dict[str, Any] | None:
         """The share of its variance, about its own mean, that `model` retains."""
         if not len(self.population):
             return None
@@ -58,7 +58,7 @@ class Measured:
 class Measuring:
     """Gathers what is `Measured` of a batch from its tiles."""
 
-    def __init__(self, model: Model, selection: Selection, batch: Batch, place: Place) -> None:
+    def __init__(self, model: Projection, selection: Selection, batch: Batch, place: Place) -> None:
         self._model, weights = model, selection.weights(batch, place)
         self._chosen, self._population = selection.among(weights, batch), None
         self._rows = model.n_samples

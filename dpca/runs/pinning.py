@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from dpca.dest.destination import Destination
 from dpca.dest.log import UNFINISHED, Line, lines
+from dpca.dest.published import Published
 from dpca.dest.records import COMMIT, Commit
-from dpca.dest.result import Result
 from dpca.errors import InputError, listed
 from dpca.extras import imported
 from dpca.fs import Location
 
 
-def rollback(location: Location, to: str | None, line: Line) -> Result:
+def rollback(location: Location, to: str | None, line: Line) -> Published:
     # As the user saw it: taking hold may complete the commit of a run that was killed.
     seen, dest = _commit_of(location), Destination(location)
     version = (
         _previous(location, seen) if to is None else f"v{to}" if to.isdecimal() else to.lower()
     )
     with dest.held():
-        current, target = Result.open(location), Result.open(location, version)
+        current, target = Published.open(location), Published.open(location, version)
         line.add_current(current)
         _check(target, current)
         line.add(reason=f"From {seen.version} back to {version}, whose model is now pinned.")
@@ -28,17 +28,17 @@ def rollback(location: Location, to: str | None, line: Line) -> Result:
         if target.format == "delta" and not target.is_the_table():
             draft.files = [imported("runs.tabling:draft_return")(target, draft)]
         dest.commit(draft, _commit_of(location).back_at(version, target.rows))
-        return line.end("rolled back", Result.open(location))
+        return line.end("rolled back", Published.open(location))
 
 
-def unpin(location: Location, line: Line) -> Result:
+def unpin(location: Location, line: Line) -> Published:
     _commit_of(location)
     with (dest := Destination(location)).held():
         last = _commit_of(location)
         dest.amend(last.model_copy(update={"pinned": None}))
         was = f"{last.pinned} is no longer pinned." if last.pinned else "Nothing was pinned."
         line.add(reason=was)
-        return line.end("unpinned", Result.open(location))
+        return line.end("unpinned", Published.open(location))
 
 
 def _commit_of(location: Location) -> Commit:
@@ -64,7 +64,7 @@ def _previous(location: Location, commit: Commit) -> str:
     raise InputError(f"{location} keeps no version from before {current}. {advice}")
 
 
-def _check(target: Result, current: Result) -> None:
+def _check(target: Published, current: Published) -> None:
     target.check_records()
     if current.format == "delta" and target.format != "delta":
         raise InputError(

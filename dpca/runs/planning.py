@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from dpca.dest.result import Result
+from dpca.dest.published import Published
 from dpca.errors import BusyError
 from dpca.fs import Location
 from dpca.runs import open_for
@@ -25,7 +25,7 @@ def plan(data: Any, dest: Location | None, settings: Settings) -> dict[str, Any]
                     f"A run is in the middle of a commit to {dest}. Wait for it; if it has died, "
                     "dpca verify completes the commit."
                 )
-            run.previous = Result.find(dest)
+            run.previous = Published.find(dest)
         decision = decision_for(run, settings, None)
         if decision.model and decision.action != "fit":
             solver, chosen = None, projection_plan(run, settings, decision.model.n_components)

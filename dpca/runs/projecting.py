@@ -13,13 +13,13 @@ import numpy as np
 from dpca.dest.drafts import Draft
 from dpca.dest.formats import vector_column, writer_type
 from dpca.dest.history import History, ReportRows, shown_columns
-from dpca.dest.result import Result
+from dpca.dest.published import Published
 from dpca.dest.writer import Output, Writer
 from dpca.dest.writing import Writing, Written
 from dpca.engine import Plan
 from dpca.errors import InputError, listed
 from dpca.linalg import float_dtype
-from dpca.model import Model, anomalies, rounding
+from dpca.model import Projection, anomalies, rounding
 from dpca.monitor import monitor
 from dpca.runs.decision import Decision
 from dpca.runs.inputs import holds_scores
@@ -38,11 +38,11 @@ from dpca.sources.names import is_identifier
 class Projected:
     action: str
     """fit, project, append, reconstruct or denoise."""
-    model: Model
+    model: Projection
     draft: Draft
     writer: Writer
     written: Written
-    base: Result | None
+    base: Published | None
     """The version that is appended to."""
     kept: Kept | None
     history: History | None = None
@@ -164,7 +164,7 @@ def _write(
     decision: Decision,
     action: str,
     plan: Plan,
-    base: Result | None,
+    base: Published | None,
     outputs: Sequence[Output],
     work: Callable[[Writer, int], Writing],
 ) -> Projected:

@@ -14,11 +14,12 @@ import numpy as np
 from dpca import report
 from dpca.dest.history import History, rows_of
 from dpca.dest.manifest import put, put_each
+from dpca.dest.published import Published
 from dpca.dest.records import HISTORY, MANIFEST, MODEL, RUN, Manifest, RunRecord
-from dpca.dest.result import Result
 from dpca.extras import imported
 from dpca.fs.packing import pack
-from dpca.model import Model, to_bytes
+from dpca.model import Projection
+from dpca.model.files import to_bytes
 from dpca.runs.decision import Decision
 from dpca.runs.moving import whereabouts
 from dpca.runs.projecting import Projected
@@ -27,7 +28,7 @@ from dpca.settings import WriteSettings
 from dpca.version import __version__
 
 
-def publish(run: Run, decision: Decision, projected: Projected, **facts: Any) -> Result:
+def publish(run: Run, decision: Decision, projected: Projected, **facts: Any) -> Published:
     """Complete the draft and commit it. `facts` join the record."""
     facts |= {"reason": decision.reason, "seconds": dict(run.seconds)}
     return run.stage("Publish", partial(_publish, run, decision.settings, projected, facts))
@@ -35,7 +36,7 @@ def publish(run: Run, decision: Decision, projected: Projected, **facts: Any) ->
 
 def _publish(
     run: Run, settings: WriteSettings, projected: Projected, facts: dict[str, Any]
-) -> Result:
+) -> Published:
     draft, base, source, model = projected.draft, projected.base, run.source, projected.model
     if not draft.files:  # a retry must not rewrite what may be committed already
         files = projected.written.files | projected.writer.finish(source.rows)
@@ -67,7 +68,7 @@ def _publish(
         summaries = set()  # some are sums over rows that are gone
     commit = run.dest.commit_for(draft.version, source.rows, settings.keep_versions)
     run.dest.commit(draft, commit, summaries)
-    return run.ended(projected.action, replace(Result.open(run.dest.location), is_new=True))
+    return run.ended(projected.action, replace(Published.open(run.dest.location), is_new=True))
 
 
 def _record(run: Run, settings: WriteSettings, projected: Projected) -> dict[str, Any]:
@@ -125,7 +126,7 @@ def _record(run: Run, settings: WriteSettings, projected: Projected) -> dict[str
     }
 
 
-def _of_all_rows(history: History, model: Model, carried: Any) -> dict[str, Any]:
+def _of_all_rows(history: History, model: Projection, carried: Any) -> dict[str, Any]:
     def named(mask: Any) -> list[str]:
         return [model.features.name(column) for column in np.flatnonzero(mask).tolist()]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from dpca.engine import Passes, Plan, Work
 from dpca.linalg import Array
-from dpca.model import Model, rounding
+from dpca.model import Projection, rounding
 from dpca.runs.decision import feature_changes
 from dpca.runs.run import Run
 from dpca.settings import WriteSettings
@@ -77,7 +77,7 @@ def find(
     return [Found.of(matches[np.unique(own)], len(own)) for own in each]
 
 
-def _comparable(model: Model, scores: Array, stored: np.dtype[Any]) -> Array:
+def _comparable(model: Projection, scores: Array, stored: np.dtype[Any]) -> Array:
     """The first scores of the complete rows, in units in which rounding is alike for all."""
     deviations = np.sqrt(model.explained_variance[:_SCORES]) if model.whiten else 1
     scores = rounding.unrounded(scores[:, :_SCORES], stored, model)
@@ -87,7 +87,7 @@ def _comparable(model: Model, scores: Array, stored: np.dtype[Any]) -> Array:
 
 @dataclass(frozen=True)
 class _Sampling(Work[list[Array]]):
-    model: Model
+    model: Projection
     missing: str
     stored: np.dtype[Any]
 
@@ -103,7 +103,7 @@ class _Sampling(Work[list[Array]]):
 
 @dataclass(frozen=True)
 class _Searching(Work[Array]):
-    model: Model
+    model: Projection
     stored: np.dtype[Any]
     tree: Any
     tolerance: float

@@ -12,7 +12,7 @@ from typing import TypeVar
 from dpca.dest.destination import Destination, check_apart
 from dpca.dest.formats import vector_column, writer_type
 from dpca.dest.log import Line
-from dpca.dest.result import Result
+from dpca.dest.published import Published
 from dpca.engine import Passes, Plan, executor_for
 from dpca.errors import InputError, SourceChangedError
 from dpca.fs import Location
@@ -29,7 +29,7 @@ T = TypeVar("T")
 class Run:
     dest: Destination
     line: Line
-    previous: Result | None = None
+    previous: Published | None = None
     """The newest version of `dest` when the run began."""
 
     def __init__(self, opening: Callable[[], Source], settings: ReadSettings) -> None:
@@ -73,7 +73,7 @@ class Run:
         check_apart(self.source.location, location)
         self.dest = Destination(location)
         self.dest.check()
-        if self.source.usual_format == "delta" and (last := Result.find(location)):
+        if self.source.usual_format == "delta" and (last := Published.find(location)):
             # Its readers expect the format that it has.
             self.opened = self.passes.source = replace(self.opened, usual_format=last.format)
         taken = [name for name in self.source.carried_names if name.casefold() in anomalies.COLUMNS]
@@ -100,7 +100,7 @@ class Run:
         with dest.held(), closing(passes.executor):
             dest.summaries.upgrade(without_rows)
             dest.progress.upgrade(lambda _: None)
-            self.previous = previous = Result.find(location)
+            self.previous = previous = Published.find(location)
             if previous:
                 line.add_current(previous)
             line.write()  # it stays, as unfinished, if the run is killed
@@ -121,7 +121,7 @@ class Run:
         monitor().note(text)
         self.line.add_reason(text)
 
-    def ended(self, outcome: str, result: Result) -> Result:
+    def ended(self, outcome: str, result: Published) -> Published:
         if (
             (last := self.previous)
             and last.record.model != result.record.model

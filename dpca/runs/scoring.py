@@ -13,7 +13,7 @@ from dpca.dest.writing import Writing, Written, merged
 from dpca.engine.passes import seed_of
 from dpca.fs.packing import stored_as
 from dpca.linalg import Array
-from dpca.model import Model, Projecting, rounding
+from dpca.model import Projecting, Projection, rounding
 from dpca.model.anomalies import Misfits
 from dpca.model.drift import Summing
 from dpca.runs.measuring import Measured, Measuring
@@ -55,7 +55,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Scoring(Writing):
-    model: Model
+    model: Projection
     missing: str
     watch: Watch
     selection: Selection | None
@@ -105,7 +105,7 @@ class Scoring(Writing):
 class Reconstructing(Writing):
     """From scores, or through them, back to the features."""
 
-    model: Model
+    model: Projection
     missing: str
     stored: np.dtype[Any] | None
     """The type of the scores, unless the source holds rows."""

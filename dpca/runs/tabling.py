@@ -10,8 +10,8 @@ import pyarrow as pa
 from dpca.dest.delta_table import Contents, next_commit, schema_of
 from dpca.dest.drafts import Draft
 from dpca.dest.manifest import Files, put
+from dpca.dest.published import Published
 from dpca.dest.records import PieceRecord
-from dpca.dest.result import Result
 from dpca.fs import Location
 from dpca.runs.projecting import Projected
 from dpca.runs.run import Run
@@ -48,7 +48,7 @@ def draft_commit(run: Run, projected: Projected) -> Tabled:
     return Tabled(kept, pieces, schema, *_put(dest / writer.name, draft, contents, draft.is_append))
 
 
-def draft_return(target: Result, draft: Draft) -> str:
+def draft_return(target: Published, draft: Draft) -> str:
     """The commit that brings back the files of an earlier version: its name in `draft`."""
     manifest, about = target.manifest, _about(target.record.model, draft)
     assert manifest.table_schema is not None

@@ -14,7 +14,7 @@ from dpca.engine import FEWEST_SAVED_ROWS, Work
 from dpca.engine.passes import seed_of
 from dpca.fs.packing import stored_as
 from dpca.linalg import Array, Marginals, Rows, float_dtype
-from dpca.model import Model, Projecting, drift
+from dpca.model import Projecting, Projection, drift
 from dpca.model.drift import Sampler, Seen, Sums
 from dpca.runs.places import Place
 from dpca.sources import Batch, Block, Reader
@@ -59,7 +59,7 @@ class Watch:
         return self.numbers[at - 1] if (at := bisect_right(self.edges, row)) else None
 
     def of_rows(
-        self, model: Model, start: int, rows: Rows, complete: Array, sums: Sums, seed: int
+        self, model: Projection, start: int, rows: Rows, complete: Array, sums: Sums, seed: int
     ) -> Watched:
         """`rows` lie in one place from `start` on, and `complete` are those that have scores."""
         number, width = self.number_at(start), len(model.profiled)
@@ -79,7 +79,7 @@ class Watch:
 class Watching(Work[Watched]):
     """For rows that get no scores."""
 
-    model: Model
+    model: Projection
     missing: str
     watch: Watch
 

@@ -11,7 +11,7 @@ from dpca.engine import Machine
 from dpca.errors import AccuracyError, InputError
 from dpca.monitor import monitor
 from dpca.settings import FitSettings
-from dpca.solvers.solver import VERY_WIDE, Shortfall, Solver
+from dpca.solvers.solver import VERY_WIDE, WHOLE_SPECTRUM, Shortfall, Solver
 from dpca.solvers.table import named
 from dpca.sources import Layout
 
@@ -39,10 +39,13 @@ def candidates(
     kinds = [
         kind for kind in named(settings.solver) if settings.solver != "auto" or kind.suits(layout)
     ]
-    if settings.recall and not (kinds := [kind for kind in kinds if kind.is_incremental]):
+    if settings.selection in WHOLE_SPECTRUM:
+        # Recall is measured on the axes themselves, of which gram makes only those that it keeps.
+        kinds = [k for k in kinds if (k.is_incremental if settings.recall else k.is_exact)]
+    if not kinds:
         raise InputError(
-            f"`recall` needs all the components, which the {settings.solver} solver does not find. "
-            "Leave out `solver`, or give `components`."
+            f"`{settings.selection}` needs all the components, which the {settings.solver} solver "
+            "does not find. Leave out `solver`, or give `components`."
         )
     solvers, refusals = [], {}
     for kind in kinds:

@@ -122,10 +122,11 @@ class Covariance(OnePass):
         columns, kept = spectrum.columns, spectrum.variances[:count]
         directions = columns.widened(spectrum.axes[:count]) / columns.scale
         doubt = summary.doubt(directions) / columns.divisor
-        margins = np.cumsum(kept) / columns.total - settings.share
-        is_close_call = (
-            not (settings.components or settings.recall) and np.abs(margins).min() < 2 * accuracy
-        )
+        margins = {
+            "threshold": np.cumsum(kept) / columns.total - settings.share,
+            "min_eigenvalue": spectrum.variances / (settings.min_eigenvalue or 1) - 1,
+        }
+        is_close_call = np.abs(margins.get(settings.selection, 1)).min() < 2 * accuracy
         # Half, since standardizing divides by variances that carry the same error.
         if is_close_call or not np.all(doubt <= accuracy / (1 + settings.standardize) * kept):
             reason = f"float32 products may not give every kept variance within {accuracy:.0e}"

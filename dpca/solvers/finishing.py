@@ -12,7 +12,7 @@ import numpy as np
 from dpca.engine import Passes
 from dpca.errors import AccuracyError, InputError
 from dpca.linalg import Array, Triangle, orient, unpacked
-from dpca.model import Model, anomalies, drift
+from dpca.model import Projection, anomalies, drift
 from dpca.model.meaning import remarks
 from dpca.model.projection import MOST_CANCELLATION
 from dpca.monitor import monitor
@@ -37,7 +37,7 @@ def sample_size(layout: Layout) -> int:
 
 def add_rows(
     passes: Passes, settings: FitSettings, before: Statistics | None, weights: Array | None
-) -> tuple[Statistics, Callable[[], Model | None]]:
+) -> tuple[Statistics, Callable[[], Projection | None]]:
     """Add the source's rows to `before`. The decomposition waits until the model is asked for."""
     source, kind = passes.source, Triangle if before is None else type(before.summary)
     able = next((each for each in (Tsqr, Covariance) if issubclass(kind, each.summary)), None)
@@ -72,7 +72,7 @@ def add_rows(
     return statistics, partial(_model_so_far, solver, statistics, seen)
 
 
-def _model_so_far(solver: OnePass, statistics: Statistics, seen: Described) -> Model | None:
+def _model_so_far(solver: OnePass, statistics: Statistics, seen: Described) -> Projection | None:
     """None while the rows are too few for one."""
     summary, settings = statistics.summary, solver.settings
     fewest = max((settings.components or 1) + settings.is_centred, settings.ddof + 1, 2)
@@ -90,8 +90,8 @@ def _model_so_far(solver: OnePass, statistics: Statistics, seen: Described) -> M
 
 
 def finished_model(
-    solution: Solution, solver: Solver, source: Described, previous: Model | None
-) -> Model:
+    solution: Solution, solver: Solver, source: Described, previous: Projection | None
+) -> Projection:
     """Its signs follow `previous`."""
     statistics, spectrum, count = solution.statistics, solution.spectrum, solution.count
     settings = solver.settings
@@ -114,7 +114,7 @@ def finished_model(
         and 1e-15 < deviation.min() <= deviation.max() < 1e15
     )
     is_sparse = replace(source.layout, levels=len(features) - len(source.features)).is_sparse
-    return Model(
+    return Projection(
         mean=mean.origin,
         mean_residual=mean.offset,
         scale=columns.scale,
@@ -171,7 +171,7 @@ def _with_levels(source: Described, statistics: Statistics) -> Features:
     return Features((len(names),), tuple(names))
 
 
-def with_sample(model: Model, statistics: Statistics) -> Model:
+def with_sample(model: Projection, statistics: Statistics) -> Projection:
     """With a drift profile and limits. A run that writes scores takes them from those instead."""
     sample = statistics.sample
     if not len(sample.tickets):
@@ -183,7 +183,7 @@ def with_sample(model: Model, statistics: Statistics) -> Model:
     return drift.profiled(model, drift.measured(model, few, were_fitted=True))
 
 
-def point_out(model: Model, condition: Condition | None) -> None:
+def point_out(model: Projection, condition: Condition | None) -> None:
     constant = {model.features.name(column) for column in np.flatnonzero(model.constant).tolist()}
     for column in constant.intersection(condition.columns if condition else ()):
         monitor().warn(

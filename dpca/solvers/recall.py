@@ -15,7 +15,7 @@ from dpca.blas import one_blas_thread
 from dpca.engine import Passes, Work, this_machine
 from dpca.errors import InputError, counted
 from dpca.linalg import NEAREST, Array, Search, float_dtype
-from dpca.model import Model, rounding
+from dpca.model import Projection, rounding
 from dpca.monitor import monitor
 from dpca.solvers.finishing import finished_model
 from dpca.solvers.selection import Selection
@@ -78,7 +78,9 @@ def by_recall(passes: Passes, solver: Solver, solution: Solution) -> Solution:
 class _Curve:
     """Recall against the number of components, measured where it is asked for."""
 
-    def __init__(self, model: Model, rows: Array, share: float, dtype: np.dtype[Any], threads: int):
+    def __init__(
+        self, model: Projection, rows: Array, share: float, dtype: np.dtype[Any], threads: int
+    ):
         self._model, self._rows, self._dtype = model, rows, dtype
         self._steps = -math.log(share, _PARTS)
         self.points: dict[int, _Point] = {}
@@ -126,7 +128,7 @@ class _Curve:
         return _Point(count, count * self._dtype.itemsize, *figures)
 
 
-def _sample(passes: Passes, solver: Solver, model: Model) -> tuple[Array, float]:
+def _sample(passes: Passes, solver: Solver, model: Projection) -> tuple[Array, float]:
     """Distinct rows of the whole source, turned to the components, and the share that was drawn.
 
     A query with copies in the sample would not be held out.
@@ -150,7 +152,7 @@ def _sample(passes: Passes, solver: Solver, model: Model) -> tuple[Array, float]
     return rows, min(wanted / source.rows, 1)
 
 
-def _require(label: str, model: Model, rows: float, noun: str) -> None:
+def _require(label: str, model: Projection, rows: float, noun: str) -> None:
     if rows < (needed := max(_ROWS_PER_FEATURE * model.n_features, _FEWEST_ROWS)):
         raise InputError(
             f"{label} has {counted(int(rows), noun)}, and `recall` needs {needed:,} to tell how "
@@ -158,7 +160,7 @@ def _require(label: str, model: Model, rows: float, noun: str) -> None:
         )
 
 
-def _turning(model: Model, dtype: np.dtype[Any]) -> Model:
+def _turning(model: Projection, dtype: np.dtype[Any]) -> Projection:
     """Onto all d axes: rows that were not fitted may vary where the fitted ones do not."""
     axes = model.components
     if len(axes) < model.n_features:
@@ -172,7 +174,7 @@ _Sample = list[tuple[Array, Array]]
 
 @dataclass(frozen=True)
 class _Sampling(Work[_Sample]):
-    model: Model
+    model: Projection
     selection: Selection
     dtype: np.dtype[Any]
 

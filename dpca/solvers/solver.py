@@ -12,6 +12,7 @@ from typing import ClassVar, Self, TypeVar
 import numpy as np
 
 from dpca.engine import Demand, Footprint, Machine, Passes, Plan, Work, make_plan
+from dpca.errors import InputError
 from dpca.fs.packing import tag_of
 from dpca.linalg import (
     AUDIT_EVERY,
@@ -36,6 +37,8 @@ from dpca.sources import Block, Described, Layout, digest
 T = TypeVar("T")
 
 WIDE, VERY_WIDE = 1000, 4096
+WHOLE_SPECTRUM = ("min_eigenvalue", "recall")
+"""The selections that look at more components than they keep."""
 RECALL_BYTES = 2**27
 """Of the sample in which neighbours are sought."""
 _UNPLANNED_LEVELS = 1024
@@ -218,12 +221,19 @@ class Solver(ABC):
 
     def axes_needed(self, shares: Array) -> int:
         """Enough for `select`, whatever the rounding."""
-        if self.settings.threshold == 1 or self.settings.recall:
+        if self.settings.threshold == 1 or self.settings.selection in WHOLE_SPECTRUM:
             return len(shares)
         return self.settings.components or reaching(shares, 1, self.settings.share + 1e-9)
 
     def select(self, spectrum: Spectrum) -> int:
-        return self.settings.components or spectrum.reaching(self.settings.share)
+        if (least := self.settings.min_eigenvalue) is None:
+            return self.settings.components or spectrum.reaching(self.settings.share)
+        if not (count := spectrum.above(least)):
+            raise InputError(
+                f"No component has a variance above {least:g}: the largest is "
+                f"{spectrum.variances[0]:.4g}. Lower `min_eigenvalue`, or give `threshold`."
+            )
+        return count
 
     def require_resolved(self, spectrum: Spectrum, count: int, source: Described) -> None:
         """For a solver that squares the rows, and so resolves less than an SVD does."""

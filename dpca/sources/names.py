@@ -6,6 +6,9 @@ from fnmatch import fnmatchcase
 
 from dpca.errors import InputError, listed, suggestion
 
+MOST_NAMED_ROWS = 100
+"""In a table of so few rows, text that tells them apart is their names."""
+
 # Both are matched against a name in snake case. The manual lists them.
 _IDENTIFIER = re.compile(
     r"(.*_)?(ids?|uuid)|id_.*|(user|account|customer|item|row)id"

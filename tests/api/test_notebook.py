@@ -1,48 +1,135 @@
-"""What someone who knows scikit-learn looks for."""
+"""Help, labels, figures and progress, as a notebook shows them."""
 
 import inspect
+import pickle
+import sys
 
+import dask.array as da
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
-from helpers import oracle, rows
+import write_options
+import xarray as xr
+from helpers import columns, ocean, rows, store
 from numpy.testing import assert_allclose
-from scipy.stats import multivariate_normal
-from sklearn.decomposition import PCA
-from sklearn.model_selection import cross_val_score
 
 import dpca
+from dpca.cli.flags import as_flags
 
 X = rows(200, 6)
+FRAME = pd.DataFrame(columns(X, kind=["a", "b"] * 100), pd.date_range("2026", periods=200))
 
 
 def test_help_shows_the_keywords():
     parameters = inspect.signature(dpca.fit).parameters
     assert list(parameters)[:4] == ["source", "model", "threshold", "components"]
     assert (parameters["ddof"].annotation, parameters["ddof"].default) == (int, 1)
-    assert "whiten: Give the scores unit variance." in dpca.fit.__doc__
+    for described in (dpca.fit, dpca.reduce, dpca.plan, dpca.PCA):
+        assert "whiten: Give the scores unit variance." in described.__doc__
     assert "whiten" not in inspect.signature(dpca.transform).parameters
 
 
-@pytest.mark.parametrize("count", [2, 6])
-def test_the_likelihood_is_that_of_scikit_learn(count):
-    ours, theirs = dpca.PCA(count, random_state=0).fit(X), PCA(count).fit(X)
-    assert_allclose(ours.get_covariance(), theirs.get_covariance(), atol=1e-12)
-    assert_allclose(ours.get_precision(), theirs.get_precision(), atol=1e-9)
-    assert_allclose(cross_val_score(ours, X), cross_val_score(theirs, X))
+def test_editors_see_the_same_keywords():
+    assert write_options.FILE.read_text() == write_options.source(), "run: make options"
 
 
-def test_the_likelihood_is_in_the_units_of_the_rows():
-    pca = dpca.PCA(3, standardize=True, whiten=True).fit(x := X * np.arange(1, 7))
-    assert_allclose(
-        pca.score_samples(x), multivariate_normal(pca.mean_, pca.get_covariance()).logpdf(x)
+def test_python_gets_keywords_and_the_command_line_flags(cli):
+    store(np.where(X > 3, np.nan, X))
+    with pytest.raises(dpca.InputError, match="^[^-]*with `missing='drop'`[^-]*$"):
+        dpca.fit("x.zarr")
+    assert "with --missing drop, or" in cli("fit", "x.zarr", "model.npz").err
+    spelled = as_flags("`header=False` `max_loss=0.5` `delimiter=' '` `fit_rows` `dask worker`")
+    assert spelled == "--no-header --max-loss 0.5 --delimiter ' ' --fit-rows `dask worker`"
+
+
+def test_all_that_the_objects_show_is_explained():
+    for kind in (dpca.Model, dpca.Result):
+        members = [m for name, m in inspect.getmembers(kind) if not name.startswith("_")]
+        assert all(member.__doc__ for member in members if hasattr(member, "__get__"))
+    assert not {"expected", "inputs", "manifest", "record"} & {*dir(dpca.Model), *dir(dpca.Result)}
+
+
+def test_frames_keep_their_labels():
+    model = pickle.loads(pickle.dumps(dpca.fit(FRAME, components=6)))
+    expected = pd.DataFrame((X - X.mean(axis=0)) @ model.components.T, FRAME.index)
+    expected.columns = model.component_names
+    assert type(model.transform(FRAME)) is np.ndarray
+    pd.testing.assert_frame_equal(scores := model.transform(FRAME, labelled=True), expected)
+    lazy = model.transform(dd.from_pandas(FRAME, 3), labelled=True)
+    pd.testing.assert_frame_equal(lazy.compute(), expected, check_freq=False)
+    pd.testing.assert_series_equal(
+        model.transform(FRAME.iloc[3, ::-1], labelled=True), expected.iloc[3]
     )
-    assert_allclose(pca.get_covariance() @ pca.get_precision(), np.eye(6), atol=1e-10)
-    with pytest.raises(dpca.InputError, match="no density"):
-        dpca.PCA(6).fit(twice := np.hstack([X, X])).score(twice)
+    back = model.inverse_transform(scores, labelled=True)
+    pd.testing.assert_frame_equal(back, FRAME.drop(columns="kind"))
+    for table in (pl.from_pandas(FRAME), pl.from_pandas(FRAME).lazy()):
+        found = model.transform(table, labelled=True)
+        assert found["kind"].to_list() == list(FRAME.kind)
+        assert_allclose(found.drop("kind"), expected, atol=1e-12)
+    assert_allclose(
+        model.transform(da.from_array(X), labelled=True).sel(component="pc2"), expected.pc2
+    )
 
 
-def test_the_whole_table_and_too_many_factors():
-    model = dpca.fit(X, components=2)
-    assert_allclose(model.contribution_table(whole=True).variance, oracle(X).variances)
-    with pytest.raises(dpca.InputError, match="cannot give 3 factors"):
-        model.factors(3)
+@pytest.mark.parametrize("order", [("time", "lat", "lon"), ("lat", "lon", "time")])
+def test_fields_keep_their_coordinates(order):
+    data = ocean()
+    model = dpca.fit(data, components=11)
+    for source in (data.transpose(*order), data.sst.transpose(*order)):
+        scores = model.transform(source, labelled=True, sample_dim="time")
+        assert scores.dims == ("time", "component")
+        xr.testing.assert_allclose(model.inverse_transform(scores, labelled=True), data.sst)
+
+
+def test_the_objects_show_themselves_and_names_stay_text():
+    result = dpca.reduce(FRAME.rename(columns={"f0": "<b>"}) * 1, "out", components=6)
+    for html in (result._repr_html_(), result.model._repr_html_()):
+        assert f"{result.model.explained_variance_ratio[0]:.1%}" in html
+        assert "&lt;b&gt;" in html
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "zarr"}, {"dtype": "int8"}])
+def test_the_figures_one_at_a_time(options):
+    frame = FRAME.assign(f0=FRAME.f0.where(FRAME.index != "2026-01-01"))
+    result = dpca.reduce(frame, "out", components=3, missing="drop", **options)
+    plot, scores = result.plot, result.model.transform(frame, dtype="float64")
+    assert_allclose(plot.scree().data[0].y[:3], result.model.explained_variance_ratio, rtol=1e-3)
+    first, second = plot.scores(1, 3, color="KIND").data
+    assert (first.name, len(first.x), second.name) == ("a", 99, "b")
+    assert_allclose([second.x, second.y], scores[1::2, ::2].T, atol=0.03)
+    arrows = {trace.hovertext: trace.x[1] for trace in result.model.plot.biplot().data}
+    assert_allclose([arrows[f"f{j}"] for j in range(6)], result.model.loadings().pc1)
+    assert [len(f().data) for f in (plot.biplot, plot.patterns, plot.series)] == [7, 3, 3]
+    with pytest.raises(dpca.InputError, match="3 components to plot"):
+        plot.scores(1, 4)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_many_rows_are_drawn_from_all_over():
+    x = np.sort(rows(50_000, 2), axis=0)
+    (trace,) = (result := dpca.reduce(x, "out", components=2)).plot.scores().data
+    assert 1500 < len(trace.x) < 2500
+    assert_allclose(np.std(trace.x), np.sqrt(result.model.explained_variance[0]), rtol=0.1)
+
+
+def test_long_work_shows_progress_in_a_kernel(monkeypatch):
+    manager = pytest.importorskip("jupyter_client.manager")
+    monkeypatch.setenv("IPYTHONDIR", "ipython")
+    kernel, client = manager.start_new_kernel()  # on loopback
+    code = f"""
+import dpca, dpca.monitor, dpca.engine.sizing, sys
+assert sys.prefix == {sys.prefix!r}
+dpca.monitor._NOTEBOOK_SECONDS, dpca.engine.sizing.BLOCK_BYTES = 0, 1
+dpca.fit({store(X)!r})
+"""
+    try:
+        client.execute_interactive(code, output_hook=(messages := []).append, timeout=120)
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel(now=True)
+    *bars, model = [m["content"]["data"]["text/html"] for m in messages if "data" in m["content"]]
+    assert "rows/s" in bars[0]
+    assert '<progress value="1.000"></progress> Summarizing: 200 rows' in bars[-1]
+    assert "<table>" in model

@@ -120,7 +120,7 @@ def test_the_type_is_handed_on_and_changes_without_a_refit():
 
 def test_unit_rows_without_cosine_are_told_what_they_lose(cli):
     assert "use --cosine" in cli("reduce", store(embeddings()), "out").err
-    assert "use `cosine`" in Path("out/v1/report.html").read_text()
+    assert "use <code>cosine=True</code>" in Path("out/v1/report.html").read_text()
     assert "--cosine" not in cli("reduce", "x.zarr", "out", "--cosine").err
 
 
@@ -226,7 +226,7 @@ def test_int8_scores_in_any_type(cosine):
 def test_a_dead_feature_correlates_with_nothing():
     x = embeddings()
     x[:, 5] *= 1e-30
-    assert np.abs(dpca.fit(x, components=40).correlations).max() <= 1
+    assert np.abs(dpca.fit(x, components=40).loadings().to_numpy().T).max() <= 1
 
 
 def test_the_estimator():

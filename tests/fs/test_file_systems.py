@@ -18,6 +18,7 @@ from servers import SECRET, azure_server, ftp_server, proxy, sftp_server
 import dpca
 from dpca.errors import StorageError
 from dpca.fs import locate
+from dpca.objects.result import published_of
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -118,7 +119,7 @@ def test_azure_night_after_night(azure):
         assert result.run["action"] == "append"
         assert_allclose(result.scores, first.model.transform(X), atol=1e-12)
         assert dpca.verify(f"{url}/out", **options)
-        assert (result.location / "run.json").read(10**6, 10**6 + 1) == b""
+        assert (published_of(result).location / "run.json").read(10**6, 10**6 + 1) == b""
         refused(
             "Access was refused", f"{url}/x.zarr", storage_options=azure.options(front.url, "bm8=")
         )

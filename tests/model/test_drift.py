@@ -7,6 +7,7 @@ import dpca
 from dpca.linalg import Rows
 from dpca.model import drift
 from dpca.model.drift import sample_rows
+from dpca.objects.model import projection_of
 
 D = 20
 MIXING = (
@@ -21,6 +22,7 @@ KINDS = {
 
 
 def is_flagged(model, batch):
+    model = projection_of(model)
     counts = drift.measured(model, Rows(batch[: sample_rows(D)]), were_fitted=False).counts(
         model.profile_cuts
     )

@@ -25,13 +25,19 @@ def test_scores_and_their_inverse(dtype, offset, whiten):
     x = (rows(9000, 8, decay=0.9) + offset).astype(dtype)
     model = dpca.fit(x, components=5, whiten=whiten, standardize=whiten)
     centred = (x.astype(float) - model.mean - model.mean_residual) / model.scale
-    exact, error = centred @ model.components.T / model.score_scale, 1e4 * np.finfo(dtype).eps
+    exact, error = (
+        centred @ model.components.T / (np.sqrt(model.explained_variance) ** model.whiten),
+        1e4 * np.finfo(dtype).eps,
+    )
     for given in (x, np.asfortranarray(x), x[:1]):
         scores = model.transform(given)
         assert scores.dtype == dtype
         assert_allclose(scores, exact[: len(given)], atol=error / 50)
     assert_allclose(model.transform(x[7]), exact[7], atol=error / 50)
-    back = exact * model.score_scale @ model.components * model.scale + model.mean
+    back = (
+        exact * (np.sqrt(model.explained_variance) ** model.whiten) @ model.components * model.scale
+        + model.mean
+    )
     assert_allclose(model.inverse_transform(exact.astype(dtype)), back, error / 1e3, error / 50)
 
 

@@ -202,7 +202,7 @@ def test_uncentred_a_constant_counts_and_the_rank_reaches_n(solver, cli):
     result = dpca.open("out")
     assert_allclose(result.model.explained_variance, np.linalg.svd(x)[1] ** 2 / 4)
     assert_allclose(result.model.inverse_transform(result.scores.compute()), x)
-    cosines = np.linalg.norm(result.model.correlations, axis=0)
+    cosines = np.linalg.norm(result.model.loadings().to_numpy().T, axis=0)
     assert_allclose(cosines, 1)
     assert result.run["constant_columns"] == []
 
@@ -230,7 +230,7 @@ def test_feature_weights_by_name_or_position(given):
     model = dpca.fit(pd.DataFrame(columns(x)), feature_weights=given)
     assert_fits(model, x * [2, 1, 0.5, 1])
     scores = (x - model.mean) / model.scale @ model.components.T
-    assert_allclose(model.correlations[0], np.corrcoef(scores[:, 0], x.T)[0, 1:])
+    assert_allclose(model.loadings().to_numpy().T[0], np.corrcoef(scores[:, 0], x.T)[0, 1:])
 
 
 def test_coslat_with_a_pole_and_land():
@@ -240,7 +240,7 @@ def test_coslat_with_a_pole_and_land():
     assert_fits(result.model, np.delete(weighted, 1, axis=1))
     back = dpca.reconstruct("out", "back", "out").reconstructed
     assert_allclose(back[0, :, 2], data.sst[:, 2].mean("time"))
-    assert_array_equal(result.model.correlations[:, 2::3], 0)
+    assert_array_equal(result.model.loadings().to_numpy().T[:, 2::3], 0)
 
 
 @pytest.mark.parametrize(
@@ -261,6 +261,6 @@ def test_feature_weights_that_cannot_be(given, message):
 def test_units_that_plainly_differ_are_pointed_out(cli):
     source = files(pd.DataFrame(columns(rows(decay=1) * [3e4, 2e4, 2e4, 1, 1, 10])))
     assert "times that of f" in cli("reduce", source, "out").err
-    assert "use `standardize`" in Path("out/v1/report.html").read_text()
+    assert "use <code>standardize=True</code>" in Path("out/v1/report.html").read_text()
     assert "different units" not in cli("reduce", source, "out", "--standardize").err
     assert "different units" not in cli("reduce", store(rows()), "even").err

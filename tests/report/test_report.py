@@ -12,7 +12,6 @@ from sklearn.decomposition._factor_analysis import _ortho_rotation
 
 import dpca
 from dpca.flows.demo import write_digits
-from dpca.report.figures import pictures
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 HOSTILE = [
@@ -49,6 +48,7 @@ def opened(browser, result, width=1280):
     page.goto(url)
     page.wait_for_selector("body[data-drawn]", timeout=60_000)
     assert not faults
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
     return page
 
 
@@ -57,22 +57,53 @@ class TestInABrowser:
     def test_the_digits(self, browser):
         write_digits(Path("digits.zarr"))
         page = opened(browser, dpca.reduce("digits.zarr", "out"))
-        assert "21 components of 64 features retain 90.3%" in page.inner_text(".answer")
+        assert "described by 21 components. They keep 90.3%" in page.inner_text(".answer")
         assert "80%\t13\n90%\t21\n95%\t29\n99%\t41" in page.inner_text("body")
         assert page.locator("#flat .legendtext").all_text_contents() == list("0123456789")
         assert page.locator("#flat .scatterlayer .point").count() == 1797
         assert page.locator("#pictures .heatmaplayer image").count() == 12
         assert page.locator("#deep canvas").count()
 
-    def test_each_kind_fits_a_phone(self, browser):
+    @pytest.mark.parametrize("width", [390, 800])
+    def test_a_small_table_has_names_that_can_be_read(self, browser, width):
         names = [f"a long name of a feature {number}" for number in range(12)]
-        sources = {"field": ocean(), "table": pd.DataFrame(rows(60, 12), columns=names)}
-        for kind, source in (sources | {"vectors": rows(300, 64, decay=0.9)}).items():
-            page = opened(browser, dpca.reduce(source, kind), width=390)
-            assert page.evaluate("document.documentElement.scrollWidth") <= 390
-            assert page.locator("#series .scatterlayer .trace").count() == 3 * (kind == "field")
-            assert ("Leading features" in page.inner_text("body")) == (kind == "table")
-            page.close()
+        frame = pd.DataFrame(rows(30, 12, decay=0.5), columns=names)
+        frame["town"] = [f"New Town {number}" for number in range(30)]
+        page = opened(browser, result := dpca.reduce(frame, "out", standardize=True), width)
+        for figure, least in (("flat", 20), ("biplot", 12)):
+            labels = page.locator(f"#{figure} .annotation-text").all()
+            boxes = np.array([list(label.bounding_box().values()) for label in labels])
+            low, high = boxes[:, :2], boxes[:, :2] + boxes[:, 2:]
+            assert np.all((low[:, None] < high) & (low < high[:, None]), axis=2).sum() == len(boxes)
+            assert len(boxes) >= least
+        correlation = np.corrcoef(frame[names[0]], result.scores[:, 0].compute())[0, 1]
+        assert f"{names[0]}\t{correlation:+.2f}" in page.inner_text("#loadings")
+
+    def test_a_field_has_maps_and_series(self, browser):
+        page = opened(browser, dpca.reduce(ocean(), "out", components=4), width=390)
+        assert page.locator("#series .scatterlayer .trace").count() == 4
+        assert page.locator("#pictures .heatmaplayer image").count() == 4
+        assert page.locator("#pictures .colorbar").count() == 1
+        assert not page.locator("#flat, #loadings").count()
+
+    def test_vectors_have_recall_and_no_loadings(self, browser):
+        page = opened(browser, dpca.reduce(rows(900, 40, decay=0.9), "out", recall=0.8), width=390)
+        assert "of the ten nearest neighbours" in page.inner_text(".answer")
+        assert not page.locator("#biplot, #loadings").count()
+
+    def test_cells_have_their_types_and_genes(self, browser):
+        anndata = pytest.importorskip("anndata")
+        kinds = ["CD8-positive, alpha-beta cytotoxic T cell", "B cell"] * 100
+        obs = pd.DataFrame(columns(rows(200, 12)), index=[f"c{i}" for i in range(200)])
+        obs = obs.assign(
+            batch=pd.Categorical(["a"] * 100 + ["b"] * 100), kind=pd.Categorical(kinds)
+        )
+        x = rows(200, 40)
+        x[::2, 7] += 30
+        cells = anndata.AnnData(x, obs, pd.DataFrame(index=[f"GENE{j}" for j in range(40)]))
+        page = opened(browser, dpca.reduce(cells, "out", components=3), width=390)
+        assert page.locator("#flat .legendtext").all_text_contents() == sorted(kinds[:2])
+        assert page.locator(".chip").first.inner_text() == "GENE7"
 
     def test_names_stay_text(self, browser):
         frame = pd.DataFrame(rows(100, 4), columns=HOSTILE).assign(
@@ -82,7 +113,7 @@ class TestInABrowser:
         assert page.title().startswith("Principal components")
         assert all(name in page.inner_text("body") for name in HOSTILE)
         assert HOSTILE[3] in page.locator("#flat .legendtext").all_text_contents()
-        assert HOSTILE[3] in page.locator("#heat .ytick").all_text_contents()
+        assert HOSTILE[3] in page.locator("#biplot .annotation-text").all_text_contents()
         assert not page.locator("body a, body img").count()
 
     def test_drift_change_maps_and_a_single_component(self, browser):
@@ -94,7 +125,9 @@ class TestInABrowser:
         assert "Drift in rows " in text
         assert "Degrees turned since: pc1" in text
         assert "2026-" in text
+        page = opened(browser, dpca.reduce(rows(), "one", components=1))
         page.select_option("#colouring", "row number")
+        assert page.locator("#flat .colorbar").count() == 1
 
 
 @pytest.mark.parametrize("standardize", [False, True])
@@ -150,6 +183,9 @@ def test_north_is_up(order, step):
     pattern = xr.DataArray(coords["lat"], {"lat": coords["lat"]})[::step]
     data = xr.DataArray(rows(30, 1)[:, 0], dims="time") * pattern
     data = data.expand_dims({dim: coords[dim] for dim in order.split() if dim != "lat"})
-    figure = pictures(dpca.fit(data.transpose("time", *order.split()), components=1))
-    assert (figure["data"][0]["y"], figure["layout"]["yaxis"]["autorange"]) == ([30, 20, 10], True)
+    figure = (
+        dpca.fit(data.transpose("time", *order.split()), components=1).plot.patterns().to_dict()
+    )
+    assert figure["data"][0]["y"] == [30, 20, 10]
+    assert figure["layout"]["yaxis"]["autorange"] is True
     assert_allclose(figure["data"][0]["z"], np.outer([1, 0.67, 0.33], np.ones(4)))

@@ -9,12 +9,13 @@ from helpers import append, rows, snapshot, store
 
 import dpca
 from dpca.dest.records import FitRecord, RunRecord, ScoresRecord, SourceRecord, Verdict
+from dpca.objects.model import projection_of
 from dpca.runs.decision import Last, Tonight, decide
 from dpca.settings import Settings, TransformSettings
 from dpca.sources import Features
 
 OPTIONS = {"components": 2, "whiten": True}
-MODEL, OTHER = dpca.fit(rows(), **OPTIONS), dpca.fit(rows(seed=1))
+MODEL, OTHER = map(projection_of, [dpca.fit(rows(), **OPTIONS), dpca.fit(rows(seed=1))])
 RECORD = RunRecord.model_construct(
     version="v1",
     model=MODEL.id,

@@ -94,7 +94,11 @@ def test_any_history(kind, seed):
             result = dpca.reduce("src", "out", **options)
         kept, model, x = asked if given or refit == "transform" else kept, result.model, source.rows
         assert {"components": model.n_components, "whiten": model.whiten} == kept
-        expected = (x - model.mean) @ model.components.T / model.score_scale
+        expected = (
+            (x - model.mean)
+            @ model.components.T
+            / (np.sqrt(model.explained_variance) ** model.whiten)
+        )
         assert_allclose(result.scores, expected, atol=1e-11)
         if refit == "always" and not model.whiten:
             assert_reduces(result, x)

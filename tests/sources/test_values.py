@@ -162,7 +162,7 @@ def test_a_fit_that_would_drop_most_rows_is_refused(cli):
     assert "--missing mean" in run.err
     accepted = run.err.rpartition("--max-loss ")[2].rstrip(".\n")
     assert_fits(dpca.fit(x, missing="drop", max_loss=accepted), complete)
-    with pytest.raises(ValueError, match="max-loss"):
+    with pytest.raises(ValueError, match="max_loss"):
         dpca.PCA(missing="drop").fit(x)
     assert_fits(dpca.PCA(missing="drop", max_loss=1).fit(x).model_, complete)
     x[:400] = 0

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from dpca.errors import InputError
 from dpca.fs import Address, Location, locate
-from dpca.model import Model
+from dpca.model import Projection, files
+from dpca.objects.model import Model, model_of
 
 if TYPE_CHECKING:
-    from dpca.dest.result import Result
+    from dpca.objects.result import Result
 
 
 def load_model(path: Address | Model, storage_options: Mapping[str, Any] | None = None) -> Model:
@@ -20,28 +21,30 @@ def load_model(path: Address | Model, storage_options: Mapping[str, Any] | None 
     if isinstance(path, Model):
         return path
     place = locate(path, storage_options)
-    found = _plainly_current(place) or model_or_result(place)
-    return found if isinstance(found, Model) else found.model
+    if (current := _plainly_current(place)) is not None:
+        return model_of(current)
+    return found if isinstance(found := model_or_result(place), Model) else found.model
 
 
 def model_or_result(place: Location) -> Model | Result:
     if (entry := place.entry()) is None:
         raise InputError(f"There is nothing at {place}. Give a model file or a DEST.")
     if not entry.is_folder:
-        return Model.read(place)
-    from dpca.dest.result import Result
+        return model_of(files.read(place))
+    from dpca.dest.published import Published
+    from dpca.objects.result import Result
 
-    return Result.open(place)
+    return Result(Published.open(place))
 
 
-def _plainly_current(dest: Location) -> Model | None:
-    """The model that a DEST's records agree on. Whatever is unusual is left to `Result`."""
+def _plainly_current(dest: Location) -> Projection | None:
+    """The model that a DEST's records agree on. Whatever is unusual is left to `Published`."""
     with suppress(InputError):
         commit = (dest / "latest.json").read_json() or {}
         if commit.get("format") == 2 and re.fullmatch(
             r"v\d+", version := str(commit.get("version"))
         ):
-            model, run = Model.read(dest / version / "model.npz"), dest / version / "run.json"
+            model, run = files.read(dest / version / "model.npz"), dest / version / "run.json"
             if model.settings and model.id == (run.read_json() or {}).get("model"):
                 return model
     return None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
@@ -14,16 +15,19 @@ from scipy.sparse import csr_array, issparse
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
+from dpca.api.keywords import described
 from dpca.blas import one_blas_thread
 from dpca.errors import InputError
+from dpca.estimator.inputs import every_column, is_matrix, is_numbered, is_plain, is_stored
 from dpca.linalg import Array
-from dpca.model import Model, likelihood
+from dpca.model import Projection, applying, likelihood
 from dpca.model.sklearn import fitted_attributes
+from dpca.objects.model import model_of, projection_of
 from dpca.runs import fitting
 from dpca.runs.run import Run
 from dpca.settings import FitSettings, ReadSettings
 from dpca.solvers import Statistics, add_rows, with_sample
-from dpca.sources import Expected, Features, Source, has_log, is_lazy, is_table, open_source
+from dpca.sources import Expected, Features, Source, open_source
 
 _FITTED = (
     *("components_", "explained_variance_", "explained_variance_ratio_", "singular_values_"),
@@ -35,10 +39,10 @@ _finishing = threading.RLock()
 class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Exact PCA of any source that dpca reads, in memory or out of core.
 
-    `n_components` is a count, a fraction of the variance to retain, or None for all; `recall`
-    takes its place. `random_state` has no effect, since every fit is repeatable. The other
-    parameters are dpca's settings. The fitted attributes are those of scikit-learn's PCA, with
-    `scale_`, and `model_`, the `dpca.Model`.
+    `n_components` is a count, a fraction of the variance to retain, "mle" for Minka's estimate, or
+    None for all. `min_eigenvalue` or `recall` takes its place. `random_state` has no effect, since
+    every fit is repeatable. The fitted attributes are those of scikit-learn's PCA, with `scale_`,
+    and `model_`, the `dpca.Model`.
     """
 
     n_features_in_: int
@@ -46,7 +50,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def __init__(
         self,
-        n_components: float | None = 0.9,
+        n_components: float | str | None = 0.9,
         *,
         standardize: bool = False,
         whiten: bool = False,
@@ -55,6 +59,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         missing: str = "error",
         center: bool = True,
         cosine: bool = False,
+        min_eigenvalue: float | None = None,
         recall: float | None = None,
         dtype: str | None = None,
         mask: Any = None,
@@ -79,6 +84,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.missing = missing
         self.center = center
         self.cosine = cosine
+        self.min_eigenvalue = min_eigenvalue
         self.recall = recall
         self.dtype = dtype
         self.mask = mask
@@ -133,35 +139,38 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             check_is_fitted(self)
         model = self._model
         if self._is_plain(X):
-            return model.transform(self._validated(X, reset=False, least=1), missing=self.missing)
-        if isinstance(X, str | os.PathLike) or _is_stored(X):
+            rows = self._validated(X, reset=False, least=1)
+            return applying.transform(model, rows, {"missing": self.missing})
+        if isinstance(X, str | os.PathLike) or is_stored(X):
             source = open_source(X, ReadSettings(), model.expected)
-            return model.lazy_scores(source, self.missing, model.dtype)
-        options = {} if model.feature_names else _every_column(X, is_fit=False)
-        return model.transform(X, missing=self.missing, **options)
+            return applying.lazy_scores(model, source, self.missing, model.dtype)
+        options = {} if model.feature_names else every_column(X, is_fit=False)
+        return applying.transform(model, X, {"missing": self.missing, **options})
 
     def inverse_transform(self, X: Any) -> Any:
         check_is_fitted(self)
-        return self._model.inverse_transform(X)
+        return applying.inverse_transform(self._model, X)
 
     def score_samples(self, X: Any) -> Array:
         """The log-likelihood of each row under probabilistic PCA."""
         check_is_fitted(self)
         rows = self._validated(X, reset=False, least=1) if self._is_plain(X) else X
-        options = {} if self._model.feature_names else _every_column(X, is_fit=False)
+        options = {} if self._model.feature_names else every_column(X, is_fit=False)
         found = self.model_.anomalies(rows, missing=self.missing, **options)
-        return likelihood.log_likelihoods(
-            self._model, *(found[n].to_numpy(float) for n in ("t2", "spe"))
-        )
+        t2, spe = (found[name].to_numpy(float) for name in ("t2", "spe"))
+        return likelihood.log_likelihoods(self._model, t2, spe)
 
     def score(self, X: Any, y: object = None) -> float:
+        """The mean of `score_samples`."""
         return float(np.nanmean(self.score_samples(X)))
 
     def get_covariance(self) -> Array:
+        """Of the features, under probabilistic PCA."""
         check_is_fitted(self)
         return likelihood.covariance(self._model)
 
     def get_precision(self) -> Array:
+        """The inverse of `get_covariance`."""
         check_is_fitted(self)
         return likelihood.covariance(self._model, -1)
 
@@ -184,7 +193,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                     self._features = Features(source.features.shape, self._names())
                     self.__dict__.pop("_expected", None)
                 return replace(source, features=self._features)
-            options = _every_column(X, is_fit=reset) if reset or not self._features.names else {}
+            options = every_column(X, is_fit=reset) if reset or not self._features.names else {}
             expected = None if reset else getattr(self, "_expected", Expected(self._features))
             source = open_source(X, FitSettings.parse(self._options(), options), expected)
             if reset:
@@ -198,14 +207,14 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                     names = options.get("columns") or (*(names or ()), *source.side.taken)
                 self.n_features_in_ = len(source.unmasked or names or source.features)
                 self.__dict__.pop("feature_names_in_", None)
-                if names and not (_is_numbered(X) or source.unmasked or isinstance(X, np.ndarray)):
+                if names and not (is_numbered(X) or source.unmasked or isinstance(X, np.ndarray)):
                     self.feature_names_in_ = np.array(names, object)
             return replace(source, features=self._features)
 
         return Run(opening, settings)
 
     def _is_plain(self, X: Any) -> bool:
-        return not self._names_columns() and _is_plain(X)
+        return not self._names_columns() and is_plain(X)
 
     def _names_columns(self) -> bool:
         return any(
@@ -230,7 +239,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _validated(self, X: Any, *, reset: bool, least: int) -> Any:
         """As scikit-learn checks it, but with its masks and its 64-bit integers whole."""
-        if _is_matrix(X, least=least) and "feature_names_in_" not in self.__dict__:
+        if is_matrix(X, least=least) and "feature_names_in_" not in self.__dict__:
             if reset:
                 self.n_features_in_ = X.shape[1]
             if X.shape[1] == self.n_features_in_:
@@ -257,20 +266,22 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return options | {"center": self.center and not self.cosine}
 
     def _settings(self, rows: int) -> FitSettings:
-        if self.recall is not None:
+        if self.recall is not None or self.min_eigenvalue is not None:
             return FitSettings.parse(self._options())
-        wanted = self.n_components
-        is_chosen = self.fit_rows or self._names_columns()
-        if wanted is None and (is_chosen or self.missing != "error"):
-            wanted = 1.0  # how many rows and columns count is not known yet
-        if wanted is None:
-            wanted = max(1, min(rows - self._options()["center"], self.n_features_in_))
+        wanted, is_counted = self.n_components, not (self.fit_rows or self._names_columns())
+        if isinstance(wanted, bool) or not (wanted in (None, "mle") or isinstance(wanted, Real)):
+            raise InputError(f'n_components is {wanted!r}. Give a count, a fraction or "mle".')
+        if wanted == "mle" or (wanted is None and not (is_counted and self.missing == "error")):
+            wanted = 1.0  # all that vary: how many rows and columns count is not known yet
+        wanted = min(rows, self.n_features_in_) if wanted is None else wanted
+        if isinstance(wanted, Integral) and wanted == rows:  # `_adopt` adds one of no variance
+            wanted = max(1, rows - self._options()["center"])
         return FitSettings.parse(
             self._options(), {"components" if isinstance(wanted, Integral) else "threshold": wanted}
         )
 
     def _keep(
-        self, X: Any, statistics: Statistics, finish: Callable[[], Model | None] | None
+        self, X: Any, statistics: Statistics, finish: Callable[[], Projection | None] | None
     ) -> None:
         if self.missing == "error" and statistics.gaps.any() and self._is_plain(X):
             assert_all_finite(X, input_name="X")  # dpca itself would pass over an empty column
@@ -284,7 +295,13 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             for name in ("normalize_total", "log1p", "cosine", "categorical", "missing")
         }
 
-    def _adopt(self, model: Model) -> Self:
+    def _adopt(self, model: Projection) -> Self:
+        rows, is_ours = model.n_samples, self.recall is None and self.min_eigenvalue is None
+        if is_ours and self.n_components == "mle":
+            model = likelihood.likeliest(model)
+        elif is_ours and self.n_components in (None, rows) and not self.whiten:
+            is_short = model.n_components == rows - 1 < np.sum(~model.empty)
+            model = model.completed() if is_short else model
         self._model = model
         self.__dict__.update(
             fitted_attributes(model),
@@ -303,7 +320,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                     self._adopt(model)
                     self._finish = None
                 if name == "model_" and name not in known and "_model" in known:
-                    known[name] = with_sample(self._model, self._statistics)
+                    known[name] = model_of(with_sample(self._model, self._statistics))
         if name not in known:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return known[name]
@@ -317,7 +334,9 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return {name: value for name, value in state.items() if name not in ("_model", "_finish")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | ({"_model": state["model_"]} if "model_" in state else {}))
+        super().__setstate__(
+            state | ({"_model": projection_of(state["model_"])} if "model_" in state else {})
+        )
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
@@ -330,55 +349,10 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
     def to_sklearn(self) -> Any:
+        """A fitted scikit-learn transformer that gives the same scores and needs no dpca."""
         check_is_fitted(self)
         return self.model_.to_sklearn()
 
 
 _OPTIONS = [name for name in PCA().get_params() if name not in ("n_components", "random_state")]
-
-
-def _is_matrix(X: Any, *, least: int) -> bool:
-    """Whether scikit-learn's slow check would have nothing to object to or convert."""
-    is_array = type(X) is np.ndarray and X.ndim == 2
-    return is_array and X.dtype.kind == "f" and len(X) >= least and X.shape[1] > 0
-
-
-def _is_plain(X: Any) -> bool:
-    """Whether it is an array or a flat data frame in memory, which scikit-learn has rules for."""
-    if type(X) is np.ndarray:
-        return True
-    if (
-        isinstance(X, str | os.PathLike)
-        or hasattr(X, "obs_names")
-        or hasattr(type(X), "__dask_graph__")
-    ):
-        return False  # xarray has that method too, in memory or not
-    if not is_table(X):
-        return not _is_stored(X)
-    if not hasattr(X, "iloc") or (_is_numbered(X) and list(X) != list(range(X.shape[1]))):
-        return False  # scikit-learn would pass over such names
-    kinds = X.dtypes if X.ndim > 1 else [X.dtype]
-    return all(kind.kind in "biuf" or kind.name == "category" for kind in kinds)
-
-
-def _is_stored(X: Any) -> bool:
-    return hasattr(X, "store_path") or is_lazy(X) or has_log(X)
-
-
-def _is_numbered(X: Any) -> bool:
-    columns = getattr(X, "columns", ()) if hasattr(X, "iloc") else ()
-    return not all(isinstance(name, str) for name in columns)
-
-
-def _every_column(X: Any, *, is_fit: bool) -> dict[str, Any]:
-    """Of a data frame, as scikit-learn has it, but not its index. Stored tables are as paths."""
-    if hasattr(X, "column_names"):
-        from dpca.sources.arrow import stored_index
-
-        names = [name for name in X.column_names if name not in stored_index(X.schema)]
-    else:
-        is_frame = hasattr(X, "iloc") or hasattr(type(X), "estimated_size")
-        names = list(getattr(X, "columns", ())) if is_frame else []
-    if not is_fit and set(names) == set(range(len(names))):
-        names.sort()
-    return {"columns": list(map(str, names))} if names else {}
+PCA.__doc__ = f"{inspect.getdoc(PCA)}\n\n{described(FitSettings, _OPTIONS)}"

@@ -1,4 +1,4 @@
-"""A published version, as users open it."""
+"""A published version, and whether it is whole."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ from dpca.dest.records import (
 from dpca.errors import InputError, listed
 from dpca.extras import imported
 from dpca.fs import Location
-from dpca.model import Model
+from dpca.model import Projection, files
 from dpca.settings import MODEL_OPTIONS
 from dpca.sources import Source
 
 
 @dataclass(frozen=True, repr=False)
-class Result:
+class Published:
     """One version of a destination: a model, and the scores that it gave."""
 
     location: Location
@@ -48,7 +48,7 @@ class Result:
     """Whether the call that returned this published anything."""
 
     @classmethod
-    def find(cls, dest: Location, version: str | None = None) -> Result | None:
+    def find(cls, dest: Location, version: str | None = None) -> Published | None:
         """A version of `dest`, by default the newest, or None if nothing is published there."""
         if (commit := Commit.find(dest / COMMIT)) is None:
             return None
@@ -68,7 +68,7 @@ class Result:
         return cls(dest / version, version, tuple(commit.versions), rows, record, commit.pinned)
 
     @classmethod
-    def open(cls, place: Location, version: str | None = None) -> Result:
+    def open(cls, place: Location, version: str | None = None) -> Published:
         """`place` is a destination, or a version's folder, even one that was copied alone."""
         found = cls.find(place, version)
         if found is None and re.fullmatch(f"{VERSION}|latest", place.name):
@@ -102,9 +102,9 @@ class Result:
         return self.has_its_files() and self.is_the_table()
 
     def has_its_files(self) -> bool:
-        files = self.manifest.files
-        sizes = {name: entry.size for name, entry in present(self.location, files).items()}
-        has_all = all(sizes.get(name) == size for name, (size, *_) in files.items())
+        own = self.manifest.files
+        sizes = {name: entry.size for name, entry in present(self.location, own).items()}
+        has_all = all(sizes.get(name) == size for name, (size, *_) in own.items())
         return has_all and not self.strays(sizes)
 
     def is_the_table(self) -> bool:
@@ -125,9 +125,6 @@ class Result:
         """The contents of run.json."""
         return self.record.plain()
 
-    def __repr__(self) -> str:
-        return f"<dpca.Result: {self.rows:,} rows at {self.location}>"
-
     @property
     def path(self) -> str:
         """The version's folder."""
@@ -147,14 +144,9 @@ class Result:
         folder = self.location.parent if self.format == "delta" else self.location
         return folder / f"{self.stem}.{self.format}"
 
-    @property
-    def drift(self) -> Mapping[str, Any] | None:
-        """The verdict on the rows that were last projected with a kept model."""
-        return self.run.get("drift")
-
     @cached_property
-    def model(self) -> Model:
-        model, fit = Model.read(self.location / MODEL), self.record.fit
+    def model(self) -> Projection:
+        model, fit = files.read(self.location / MODEL), self.record.fit
         if model.id != self.record.model:
             raise _disagree(self.location / MODEL, self.location / RUN, "that names another model")
         if model.settings is None and fit:  # format 1 has them in run.json
@@ -171,33 +163,6 @@ class Result:
         return reading.open_values(
             self.values_location, self.record.scores, self.manifest, self.rows, self.model
         )
-
-    @cached_property
-    def scores(self) -> Any:
-        """A lazy Dask array (rows, components), in the order of the source."""
-        return self._lazy("scores")
-
-    @cached_property
-    def reconstructed(self) -> Any:
-        """Of a version that `reconstruct` wrote: a lazy Dask array of rows in their first shape."""
-        return self._lazy("reconstructed").reshape(self.rows, *self.model.inputs.shape)
-
-    def _lazy(self, stem: str) -> Any:
-        if stem != self.stem:
-            raise InputError(
-                f"{self.location} holds {self.values_location.name}. Use .{self.stem}."
-            )
-        return reading.lazy_rows(self.values_source())
-
-    def to_pandas(self) -> Any:
-        """The carried columns and the values as one data frame, in memory."""
-        return reading.to_frame(self.values_source())
-
-    def annotate(self, adata: Any) -> None:
-        """Put `X_pca`, `PCs` and `uns["pca"]` into an AnnData, matching cells and genes by name."""
-        from dpca.dest.annotating import annotate
-
-        annotate(adata, self.to_pandas(), self.model, self.path)
 
 
 def _disagree(first: Location, second: Location, finding: str) -> InputError:

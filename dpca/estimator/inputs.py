@@ -1,0 +1,57 @@
+"""Which input goes by scikit-learn's rules, and which by dpca's."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+
+from dpca.sources import has_log, is_lazy, is_table
+
+
+def is_matrix(X: Any, *, least: int) -> bool:
+    """Whether scikit-learn's slow check would have nothing to object to or convert."""
+    is_array = type(X) is np.ndarray and X.ndim == 2
+    return is_array and X.dtype.kind == "f" and len(X) >= least and X.shape[1] > 0
+
+
+def is_plain(X: Any) -> bool:
+    """Whether it is an array or a flat data frame in memory, which scikit-learn has rules for."""
+    if type(X) is np.ndarray:
+        return True
+    if (
+        isinstance(X, str | os.PathLike)
+        or hasattr(X, "obs_names")
+        or hasattr(type(X), "__dask_graph__")
+    ):
+        return False  # xarray has that method too, in memory or not
+    if not is_table(X):
+        return not is_stored(X)
+    if not hasattr(X, "iloc") or (is_numbered(X) and list(X) != list(range(X.shape[1]))):
+        return False  # scikit-learn would pass over such names
+    kinds = X.dtypes if X.ndim > 1 else [X.dtype]
+    return all(kind.kind in "biuf" or kind.name == "category" for kind in kinds)
+
+
+def is_stored(X: Any) -> bool:
+    return hasattr(X, "store_path") or is_lazy(X) or has_log(X)
+
+
+def is_numbered(X: Any) -> bool:
+    columns = getattr(X, "columns", ()) if hasattr(X, "iloc") else ()
+    return not all(isinstance(name, str) for name in columns)
+
+
+def every_column(X: Any, *, is_fit: bool) -> dict[str, Any]:
+    """Of a data frame, as scikit-learn has it, but not its index. Stored tables are as paths."""
+    if hasattr(X, "column_names"):
+        from dpca.sources.arrow import stored_index
+
+        names = [name for name in X.column_names if name not in stored_index(X.schema)]
+    else:
+        is_frame = hasattr(X, "iloc") or hasattr(type(X), "estimated_size")
+        names = list(getattr(X, "columns", ())) if is_frame else []
+    if not is_fit and set(names) == set(range(len(names))):
+        names.sort()
+    return {"columns": list(map(str, names))} if names else {}

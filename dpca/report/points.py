@@ -1,0 +1,278 @@
+"""Figures of some rows: their scores, against each other, under the features, and in time."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dpca.linalg import Array
+from dpca.model import Projection
+from dpca.report.drawing import (
+    BLUE,
+    COLOUR_BAR,
+    DARK,
+    GREY,
+    ORANGE,
+    Figure,
+    axis,
+    label,
+    short,
+    shortened,
+    title_of,
+)
+from dpca.report.placing import placed
+from dpca.sources.names import MOST_NAMED_ROWS, is_identifier, is_time
+
+_PALETTE = [
+    "#2f6db5",
+    "#e8820c",
+    "#2e9e5b",
+    "#d1403a",
+    "#8a5fc0",
+    "#8c5a44",
+    "#e06fb8",
+    "#6b7580",
+    "#b5b520",
+    "#1cb3c8",
+    "#9dbfe6",
+    "#f7c083",
+    "#98d8ac",
+    "#f0a09b",
+    "#c6b1e0",
+    "#c4a193",
+    "#f3bfde",
+    "#9edae5",
+    "#dcdc8f",
+    "#c3cad4",
+]
+_ARROWS, _MOST_SERIES = 12, 6
+_BOXES = {"layout": np.array([640, 480]), "narrow": np.array([300, 330])}
+"""Pixels of a plot with names: in the least width at which it is shown."""
+_MARGIN = {"l": 50, "r": 10, "t": 10, "b": 40, "autoexpand": False}
+_ARROW_LENGTH = 3
+
+
+@dataclass(frozen=True)
+class Points:
+    """Rows by their numbers, with their first scores (n, any) and their carried cells."""
+
+    rows: Sequence[int]
+    scores: Array
+    carried: Mapping[str, Sequence[Any]]
+
+    @classmethod
+    def of(cls, records: Sequence[Mapping[str, Any]]) -> Points:
+        records = sorted(records, key=lambda record: record["row"])
+        width = min((len(record["scores"]) for record in records), default=0)
+        return cls(
+            [record["row"] for record in records],
+            np.array([record["scores"][:width] for record in records]).reshape(len(records), width),
+            {name: [r["carried"][name] for r in records] for name in records[0]["carried"]}
+            if records
+            else {},
+        )
+
+    @cached_property
+    def names(self) -> Sequence[str] | None:
+        """If they are few, and a column tells them apart."""
+        for column, cells in self.carried.items() if len(self.rows) <= MOST_NAMED_ROWS else ():
+            is_text = all(isinstance(cell, str) for cell in cells) and not is_time(column)
+            if is_text and len(set(cells)) == len(cells):
+                return cells
+        return None
+
+    @property
+    def times(self) -> Sequence[Any] | None:
+        return next((cells for name, cells in self.carried.items() if is_time(name)), None)
+
+    @cached_property
+    def hover(self) -> list[str]:
+        shown = [(label(name, 20), cells) for name, cells in list(self.carried.items())[:4]]
+        return [
+            "<br>".join([f"row {row}", *(f"{name}: {label(cells[at])}" for name, cells in shown)])
+            for at, row in enumerate(self.rows)
+        ]
+
+
+def colourings(points: Points) -> dict[str, list[Figure]]:
+    """By column, best first: groups of points, each with a `marker` and the places it is `at`."""
+    ranked = []
+    for name, cells in [*points.carried.items(), ("row number", points.rows)]:
+        kinds = Counter(cells)
+        is_numeric = all(isinstance(cell, int | float | None) for cell in cells)
+        is_few = len(kinds) <= (len(_PALETTE) if is_numeric else len(cells) / 2)
+        if is_few and 1 < len(kinds) < len(cells):
+            ranked.append((-_told_apart(points, groups := by_category(cells)), name, groups))
+        elif is_numeric and len(kinds) > 1:
+            rank = 3 if is_identifier(name) else 2 if cells is points.rows else 1
+            ranked.append((rank, name, by_value(cells)))
+    plain = [{"at": list(range(len(points.rows))), "marker": {"color": BLUE}}]
+    ranked.append((0.5 if points.names else 1.5, "nothing", plain))
+    return {name: groups for _, name, groups in sorted(ranked, key=lambda each: each[0])}
+
+
+def _told_apart(points: Points, groups: Sequence[Figure]) -> float:
+    """How much of the spread of the first two scores lies between the groups."""
+    scores = points.scores[:, :2] / (np.abs(points.scores[:, :2]).max() or 1)
+    scores = scores - scores.mean(axis=0)
+    return float(sum(np.sum(scores[g["at"]].sum(axis=0) ** 2) / len(g["at"]) for g in groups))
+
+
+def by_category(cells: Sequence[Any]) -> list[Figure]:
+    """Of too many for the colours, the rarest are one group."""
+    counts = Counter(cells)
+    common = [cell for cell, _ in counts.most_common(len(_PALETTE) - (len(counts) > len(_PALETTE)))]
+    common.sort(
+        key=lambda cell: (
+            (0, cell, "")
+            if isinstance(cell, int | float)
+            else (1, len(str(cell)) * str(cell).isdecimal(), str(cell))
+        )
+    )
+    groups = [{"name": "missing" if cell is None else label(cell), "at": []} for cell in common]
+    places: dict[Any, Figure] = dict(zip(common, groups, strict=True))
+    others: Figure = {"name": "others", "at": []}
+    for at, cell in enumerate(cells):
+        places.get(cell, others)["at"].append(at)
+    coloured = zip([*groups, others], _PALETTE, strict=False)
+    return [group | {"marker": {"color": colour}} for group, colour in coloured if group["at"]]
+
+
+def by_value(cells: Sequence[Any]) -> list[Figure]:
+    values = [cell if cell is not None and math.isfinite(cell) else None for cell in cells]
+    marker = {"color": values, "colorscale": "Viridis", "showscale": True, "colorbar": COLOUR_BAR}
+    return [{"at": list(range(len(cells))), "marker": marker}]
+
+
+def scatter(model: Projection, points: Points, pair: Sequence[int] = (0, 1)) -> Figure:
+    """With one trace of all the points, which a colouring splits into its groups."""
+    is_flat = points.scores.shape[1] < 2  # the row number stands in for a second component
+    at = np.c_[points.scores[:, :1], points.rows] if is_flat else points.scores[:, list(pair)]
+    titles = [title_of(model, pair[0]), "row" if is_flat else title_of(model, pair[1])]
+    trace = {"type": "scatter", "mode": "markers", "x": short(at[:, 0]), "y": short(at[:, 1])}
+    trace |= {"hovertext": points.hover, "hoverinfo": "text"}
+    trace |= {"marker": {"size": 7 if len(at) <= MOST_NAMED_ROWS else 5, "opacity": 0.8}}
+    layout = {"height": 460, "xaxis": axis(titles[0]), "yaxis": axis(titles[1])}
+    below = {
+        "orientation": "h",
+        "itemsizing": "constant",
+        "yref": "container",
+        "y": 0,
+        "yanchor": "bottom",
+        "maxheight": 130,
+    }
+    figure = {
+        "layout": layout | {"legend": {"itemsizing": "constant"}},
+        "narrow": layout | {"legend": below},
+    }
+    if points.names:
+        middle, span = (at.max(axis=0) + at.min(axis=0)) / 2, 1.25 * np.ptp(at, axis=0)
+        figure = _with_names(
+            titles, at, points.names, middle, np.where(span > 0, span, 1), (4, 14, 28), DARK
+        )
+    return {"data": [trace], **figure}
+
+
+def in_depth(model: Projection, points: Points) -> Figure:
+    """As `scatter`, of three components."""
+    (trace,) = scatter(model, points)["data"]
+    trace |= {"type": "scatter3d", "z": short(points.scores[:, 2]), "marker": {"size": 2.2}}
+    scene: Figure = {f"{name}axis": axis(title_of(model, at)) for at, name in enumerate("xyz")}
+    camera = {"eye": {"x": 1.5, "y": -1.5, "z": 0.9}, "center": {"x": 0, "y": 0, "z": -0.22}}
+    layout = {"height": 460, "showlegend": False, "margin": dict.fromkeys("lrtb", 0)}
+    return {
+        "data": [trace],
+        "layout": layout | {"scene": scene | {"aspectmode": "cube", "camera": camera}},
+    }
+
+
+def _with_names(
+    titles: Sequence[str],
+    at: Array,
+    names: Sequence[str],
+    middle: Array,
+    span: Array,
+    gaps: Sequence[int],
+    colour: str,
+    *,
+    is_square: bool = False,
+) -> Figure:
+    """The layouts of a plot of that `span` about its `middle`. The outermost are named first."""
+    layouts, order = {}, np.argsort(-np.hypot(*((at - middle) / span).T), kind="stable")
+    for key, box in _BOXES.items():
+        reach = span * box / box.min() if is_square else span
+        shown = [shortened(names[index], 32 if key == "layout" else 20) for index in order]
+        ranges = (middle + np.outer([-0.5, 0.5], reach)).T.tolist()
+        layouts[key] = {
+            "height": int(box[1]) + _MARGIN["t"] + _MARGIN["b"],
+            "margin": _MARGIN,
+            "legend": {"x": 0, "y": 1, "bgcolor": "rgba(255,255,255,0.6)"},
+            "xaxis": axis(titles[0], range=ranges[0], automargin=False),
+            "yaxis": axis(titles[1], range=ranges[1], automargin=False)
+            | ({"scaleanchor": "x"} if is_square else {}),
+            "annotations": placed(
+                at[order], (at[order] - middle) / reach * box, box, shown, gaps, colour
+            ),
+        }
+    return layouts
+
+
+def biplot(model: Projection, points: Points | None, pair: Sequence[int] = (0, 1)) -> Figure:
+    """Scores in standard deviations, under the features' correlations drawn three times as long."""
+    both, data = list(pair), []
+    if points is not None and len(points.rows):
+        x, y = (
+            points.scores[:, both]
+            * model.score_scale[both]
+            / np.sqrt(model.explained_variance[both])
+        ).T
+        trace = {"type": "scatter", "mode": "markers", "x": short(x), "y": short(y)}
+        data.append(
+            trace
+            | {"marker": {"color": GREY, "size": 5}, "hovertext": points.hover, "hoverinfo": "text"}
+        )
+    length = 1 if points is None else _ARROW_LENGTH
+    arrows = length * model.correlations[both].T
+    longest = np.argsort(-np.hypot(*arrows.T), kind="stable")[:_ARROWS].tolist()
+    names = [model.features.title(j) for j in longest]
+    for name, (right, up) in zip(names, arrows[longest].tolist(), strict=True):
+        trace = {"type": "scatter", "mode": "lines+markers", "x": [0, right], "y": [0, up]}
+        head = {"symbol": "arrow", "angleref": "previous", "size": [0, 10]}
+        style = {"line": {"color": ORANGE, "width": 1.5}, "marker": head}
+        data.append(trace | style | {"hovertext": label(name), "hoverinfo": "text"})
+    span, titles = np.full(2, 2.5 * length), [title_of(model, index) for index in both]
+    layouts = _with_names(
+        titles,
+        arrows[longest],
+        names,
+        np.zeros(2),
+        span,
+        range(4, 160, 14),
+        "#8a4500",
+        is_square=True,
+    )
+    circle = {"type": "circle", "x0": -length, "y0": -length, "x1": length, "y1": length}
+    more = {"showlegend": False, "shapes": [circle | {"line": {"color": GREY, "width": 1}}]}
+    return {"data": data, **{key: layout | more for key, layout in layouts.items()}}
+
+
+def series(model: Projection, points: Points) -> Figure:
+    """The first scores against a carried time, or else the row number."""
+    cells, count = points.times or points.rows, min(points.scores.shape[1], _MOST_SERIES)
+    order = sorted((at for at, cell in enumerate(cells) if cell is not None), key=cells.__getitem__)
+    line: Figure = {"type": "scatter", "mode": "lines", "line": {"color": BLUE, "width": 1}}
+    line["x"] = [c if isinstance(c := cells[at], int | float) else label(c) for at in order]
+    data, layout = [], {"grid": {"rows": count, "columns": 1}, "showlegend": False}
+    for at in range(count):
+        n = str(at + 1) if at else ""
+        data.append(
+            line | {"y": short(points.scores[order, at]), "yaxis": f"y{n}", "name": f"pc{at + 1}"}
+        )
+        layout[f"yaxis{n}"] = axis(f"pc{at + 1}")
+    return {"data": data, "layout": layout | {"height": 60 + 110 * count}}
