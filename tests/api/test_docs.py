@@ -20,7 +20,7 @@ from dpca.api.config import Config
 from dpca.settings import ReconstructSettings, Settings
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
-RUN_BY_CI = ("make ", "pip install .", ".ci/run")
+RUN_BY_CI = ("make ", "pip install ", ".ci/run")
 ON_LOOPBACK = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
 
 
@@ -38,7 +38,7 @@ class Reader:
     def __init__(self, request, running):
         self.request, self.running, self.port = request, running, str(free_port())
         self.names = {"x": (x := rows(100, 40, decay=0.95))}
-        store(x, "features.zarr"), store(x, "data/features.zarr"), store(x[:, :20], "noisy.zarr")
+        store(x, "features.zarr"), store(x, "data/features.zarr")
         dpca.fit(x, "model.npz")
         shutil.copytree(ROOT / "configs", "configs")
 

@@ -106,9 +106,8 @@ def test_the_figures_one_at_a_time(options):
         plot.scores(1, 4)
 
 
-@pytest.mark.usefixtures("small_blocks")
 def test_many_rows_are_drawn_from_all_over():
-    x = np.sort(rows(50_000, 2), axis=0)
+    x = np.sort(rows(1_200_000, 2), axis=0)
     (trace,) = (result := dpca.reduce(x, "out", components=2)).plot.scores().data
     assert 1500 < len(trace.x) < 2500
     assert_allclose(np.std(trace.x), np.sqrt(result.model.explained_variance[0]), rtol=0.1)
