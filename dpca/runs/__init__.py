@@ -47,8 +47,8 @@ def reduce(data: Any, dest: Location, settings: Settings, line: Line) -> Publish
         if decision.action == "fit":
             return _refit(run, decision, verdict)
         assert run.previous is not None
-        projection = _projected(run, decision)
-        verdict = projection.drift
+        projected = _project_unless_held(run, decision)
+        verdict = projected.drift
         may_refit = decision.settings.refit == "on-drift" and not decision.fits_the_same
         if may_refit and verdict and verdict["drifted"]:
             monitor().note(reason := f"{verdict['verdict']} Refitting.")
@@ -56,18 +56,18 @@ def reduce(data: Any, dest: Location, settings: Settings, line: Line) -> Publish
                 decision, action="fit", reason=reason, same_scores=False, kept=None, is_judged=False
             )
             return _refit(run, refit, verdict)
-        checks, fit = check(run, projection), run.previous.record.fit
+        checks, fit = check(run, projected), run.previous.record.fit
         if fit and decision.fits_the_same:
             fit = fit.model_copy(update={"fingerprint": run.source.fingerprint})
-        return publish(run, decision, projection, checks=checks, fit=fit)
+        return publish(run, decision, projected, checks=checks, fit=fit)
 
 
-def _projected(run: Run, decision: Decision) -> projecting.Projected:
-    projection = projecting.project_with_kept_model(run, decision)
-    if finding := projection.finding:
+def _project_unless_held(run: Run, decision: Decision) -> projecting.Projected:
+    projected = projecting.project_with_kept_model(run, decision)
+    if finding := projected.finding:
         run.line.add(verdict=finding.verdict["verdict"])
         gates.hold_if_drifted(run, decision, finding)
-    return projection
+    return projected
 
 
 def _unchanged(run: Run, settings: WriteSettings) -> Published:
@@ -93,11 +93,11 @@ def _refit(run: Run, decision: Decision, verdict: dict[str, Any] | None) -> Publ
             return projecting.project(run, replace(decision, model=model), plan, selection)
 
         is_flagged = settings.anomaly
-        projection = (
+        projected = (
             project_with_flags(run, model, fit.solver, project) if is_flagged else project(model)
         )
         try:
-            checks = check(run, projection, fit.solver)
+            checks = check(run, projected, fit.solver)
         except AccuracyError:
             if not fit.solver.float32:
                 raise
@@ -110,10 +110,10 @@ def _refit(run: Run, decision: Decision, verdict: dict[str, Any] | None) -> Publ
             needed_float64=fit.needs.float64,
             needed_solver=fit.needs.solver,
             matching=selection.matching,
-            population=projection.written.tally.measured.of_population(model),
+            population=projected.written.tally.measured.of_population(model),
         )
         change = earlier and drift.turning(earlier, model)
-        return publish(run, decision, projection, checks=checks, fit=record, change=change, **facts)
+        return publish(run, decision, projected, checks=checks, fit=record, change=change, **facts)
 
     return fitting.fit(run, settings, project_and_publish, earlier, decision.needs)
 
@@ -140,7 +140,7 @@ def transform(
 
     def project(run: Run, decision: Decision) -> projecting.Projected:
         gates.before_work(run, decision)
-        return _projected(run, decision)
+        return _project_unless_held(run, decision)
 
     model, remembered = _unless_pinned(model, dest), Destination(dest).remembered
     settings = settings.parse(model.habits, settings.given())
@@ -177,8 +177,8 @@ def _with_model(
         decision = _decided(run, settings, model)
         if decision.action == "up to date":
             return _unchanged(run, settings)
-        projection = write(run, decision)
-        return publish(run, decision, projection, checks=check(run, projection))
+        projected = write(run, decision)
+        return publish(run, decision, projected, checks=check(run, projected))
 
 
 def open_for(data: Any, dest: Location | None, settings: Settings) -> Source:
