@@ -9,6 +9,7 @@ import numpy as np
 
 from dpca.errors import InputError
 from dpca.linalg import Array
+from dpca.model.exporting import score_weights
 from dpca.model.projection import Projection
 from dpca.monitor import monitor
 
@@ -18,7 +19,7 @@ _MOST_CANCELLATION = 1e6
 
 def to_bytes(model: Projection) -> bytes:
     """One linear transform. Under `cosine` more follow, which FAISS stores only with an index."""
-    weights = model.components / model.scale / model.score_scale[:, None]
+    weights = score_weights(model)
     _refuse_the_rest(model, weights)
     shift = weights @ model.mean + weights @ model.mean_residual
     weights = model.over_all_inputs(weights, 0)

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from dpca.errors import InputError
 from dpca.linalg import Array, float_dtype
+from dpca.model.exporting import score_weights
 from dpca.model.levels import MISSING_LEVEL
 from dpca.model.projection import Projection
 from dpca.model.rounding import LARGEST_INT8, MISSING_INT8
@@ -90,10 +91,7 @@ def _input(column: str) -> str:
 
 def _scores(graph: _Graph, model: Projection) -> str:
     """NaN for a row that dpca would leave out or refuse."""
-    weights, first = (
-        (model.components / model.scale / model.score_scale[:, None]).T,
-        len(model.inputs),
-    )
+    weights, first = score_weights(model).T, len(model.inputs)
     origin = np.where(np.arange(model.n_features) < first, model.mean, 0).astype(graph.kind)
     terms, known = [], []
     if first:
