@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -70,6 +71,11 @@ class Joined(Stored):
         )
         self.restageable = any(part.array.restageable for part in parts)
 
+    def overlapping(self, start: int, stop: int) -> range:
+        """The places of the parts that hold any of those rows."""
+        low = bisect_right(self.parts, start, key=lambda part: part.stop)
+        return range(low, bisect_left(self.parts, stop, key=lambda part: part.start))
+
     def decode_bytes(self, axis: int) -> int:
         def of(part: Part) -> int:
             own = min(math.prod(part.array.shape) * self.dtype.itemsize, 2**25)
@@ -93,9 +99,9 @@ class _Copies:
     copies: Mapping[int, Copy]
 
     def _wanted(self, start: int, stop: int) -> Iterator[tuple[int, Part]]:
-        for at, part in enumerate(self.original.parts):
-            is_tall = part.array.restageable and part.array.chunks[part.axis] > self.batch_rows
-            if is_tall and part.start < stop and start < part.stop:
+        for at in self.original.overlapping(start, stop):
+            part = self.original.parts[at]
+            if part.array.restageable and part.array.chunks[part.axis] > self.batch_rows:
                 yield at, part
 
     def covers(self, start: int, stop: int) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -143,9 +142,7 @@ class Shards(Joined):
         return stamps
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Any]:
-        low = bisect_right(self.parts, start, key=lambda part: part.stop)
-        high = bisect_left(self.parts, stop, key=lambda part: part.start)
-        reads = [part.slab(start, stop) for part in self.parts[low:high]]
+        reads = [self.parts[at].slab(start, stop) for at in self.overlapping(start, stop)]
         if self._stored:
             return partial(chained, reads)
         return partial(_stacked, reads, (stop - start, *self._row), self.dtype)
