@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -206,8 +205,8 @@ def _write(
     ]
     saving = passes.saving(run.dest.progress, key, 8192 + 32 * model.n_features)
     edges = plan.edges_from(first_new, writer.chunk_rows)
-    blocks = source.blocks(sorted({*edges, *lacking}) if kept else edges)
-    if kept and not (blocks := [b for b in blocks if bisect_right(lacking, b.start) % 2]):
+    blocks = source.blocks_within(edges, lacking) if kept else source.blocks(edges)
+    if kept and not blocks:
         return Projected(action, model, draft, writer, Written(0, {}, None), base, kept)
     # No stored chunk may lie in two batches of a table.
     batch_rows = max(plan.batch_rows // writer.chunk_rows, 1) * writer.chunk_rows

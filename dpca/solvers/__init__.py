@@ -5,7 +5,7 @@ from dpca.solvers.finishing import add_rows, finished_model, point_out, sample_s
 from dpca.solvers.matching import count_matches, in_cells, select
 from dpca.solvers.recall import by_recall
 from dpca.solvers.refusals import check_shape
-from dpca.solvers.selection import Selection, blocks_within
+from dpca.solvers.selection import Selection
 from dpca.solvers.solver import Shortfall, Solver, plan_projecting
 from dpca.solvers.summarizing import Statistics, without_rows
 from dpca.solvers.table import named
@@ -17,7 +17,6 @@ __all__ = [
     "Solver",
     "Statistics",
     "add_rows",
-    "blocks_within",
     "by_recall",
     "candidates",
     "check_shape",

@@ -11,7 +11,7 @@ from dpca.engine import Passes, Work
 from dpca.errors import InputError, counted, shortened
 from dpca.linalg import Array
 from dpca.settings import FitSettings, ReadSettings
-from dpca.solvers.selection import STRATA, Selection, blocks_within
+from dpca.solvers.selection import STRATA, Selection
 from dpca.solvers.solver import plan_projecting
 from dpca.sources import Block, Condition, Reader
 
@@ -60,7 +60,7 @@ def count_matches(
     """
     source, counts = passes.source.for_condition(), np.zeros(len(edges) - 1, np.int64)
     plan = plan_projecting(source.layout, 1, settings, passes.executor.machine())
-    if blocks := blocks_within(source, plan, runs):
+    if blocks := source.blocks_within(plan.edges, runs):
         own = Passes(source, passes.executor, scratch=passes.scratch)
         work = _Matching(source.side.condition, weighted, edges)
         np.add.at(counts, *own.over_rows("Filtering", work, plan, blocks, None).value)

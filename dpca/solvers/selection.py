@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -88,7 +87,7 @@ class Selection:
             return source.blocks(plan.edges)
         is_read = (self.counts if self.shares is None else self.shares) > 0
         runs = self.edges[np.flatnonzero(np.diff(is_read, prepend=False, append=False))]
-        return blocks_within(source, plan, runs.tolist())
+        return source.blocks_within(plan.edges, runs.tolist())
 
     def sample(self, rows: int, fewest: int = FEWEST_STRATA) -> Selection:
         """About so many rows, each with the same chance, from at least so many cells."""
@@ -107,13 +106,6 @@ class Selection:
         shares, taken = np.zeros(len(counts)), cells[np.diff(points) > 0]
         shares[taken] = share / chances[taken]
         return replace(self, shares=shares)
-
-
-def blocks_within(source: Source, plan: Plan, runs: Sequence[int]) -> list[Block]:
-    """The plan's blocks, cut down to `runs`: starts and stops, in turn."""
-    edges = sorted({*plan.edges, *runs})
-    is_within = np.searchsorted(runs, edges[:-1], "right") % 2
-    return [block for block, inside in zip(source.blocks(edges), is_within, strict=True) if inside]
 
 
 def _tickets(rows: Array) -> Array:

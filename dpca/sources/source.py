@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -278,6 +279,11 @@ class Source(Described, ABC):
             index = blocks[-1].index + 1 if blocks and blocks[-1].part == part else 0
             blocks.append(Block(start, stop, part, index, self.stamp(start, stop)))
         return blocks
+
+    def blocks_within(self, edges: Sequence[int], runs: Sequence[int]) -> list[Block]:
+        """The blocks between `edges`, cut down to `runs`: starts and stops, in turn."""
+        blocks = self.blocks(sorted({*edges, *runs}))
+        return [block for block in blocks if bisect_right(runs, block.start) % 2]
 
     def graph(self, blocks: Sequence[Block], batch_rows: int) -> tuple[dict[Any, Any], list[Any]]:
         """For each block a Dask node that gives its `Reader`, and the graph that they need."""
