@@ -104,8 +104,9 @@ class Passes:
         self, checkpoints: Checkpoints | None, key: object, size: int, *, lasting: bool = False
     ) -> Saving | None:
         """Rows in memory are never met again, so nothing is saved of them."""
-        is_possible = checkpoints is not None and self.source.location is not None
-        return Saving(checkpoints, key, size, lasting) if checkpoints and is_possible else None
+        if checkpoints is None or self.source.location is None:
+            return None
+        return Saving(checkpoints, key, size, lasting)
 
     def _rows(self, plan: Plan, blocks: Sequence[Block]) -> Input:
         def graph(wanted: Sequence[Block]) -> tuple[dict[Any, Any], list[Any]]:

@@ -82,7 +82,7 @@ class Plan:
     def levels(self) -> int:
         """Of the tree, at each of which a result may wait."""
         levels = math.ceil(self.layout.rows / self.batch_rows).bit_length()
-        return 0 if self.is_chain else levels * (1 if self.layout.groups is None else 2)
+        return 0 if self.is_chain else levels * (2 if self.layout.is_table else 1)
 
     @property
     def rows_at_once(self) -> int:
@@ -108,7 +108,7 @@ class Plan:
         if self.batch_rows >= self.layout.rows:
             return min(most, self.batch_rows)
         fewest = math.ceil(self.batch_rows / most)
-        if self.layout.groups is not None:
+        if self.layout.is_table:
             return math.ceil(self.batch_rows / fewest)
         pieces = next((n for n in range(fewest, 8 * fewest) if self.batch_rows % n == 0), 1)
         return self.batch_rows // pieces
@@ -134,6 +134,6 @@ class Plan:
         # Workers share the upper levels of the tree, and only one finishes.
         reducing = tasks * needs.reducing + (tasks + 1) * needs.waiting // 2
         working = max(reducing, needs.finishing, tasks * needs.writing)
-        libraries = PROCESS_BYTES + _ARROW_BYTES * (self.layout.groups is not None)
+        libraries = PROCESS_BYTES + _ARROW_BYTES * self.layout.is_table
         held = tasks * self._reading_bytes + needs.held
         return libraries + self.workers * self.process_bytes + held + working

@@ -42,9 +42,8 @@ def make_plan(layout: Layout, demand: Demand, settings: ReadSettings, machine: M
         raise _too_large(layout, demand, settings, budgets[-1])
 
     affordable = max(1, room // (plan.worker_bytes + machine.process_bytes))
-    batches = (
-        0 if machine.process_bytes else layout.rows // plan.batch_rows
-    )  # threads share a block
+    # Threads share the batches of a block, and processes do not.
+    batches = 0 if machine.process_bytes else layout.rows // plan.batch_rows
     tasks = max(plan.blocks, batches, plan.footprint.fewest_tasks)
     workers = min(settings.workers or min(machine.cores, affordable), tasks)
     if machine.is_shared:
@@ -74,7 +73,7 @@ def _fitting(layout: Layout, demand: Demand, settings: ReadSettings, budget: int
 def _batch_sizes(layout: Layout, enough: int, settings: ReadSettings) -> Iterator[int]:
     """Batch lengths from the best to the smallest: whole chunks first, then parts of one."""
     chunk_rows = layout.chunk_rows
-    wanted = BLOCK_BYTES * (1 if layout.groups is None else 3)  # a table row is held three times
+    wanted = BLOCK_BYTES * (3 if layout.is_table else 1)  # a table row is held three times
     wanted *= 4 if layout.in_memory else 1  # it is only a view
     size = max(1, max(wanted // layout.row_bytes, enough) // chunk_rows) * chunk_rows
     if layout.in_memory and layout.rows * layout.row_bytes > BLOCK_BYTES // 8:

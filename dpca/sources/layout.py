@@ -66,6 +66,10 @@ class Layout:
         return self.features + self.levels
 
     @property
+    def is_table(self) -> bool:
+        return self.groups is not None
+
+    @property
     def is_sparse(self) -> bool:
         return self.stored is not None or self.levels > MANY_LEVELS
 
@@ -87,7 +91,7 @@ class Layout:
 
     def cells(self, rows: int) -> list[int]:
         """The edges of runs of about so many rows, or more, of which each can be read alone."""
-        if self.groups is not None:
+        if self.is_table:
             return self.edges(max(rows, 1))
         rows = max(rows, 2 ** max(self.rows.bit_length() - _CELL_BITS, 0))
         return self.edges(-(-rows // self.chunk_rows) * self.chunk_rows)

@@ -159,7 +159,7 @@ class Described:
 
     @property
     def is_table(self) -> bool:
-        return self.layout.groups is not None
+        return self.layout.is_table
 
 
 @dataclass(frozen=True, kw_only=True)
