@@ -161,6 +161,16 @@ class Expected:
     """Whether each row is summed over all of those."""
 
     @property
+    def is_for_model(self) -> bool:
+        """Whether a given model is to be applied, and not a DEST's own fit carried on."""
+        return self.carried is None
+
+    @property
+    def all_features(self) -> Features:
+        """Before any mask."""
+        return self.unmasked or self.features
+
+    @property
     def has_raw_names(self) -> bool:
         """Models of format 1 are named by their coordinates as stored, not as decoded."""
         return self.features.coords is not None and self.features.attributes is None

@@ -136,8 +136,7 @@ def open_source(
         raise InputError(
             f"{source.label} is not a Delta or Iceberg table. Leave out `source_version`."
         )
-    is_for_model = expected is not None and expected.carried is None
-    return source.conformed(expected.features) if expected and is_for_model else source
+    return source.conformed(expected.features) if expected and expected.is_for_model else source
 
 
 def _open_stored(

@@ -220,7 +220,7 @@ def array_source(
     rows, stored = array.shape[axis], array.stored(axis)
     check_matrix(array.label, rows, math.prod(array.shape[:axis] + array.shape[axis + 1 :]), stored)
     features = features_of(array, axis, others, decode=not (expected and expected.has_raw_names))
-    fitted = expected and (expected.unmasked or expected.features).names
+    fitted = expected and expected.all_features.names
     if fitted and any(other.by_position for other in others.values()):
         check_order(features.names or (), fitted, array.label)
     if not (rows and len(features)):
@@ -330,11 +330,11 @@ def sample_axis(array: Stored, settings: ReadSettings, expected: Expected | None
     if settings.sample_dim is not None:
         name = find_names([settings.sample_dim], [*dims, *numbers], "`sample_dim`", array.label)[0]
         return [*dims, *numbers].index(name) % len(numbers)
-    of_features = expected and (expected.unmasked or expected.features).dims
+    of_features = expected and expected.all_features.dims
     if of_features and len(spare := [dim for dim in dims if dim not in of_features]) == 1:
         return dims.index(spare[0])
     times = [dim for dim in dims if is_time(dim)]
-    if times and times[0] != dims[0] and not (expected and expected.carried is not None):
+    if times and times[0] != dims[0] and (expected is None or expected.is_for_model):
         raise InputError(
             f"{array.label} has the dimensions {', '.join(dims)}, and {times[0]} is not the first. "
             f"Say which holds the samples: `sample_dim={times[0]!r}`, or `sample_dim={dims[0]!r}`."

@@ -20,7 +20,7 @@ def choose_variables(
     if asked is not None:
         words = [asked] if asked in arrays else [word.strip() for word in asked.split(",")]
         return find_names(words, list(arrays), "`variable`", label)
-    grid = expected and (expected.unmasked or expected.features)
+    grid = expected and expected.all_features
     if grid and VARIABLE in (grid.dims or ()) and VARIABLE not in arrays:
         return find_names(grid.labels().get(VARIABLE, ()), list(arrays), "The model", label)
     helpers = {*coordinates, *(n for n in arrays if n.endswith(("_bnds", "_bounds")))}
