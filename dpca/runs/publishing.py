@@ -127,17 +127,14 @@ def _record(run: Run, settings: WriteSettings, projected: Projected) -> dict[str
 
 
 def _of_all_rows(history: History, model: Projection, carried: Any) -> dict[str, Any]:
-    def named(mask: Any) -> list[str]:
-        return [model.features.name(column) for column in np.flatnonzero(mask).tolist()]
-
     return {
         "missing": {
             "values": history.gaps,
             "rows_dropped": history.dropped,
             "absent_chunks": history.absent_chunks,
-            "empty_columns": named(model.empty),
+            "empty_columns": model.features.names_where(model.empty),
         },
-        "constant_columns": named(model.constant),
+        "constant_columns": model.features.names_where(model.constant),
         "worst_rows": {
             "squared_error": rows_of(history.report_rows.by_error, carried, history.shown or []),
             "t_squared": rows_of(history.report_rows.by_distance, carried, history.shown or []),

@@ -103,7 +103,7 @@ def finished_model(
     columns, features = spectrum.columns, _with_levels(source, statistics)
     (means, summary), mean, levels = statistics.settled, columns.origin, statistics.levels
     empty = np.append(statistics.empty, np.zeros(len(features) - len(source.features), bool))
-    gaps = np.repeat(statistics.gaps, [1] * len(source.features) + list(map(len, levels)))
+    gaps = statistics.by_feature(statistics.gaps)
     variances, components = spectrum.leading(count, spare=columns.constant & ~empty)
     # A score that is a small difference of large terms would lose too much in float32.
     terms = np.einsum("ij,ij,j->i", components, components, columns.variance / columns.scale**2)
@@ -184,7 +184,7 @@ def with_sample(model: Projection, statistics: Statistics) -> Projection:
 
 
 def point_out(model: Projection, condition: Condition | None) -> None:
-    constant = {model.features.name(column) for column in np.flatnonzero(model.constant).tolist()}
+    constant = set(model.features.names_where(model.constant))
     for column in constant.intersection(condition.columns if condition else ()):
         monitor().warn(
             f"Column {column!r} is a feature, and `fit_where` leaves it one value, so every other "

@@ -19,7 +19,7 @@ _LIGHTEST = 1e-30
 
 
 def describe_columns(features: Features, mask: Array) -> str:
-    names = [features.name(column) for column in np.flatnonzero(mask).tolist()]
+    names = features.names_where(mask)
     return f"column{'s' * (len(names) > 1)} {listed(names)}"
 
 
@@ -107,8 +107,7 @@ def columns_of(statistics: Statistics, source: Described, settings: FitSettings)
         )
     weights = None
     if settings.feature_weights:
-        sizes = [1] * len(empty) + list(map(len, statistics.levels))
-        weights = np.repeat(input_weights(settings.feature_weights, source), sizes)
+        weights = statistics.by_feature(input_weights(settings.feature_weights, source))
     columns = Columns.of(
         summary,
         np.dtype(float) if settings.log1p else source.dtype,

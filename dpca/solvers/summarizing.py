@@ -66,6 +66,10 @@ class Statistics:
         empty: Array = self.gaps[: len(self.gaps) - len(self.levels)] == self.rows
         return empty
 
+    def by_feature(self, of_inputs: Array) -> Array:
+        """Given a value for each number and categorical column: one for each number and level."""
+        return np.repeat(of_inputs, [1] * len(self.empty) + list(map(len, self.levels)))
+
     @cached_property
     def settled(self) -> tuple[Array, Summary]:
         """The mean of each feature, and the summary of the features alone."""

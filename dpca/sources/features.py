@@ -71,6 +71,9 @@ class Features:
     def name(self, column: int) -> str:
         return self.names[column] if self.names else str(column)
 
+    def names_where(self, mask: Array) -> list[str]:
+        return [self.name(column) for column in np.flatnonzero(mask).tolist()]
+
     def title(self, column: int) -> str:
         """As `name`, but the place in a grid says more than a number."""
         if self.names or len(self.shape) == 1:
