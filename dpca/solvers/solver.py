@@ -249,10 +249,14 @@ class Solver(ABC):
         )
 
 
+def rows_to_multiply(layout: Layout) -> int:
+    """Enough for a batch that is multiplied by vectors, and not by itself."""
+    return 512 if layout.features > VERY_WIDE else Solver.enough_rows(layout)
+
+
 def plan_projecting(layout: Layout, columns: int, settings: ReadSettings, machine: Machine) -> Plan:
     """For a run that only writes `columns` values a row."""
-    rows = 512 if layout.features > VERY_WIDE else Solver.enough_rows(layout)
-    demand = Demand(partial(_projecting, columns=columns), rows, "the results")
+    demand = Demand(partial(_projecting, columns=columns), rows_to_multiply(layout), "the results")
     return make_plan(layout, demand, settings, machine)
 
 

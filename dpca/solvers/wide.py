@@ -12,7 +12,7 @@ from dpca.linalg import Diagonal, cached_tile_rows
 from dpca.model.levels import MOST_LEVELS
 from dpca.solvers.multiplying import Centring, Operator
 from dpca.solvers.refusals import columns_of
-from dpca.solvers.solver import VERY_WIDE, Shortfall, Solution, Solver
+from dpca.solvers.solver import Shortfall, Solution, Solver, rows_to_multiply
 from dpca.solvers.summarizing import Statistics
 from dpca.sources import Layout
 
@@ -25,7 +25,7 @@ class WideSolver(Solver):
     def enough_rows(cls, layout: Layout) -> int:
         if layout.stored:  # a result has dozens of values for each column
             return max(_STORED_PER_COLUMN * layout.features // layout.stored, 512)
-        return 512 if layout.features > VERY_WIDE else super().enough_rows(layout)
+        return rows_to_multiply(layout)
 
     @property
     def tile_rows(self) -> int:
