@@ -9,7 +9,7 @@ import numpy as np
 
 from dpca.engine import Footprint
 from dpca.linalg import ROUNDING, Array, Spectrum, eigenpairs
-from dpca.solvers.multiplying import Centring, Multiplying, Operator, Summing
+from dpca.solvers.multiplying import Adding, Centring, Multiplying, Operator
 from dpca.solvers.solver import WIDE, Solution
 from dpca.solvers.summarizing import Statistics
 from dpca.solvers.wide import WideSolver
@@ -87,7 +87,7 @@ class Gram(WideSolver):
 
 
 @dataclass(frozen=True)
-class _Pairing(Summing):
+class _Pairing(Adding):
     """X X', (n, n), summed over ranges of columns: a block's start and stop are columns here."""
 
     centring: Centring

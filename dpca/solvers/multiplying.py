@@ -59,14 +59,14 @@ class Centring:
         return self.preparation.prepare(batch, reader.place, chosen).rows
 
 
-class Summing(Work[Array]):
+class Adding(Work[Array]):
     def merge(self, first: Array, second: Array) -> Array:
         total: Array = first + second
         return total
 
 
 @dataclass(frozen=True)
-class Multiplying(Summing):
+class Multiplying(Adding):
     """Y' X, (m, d), for the centred rows X, each times the root of its weight.
 
     Y is X V' for the `vectors` V (m, d), which applies the scatter to them. Or it is `left` (n, m).

@@ -128,7 +128,7 @@ class Condition:
         import duckdb
         import pyarrow as pa
 
-        from dpca.sources.arrow import is_text, to_numpy
+        from dpca.sources.arrow import is_text, is_valid, to_numpy
 
         prepared = []
         for alias, (how, cells) in columns.items():
@@ -143,8 +143,7 @@ class Condition:
         found = rows.select(duckdb.SQLExpression(sql)).to_arrow_table().column(0).combine_chunks()
         if found.type != pa.bool_() or len(found) != len(table.table):
             raise _refused(self.text, "it is not true or false for each row", "Compare it.")
-        is_known = to_numpy(found.is_valid()).view(bool)
-        return np.where(is_known, to_numpy(found).view(bool), unknown)
+        return np.where(is_valid(found), to_numpy(found).view(bool), unknown)
 
 
 @dataclass(frozen=True)

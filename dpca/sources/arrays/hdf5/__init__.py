@@ -15,7 +15,7 @@ from dpca.fs import Location
 from dpca.settings import ReadSettings
 from dpca.sources.arrays.cells import as_cells
 from dpca.sources.arrays.cf import with_default_fill
-from dpca.sources.arrays.hdf5.datasets import File, stored_as
+from dpca.sources.arrays.hdf5.datasets import File, array_of
 from dpca.sources.arrays.raw import identity_of
 from dpca.sources.arrays.stored import Stored
 
@@ -37,7 +37,7 @@ def arrays_in(settings: ReadSettings, location: Location) -> dict[str, Stored]:
             dims, attributes = _dimensions(node), _attributes(node)
             if dims and node.ndim > 1:
                 attributes = with_default_fill(attributes, node.dtype)
-            arrays[path] = array = stored_as(file, node, attributes, settings.absent_chunks)
+            arrays[path] = array = array_of(file, node, attributes, settings.absent_chunks)
             array.dims, array.attributes = dims, attributes
             array.identity = [path, node.dtype.str, *identity]
 

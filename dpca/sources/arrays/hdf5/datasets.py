@@ -46,7 +46,7 @@ class File(NamedTuple):
             ) from None
 
 
-def stored_as(file: File, dataset: Any, attributes: Mapping[str, Any], absent: str) -> Stored:
+def array_of(file: File, dataset: Any, attributes: Mapping[str, Any], absent: str) -> Stored:
     label, layout = f"{dataset.name.lstrip('/')} of {file.location}", dataset.id.get_create_plist()
     filters = [layout.get_filter(at)[0] for at in range(layout.get_nfilters())]
     is_plain = dataset.dtype.kind in "biuf" and not dataset.file.userblock_size
