@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -30,7 +29,7 @@ from dpca.sources.tables.parquet import (
 from dpca.sources.tables.reader import TableReader
 from dpca.sources.tables.roles import Roles
 from dpca.sources.tables.source import TableSource, table_source
-from dpca.sources.tables.table import PROBE_ROWS, Part, Table, rows_between
+from dpca.sources.tables.table import PROBE_ROWS, Part, Table, groups_holding, rows_between
 
 _GROUP_ROWS = 4096
 _LABEL = "the table"
@@ -181,13 +180,13 @@ class Fragment(Part):
     def read(
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int
     ) -> Iterator[pa.RecordBatch]:
-        low, high = bisect_right(self.edges, start) - 1, bisect_left(self.edges, stop)
-        groups = [group.id for group in self.fragment.row_groups[low:high]]
+        held = groups_holding(self.edges, start, stop)
+        groups = [group.id for group in self.fragment.row_groups[held.start : held.stop]]
         batches = self.fragment.subset(row_group_ids=groups).to_batches(
             self.schema, columns, batch_size=batch_rows, batch_readahead=0, use_threads=False
         )
         with _explaining():
-            yield from rows_between(batches, self.edges[low], start, stop, self.label)
+            yield from rows_between(batches, self.edges[held.start], start, stop, self.label)
 
     def decode_bytes(self, columns: Sequence[str]) -> int:
         return int(2 * max(group.total_byte_size for group in self.fragment.row_groups))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import posixpath
 import struct
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -21,7 +20,7 @@ from dpca.sources.features import Expected
 from dpca.sources.files import Listing
 from dpca.sources.tables.roles import Roles
 from dpca.sources.tables.source import TableSource, table_source
-from dpca.sources.tables.table import Part, Table, rows_between
+from dpca.sources.tables.table import Part, Table, groups_holding, rows_between
 
 _MAGIC = b"ARROW1\0\0"
 _DICTIONARY, _RECORDS = 2, 3
@@ -64,9 +63,9 @@ class IpcPart(Part):
     def read(
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int
     ) -> Iterator[pa.RecordBatch]:
-        low, high = bisect_right(self.edges, start) - 1, bisect_left(self.edges, stop)
-        batches = (self._batch(number, columns) for number in range(low, high))
-        for batch in rows_between(batches, self.edges[low], start, stop, self.label):
+        held = groups_holding(self.edges, start, stop)
+        batches = (self._batch(number, columns) for number in held)
+        for batch in rows_between(batches, self.edges[held.start], start, stop, self.label):
             yield from (
                 batch.slice(first, batch_rows) for first in range(0, len(batch), batch_rows)
             )

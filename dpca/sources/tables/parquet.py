@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import json
-from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -26,7 +25,14 @@ from dpca.sources.layout import Reading
 from dpca.sources.tables.roles import Roles
 from dpca.sources.tables.source import TableSource, table_source
 from dpca.sources.tables.spill import by_runs, has_room
-from dpca.sources.tables.table import LONG_TEXT_BYTES, PROBE_ROWS, Part, Table, rows_between
+from dpca.sources.tables.table import (
+    LONG_TEXT_BYTES,
+    PROBE_ROWS,
+    Part,
+    Table,
+    groups_holding,
+    rows_between,
+)
 
 _SMALL_BYTES = 2**20
 _SMALL_CHUNK_BYTES = 2**12
@@ -93,7 +99,7 @@ class ParquetPart(Part):
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int
     ) -> Iterator[pa.RecordBatch]:
         counted = self.counter is not None and self.counter[0] in columns
-        groups = range(bisect_right(self.edges, start) - 1, bisect_left(self.edges, stop))
+        groups = groups_holding(self.edges, start, stop)
         if len(runs := self._runs(columns, groups)) == 1:
             batches = self._batches(columns, groups, batch_rows)
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -24,7 +24,7 @@ from dpca.sources.source import Runner, Shift, Snapshot, Source, Span, digest, r
 from dpca.sources.tables.kinds import Kinds, carried_schema, joinable
 from dpca.sources.tables.reader import TableReader
 from dpca.sources.tables.roles import Columns, Roles
-from dpca.sources.tables.table import LONG_TEXT_BYTES, Part, Table
+from dpca.sources.tables.table import LONG_TEXT_BYTES, Part, Table, groups_holding
 from dpca.sources.tables.vectors import Shape, stored_counts
 
 _VERSION = "\0version"
@@ -43,7 +43,7 @@ class TableSource(Source):
     shapes: Mapping[str, Shape]
 
     def _covering(self, start: int, stop: int) -> list[tuple[int, Part]]:
-        span = range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop))
+        span = groups_holding(self.starts, start, stop)
         return [(self.starts[index], self.parts[index]) for index in span]
 
     def part_at(self, row: int) -> str:

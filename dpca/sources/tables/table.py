@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -106,6 +107,11 @@ class Table:
     def of_files(cls, listing: Listing, parts: Sequence[Part]) -> Table:
         stamps = {file.name: file.stamp for file in listing.files}
         return cls(str(listing.location), parts, listing.location, stamps, listing.stamps_now)
+
+
+def groups_holding(edges: Sequence[int], start: int, stop: int) -> range:
+    """The numbers of those that hold rows start:stop, given where each group of rows begins."""
+    return range(bisect_right(edges, start) - 1, bisect_left(edges, stop))
 
 
 def rows_between(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,7 +16,7 @@ from dpca.sources.tables.csv.cells import LINE, parse
 from dpca.sources.tables.csv.file import CHUNK_BYTES, CsvFile
 from dpca.sources.tables.csv.numbers import parse_numbers
 from dpca.sources.tables.csv.survey import Group, stage, staged
-from dpca.sources.tables.table import Part, rows_between
+from dpca.sources.tables.table import Part, groups_holding, rows_between
 from dpca.sources.tables.totals import Totals
 
 
@@ -35,15 +34,15 @@ class CsvPart(Part):
     def read(
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int
     ) -> Iterator[pa.RecordBatch]:
-        low, high = bisect_right(self._ends, start) - 1, bisect_left(self._ends, stop)
-        groups = self.groups[low:high]
+        held = groups_holding(self._ends, start, stop)
+        groups = self.groups[held.start : held.stop]
         if all(exists(group.staged) for group in groups):  # not so on another host
             found = (staged(group.staged, set(columns) - {LINE}) for group in groups)
         else:
             chunks = self.file.chunks_at(group.place for group in groups)
             found = (parse(chunk, self.file) for chunk in chunks)
         batches = (self._typed(cells, columns).select(columns) for cells in found)
-        return rows_between(batches, self._ends[low], start, stop, self.label)
+        return rows_between(batches, self._ends[held.start], start, stop, self.label)
 
     def _typed(self, cells: pa.RecordBatch, columns: Collection[str]) -> pa.RecordBatch:
         def place(name: str, row: int) -> str:
