@@ -93,7 +93,7 @@ class Roles:
         set_aside: dict[str, str] = {}
         if settings.columns:
             chosen = find_names(settings.columns, names, "`columns`", label)
-        elif expected and expected.features.names is not None and expected.carried is None:
+        elif expected and expected.features.names is not None and expected.is_for_model:
             chosen = _holding(expected.features.names, names) or defaults.standing_in(
                 expected, label
             )
