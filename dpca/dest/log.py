@@ -23,7 +23,7 @@ from dpca.monitor import monitor
 
 UNFINISHED = "unfinished"
 _FOLDER = f"{WORK}/history"
-_CELL = re.compile(r"""(?<![Cc]olumn )(?<!\w)('[^']{2,}'|"[^"]+")(?!\w)|(?<=There is )-?\d\S*""")
+_CELL = re.compile(r"""(?<![Cc]olumn )(?<!\w)('[^']{2,}'|"[^"]+")(?![\w`])|(?<=There is )-?\d\S*""")
 
 
 class LineRecord(Record):

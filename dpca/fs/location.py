@@ -158,7 +158,7 @@ class Location(ABC):
 
     @abstractmethod
     def open(self, size: int, buffer: int) -> IO[bytes]:
-        """This file of `size` bytes, read at least `buffer` at a time."""
+        """This file of `size` bytes, read at least `buffer` at a time, or with 0 just as asked."""
 
     @abstractmethod
     def write(self, data: Bytes, *, durable: bool = False) -> None:

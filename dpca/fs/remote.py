@@ -187,7 +187,8 @@ class RemoteLocation(Location):
                 waiting.extend(itertools.islice(asked, 1))
 
     def open(self, size: int, buffer: int) -> IO[bytes]:
-        return io.BufferedReader(_RangeFile(None, self, cache_type="none", size=size), buffer)
+        file: Any = _RangeFile(None, self, cache_type="none", size=size)
+        return io.BufferedReader(file, buffer) if buffer else file
 
     def write(self, data: Bytes, *, durable: bool = False) -> None:
         self._written(lambda fs: self._put(fs, data))

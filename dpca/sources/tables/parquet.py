@@ -64,8 +64,8 @@ class ParquetFile:
                 handle = pa.OSFile(location.path).read_buffer() if whole else location.path
             elif whole:
                 handle = pa.py_buffer(location.read() or b"")
-            else:
-                handle = location.open(self.entry.size, 2**12)
+            else:  # Arrow has buffers, and another would split each request in two
+                handle = location.open(self.entry.size, 0)
             # In nanoseconds, the default, dates before 1677 or after 2262 wrap around.
             options |= {"coerce_int96_timestamp_unit": "us", "page_checksum_verification": True}
             reader.open(handle, arrow_extensions_enabled=True, **{"pre_buffer": False} | options)
