@@ -64,9 +64,9 @@ class FitOptions(ReadOptions, total=False):
     """Refuse a fit that leaves out more than this share of the rows as missing, and a source that
     has shrunk by as much."""
     min_eigenvalue: float | None
-    """Or those whose variance is above this. With standardize, 1 is Kaiser's rule."""
+    """Keep the components whose variance is above this. With standardize, 1 is Kaiser's rule."""
     recall: float | None
-    """Or the fewest that keep this share of each row's ten nearest neighbours."""
+    """Keep the fewest components that preserve this share of each row's ten nearest neighbours."""
     cosine: bool
     """For search by cosine: rows of unit length, no centring, and scores of unit length."""
     fit_where: str | None

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -85,6 +86,8 @@ class ReadSettings(BaseModel):
         extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
     )
 
+    _OTHER_KEYWORDS: ClassVar[tuple[str, ...]] = ()
+
     features_in_rows: bool = False
     """The array is stored as features x samples."""
     sample_dim: str | None = None
@@ -163,7 +166,8 @@ class ReadSettings(BaseModel):
             return f"Setting {name}{shown}: {problem}."
         if name in Settings.model_fields:
             return f"Setting {name} has no effect on this job. Leave it out."
-        return f"Unknown setting {name!r}.{suggestion(name, cls.model_fields)}"
+        known = [*cls.model_fields, *cls._OTHER_KEYWORDS]
+        return f"Unknown setting {name!r}.{suggestion(name, known)}"
 
     @field_validator("scheduler")
     @classmethod
@@ -191,7 +195,7 @@ class ReadSettings(BaseModel):
     @model_validator(mode="after")
     def _one_sample_axis(self) -> Self:
         if self.features_in_rows and self.sample_dim is not None:
-            raise ValueError("Give either features_in_rows or sample_dim, not both.")
+            raise ValueError("Give either `features_in_rows` or `sample_dim`, not both.")
         return self
 
 
@@ -218,9 +222,9 @@ class _Fitting(_Scoring):
     components: Annotated[int | None, Number] = Field(default=None, ge=1)
     """Keep exactly this many components instead."""
     min_eigenvalue: Annotated[float | None, Number] = Field(default=None, gt=0, allow_inf_nan=False)
-    """Or those whose variance is above this. With standardize, 1 is Kaiser's rule."""
+    """Keep the components whose variance is above this. With standardize, 1 is Kaiser's rule."""
     recall: Annotated[float | None, Number] = None
-    """Or the fewest that keep this share of each row's ten nearest neighbours."""
+    """Keep the fewest components that preserve this share of each row's ten nearest neighbours."""
     cosine: bool = False
     """For search by cosine: rows of unit length, no centring, and scores of unit length."""
     fit_where: str | None = Field(default=None, min_length=1, max_length=100_000)
@@ -256,6 +260,13 @@ class _Fitting(_Scoring):
     max_passes: Annotated[int, Number] = Field(default=60, ge=2)
     """The randomized solver fails if it needs more passes over the rows than this."""
 
+    @field_validator("components", mode="before")
+    @classmethod
+    def _not_a_fraction(cls, value: object) -> object:
+        if re.fullmatch(r"0?\.\d*[1-9]\d*", str(value)):
+            raise ValueError("should be a count. For a share of the variance, give `threshold`")
+        return value
+
     @field_validator("threshold", "recall")
     @classmethod
     def _a_fraction(cls, value: float | None) -> float | None:
@@ -287,23 +298,25 @@ class _Fitting(_Scoring):
     def _one_selection(self) -> Self:
         given = [name for name in SELECTION if getattr(self, name)]
         if len(given) > 1:
-            raise ValueError(f"Give either {given[0]} or {given[1]}, not both.")
+            raise ValueError(f"Give either `{given[0]}` or `{given[1]}`, not both.")
         for name, is_asked in {
             "center": self.center and "center" in self.model_fields_set,
             "standardize": self.standardize,
             "feature_weights": self.feature_weights,
             "categorical": self.categorical,
-            "missing mean": getattr(self, "missing", None) == "mean",
+            "missing='mean'": getattr(self, "missing", None) == "mean",
         }.items():
             if self.cosine and is_asked:
-                raise ValueError(f"{name} would change the cosines. Leave out either it or cosine.")
+                raise ValueError(f"`{name}` would change the cosines. Leave out it or `cosine`.")
         if self.fit_rows and self.fit_rows <= (self.components or 0):
-            raise ValueError("fit_rows is too few for that many components. Give far more rows.")
+            raise ValueError("`fit_rows` is too few for that many components. Give far more rows.")
         return self
 
 
 class ScoreSettings(ReadSettings, _Scoring):
     """Settings for scores in memory."""
+
+    _OTHER_KEYWORDS = ("labelled",)
 
 
 class FitSettings(ReadSettings, _Fitting):
@@ -348,7 +361,9 @@ class Settings(TransformSettings, FitSettings):
     @model_validator(mode="after")
     def _drift_is_measured(self) -> Self:
         if self.fail_on_drift and self.refit == "always":
-            raise ValueError("fail_on_drift needs a kept model: set refit to never or on-drift.")
+            raise ValueError(
+                "`fail_on_drift` needs a kept model: set `refit` to never or on-drift."
+            )
         return self
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any, Literal, Unpack
 
 from dpca import runs
@@ -152,35 +154,29 @@ def export(
     or the loadings if the file is named for them or there is only a model.
     """
     found, place = _opened(model, storage_options), locate(file, storage_options)
-    model, suffix = (
-        found if isinstance(found, Model) else found.model,
-        place.name.rpartition(".")[2],
-    )
-    if suffix.lower() not in ("csv", "onnx", "faiss"):
-        raise InputError(f"{place} ends in none of .csv, .onnx and .faiss. Name it for its use.")
-    if table not in ((None, "scores", "loadings") if suffix.lower() == "csv" else (None,)):
+    model, suffix = found if isinstance(found, Model) else found.model, PurePath(place.name).suffix
+    if (kind := suffix[1:].lower()) not in ("csv", "onnx", "faiss"):
+        raise InputError(f"Cannot tell what to write to {place}. End it in .csv, .onnx or .faiss.")
+    if table not in ((None, "scores", "loadings") if kind == "csv" else (None,)):
         raise InputError("`table` is scores or loadings, and is for a .csv file.")
     files.refuse_published(place)
-    if suffix.lower() != "csv":
-        held, data = (
-            "model",
-            imported(f"model.exporting.{suffix.lower()}:to_bytes")(projection_of(model)),
-        )
-    elif (held := table or _table_for(found, place)) == "loadings":
+    if (held := table or _table_for(found, place) if kind == "csv" else "model") == "model":
+        data = imported(f"model.exporting.{kind}:to_bytes")(projection_of(model))
+    elif held == "loadings":
         data = imported("objects.spreadsheet:of_loadings")(model)
     elif isinstance(found, Result):
         data = imported("objects.spreadsheet:of_scores")(found)
     else:
         raise InputError("A model holds no scores. Give the DEST of a reduce or a transform.")
-    if backup := files.write(place, data, f".{suffix}", keeps=place.read() not in (None, data)):
+    if backup := files.write(place, data, suffix, keeps=place.read() not in (None, data)):
         monitor().note(f"What was at {place} is now {backup}.")
     return held
 
 
 def _table_for(found: Model | Result, file: Location) -> str:
-    name = file.name.lower()
-    is_model = isinstance(found, Model) and "score" not in name
-    return "loadings" if is_model or "loading" in name else "scores"
+    if named := re.search(r"(?<![a-z])(score|loading)s?(?![a-z])", file.name.lower()):
+        return f"{named[1]}s"
+    return "loadings" if isinstance(found, Model) else "scores"
 
 
 def _opened(target: Address | Model | Result, storage: Storage) -> Model | Result:

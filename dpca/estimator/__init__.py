@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -33,6 +36,8 @@ _FITTED = (
     *("components_", "explained_variance_", "explained_variance_ratio_", "singular_values_"),
     *("mean_", "scale_", "noise_variance_", "n_components_", "n_samples_"),
 )
+_OWN_NAMES = r"(?:(?<=`)|(?<=Setting ))(?:components|threshold)\b"
+"""The settings for which it has `n_components`, as messages name them."""
 _finishing = threading.RLock()
 
 
@@ -179,39 +184,48 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         OneToOneFeatureMixin.get_feature_names_out(self, input_features)  # checks those names
         return np.array(self._model.component_names, object)
 
-    def _run(self, X: Any, *, reset: bool, least: int) -> Run:
-        settings = FitSettings.parse(self._options())
+    @contextmanager
+    def _run(self, X: Any, *, reset: bool, least: int) -> Iterator[Run]:
+        if self._is_plain(X):
+            opening = partial(self._open_plain, X, reset=reset, least=least)
+        else:
+            opening = partial(self._open, X, reset=reset)
+        try:
+            with Run(opening, FitSettings.parse(self._options())) as run:
+                yield run
+        except InputError as error:
+            error.args = (re.sub(_OWN_NAMES, "n_components", str(error)),)
+            raise
 
-        def opening() -> Source:
-            if self._is_plain(X):
-                values = self._validated(X, reset=reset, least=least)
-                if not reset and issparse(values) != self._is_sparse:  # their samples must merge
-                    values = csr_array(values) if self._is_sparse else values.toarray()
-                source = open_source(values, settings)
-                if reset:
-                    self._is_sparse = issparse(values)
-                    self._features = Features(source.features.shape, self._names())
-                    self.__dict__.pop("_expected", None)
-                return replace(source, features=self._features)
-            options = every_column(X, is_fit=reset) if reset or not self._features.names else {}
-            expected = None if reset else getattr(self, "_expected", Expected(self._features))
-            source = open_source(X, FitSettings.parse(self._options(), options), expected)
-            if reset:
-                self._features = source.features
-                totals = self.normalize_total is not None
-                self._expected = Expected(
-                    source.features, None, (), source.mask, source.unmasked, totals
-                )
-                names = source.features.names
-                if source.side.taken:  # as they stand in a frame
-                    names = options.get("columns") or (*(names or ()), *source.side.taken)
-                self.n_features_in_ = len(source.unmasked or names or source.features)
-                self.__dict__.pop("feature_names_in_", None)
-                if names and not (is_numbered(X) or source.unmasked or isinstance(X, np.ndarray)):
-                    self.feature_names_in_ = np.array(names, object)
-            return replace(source, features=self._features)
+    def _open_plain(self, X: Any, *, reset: bool, least: int) -> Source:
+        values = self._validated(X, reset=reset, least=least)
+        if not reset and issparse(values) != self._is_sparse:  # their samples must merge
+            values = csr_array(values) if self._is_sparse else values.toarray()
+        source = open_source(values, FitSettings.parse(self._options()))
+        if reset:
+            self._is_sparse = issparse(values)
+            self._features = Features(source.features.shape, self._names())
+            self.__dict__.pop("_expected", None)
+        return replace(source, features=self._features)
 
-        return Run(opening, settings)
+    def _open(self, X: Any, *, reset: bool) -> Source:
+        options = every_column(X, is_fit=reset) if reset or not self._features.names else {}
+        expected = None if reset else getattr(self, "_expected", Expected(self._features))
+        source = open_source(X, FitSettings.parse(self._options(), options), expected)
+        if reset:
+            self._remember_features(X, source, options.get("columns"))
+        return replace(source, features=self._features)
+
+    def _remember_features(self, X: Any, source: Source, columns: Sequence[str] | None) -> None:
+        self._features, totals = source.features, self.normalize_total is not None
+        self._expected = Expected(source.features, None, (), source.mask, source.unmasked, totals)
+        names: Sequence[str] | None = source.features.names
+        if source.side.taken:  # as they stand in a frame
+            names = columns or (*(names or ()), *source.side.taken)
+        self.n_features_in_ = len(source.unmasked or names or source.features)
+        self.__dict__.pop("feature_names_in_", None)
+        if names and not (is_numbered(X) or source.unmasked or isinstance(X, np.ndarray)):
+            self.feature_names_in_ = np.array(names, object)
 
     def _is_plain(self, X: Any) -> bool:
         return not self._names_columns() and is_plain(X)

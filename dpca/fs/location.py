@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
+import math
 import posixpath
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import IO, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import google_crc32c
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from dpca.errors import InputError
 
@@ -56,6 +57,9 @@ class Scratch(threading.local):
         if size > len(self._buffer):
             self._buffer = np.empty(size + size // 16, np.uint8)  # the next may be a little larger
         return self._buffer[:size]
+
+    def array(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+        return self.take(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
 
 
 class Location(ABC):

@@ -26,12 +26,8 @@ _MISSING = (None, "error", "drop", "mean")
 
 
 def transform(model: Projection, rows: Any, options: Mapping[str, Any]) -> Any:
-    if hasattr(rows, "tocsr") and rows.ndim == 1:
-        return transform(model, rows.reshape(1, -1), options)[0]
-    if is_one_series(model, rows):
-        is_named = model.feature_names and rows.index.dtype.kind not in "iu"
-        row = rows.to_frame().T.infer_objects() if is_named else rows.to_numpy()[None]
-        return transform(model, row.reset_index(drop=True) if is_named else row, options)[0]
+    if type(rows) is not np.ndarray and (row := _as_one_row(model, rows)) is not None:
+        return transform(model, row, options)[0]
     rows = as_numpy(rows) if type(rows) is not np.ndarray else rows
     is_simple = not options or options.keys() == {"missing"}
     if is_simple and options.get("missing") in _MISSING and _takes_at_once(model, rows):
@@ -64,12 +60,23 @@ def transform(model: Projection, rows: Any, options: Mapping[str, Any]) -> Any:
     return scores
 
 
-def is_one_series(model: Projection, rows: Any) -> bool:
-    """Whether it is one row as a pandas Series, and not a column of numbers or of vectors."""
-    if not (hasattr(rows, "iloc") and rows.ndim == 1 and hasattr(rows, "to_numpy") and len(rows)):
-        return False
-    is_cell = np.ndim(first := rows.iloc[0]) == 0 and not str(first).startswith("[")
-    return is_cell and len(model.inputs) + len(model.categories) > 1
+def _as_one_row(model: Projection, rows: Any) -> Any:
+    """A sparse vector, a pandas Series or a single map as a source of one row. Else None."""
+    width, shape = len(model.inputs) + len(model.categories), model.all_inputs.shape
+    if hasattr(rows, "tocsr") and rows.ndim == 1:
+        return rows.reshape(1, -1)
+    if hasattr(rows, "expand_dims") and width > 1:
+        dims = model.all_inputs.dims
+        is_one = {*rows.dims} <= {*dims} if dims else getattr(rows, "shape", None) == shape
+        return rows.expand_dims("one row") if is_one else None
+    is_series = hasattr(rows, "iloc") and hasattr(rows, "to_numpy") and rows.ndim == 1
+    if not (is_series and len(rows) and width > 1):
+        return None
+    if np.ndim(first := rows.iloc[0]) or str(first).startswith("["):  # a column of vectors
+        return None
+    if model.feature_names and rows.index.dtype.kind not in "iu":
+        return rows.to_frame().T.infer_objects().reset_index(drop=True)
+    return rows.to_numpy()[None]
 
 
 def opened(model: Projection, rows: Any, options: Mapping[str, Any]) -> Source:
@@ -157,11 +164,33 @@ def anomalies_of(model: Projection, rows: Any, options: Mapping[str, Any]) -> di
     return found
 
 
+def in_order(model: Projection, scores: Any) -> Any:
+    """An xarray or a pandas Series of scores, with the components last and in their order."""
+    names = model.component_names
+    if hasattr(scores, "iloc") and hasattr(scores, "to_numpy") and scores.ndim == 1:
+        return (
+            scores[names] if len(scores) == len(names) and {*scores.index} == {*names} else scores
+        )
+    for dim in getattr(scores, "dims", ()):
+        if {*map(str, scores[dim].values[: len(names) + 1])} == {*names}:
+            return scores.sel({dim: names}).transpose(..., dim)
+        if dim in ("component", "mode"):
+            return (
+                scores.sortby(dim).transpose(..., dim)
+                if dim == "mode"
+                else scores.transpose(..., dim)
+            )
+    return scores
+
+
 def inverse_transform(model: Projection, scores: Any) -> Any:
     if _is_dask(scores):
         dtype = rounding.computed_dtype(scores.dtype)
         return _by_chunk(partial(inverse_transform, model), scores, model.n_features, dtype)
+    scores = in_order(model, scores)
     names = getattr(scores, "column_names", None) or getattr(scores, "columns", ())
+    if "factor1" in list(names):
+        raise InputError("These are scores on factors. Give those on the components instead.")
     if is_table(scores) and set(model.component_names) <= set(names):
         scores = np.column_stack([scores[name] for name in model.component_names])
     scores = np.asarray(scores["scores"] if is_table(scores) and "scores" in names else scores)

@@ -39,7 +39,7 @@ def unit_rows(values: Any) -> Any:
         absent = values.absent_rows | (values.row_sums(values.data != 0) == 0)
         return replace(values, data=data.astype(values.dtype), absent=absent)
     kind = float_dtype(values.dtype)
-    out: Array = _unit.take(values.size * kind.itemsize).view(kind).reshape(values.shape)
+    out: Array = _unit.array(values.shape, kind)
     if values.dtype != kind or not values.flags.c_contiguous:
         out[...], values = values, out
     with np.errstate(all="ignore"):

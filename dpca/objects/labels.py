@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dpca.errors import InputError
 from dpca.linalg import Array
 from dpca.model import Projection, applying
 
@@ -59,10 +60,19 @@ def of_rows(
         import xarray as xr
 
         dim = library == "xarray" and applying.opened(model, rows, options).sample_dim
-        found = xr.DataArray(scores, dims=(dim or "sample", "component"), name="scores")
+        if dim == "component":
+            raise InputError(
+                "The samples' dimension is named component, as the scores' is. Rename it."
+            )
+        found = xr.DataArray(_sized(scores), dims=(dim or "sample", "component"), name="scores")
         return _with_coords(found.assign_coords(component=list(names)), rows)
     index = rows.index if library == "pandas" else getattr(rows, "obs_names", None)
     return frame(scores, index=index, columns=names)
+
+
+def _sized(values: Any) -> Any:
+    """xarray needs the length of a Dask array, which a filter leaves unknown."""
+    return values.compute_chunk_sizes() if np.isnan(values.shape[0]) else values
 
 
 def _of_partition(rows: Any, arguments: tuple[Any, ...], empty: Any) -> Any:
@@ -71,10 +81,12 @@ def _of_partition(rows: Any, arguments: tuple[Any, ...], empty: Any) -> Any:
 
 def of_scores(model: Projection, scores: Any, rows: Any) -> Any:
     """The `rows` that were made from `scores`."""
-    library, rows = _library(scores), rows.reshape(-1, model.n_features)
+    scores = applying.in_order(model, scores)
+    library, rows = _library(scores), _sized(rows).reshape(-1, model.n_features)
     index = scores.index if library == "pandas" and len(scores) == len(rows) else None
     if not (library in ("xarray", "dask") or model.feature_dims or len(model.feature_shape) > 1):
-        return frame(rows, index=index, columns=model.feature_names)
+        is_numbered = list(model.feature_names or ()) == list(map(str, range(model.n_features)))
+        return frame(rows, index=index, columns=None if is_numbered else model.feature_names)
     dim = scores.dims[0] if library == "xarray" and scores.ndim == 2 else None
     found = over_features(model, rows, dim or getattr(index, "name", None) or "sample")
     return _with_coords(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -106,7 +107,10 @@ class Model(Arrays):
         return self._contributions(self.spectrum if whole else self.explained_variance, "pc")
 
     def loadings(self) -> Any:
-        """A data frame of each feature's correlation with each component."""
+        """A data frame of each feature's correlation with each component.
+
+        Without centring, they are correlations about zero: cosines.
+        """
         correlations = self._projection.correlations.T
         return labels.frame(correlations, index=self.feature_names, columns=self.component_names)
 
@@ -144,10 +148,10 @@ class Model(Arrays):
         """
         model, rotation = self._projection, self._rotation(count)
         deviations = np.sqrt(self.explained_variance[: len(rotation)])
-        if self.cosine or deviations[-1] <= 1e-12 * deviations[0]:
+        if not self.center or deviations[-1] <= 1e-12 * deviations[0]:
             raise InputError(
-                "Factor scores need components that vary, and scores that keep their length. Ask "
-                "for fewer factors, or fit without `cosine`."
+                "Factor scores need centred components that vary. Ask for fewer factors, or fit "
+                "without `cosine` and `center=False`."
             )
         weights = np.zeros((self.n_components, len(rotation)))
         weights[: len(rotation)] = (model.score_scale[:count] / deviations)[:, None] * rotation
@@ -165,7 +169,9 @@ class Model(Arrays):
         return files.save(self._projection, locate(path, storage_options))
 
     def _rotation(self, count: int | None) -> Array:
-        if count is not None and not 1 <= count <= self.n_components:
+        if count is not None and not (
+            isinstance(count, Integral) and 0 < count <= self.n_components
+        ):
             raise InputError(
                 f"The model has {counted(self.n_components, 'component')}, which cannot give "
                 f"{count} factors. Ask for 1 to {self.n_components}, or fit more components."

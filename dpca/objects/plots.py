@@ -34,18 +34,20 @@ class ModelPlots:
         draw = maps.pictures if maps.is_grid(self._model) else maps.along_features
         return _figure(draw(self._model))
 
-    def biplot(self, x: int = 1, y: int = 2) -> go.Figure:
+    def biplot(self, x: int | str = 1, y: int | str = 2) -> go.Figure:
         """The leading features' correlations with components `x` and `y`, as arrows."""
         return _figure(points.biplot(self._model, None, self._pair(x, y)))
 
-    def _pair(self, *numbers: int) -> list[int]:
+    def _pair(self, *chosen: int | str) -> list[int]:
         count = int((self._model.explained_variance > 0).sum())
-        if not all(1 <= number <= count for number in numbers):
-            raise InputError(
-                f"The model has {counted(count, 'component')} to plot, counted from 1, and so not "
-                f"{' and '.join(map(str, numbers))}. Choose others, or fit more components."
-            )
-        return [number - 1 for number in numbers]
+        places = {str(at + 1): at for at in range(count)}
+        for each in chosen:
+            if str(each).removeprefix("pc") not in places:
+                raise InputError(
+                    f"Cannot plot component {each!r}. The model has {counted(count, 'component')}: "
+                    f"choose from 1 to {count}, or fit more."
+                )
+        return [places[str(each).removeprefix("pc")] for each in chosen]
 
 
 class ResultPlots(ModelPlots):
@@ -60,17 +62,19 @@ class ResultPlots(ModelPlots):
         rows, scores, carried = reading.spread(self._published.values_source(), SAMPLED_ROWS)
         return points.Points(rows, rounding.unrounded(scores, scores.dtype, self._model), carried)
 
-    def scores(self, x: int = 1, y: int = 2, color: str | None = None) -> go.Figure:
+    def scores(self, x: int | str = 1, y: int | str = 2, color: str | None = None) -> go.Figure:
         """The rows on components `x` and `y`, coloured by a carried column, or by the best."""
-        pair = self._pair(x, y) if self._model.n_components > 1 else [0]
+        pair = self._pair(x) if (self._model.n_components, y) == (1, 2) else self._pair(x, y)
         figure, choices = (
             points.scatter(self._model, self._points, pair),
             points.colourings(self._points),
         )
         if color is None:
             color, groups = next(iter(choices.items()))
+        elif not isinstance(color, str):
+            raise InputError("`color` is the name of a column that was carried beside the scores.")
         else:
-            color = find_names([color], list(self._points.carried), "`color`", "the result")[0]
+            color = find_names([color], list(self._points.carried), "`color`", "the plot")[0]
             groups = choices.get(color) or points.by_category(self._points.carried[color])
         (whole,) = figure["data"]
         data = [
@@ -81,7 +85,7 @@ class ResultPlots(ModelPlots):
         ]
         return _figure(figure | {"data": data}).update_layout(legend_title_text=label(color))
 
-    def biplot(self, x: int = 1, y: int = 2) -> go.Figure:
+    def biplot(self, x: int | str = 1, y: int | str = 2) -> go.Figure:
         """The rows on components `x` and `y`, under arrows for the leading features."""
         return _figure(points.biplot(self._model, self._points, self._pair(x, y)))
 

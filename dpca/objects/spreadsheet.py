@@ -61,5 +61,9 @@ def _cells(column: Any) -> Any:
 
 
 def _as_text(cells: Any) -> Any:
+    if cells.dtype.kind == "O":
+        cells = cells.astype(object).map(
+            lambda cell: cell.hex() if isinstance(cell, bytes) else cell
+        )
     text = cells.astype(str).astype("string").mask(cells.isna())
     return text.str.replace(_FORMULA, r"\1'\2", regex=True)

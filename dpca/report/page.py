@@ -41,7 +41,9 @@ def _template(name: str) -> jinja2.Template:
 
 def _with_code(text: str) -> markupsafe.Markup:
     """For the settings that a remark names."""
-    return markupsafe.Markup(re.sub(r"`([\w=]+)`", r"<code>\1</code>", markupsafe.escape(text)))
+    return markupsafe.Markup(
+        re.sub(r"`([\w=]+)`", r"<code>\1</code>", str(markupsafe.escape(text)))
+    )
 
 
 def _plotly() -> bytes:

@@ -89,7 +89,12 @@ class Points:
 
     @property
     def times(self) -> Sequence[Any] | None:
-        return next((cells for name, cells in self.carried.items() if is_time(name)), None)
+        """The first column that is named as a time, holds numbers or dates, and seldom repeats."""
+        for name, cells in self.carried.items():
+            are_times = all(not isinstance(cell, str) or cell[:1].isdecimal() for cell in cells)
+            if is_time(name) and are_times and 2 * len(set(cells)) > len(cells):
+                return cells
+        return None
 
     @cached_property
     def hover(self) -> list[str]:

@@ -49,8 +49,7 @@ def reduce(data: Any, dest: Location, settings: Settings, line: Line) -> Publish
         assert run.previous is not None
         projected = _project_unless_held(run, decision)
         verdict = projected.drift
-        may_refit = decision.settings.refit == "on-drift" and not decision.fits_the_same
-        if may_refit and verdict and verdict["drifted"]:
+        if decision.may_refit and verdict and verdict["drifted"]:
             monitor().note(reason := f"{verdict['verdict']} Refitting.")
             refit = replace(
                 decision, action="fit", reason=reason, same_scores=False, kept=None, is_judged=False

@@ -74,6 +74,12 @@ class Decision:
     is_judged: bool = False
     """Whether this model has judged the last version's rows for drift."""
 
+    @property
+    def may_refit(self) -> bool:
+        """Whether a fit follows the projection if the rows turn out to have drifted."""
+        is_kept = self.action in ("append", "project")
+        return is_kept and self.settings.refit == "on-drift" and not self.fits_the_same
+
 
 def decide(
     last: Last | None, source: Tonight, settings: WriteSettings, model: Projection | None = None

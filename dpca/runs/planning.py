@@ -33,8 +33,7 @@ def plan(data: Any, dest: Location | None, settings: Settings) -> dict[str, Any]
         else:
             solver = solvers_for(run, decision.settings, decision.needs)[0]
             chosen, passes = solver.plan, solver.passes + 1
-    may_refit = settings.refit == "on-drift" and decision.action in ("append", "project")
-    reason = decision.reason + " A refit follows if the rows have drifted." * may_refit
+    reason = decision.reason + " A refit follows if the rows have drifted." * decision.may_refit
     if settings.hold_on_drift and decision.model and decision.action != "up to date":
         reason += " The new rows are judged first, and held if they have drifted."
     if run.previous and run.source.rows < (1 - settings.max_loss) * run.previous.rows:

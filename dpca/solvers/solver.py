@@ -196,6 +196,7 @@ class Solver(ABC):
 
     def summarize(self, passes: Passes, work: Summarizing, size: int) -> Statistics:
         """The pass that makes a summary, which takes `size` bytes."""
+        # The last item keeps the summaries that earlier releases saved valid.
         key = [tag_of(type(work.nothing)), self.settings.missing, digest(None).hex()]
         found = self.reduce(passes, "Summarizing", work, key, size + 4096)
         if self.selection.counts is None:
@@ -230,7 +231,7 @@ class Solver(ABC):
             return self.settings.components or spectrum.reaching(self.settings.share)
         if not (count := spectrum.above(least)):
             raise InputError(
-                f"No component has a variance above {least:g}: the largest is "
+                f"No component has a variance above {least:g}: the largest is only "
                 f"{spectrum.variances[0]:.4g}. Lower `min_eigenvalue`, or give `threshold`."
             )
         return count

@@ -83,6 +83,27 @@ def test_fields_keep_their_coordinates(order):
         xr.testing.assert_allclose(model.inverse_transform(scores, labelled=True), data.sst)
 
 
+def test_labelled_scores_go_back_by_their_names():
+    model = dpca.fit(data := ocean(), components=3)
+    scores = model.transform(data.isel(time=slice(3)), labelled=True)
+    expected = model.inverse_transform(scores.values)
+    assert_allclose(model.inverse_transform(scores[:, ::-1].T), expected)
+    one = model.transform(data.sst.isel(time=1), labelled=True)
+    assert_allclose(model.inverse_transform(one[::-1]), expected[1])
+    with pytest.raises(dpca.InputError, match="scores on factors"):
+        model.inverse_transform(model.factor_scores(np.nan_to_num(data.sst), labelled=True))
+
+
+def test_odd_columns_are_carried_and_exported():
+    frame = FRAME.assign(band=pd.cut(FRAME.f0, 3), key=b"\xff\x00", lead_time="long")
+    result = dpca.reduce(frame.reset_index(drop=True), "out")
+    dpca.export(result, "downloading.csv")
+    found = pd.read_csv("downloading.csv")
+    assert list(found.band) == list(map(str, frame.band))
+    assert set(found.key) == {"ff00"}
+    assert list(result.plot.series().data[0].x) == list(range(200))
+
+
 def test_the_objects_show_themselves_and_names_stay_text():
     result = dpca.reduce(FRAME.rename(columns={"f0": "<b>"}) * 1, "out", components=6)
     for html in (result._repr_html_(), result.model._repr_html_()):
@@ -102,7 +123,7 @@ def test_the_figures_one_at_a_time(options):
     arrows = {trace.hovertext: trace.x[1] for trace in result.model.plot.biplot().data}
     assert_allclose([arrows[f"f{j}"] for j in range(6)], result.model.loadings().pc1)
     assert [len(f().data) for f in (plot.biplot, plot.patterns, plot.series)] == [7, 3, 3]
-    with pytest.raises(dpca.InputError, match="3 components to plot"):
+    with pytest.raises(dpca.InputError, match="choose from 1 to 3"):
         plot.scores(1, 4)
 
 

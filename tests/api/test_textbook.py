@@ -60,6 +60,8 @@ def test_as_many_components_as_rows(count):
     assert_allclose(pca.explained_variance_, oracle(x).variances, atol=1e-14)
     assert_allclose(pca.components_ @ pca.components_.T, np.eye(5), atol=1e-14)
     assert_allclose(pca.inverse_transform(pca.transform(x)), x)
+    with pytest.raises(dpca.InputError, match="`n_components` is 6"):
+        dpca.PCA(6).fit(x)
     pca.model_.save("model.npz")
     assert_allclose(dpca.load_model("model.npz").transform(x), pca.transform(x), atol=1e-14)
 

@@ -114,7 +114,7 @@ def test_other_exports_that_are_refused(cli):
     dpca.reduce(rows() + 1e6, "out")
     for file, message in (
         ("a.faiss", "dwarf"),
-        ("a.pt", "none of"),
+        ("a.pt", "End it in"),
         ("out/v1/a.onnx", "published"),
     ):
         said = cli("export", "out", file)

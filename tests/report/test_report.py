@@ -57,7 +57,9 @@ class TestInABrowser:
     def test_the_digits(self, browser):
         write_digits(Path("digits.zarr"))
         page = opened(browser, dpca.reduce("digits.zarr", "out"))
-        assert "described by 21 components. They keep 90.3%" in page.inner_text(".answer")
+        assert "described by 21 components. In the 1,797 rows, they keep 90.3%" in page.inner_text(
+            ".answer"
+        )
         assert "80%\t13\n90%\t21\n95%\t29\n99%\t41" in page.inner_text("body")
         assert page.locator("#flat .legendtext").all_text_contents() == list("0123456789")
         assert page.locator("#flat .scatterlayer .point").count() == 1797

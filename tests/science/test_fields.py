@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+import zarr
 from eofs.standard import Eof
 from helpers import assert_fits, assert_reduces, refused, rows
 from numpy.testing import assert_allclose, assert_array_equal
@@ -186,3 +187,25 @@ def test_on_s3(s3):
     year().to_netcdf("a.nc", encoding={"sst": {"zlib": True}})
     s3.fs.put("a.nc", f"{s3.url}/a.nc")
     assert_fits(dpca.fit(f"{s3.url}/*.nc", storage_options=s3.options), sea(year().sst))
+
+
+@pytest.mark.parametrize("missing", ["error", "mean"])
+@pytest.mark.parametrize("joined", ["variables", "files"])
+def test_absent_chunks_are_dropped_from_joined_arrays(joined, missing):
+    x, options = rows(200, 8), {"absent_chunks": "drop", "missing": missing}
+    if joined == "variables":
+        group, source, options["variable"] = zarr.create_group("g.zarr"), "g.zarr", "a,b"
+        group.create_array("a", data=x[:, :4], chunks=(20, 4))
+        group.create_array("b", data=x[:, 4:], chunks=(20, 4))
+        Path("g.zarr/a/c/6/0").unlink()
+    else:
+        source = "*.h5"
+        for at, part in enumerate(np.split(x, 2)):
+            with h5py.File(f"{at}.h5", "w") as file:
+                stored = file.create_dataset("x", part.shape, "f8", chunks=(20, 8))
+                for start in {0, 20, 40, 60, 80} - {20 if at else None}:
+                    stored[start : start + 20] = part[start : start + 20]
+    result = dpca.reduce(source, "out", **options)
+    assert_fits(result.model, np.delete(x, slice(120, 140), axis=0))
+    assert result.run["missing"]["absent_chunks"] == 1
+    assert np.isnan(result.scores[120:140].compute()).all()

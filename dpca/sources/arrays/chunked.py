@@ -14,11 +14,10 @@ import numpy as np
 from dpca.errors import InputError
 from dpca.fs import Bytes, Scratch
 from dpca.linalg import Array
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import Absence, Stored
 from dpca.sources.source import wide_float
 
 Index = tuple[int, ...]
-Absence = tuple[int, Array | None]
 """How many chunks that begin in a slab are absent, and the mask of the rows dropped for that."""
 
 _slab, _chunk = Scratch(), Scratch()
@@ -99,8 +98,7 @@ class ChunkedArray(Stored):
         if self.dtype.kind not in "biuf":
             return np.empty(shape, self.dtype)
         rows_first = [shape[axis], *shape[:axis], *shape[axis + 1 :]]
-        room = _slab.take(math.prod(shape) * self.dtype.itemsize)
-        return np.moveaxis(room.view(self.dtype).reshape(rows_first), 0, axis)
+        return np.moveaxis(_slab.array(rows_first, self.dtype), 0, axis)
 
     def _decode(self, index: Index, data: Bytes, buffer: Array) -> Array:
         try:

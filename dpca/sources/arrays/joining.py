@@ -7,7 +7,6 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -17,11 +16,11 @@ from dpca.fs import Location, Scratch
 from dpca.linalg import Array
 from dpca.sources.arrays.cf import Packing, without_packing
 from dpca.sources.arrays.sparse.checks import pieces_of
-from dpca.sources.arrays.stored import Copy, Stored
+from dpca.sources.arrays.stored import Absence, Copy, Stored, absence_of
 from dpca.sources.features import VARIABLE, Features
 from dpca.sources.source import digest, taken_columns
 
-_variables = Scratch()
+_files, _variables = Scratch(), Scratch()
 
 
 @dataclass(frozen=True)
@@ -49,16 +48,57 @@ class Part:
 
     def slab(self, start: int, stop: int) -> Callable[[], Any]:
         read = self.array.slab(self.axis, *self.own(start, stop))
-        return partial(_conformed, read, self.packing, self.order)
+        return _Conformed(read, self.packing, self.order)
 
 
-def _conformed(read: Callable[[], Any], packing: Packing | None, order: Array | None) -> Any:
-    values = read() if packing is None else packing.decode(read())
-    if order is None:
-        return values
-    if isinstance(values, Iterator):
-        return (piece.take(order) for piece in values)
-    return taken_columns(values, order)
+@dataclass(frozen=True)
+class _Conformed:
+    read: Callable[[], Any]
+    packing: Packing | None
+    order: Array | None
+
+    def __call__(self) -> Any:
+        values = self.read() if self.packing is None else self.packing.decode(self.read())
+        if self.order is None:
+            return values
+        if isinstance(values, Iterator):
+            return (piece.take(self.order) for piece in values)
+        return taken_columns(values, self.order)
+
+    @property
+    def absence(self) -> Absence:
+        return absence_of(self.read)
+
+
+@dataclass
+class JoinedSlab:
+    """Slabs one after another, or else `side_by_side` along the second axis."""
+
+    reads: Sequence[Callable[[], Array]]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    side_by_side: bool = False
+    absence: Absence = (0, None)
+
+    def __call__(self) -> Array:
+        if len(self.reads) == 1 and not self.side_by_side:
+            values, self.absence = self.reads[0](), absence_of(self.reads[0])
+            return values.astype(self.dtype, copy=False)
+        if self.dtype.hasobject:
+            out = np.empty(self.shape, self.dtype)
+        else:  # two buffers, since one kind of slab may be read through the other
+            out = (_variables if self.side_by_side else _files).array(self.shape, self.dtype)
+        absent, dropped, row = 0, np.zeros(len(out), bool), 0
+        for at, read in enumerate(self.reads):
+            values, (count, lost) = read(), absence_of(read)
+            rows = slice(None) if self.side_by_side else slice(row, row := row + len(values))
+            out[(rows, at) if self.side_by_side else rows] = values
+            absent += count
+            dropped[rows] |= False if lost is None else lost
+        self.absence = absent, dropped if dropped.any() else None
+        if dropped.any():
+            out[dropped] = np.nan
+        return out
 
 
 class Joined(Stored):
@@ -174,17 +214,8 @@ class Variables(Joined):
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
         reads = [part.slab(start, stop) for part in self.parts]
-        return partial(_side_by_side, reads, (stop - start, *self.shape[1:]), self.dtype)
+        return JoinedSlab(reads, (stop - start, *self.shape[1:]), self.dtype, side_by_side=True)
 
 
 def _grid(array: Stored) -> str:
     return Features(array.shape, dims=array.dims).grid()
-
-
-def _side_by_side(
-    reads: Sequence[Callable[[], Array]], shape: tuple[int, ...], dtype: np.dtype[Any]
-) -> Array:
-    out = _variables.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-    for at, read in enumerate(reads):
-        out[:, at] = read()
-    return out

@@ -119,7 +119,7 @@ class _Records(RawArray):
 
     def _read(self, axis: int, start: int, stop: int) -> Array:
         shape = (stop - start, *self.shape[:axis], *self.shape[axis + 1 :])
-        out = _records.take(math.prod(shape) * self.dtype.itemsize).view(self.dtype).reshape(shape)
+        out = _records.array(shape, self.dtype)
         if axis:
             for record in range(self.shape[0]):
                 first = self._start + record * self.stride

@@ -13,6 +13,7 @@ from dpca.linalg import Array, Sparse, row_sums
 from dpca.sources.arrays.cf import Packing
 from dpca.sources.arrays.coordinates import decoded_column, to_arrow
 from dpca.sources.arrays.sparse.checks import pieces_of
+from dpca.sources.arrays.stored import absence_of
 from dpca.sources.source import Batch, Reader, taken_columns
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class ArrayReader(Reader):
         rows, sums, cells = zip(*parts, strict=True)
         values = Sparse.joined(rows) if self.is_sparse else rows[0]
         columns |= zip(inner, map(to_arrow, np.concatenate(cells).T), strict=True)
-        absent, dropped = getattr(self.read, "absence", (0, None))
+        absent, dropped = absence_of(self.read)
         tables = carried and _table(carried, columns), self.side and self._side(columns)
         totals = np.concatenate(sums) if self.totals else None
         yield Batch(self.start, values, tables[0], (), absent, dropped, tables[1], totals)

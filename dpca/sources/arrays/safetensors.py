@@ -43,8 +43,9 @@ class _Bfloat16(RawArray):
 
     def _read(self, axis: int, start: int, stop: int) -> Array:
         halves = super()._read(axis, start, stop)
-        whole = _widened.take(4 * halves.size).view(np.uint32).reshape(halves.shape)
-        return np.left_shift(halves, 16, out=whole, dtype=np.uint32).view(np.float32)
+        whole = _widened.array(halves.shape, np.uint32)
+        np.left_shift(halves, 16, out=whole, dtype=np.uint32)
+        return whole.view(np.float32)
 
 
 def _arrays(file: Location) -> dict[str, Stored]:

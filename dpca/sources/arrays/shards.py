@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from dpca.errors import InputError, counted, listed
-from dpca.fs import Location, Scratch
+from dpca.fs import Location
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
 from dpca.sources.arrays.alike import check_alike, in_units_of, order_of
 from dpca.sources.arrays.cf import Packing
 from dpca.sources.arrays.coordinates import arrays_beside
-from dpca.sources.arrays.joining import Joined, Part, chained
+from dpca.sources.arrays.joining import Joined, JoinedSlab, Part, chained
 from dpca.sources.arrays.source import ArraySource, array_source, sample_axis
 from dpca.sources.arrays.stored import Stored
 from dpca.sources.arrays.variables import choose_variables, neighbours
@@ -29,8 +29,6 @@ Contents = Callable[[Location], Mapping[str, Stored]]
 """The arrays in a file, by name. One that has no name holds the features."""
 
 _STAMPED_ROWS, _STAMPED_VALUES = 1024, 2**22
-
-_stack = Scratch()
 
 
 def open_files(
@@ -145,7 +143,7 @@ class Shards(Joined):
         reads = [self.parts[at].slab(start, stop) for at in self.overlapping(start, stop)]
         if self._stored:
             return partial(chained, reads)
-        return partial(_stacked, reads, (stop - start, *self._row), self.dtype)
+        return JoinedSlab(reads, (stop - start, *self._row), self.dtype)
 
 
 def _restacked(
@@ -154,17 +152,3 @@ def _restacked(
     listing = Listing.of(location, [kind])
     files = listing.each(lambda file: contents(listing.root / file.name))
     return Shards(listing, contents, files, name, axis)
-
-
-def _stacked(
-    reads: Sequence[Callable[[], Array]], shape: tuple[int, ...], dtype: np.dtype[np.generic]
-) -> Array:
-    if len(reads) == 1:
-        return reads[0]().astype(dtype, copy=False)
-    if dtype.hasobject:
-        return np.concatenate([read().astype(dtype) for read in reads])
-    out, row = _stack.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape), 0
-    for read in reads:
-        values = read()
-        out[row : (row := row + len(values))] = values
-    return out

@@ -14,6 +14,14 @@ from dpca.linalg import Array
 from dpca.sources.layout import Reading
 from dpca.sources.source import Block
 
+Absence = tuple[int, Array | None]
+"""How many chunks of a slab were absent, and a mask of the rows that were dropped for that."""
+
+
+def absence_of(slab: Callable[[], Any]) -> Absence:
+    """Once it has been read. One that reads through others must pass theirs on."""
+    return getattr(slab, "absence", (0, None))
+
 
 class Copy(Protocol):
     """Of an array, filled as its rows are needed."""

@@ -100,6 +100,10 @@ def _from_pandas(frame: Any, *, is_whole: bool = True) -> pa.Table:
     import pandas as pd
 
     frame = pd.DataFrame(frame)
+    for at, kind in enumerate(frame.dtypes):  # Parquet cannot store what pandas.cut gives
+        if isinstance(kind, pd.CategoricalDtype) and isinstance(kind.categories, pd.IntervalIndex):
+            frame = frame.copy(deep=False)
+            frame.isetitem(at, frame.iloc[:, at].cat.rename_categories(str))
     counts_rows = frame.index.name is None and frame.index.equals(pd.RangeIndex(len(frame)))
     preserve = not (counts_rows and is_whole)
     return pa.Table.from_pandas(frame.rename(columns=str), preserve_index=preserve)

@@ -73,7 +73,7 @@ class Roles:
         for name in ("features_in_rows", "sample_dim", "variable", "mask"):
             if getattr(settings, name, None):
                 raise InputError(
-                    f"{label} is a table, and `{name}` is for arrays. "
+                    f"`{name}` is for arrays, and {label} has columns. "
                     "Choose its features with `columns`."
                 )
         if expected and expected.mask is not None and expected.has_totals:

@@ -15,8 +15,8 @@ from dpca.errors import InputError
 from dpca.fs import Bytes, Location
 from dpca.linalg import Array
 from dpca.sources.arrays.cf import Packing, fill_is_missing
-from dpca.sources.arrays.chunked import Absence, ChunkedArray, Index
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.chunked import ChunkedArray, Index
+from dpca.sources.arrays.stored import Absence, Stored
 from dpca.sources.arrays.zarr.chunks import ChunkFiles, ShardFiles
 from dpca.sources.arrays.zarr.codecs import DirectDecoder, decoder, zarr_array
 from dpca.sources.arrays.zarr.restaging import Restaged, staged_metadata
