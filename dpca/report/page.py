@@ -4,6 +4,7 @@ Jinja escapes every value, so names stay text."""
 
 from __future__ import annotations
 
+import html
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import markupsafe
 import numpy as np
 
 from dpca.errors import byte_size, counted, listed
@@ -39,11 +39,9 @@ def _template(name: str) -> jinja2.Template:
     return pages.get_template(name)
 
 
-def _with_code(text: str) -> markupsafe.Markup:
-    """For the settings that a remark names."""
-    return markupsafe.Markup(
-        re.sub(r"`([\w=]+)`", r"<code>\1</code>", str(markupsafe.escape(text)))
-    )
+def _with_code(text: str) -> str:
+    """As HTML, with the settings that it names as code."""
+    return re.sub(r"`([\w=]+)`", r"<code>\1</code>", html.escape(text))
 
 
 def _plotly() -> bytes:

@@ -130,7 +130,7 @@ def test_unit_rows_without_cosine_are_told_what_they_lose(cli):
         ({"standardize": True}, "`standardize` would change the cosines"),
         ({"center": True}, "`center` would change"),
         ({"missing": "mean"}, "`missing='mean'` would change"),
-        ({"recall": 0.9, "components": 3}, "either components or recall"),
+        ({"recall": 0.9, "components": 3}, "either `components` or `recall`"),
         ({"recall": 95}, "write 0.95"),
         ({"recall": 0.9, "solver": "randomized"}, "needs all the components"),
         (
