@@ -13,6 +13,7 @@ from dpca.dest.published import Published
 from dpca.errors import InputError, counted
 from dpca.model import Projection, rounding
 from dpca.report import curves, maps, points
+from dpca.report.colouring import by_category, colourings
 from dpca.report.drawing import TEMPLATE, Figure, label
 from dpca.sources.names import find_names
 
@@ -67,7 +68,7 @@ class ResultPlots(ModelPlots):
         pair = self._pair(x) if (self._model.n_components, y) == (1, 2) else self._pair(x, y)
         figure, choices = (
             points.scatter(self._model, self._points, pair),
-            points.colourings(self._points),
+            colourings(self._points),
         )
         if color is None:
             color, groups = next(iter(choices.items()))
@@ -75,7 +76,7 @@ class ResultPlots(ModelPlots):
             raise InputError("`color` is the name of a column that was carried beside the scores.")
         else:
             color = find_names([color], list(self._points.carried), "`color`", "the plot")[0]
-            groups = choices.get(color) or points.by_category(self._points.carried[color])
+            groups = choices.get(color) or by_category(self._points.carried[color])
         (whole,) = figure["data"]
         data = [
             whole

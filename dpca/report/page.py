@@ -20,6 +20,7 @@ from dpca.model import Projection
 from dpca.model.meaning import MOST_FACTORS, explain, telling_features
 from dpca.model.wording import of_recall, of_turning, of_unseen
 from dpca.report import curves, maps, points
+from dpca.report.colouring import colourings
 from dpca.report.drawing import TEMPLATE
 
 _MOST_NUMBERED, _LEADING_GENES = 32, 8
@@ -137,7 +138,7 @@ def render(model: Projection, run: Mapping[str, Any], sample: Sequence[Mapping[s
         size_after=rows * model.n_components * np.dtype(scores["dtype"]).itemsize,
         figures=figures,
         template=TEMPLATE,
-        colourings=points.colourings(shown) if "flat" in figures else {},
+        colourings=colourings(shown) if "flat" in figures else {},
         shown=shown,
         loadings=kind == "table" and _loadings(model),
         ends=kind == "cells" and _ends(model),

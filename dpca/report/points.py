@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +13,6 @@ from dpca.linalg import Array
 from dpca.model import Projection
 from dpca.report.drawing import (
     BLUE,
-    COLOUR_BAR,
     DARK,
     GREY,
     ORANGE,
@@ -27,30 +24,8 @@ from dpca.report.drawing import (
     title_of,
 )
 from dpca.report.placing import placed
-from dpca.sources.names import MOST_NAMED_ROWS, is_identifier, is_time
+from dpca.sources.names import MOST_NAMED_ROWS, is_time
 
-_PALETTE = [
-    "#2f6db5",
-    "#e8820c",
-    "#2e9e5b",
-    "#d1403a",
-    "#8a5fc0",
-    "#8c5a44",
-    "#e06fb8",
-    "#6b7580",
-    "#b5b520",
-    "#1cb3c8",
-    "#9dbfe6",
-    "#f7c083",
-    "#98d8ac",
-    "#f0a09b",
-    "#c6b1e0",
-    "#c4a193",
-    "#f3bfde",
-    "#9edae5",
-    "#dcdc8f",
-    "#c3cad4",
-]
 _ARROWS, _MOST_SERIES = 12, 6
 _BOXES = {"layout": np.array([640, 480]), "narrow": np.array([300, 330])}
 """Pixels of a plot with names: in the least width at which it is shown."""
@@ -103,56 +78,6 @@ class Points:
             "<br>".join([f"row {row}", *(f"{name}: {label(cells[at])}" for name, cells in shown)])
             for at, row in enumerate(self.rows)
         ]
-
-
-def colourings(points: Points) -> dict[str, list[Figure]]:
-    """By column, best first: groups of points, each with a `marker` and the places it is `at`."""
-    ranked = []
-    for name, cells in [*points.carried.items(), ("row number", points.rows)]:
-        kinds = Counter(cells)
-        is_numeric = all(isinstance(cell, int | float | None) for cell in cells)
-        is_few = len(kinds) <= (len(_PALETTE) if is_numeric else len(cells) / 2)
-        if is_few and 1 < len(kinds) < len(cells):
-            ranked.append((-_told_apart(points, groups := by_category(cells)), name, groups))
-        elif is_numeric and len(kinds) > 1:
-            rank = 3 if is_identifier(name) else 2 if cells is points.rows else 1
-            ranked.append((rank, name, by_value(cells)))
-    plain = [{"at": list(range(len(points.rows))), "marker": {"color": BLUE}}]
-    ranked.append((0.5 if points.names else 1.5, "nothing", plain))
-    return {name: groups for _, name, groups in sorted(ranked, key=lambda each: each[0])}
-
-
-def _told_apart(points: Points, groups: Sequence[Figure]) -> float:
-    """How much of the spread of the first two scores lies between the groups."""
-    scores = points.scores[:, :2] / (np.abs(points.scores[:, :2]).max() or 1)
-    scores = scores - scores.mean(axis=0)
-    return float(sum(np.sum(scores[g["at"]].sum(axis=0) ** 2) / len(g["at"]) for g in groups))
-
-
-def by_category(cells: Sequence[Any]) -> list[Figure]:
-    """Of too many for the colours, the rarest are one group."""
-    counts = Counter(cells)
-    common = [cell for cell, _ in counts.most_common(len(_PALETTE) - (len(counts) > len(_PALETTE)))]
-    common.sort(
-        key=lambda cell: (
-            (0, cell, "")
-            if isinstance(cell, int | float)
-            else (1, len(str(cell)) * str(cell).isdecimal(), str(cell))
-        )
-    )
-    groups = [{"name": "missing" if cell is None else label(cell), "at": []} for cell in common]
-    places: dict[Any, Figure] = dict(zip(common, groups, strict=True))
-    others: Figure = {"name": "others", "at": []}
-    for at, cell in enumerate(cells):
-        places.get(cell, others)["at"].append(at)
-    coloured = zip([*groups, others], _PALETTE, strict=False)
-    return [group | {"marker": {"color": colour}} for group, colour in coloured if group["at"]]
-
-
-def by_value(cells: Sequence[Any]) -> list[Figure]:
-    values = [cell if cell is not None and math.isfinite(cell) else None for cell in cells]
-    marker = {"color": values, "colorscale": "Viridis", "showscale": True, "colorbar": COLOUR_BAR}
-    return [{"at": list(range(len(cells))), "marker": marker}]
 
 
 def scatter(model: Projection, points: Points, pair: Sequence[int] = (0, 1)) -> Figure:
