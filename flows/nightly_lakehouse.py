@@ -8,7 +8,7 @@ from dpca.flows import config_flow, flow
 @flow(name="nightly-lakehouse")
 def nightly_lakehouse(config: str = "configs/lakehouse.toml") -> str:
     """The table's path, for the flows that query it."""
-    return str(config_flow(config).values_location)
+    return str(config_flow(config).scores_path)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from numpy.testing import assert_allclose
 from pyroaring import BitMap64
 
 import dpca
-from dpca.objects.result import published_of
 
 X = rows(2000, 3)
 FEATURES = ["f0", "f1", "f2"]
@@ -49,7 +48,7 @@ def assert_published(result, live, *, fitted=True):
     """As dpca reads it back and, if it is a Delta table, as deltalake does."""
     assert_scores(pa.table(result.to_pandas()), live, result.model)
     if result.format == "delta":
-        assert_scores(delta_rows(str(published_of(result).values_location)), live, result.model)
+        assert_scores(delta_rows(result.scores_path), live, result.model)
     if fitted:
         assert_fits(result.model, np.column_stack([live[name] for name in FEATURES]))
     assert dpca.verify(result.path)

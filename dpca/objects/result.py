@@ -44,6 +44,12 @@ class Result:
         return self._published.path
 
     @property
+    def scores_path(self) -> str:
+        """The Zarr group, Parquet folder or Delta table that holds the values, for other tools."""
+        place = self._published.values_location
+        return str(place) if place.is_remote else place.path
+
+    @property
     def version(self) -> str:
         """Such as v3."""
         return self._published.version

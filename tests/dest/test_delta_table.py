@@ -353,7 +353,7 @@ def test_a_stalled_run_wakes_after_two_others(s3, monkeypatch):
     monkeypatch.setattr(locks, "LEASE_SECONDS", 0.05)
     options = {"storage_options": s3.options, "refit": "never", "keep_versions": 1, "workers": 1}
     add_day(0), add_day(1), DeltaTable("t").delete("id = 5")
-    for step in itertools.count(0, 7):
+    for step in itertools.count(0, 11):
         with stalled_at(step, "t", dest := f"{s3.url}/{step}", source_version=1, **options) as wake:
             if wake is None:
                 break

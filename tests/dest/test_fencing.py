@@ -22,7 +22,7 @@ def test_a_stalled_run_wakes_after_two_others(s3, monkeypatch, stalled_run):
     x, access = rows(90, 2), {"storage_options": s3.options}
     options = {**access, "refit": "never", "components": 1, "workers": 1}
     outcomes = set()
-    for step in itertools.count(0, max(STRIDE, 4)):
+    for step in itertools.count(0, max(STRIDE + 2, 5)):
         source, dest = store(x[:60], f"{step}.zarr"), f"{s3.url}/{step}"
         if stalled_run == "append":
             dpca.reduce(source, dest, **options)

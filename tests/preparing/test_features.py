@@ -165,7 +165,9 @@ def test_levels_that_cannot_be():
     refused(
         "'e'.*a category is one value", parquet("e.parquet", {"e": lists(rows())}), categorical="e"
     )
-    refused("'c'.*Convert it to text", table().assign(c=lambda t: pd.cut(t.f0, 3)), categorical="c")
+    refused("'c'.*Convert it to text", table().assign(c=pd.Interval(0, 1)), categorical="c")
+    banded = dpca.fit(table().assign(c=lambda t: pd.cut(t.f0, [-99, 0, 99])), categorical="c")
+    assert banded.categories == {"c": ["(-99, 0]", "(0, 99]"]}
     refused("grid", ocean(), categorical="ship")
     frame.loc[77, "country"] = ""
     refused("row 77 of the table, column 'country'.*level of its own", frame, categorical="country")
