@@ -81,7 +81,7 @@ def test_many_nights_leave_little_state():
 
 def test_signs_follow_the_previous_version():
     flips = 0
-    for seed in range(12):
+    for seed in range(30):
         # The two largest loadings are nearly equal and opposite: the usual rule flips at random.
         x = np.random.default_rng(seed).normal(size=(420, 3)) @ [[3, -3, 0], [1, 1, 0], [0, 0, 0.3]]
         first = dpca.reduce(x[:400], f"out{seed}", components=3).model
