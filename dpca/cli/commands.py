@@ -157,7 +157,7 @@ def export(
     ] = None,
 ) -> None:
     """Write scores or loadings for a spreadsheet, or a model for ONNX Runtime or FAISS."""
-    display.exported(file, dpca.export(model, file, table=table), dpca.load_model(model))
+    display.exported(file, dpca.export(model, file, table=table), model)
 
 
 @app.command(sort_key=10)

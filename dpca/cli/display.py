@@ -211,11 +211,14 @@ def fitted(model: Model, path: str) -> None:
     _say(f"Model: {redact_url(path)}", f"Open it: dpca.load_model({redact_url(path)!r})")
 
 
-def exported(path: str, held: str, model: Model) -> None:
+def exported(path: str, held: str, model: str) -> None:
     _say(f"Exported the {held}: {redact_url(path)}")
     if held == "model":
-        for_faiss = "faiss.read_index" if model.cosine else "faiss.read_VectorTransform"
-        opening = for_faiss if path.lower().endswith(".faiss") else "onnxruntime.InferenceSession"
+        opening = "onnxruntime.InferenceSession"
+        if path.lower().endswith(".faiss"):
+            opening = (
+                f"faiss.read_{'index' if dpca.load_model(model).cosine else 'VectorTransform'}"
+            )
         _say(f"Open it: {opening}({redact_url(path)!r})")
 
 

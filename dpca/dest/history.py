@@ -131,13 +131,13 @@ class ReportRows:
         tables = [[json.loads(record) for record in sample.values.tolist()] for sample in samples]
         records = {record[0]: record for table in tables for record in table}.values()
         keys = {source.sample_dim, *source.partition_keys, *stored_index(source.carried)}
+        of_cells = source.sample_dim == "obs"
         texts = [name for name in shown if is_text(source.carried.field(name).type)]
         if source.rows <= MOST_NAMED_ROWS and not any(map(is_identifier, texts)):
             keys.update(texts[:1])
         for place, name in enumerate(shown, _FIRST_CELL):
             kind = source.carried.field(name).type
             are_ids, cells = name in keys or is_identifier(name), [r[place] for r in records]
-            of_cells = source.sample_dim == "obs"
             if is_bytes(kind) or (
                 is_text(kind) and _is_free_text(cells, are_ids=are_ids, of_cells=of_cells)
             ):

@@ -69,8 +69,7 @@ def _as_one_row(model: Projection, rows: Any) -> Any:
         dims = model.all_inputs.dims
         is_one = {*rows.dims} <= {*dims} if dims else getattr(rows, "shape", None) == shape
         return rows.expand_dims("one row") if is_one else None
-    is_series = hasattr(rows, "iloc") and hasattr(rows, "to_numpy") and rows.ndim == 1
-    if not (is_series and len(rows) and width > 1):
+    if not (_is_series(rows) and len(rows) and width > 1):
         return None
     if np.ndim(first := rows.iloc[0]) or str(first).startswith("["):  # a column of vectors
         return None
@@ -167,7 +166,7 @@ def anomalies_of(model: Projection, rows: Any, options: Mapping[str, Any]) -> di
 def in_order(model: Projection, scores: Any) -> Any:
     """An xarray or a pandas Series of scores, with the components last and in their order."""
     names = model.component_names
-    if hasattr(scores, "iloc") and hasattr(scores, "to_numpy") and scores.ndim == 1:
+    if _is_series(scores):
         return (
             scores[names] if len(scores) == len(names) and {*scores.index} == {*names} else scores
         )
@@ -207,6 +206,10 @@ def inverse_transform(model: Projection, scores: Any) -> Any:
     rows = np.empty((*scores.shape[:-1], model.n_features), float_dtype(scores.dtype))
     model.reconstruct(scores.reshape(-1, model.n_components), rows.reshape(-1, model.n_features))
     return rows
+
+
+def _is_series(values: Any) -> bool:
+    return hasattr(values, "iloc") and hasattr(values, "to_numpy") and values.ndim == 1
 
 
 def _is_dask(values: Any) -> bool:
