@@ -188,7 +188,7 @@ def inverse_transform(model: Projection, scores: Any) -> Any:
         return _by_chunk(partial(inverse_transform, model), scores, model.n_features, dtype)
     scores = in_order(model, scores)
     names = getattr(scores, "column_names", None) or getattr(scores, "columns", ())
-    if "factor1" in list(names):
+    if "factor1" in [*names, *_last_labels(scores)]:
         raise InputError("These are scores on factors. Give those on the components instead.")
     if is_table(scores) and set(model.component_names) <= set(names):
         scores = np.column_stack([scores[name] for name in model.component_names])
@@ -206,6 +206,14 @@ def inverse_transform(model: Projection, scores: Any) -> Any:
     rows = np.empty((*scores.shape[:-1], model.n_features), float_dtype(scores.dtype))
     model.reconstruct(scores.reshape(-1, model.n_components), rows.reshape(-1, model.n_features))
     return rows
+
+
+def _last_labels(scores: Any) -> list[Any]:
+    """Those along the last dimension of an xarray or a pandas Series."""
+    if _is_series(scores):
+        return list(scores.index)
+    is_xarray = hasattr(scores, "coords") and hasattr(scores, "ndim") and scores.ndim
+    return list(scores[scores.dims[-1]].values) if is_xarray else []
 
 
 def _is_series(values: Any) -> bool:

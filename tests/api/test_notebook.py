@@ -92,6 +92,9 @@ def test_labelled_scores_go_back_by_their_names():
     assert_allclose(model.inverse_transform(one[::-1]), expected[1])
     with pytest.raises(dpca.InputError, match="scores on factors"):
         model.inverse_transform(model.factor_scores(np.nan_to_num(data.sst), labelled=True))
+    for rows_given in (data, data.sst.isel(time=1)):
+        with pytest.raises(dpca.InputError, match="scores on factors"):
+            model.inverse_transform(model.factor_scores(rows_given, labelled=True))
 
 
 def test_odd_columns_are_carried_and_exported():
