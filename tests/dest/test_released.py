@@ -10,6 +10,7 @@ import frozen  # noqa: F401
 import numpy as np
 import pytest
 import zarr
+from deltalake import DeltaTable
 from helpers import ROOT, rows_in
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -35,7 +36,7 @@ def unpacked(job):
         path.rename(path.name)
     shutil.copytree("first", "source")
     options = json.loads(Path("options.json").read_text())
-    return SimpleNamespace(name=name, options=options, **np.load("scores.npz"))
+    return SimpleNamespace(release=release, name=name, options=options, **np.load("scores.npz"))
 
 
 def second_night():
@@ -80,20 +81,23 @@ def test_it_is_refitted(job):
 
 
 def test_its_saved_summary_still_spares_a_pass(job):
+    before = dpca.load_model("out")
     result = dpca.reduce("frozen://x", "out", **job.options | {"components": 1})
-    assert_same(result.scores, job.first[:, :1])
-    # The others keep none, or one that may count rows with no values. CSV is cut up otherwise.
-    assert (result.run["rows_read"]["fit"] == 0) == (
-        job.name not in ("gram", "randomized", "filled", "csv")
-    )
+    assert_allclose(result.model.explained_variance, before.explained_variance[:1], rtol=1e-6)
+    if not before.cosine:  # whose scores have unit length, however many they are
+        assert_same(result.scores, job.first[:, :1])
+    keeps_none = job.name in ("gram", "randomized")
+    # Those may count rows with no values, and CSV was cut up otherwise.
+    is_outdated = job.release < "0.3" and job.name in ("filled", "csv")
+    assert (result.run["rows_read"]["fit"] == 0) == (not keeps_none and not is_outdated)
 
 
 def test_its_model_file_projects(job):
     second_night()
     shutil.copy("out/v1/model.npz", "model.npz")
-    missing = job.options.get("missing")
-    assert_same(dpca.transform("source/x", "new", "model.npz", missing=missing).scores, job.never)
-    assert_same(dpca.load_model("model.npz").transform("source/x", missing=missing), job.never)
+    options = {name: job.options.get(name) for name in ("missing", "variable")}
+    assert_same(dpca.transform("source/x", "new", "model.npz", **options).scores, job.never)
+    assert_same(dpca.load_model("model.npz").transform("source/x", **options), job.never)
 
 
 @pytest.mark.parametrize("dest", ["out", "stopped"])
@@ -124,7 +128,7 @@ def test_exclude_takes_a_column_out_of_its_features():
     assert not dpca.reduce("frozen://x", "out", exclude="tokens", **job.options).is_new
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_reconstructed_rows_and_a_run_that_was_stopped(release):
     job = unpacked(f"{release}/whitened")
     assert_same(
@@ -134,3 +138,25 @@ def test_reconstructed_rows_and_a_run_that_was_stopped(release):
     second_night()
     assert_same(dpca.reduce("frozen://x", "stopped", refit="never").scores, job.never)
     assert dpca.verify("stopped")
+
+
+def test_a_pinned_dest_keeps_its_model_until_it_is_unpinned():
+    job = unpacked("0.3.0/delta")
+    second_night()
+    result = dpca.reduce("frozen://x", "pinned", **job.options)
+    assert (result.pinned, result.model.id) == ("v1", dpca.load_model("out").id)
+    assert_same(result.scores, job.never)
+    assert len(DeltaTable("pinned/scores.delta").to_pandas()) == 60
+    dpca.unpin("pinned")
+    assert_same(dpca.reduce("frozen://x", "pinned", **job.options).scores, job.always)
+    outcomes = [line["outcome"] for line in dpca.history("pinned")]
+    assert outcomes[:3] == ["fit", "fit", "rolled back"]
+
+
+def test_a_held_dest_stays_held_until_its_rows_are_accepted():
+    job = unpacked("0.3.0/delta")
+    shutil.copytree("bad", "source", dirs_exist_ok=True)
+    with pytest.raises(dpca.HeldError, match="held before are still there"):
+        dpca.reduce("frozen://x", "held", refit="never", hold_on_drift=True, **job.options)
+    assert_array_equal(dpca.open("held").scores, job.first)
+    assert dpca.reduce("frozen://x", "held", refit="never", **job.options).rows == 60
