@@ -9,6 +9,7 @@ from dpca.errors import InputError
 _EXTRAS = {
     "delta": ("Delta tables", "delta"),
     "iceberg": ("Iceberg tables", "iceberg"),
+    "anndata": ("AnnData files", "hdf5"),
     "hdf5": ("NetCDF-4, HDF5 and .h5ad files", "hdf5"),
     "onnx": ("ONNX files", "export"),
     "faiss": ("FAISS files", "export"),

@@ -31,13 +31,18 @@ class ReadOptions(TypedDict, total=False):
     """The character between a CSV file's cells. By default judged from its first lines."""
     decimal: Literal[".", ","] | None
     """The decimal mark of a CSV file. By default judged from its numbers."""
+    rows_are_data: bool
+    """Every row of a CSV file is data, even one that looks like totals, a title or a note."""
     encoding: str
     """The text encoding of CSV files, such as cp1252, gbk or utf-16."""
     absent_chunks: Literal["error", "fill", "drop"]
-    """Zarr chunks that are not in the store: stop, read the fill value, or drop their rows."""
+    """Zarr or HDF5 chunks that are not stored: stop, read the fill value, or drop their rows."""
     fill_absent: str | Iterable[str | int] | None
     """Carried Zarr arrays, such as a label that is mostly zeros, whose absent chunks hold the fill
     value."""
+    duplicate_samples: Literal["error", "first", "keep"]
+    """A time or a cell's name that is in several joined files: stop, count it in the first, or keep
+    all and carry the name of the file."""
     memory: str | int | None
     """Memory budget per worker, such as 2GB. By default from the machine."""
     workers: int | None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -44,30 +44,86 @@ def _no_flag(value: object) -> object:
     return value
 
 
+class Labelled(BaseModel):
+    """An xarray, a pandas Series or a grid as plain values, to be matched with the features."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    dims: list[str | None]
+    shape: list[int]
+    labels: list[list[Any] | None]
+    """Along each dimension, if it has any."""
+    values: list[float]
+    """Flattened."""
+
+
+def _with_labels(value: Any) -> Any:
+    """Keep the labels and the shape of an array. One that has neither becomes a plain list."""
+    if isinstance(value, Mapping) and isinstance(value.get("values"), list):
+        return Labelled(**value)
+    if not hasattr(value, "shape"):
+        return value
+    if hasattr(value, "iloc"):
+        if value.ndim == 2:
+            return _labelled(value, [axis.name for axis in value.axes], value.axes)
+        if value.index.nlevels > 1:
+            return _with_labels(value.to_xarray())
+        if list(value.index) != list(range(len(value))):
+            return _labelled(value, [value.index.name], [value.index])
+    elif hasattr(value, "coords"):
+        labels = [value[dim] if dim in value.coords else None for dim in value.dims]
+        return _labelled(value, list(value.dims), labels)
+    elif sum(size > 1 for size in value.shape) > 1:
+        return _labelled(value, [None] * len(value.shape), [None] * len(value.shape))
+    return value.__array__().ravel().tolist()
+
+
+def _labelled(array: Any, dims: Sequence[Any], labels: Sequence[Any]) -> Labelled:
+    import numpy as np
+
+    def plain(values: Any) -> list[Any]:
+        if values.dtype.kind == "M":
+            return list(np.datetime_as_string(values, "auto").tolist())
+        return list(values.tolist() if values.dtype.kind in "iuf" else map(str, values.tolist()))
+
+    return Labelled(
+        dims=[None if dim is None else str(dim) for dim in dims],
+        shape=list(array.shape),
+        labels=[None if each is None else plain(np.asarray(each)) for each in labels],
+        values=np.nan_to_num(np.asarray(array, float).ravel(), posinf=np.inf).tolist(),
+    )
+
+
 def _feature_weights(value: Any) -> object:
     """`coslat`, numbers by name, or numbers by position. Text has them as `a=2,b=1` or `2,1`."""
-    if _any_case(value) is None or (isinstance(value, str) and _any_case(value) == "coslat"):
+    if value is None or (isinstance(value, str) and _any_case(value) == "coslat"):
         return _any_case(value)
     try:
-        if isinstance(value, str):
-            cells = [cell.rpartition("=") for cell in value.split(",")]
-            value = {n.strip(): w for n, _, w in cells} if "=" in value else value.split(",")
-        if hasattr(value, "keys") and all(isinstance(name, str) for name in value.keys()):  # noqa: SIM118
-            found: Any = {name: float(weight) for name, weight in value.items()}
-        elif isinstance(value, Mapping):
-            found = {str(name): float(weight) for name, weight in value.items()}
-        else:
-            found = list(map(float, value.__array__().flat if hasattr(value, "shape") else value))
+        found = _as_weights(value)
     except (TypeError, ValueError):
         raise ValueError("should be coslat, or numbers such as age=2,income=0.5 or 2,0.5") from None
-    weights = list(found.values() if isinstance(found, dict) else found)
+    if isinstance(found, Labelled):
+        weights = found.values
+    else:
+        weights = list(found.values() if isinstance(found, dict) else found)
     if not (weights and all(weight == 0 or 1e-30 <= weight <= 1e30 for weight in weights)):
         raise ValueError("each should be 0, or from 1e-30 to 1e30")
     return found
 
 
-def _mask(value: Any) -> object:
-    return value.__array__().ravel().tolist() if hasattr(value, "shape") else value
+def _as_weights(value: Any) -> Labelled | dict[str, float] | list[float]:
+    if isinstance(value, str):
+        cells = [cell.rpartition("=") for cell in value.split(",")]
+        value = {name.strip(): w for name, _, w in cells} if "=" in value else value.split(",")
+    is_series = hasattr(value, "iloc") and value.ndim == 1
+    if is_series and value.index.is_unique and all(isinstance(n, str) for n in value.index):
+        value = value.to_dict()
+    value = _with_labels(value)
+    if isinstance(value, Labelled):
+        return value
+    if isinstance(value, Mapping):
+        return {str(name): float(weight) for name, weight in value.items()}
+    return list(map(float, value))
 
 
 def _joined(value: Any) -> object:
@@ -111,16 +167,21 @@ class ReadSettings(BaseModel):
     """The character between a CSV file's cells. By default judged from its first lines."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of a CSV file. By default judged from its numbers."""
+    rows_are_data: bool = False
+    """Every row of a CSV file is data, even one that looks like totals, a title or a note."""
     encoding: Annotated[str, AnyCase] = "utf-8"
     """The text encoding of CSV files, such as cp1252, gbk or utf-16."""
     missing: Annotated[Literal["error", "drop", "mean"], AnyCase] = "error"
     """Missing values: stop, drop the row (its scores are NaN), or fill with the column mean. A
     model remembers it."""
     absent_chunks: Annotated[Literal["error", "fill", "drop"], AnyCase] = "error"
-    """Zarr chunks that are not in the store: stop, read the fill value, or drop their rows."""
+    """Zarr or HDF5 chunks that are not stored: stop, read the fill value, or drop their rows."""
     fill_absent: Names = None
     """Carried Zarr arrays, such as a label that is mostly zeros, whose absent chunks hold the fill
     value."""
+    duplicate_samples: Annotated[Literal["error", "first", "keep"], AnyCase] = "error"
+    """A time or a cell's name that is in several joined files: stop, count it in the first, or keep
+    all and carry the name of the file."""
     memory: Annotated[ByteSize | None, Number] = None
     """Memory budget per worker, such as 2GB. By default from the machine."""
     workers: Annotated[int | None, Number] = Field(default=None, ge=1, le=4096)
@@ -233,7 +294,7 @@ class _Fitting(_Scoring):
     """Fit on a seeded sample of about this many rows. All get scores."""
     weights: str | None = Field(default=None, min_length=1)
     """The column that holds the weight of each row in the fit."""
-    mask: Annotated[str | list[bool] | None, BeforeValidator(_mask)] = None
+    mask: Annotated[str | Labelled | list[bool] | None, BeforeValidator(_with_labels)] = None
     """Which of an array's features to use: the name of a boolean for each, or none. By default
     highly_variable, if there is one."""
     normalize_total: Annotated[float | None, Number] = Field(default=None, gt=0, le=1e30)
@@ -247,7 +308,8 @@ class _Fitting(_Scoring):
     standardize: bool = False
     """Divide each feature by its standard deviation: PCA of the correlation matrix."""
     feature_weights: Annotated[
-        Literal["coslat"] | dict[str, float] | list[float] | None, BeforeValidator(_feature_weights)
+        Literal["coslat"] | Labelled | dict[str, float] | list[float] | None,
+        BeforeValidator(_feature_weights),
     ] = None
     """Multiply the features, after standardizing: by name (age=2,income=0.5), by position (2,0.5),
     or by the root of the cosine of their latitude (coslat)."""

@@ -10,8 +10,8 @@ import pandas as pd
 from dpca.errors import InputError, listed
 from dpca.linalg import Array
 from dpca.model import Projection, rounding
-from dpca.sources.arrays.cells import made_unique
 from dpca.sources.features import check_order
+from dpca.sources.labels import made_unique
 
 
 def annotate(adata: Any, frame: Any, model: Projection, label: str) -> None:

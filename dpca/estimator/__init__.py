@@ -217,8 +217,14 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return replace(source, features=self._features)
 
     def _remember_features(self, X: Any, source: Source, columns: Sequence[str] | None) -> None:
-        self._features, totals = source.features, self.normalize_total is not None
-        self._expected = Expected(source.features, None, (), source.mask, source.unmasked, totals)
+        self._features = source.features
+        self._expected = Expected(
+            source.features,
+            mask=source.mask,
+            unmasked=source.unmasked,
+            has_totals=self.normalize_total is not None,
+            is_logged=self.log1p,
+        )
         names: Sequence[str] | None = source.features.names
         if source.side.taken:  # as they stand in a frame
             names = columns or (*(names or ()), *source.side.taken)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import io
 import json
+import threading
 import zipfile
+import zlib
 from collections.abc import Callable
 from dataclasses import fields
+from tokenize import TokenError
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,9 +26,16 @@ NPZ_ERRORS = (
     OSError,
     EOFError,
     RuntimeError,
+    OverflowError,
+    SyntaxError,
+    TokenError,
     zipfile.BadZipFile,
+    zlib.error,
 )
 """What NumPy raises for a file that is damaged, or is something else."""
+
+npy_header_lock = threading.RLock()
+"""NumPy parses a header with `ast`, which on two threads at once can raise a SystemError."""
 
 _by_tag: dict[str, Any] = {}
 _stored: dict[type, tuple[str, dict[str, str]]] = {}
@@ -74,7 +84,7 @@ def unpack(data: bytes | None, label: object) -> Any:
         return kind(**{names[key]: value for key, value in item.items()})
 
     try:
-        with np.load(io.BytesIO(data or b""), allow_pickle=False) as file:
+        with npy_header_lock, np.load(io.BytesIO(data or b""), allow_pickle=False) as file:
             if (version := int(file["format"])) <= FORMAT:
                 return json.loads(file["outline"].tobytes(), object_hook=rebuilt)
     except NPZ_ERRORS:

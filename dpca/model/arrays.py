@@ -84,6 +84,10 @@ class Arrays:
     """Which of a source's features it uses, if not all."""
     unmasked: str | None = None
     """JSON: the fields of the `Features` that `mask` is of."""
+    feature_units: str | None = None
+    """JSON: by variable, the unit that the fitted values were in, if their source stated one."""
+    id_version: int = 1
+    """Which fields its id is made from. It stays as it was at the fit, for scores name that id."""
 
     def __post_init__(self) -> None:
         for value in vars(self).values():

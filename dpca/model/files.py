@@ -14,12 +14,13 @@ import numpy as np
 
 from dpca.errors import InputError
 from dpca.fs import Location
-from dpca.fs.packing import NPZ_ERRORS, from_the_future
+from dpca.fs.packing import NPZ_ERRORS, from_the_future, npy_header_lock
 from dpca.linalg import Array
 from dpca.model.projection import Projection
 
-FORMAT = 2
+FORMAT = 3
 _MOST_BYTES = 2**35
+_LONGEST_NAME = 2**24
 # The kind of each array's values, and its dimensions: d features, k components, m drift measures.
 _ARRAYS = {
     ("f", "d"): "mean mean_residual scale feature_mean feature_variance feature_missing",
@@ -28,10 +29,10 @@ _ARRAYS = {
     ("f", "s"): "spectrum",
     ("b", "d"): "constant empty",
     ("f", ""): "total_variance effective_samples t2_limit spe_limit int8_scale normalize_total",
-    ("iu", ""): "n_samples ddof profile_rows",
+    ("iu", ""): "n_samples ddof profile_rows id_version",
     ("b", ""): "standardize whiten log1p center cosine",
     ("U", ""): "solver solver_reason precision feature_coords feature_attributes settings "
-    "missing levels dtype source_dtype recall unmasked",
+    "missing levels dtype source_dtype recall unmasked feature_units",
     ("iu", "g"): "feature_shape",
     ("iu", "p"): "profile_features",
     ("b", "a"): "mask",
@@ -47,14 +48,24 @@ _TUPLES = ("feature_shape", "feature_names", "feature_dims")
 def to_bytes(model: Projection) -> bytes:
     file = io.BytesIO()
     arrays = {f.name: value for f in fields(model) if (value := getattr(model, f.name)) is not None}
+    if any(name.endswith("\0") for name in model.feature_names or ()):
+        arrays["name_lengths"] = list(map(len, model.feature_names or ()))  # NumPy trims NULs
     np.savez(file, allow_pickle=False, kind="model", format=FORMAT, **arrays)
-    return file.getvalue()
+    data = file.getvalue()
+    # Nothing is stored that would not open again.
+    if from_bytes(data, "The new model").id != model.id:
+        raise InputError("The model does not survive being stored. Give its features plain names.")
+    return data
 
 
 def read(file: Location) -> Projection:
     is_zip = file.read(0, 2) == b"PK"  # so that a terabyte named by mistake is not read
+    return from_bytes((is_zip and file.read()) or b"", file)
+
+
+def from_bytes(data: bytes, file: object) -> Projection:
     try:
-        with np.load(io.BytesIO((is_zip and file.read()) or b""), allow_pickle=False) as stored:
+        with npy_header_lock, np.load(io.BytesIO(data), allow_pickle=False) as stored:
             if sum(member.file_size for member in stored.zip.infolist()) > _MOST_BYTES:
                 raise MemoryError
             if (version := int(stored["format"])) <= FORMAT:
@@ -87,6 +98,8 @@ def _validated(stored: Mapping[str, Array]) -> Projection:
             )
             _require(kinds != "f" or name == "scale" or np.isfinite(array).all(), name)
     found = {field.name: _restored(field.name, stored) for field in fields(Projection)}
+    if found["feature_names"]:
+        found["feature_names"] = _untrimmed(found["feature_names"], stored)
     model = Projection(**found)
     measures = len(model.profiled) + sizes["k"] + 2
     _require(sizes["k"] and math.prod(model.feature_shape) == sizes["d"], "shape")
@@ -111,12 +124,22 @@ def _validated(stored: Mapping[str, Array]) -> Projection:
     _require(model.int8_scale > 0, "int8_scale")
     _require(model.missing in ("error", "drop", "mean"), "missing")
     _require(model.dtype in (None, "float64", "float32", "float16", "int8"), "dtype")
-    np.dtype(model.source_dtype), dict(model.options), dict(json.loads(model.recall or "{}"))
-    (
-        dict(json.loads(model.feature_coords or "{}")),
-        dict(json.loads(model.feature_attributes or "{}")),
-    )
+    np.dtype(model.source_dtype)  # this raises if it is no type
+    for name in ("settings", "recall", "feature_coords", "feature_attributes", "feature_units"):
+        _require(isinstance(json.loads(getattr(model, name) or "{}"), dict), name)
     return model
+
+
+def _untrimmed(names: tuple[str, ...], stored: Mapping[str, Array]) -> tuple[str, ...]:
+    """Put back the NUL characters that NumPy trims off the end of a text."""
+    if "name_lengths" in stored:
+        lengths = stored["name_lengths"].tolist()
+    else:  # format 2 has the levels in full, and they are the last features
+        categories = json.loads(stored["levels"].item() if "levels" in stored else "{}")
+        levels = [f"{column}={level}" for column in categories for level in categories[column]]
+        lengths = list(map(len, [*names[: len(names) - len(levels)], *levels]))
+    _require(max(lengths) < _LONGEST_NAME, "feature_names")
+    return tuple(name.ljust(length, "\0") for name, length in zip(names, lengths, strict=True))
 
 
 def _restored(name: str, stored: Mapping[str, Array]) -> Any:

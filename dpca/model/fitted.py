@@ -13,6 +13,9 @@ from dpca.model.arrays import Arrays
 from dpca.model.levels import count
 from dpca.sources import Expected, Features, digest
 
+ID_VERSION = 2
+"""That of a new fit. Version 1 left out the scale of int8 scores, and what concerns gaps."""
+
 
 class Fitted(Arrays):
     def __post_init__(self) -> None:
@@ -90,9 +93,13 @@ class Fitted(Arrays):
 
     @property
     def expected(self) -> Expected:
-        unmasked, totals = self.unmasked and self.all_inputs, self.normalize_total is not None
         return Expected(
-            self.inputs, None, list(self.categories), self.mask, unmasked or None, totals
+            self.inputs,
+            categorical=self.categories,
+            mask=self.mask,
+            unmasked=self.all_inputs if self.unmasked else None,
+            has_totals=self.normalize_total is not None,
+            is_logged=self.log1p,
         )
 
     @cached_property
@@ -122,6 +129,7 @@ class Fitted(Arrays):
             self.feature_dims,
             self.feature_coords,
             self.feature_attributes,
+            self.feature_units,
         )
 
     def score_features(self, dim: str | None = None) -> Features:
@@ -134,16 +142,20 @@ class Fitted(Arrays):
 
     @cached_property
     def id(self) -> str:
-        """A fingerprint of the projection."""
-        parts = (self.mean, self.mean_residual, self.scale, self.components, self.score_scale)
-        # Only what a model of format 1 cannot have, for its scores name it by this.
-        more = (
-            ["log1p"] * self.log1p
-            + ["cosine"] * self.cosine
-            + [self.feature_mean] * (not self.center)
-            + [self.normalize_total, self.unmasked] * bool(self.normalize_total)
-        )
-        return digest(*parts, self.feature_names, self.precision, *more).hex()
+        """A fingerprint of all that decides the score of a row."""
+        parts: list[object] = [self.mean, self.mean_residual, self.scale, self.components]
+        parts += [self.score_scale, self.feature_names, self.precision]
+        if self.log1p:
+            parts.append("log1p")
+        if self.cosine:
+            parts.append("cosine")
+        if not self.center:
+            parts.append(self.feature_mean)
+        if self.normalize_total:
+            parts += [self.normalize_total, self.unmasked]
+        if self.id_version > 1:
+            parts += [self.int8_scale, self.feature_mean, self.feature_missing, self.empty]
+        return digest(*parts).hex()
 
     @property
     def score_scale(self) -> Array:

@@ -2,37 +2,35 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dpca.errors import InputError, counted
+from dpca.errors import InputError
 from dpca.linalg import Array
+from dpca.settings import Labelled
 from dpca.sources import Described
-from dpca.sources.arrays.cf import decoded
+from dpca.sources.arrays.grids import axes_of, over_features
 from dpca.sources.features import VARIABLE, column_of
 from dpca.sources.names import find_names
 
-Given = str | Mapping[str, float] | Sequence[float]
+Given = str | Labelled | Mapping[str, float] | Sequence[float]
 
 
 def input_weights(given: Given, source: Described) -> Array:
-    """For each numeric feature, and then for each categorical column."""
+    """Give a weight to each numeric feature, and then to each categorical column."""
     features, categorical = source.features, source.side.categorical
     if isinstance(given, str):
         weights = np.append(_by_latitude(source), np.ones(len(categorical)))
     elif isinstance(given, Mapping):
         weights = _by_name(given, [*map(features.name, range(len(features))), *categorical], source)
-    elif categorical or len(given) != len(features):
-        has = "categorical columns too" if categorical else counted(len(features), "feature")
+    elif categorical:
         raise InputError(
-            f"`feature_weights` has {counted(len(given), 'number')}, and {source.label} has {has}. "
-            f"{'Name them' if categorical else 'Give one for each, or name them'}, as in age=2."
+            f"`feature_weights` are not by name, and {source.label} has categorical columns too. "
+            "Name them, as in age=2."
         )
     else:
-        weights = np.array(given, float)
+        weights = _by_place(given, source)
     if not weights.any():
         raise InputError("`feature_weights` are all zero. Give some feature a weight.")
     return weights
@@ -52,21 +50,25 @@ def _by_name(given: Mapping[str, float], names: Sequence[str], source: Described
     return weights
 
 
+def _by_place(given: Labelled | Sequence[float], source: Described) -> Array:
+    """Under a mask, the weights may be of all the features, or of those that it marks."""
+    is_of_marked = not isinstance(given, Labelled) and len(given) == len(source.features)
+    if source.unmasked is None or is_of_marked:
+        return over_features(given, source.features, "`feature_weights`", source.label)
+    weights = over_features(given, source.unmasked, "`feature_weights`", source.label, source.mask)
+    return np.asarray(weights[source.mask])
+
+
 def _by_latitude(source: Described) -> Array:
-    features = source.unmasked or source.features
-    for dim, values in features.labels().items():
-        attributes = features.attributes_of(dim)
-        is_named = re.fullmatch(r"lat(itude)?s?(_?\d*)", dim, re.IGNORECASE)
-        is_north = re.fullmatch(r"degrees?_?n(orth)?", str(attributes.get("units")), re.IGNORECASE)
-        if (is_named or is_north) and values.dtype.kind in "iuf":
-            degrees = decoded(values, attributes).astype(float)
+    for axis in axes_of(source.unmasked or source.features):
+        if axis.direction == "latitude" and axis.labels is not None and axis.labels.dtype != object:
+            degrees = axis.labels.astype(float)
             if not np.all(np.abs(degrees) <= 90):
-                raise InputError(f"{dim} of {source.label} is not in degrees from -90 to 90.")
+                raise InputError(f"{axis.name} of {source.label} is not in degrees from -90 to 90.")
             # At a pole the cosine is 6e-17, and should be nothing.
             roots = np.sqrt(np.cos(np.radians(degrees)) * (np.abs(degrees) < 90))
-            later = math.prod(features.shape[(features.dims or ()).index(dim) + 1 :])
-            weights = np.resize(np.repeat(roots, later), len(features))
-            return weights if source.mask is None else weights[source.mask]
+            along = Labelled(dims=[axis.name], shape=[axis.size], labels=[None], values=list(roots))
+            return _by_place(along, source)
     raise InputError(
         f"`feature_weights='coslat'` needs a latitude coordinate along the features, and "
         f"{source.label} has none. Give the weights as numbers."

@@ -13,6 +13,7 @@ from dpca.engine import Passes
 from dpca.errors import AccuracyError, InputError
 from dpca.linalg import Array, Triangle, orient, unpacked
 from dpca.model import Projection, anomalies, drift
+from dpca.model.fitted import ID_VERSION
 from dpca.model.meaning import remarks
 from dpca.model.projection import MOST_CANCELLATION
 from dpca.monitor import monitor
@@ -140,6 +141,8 @@ def finished_model(
         feature_dims=features.dims,
         feature_coords=features.coords,
         feature_attributes=features.attributes,
+        feature_units=source.features.units,
+        id_version=ID_VERSION,
         settings=json.dumps(settings.of_model()),
         profile_cuts=np.zeros(0),
         profile_below=np.zeros(0),

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from dpca.errors import InputError, counted, listed, suggestion
 from dpca.linalg import Array
+from dpca.sources.labels import are_same_units
 
 VARIABLE = "variable"
 """The dimension along which several variables are stacked."""
@@ -54,6 +55,8 @@ class Features:
     """JSON: by dimension, the labels along it, as they are stored."""
     attributes: str | None = field(default=None, compare=False)
     """JSON: by dimension, the attributes that decode those labels into the names."""
+    units: str | None = field(default=None, compare=False)
+    """JSON: by variable, the unit of its values. A lone variable has no name."""
 
     def __len__(self) -> int:
         return math.prod(self.shape)
@@ -90,8 +93,13 @@ class Features:
     def describe(self, column: int) -> str:
         return f"column {self.names[column]!r}" if self.names else f"column {column}"
 
+    def lacking(self, wanted: Features) -> list[str]:
+        """List the names among `wanted` that these do not have, in any letter case."""
+        known = {name.casefold() for name in self.names or ()}
+        return [name for name in wanted.names or () if name.casefold() not in known]
+
     def subset(self, columns: Sequence[int]) -> Features:
-        return Features((len(columns),), tuple(map(self.name, columns)))
+        return Features((len(columns),), tuple(map(self.name, columns)), units=self.units)
 
     def labels(self) -> dict[str, Array]:
         """The coordinates of a row's dimensions."""
@@ -119,6 +127,11 @@ class Features:
 
     def positions(self, wanted: Features, label: str) -> list[int] | None:
         """Where each of a model's features is among these: None if they are in place."""
+        if change := self.change_of_units(wanted):
+            raise InputError(
+                f"{label} {change}, as the model's rows were. Convert it. If the two are one unit, "
+                "spell its `units` attribute as the model does."
+            )
         if self.names and wanted.names and self.names != wanted.names:
             if self.is_renamed(wanted):
                 return list(range(len(self)))
@@ -139,6 +152,15 @@ class Features:
             )
         return None
 
+    def change_of_units(self, fitted: Features) -> str:
+        """Say in which other unit these are than a model's, if both state one."""
+        before = json.loads(fitted.units or "{}")
+        for variable, unit in json.loads(self.units or "{}").items():
+            if not are_same_units(unit, before.get(variable, unit)):
+                subject = f"has {variable}" if variable else "is"
+                return f"{subject} in {unit!r}, and not in {before[variable]!r}"
+        return ""
+
     def is_renamed(self, wanted: Features) -> bool:
         """Whether both are one vector column, which differs only in its name."""
         own, other = (list(each.by_column().values()) for each in (self, wanted))
@@ -156,12 +178,14 @@ class Expected:
     features: Features
     carried: Collection[str] | None = None
     """If the source is that of a DEST: the columns that it had beside the features."""
-    categorical: Sequence[str] = ()
+    categorical: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By categorical column, its levels."""
     mask: Array | None = None
     """Where its features lay among all those of the source, if it does not use all."""
     unmasked: Features | None = None
     has_totals: bool = False
     """Whether each row is summed over all of those."""
+    is_logged: bool = False
 
     @property
     def is_for_model(self) -> bool:

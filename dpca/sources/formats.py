@@ -104,7 +104,7 @@ def _is_xarray(data: Any) -> bool:
 
 
 _OBJECTS: list[tuple[Callable[[Any], bool], str]] = [
-    (_has("obs_names"), "arrays.cells:open_object"),
+    (_has("obs_names"), "arrays.anndata:open_object"),
     (_is_xarray, "arrays.memory:open_xarray"),
     (_has("store_path"), "arrays.zarr:open_object"),
     (_is_delta_object, "tables.lake.delta:open_object"),

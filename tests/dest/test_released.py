@@ -48,7 +48,11 @@ def assert_same(scores, expected):
     assert_allclose(scores, expected, atol=1e-4 if expected.dtype == "f4" else 1e-10)
 
 
-@pytest.fixture(params=list(jobs()))
+MISREAD = "0.3.0/characters"
+"""That release did not see the names of its features."""
+
+
+@pytest.fixture(params=[name for name in jobs() if name != MISREAD])
 def job(request):
     return unpacked(request.param)
 
@@ -160,3 +164,13 @@ def test_a_held_dest_stays_held_until_its_rows_are_accepted():
         dpca.reduce("frozen://x", "held", refit="never", hold_on_drift=True, **job.options)
     assert_array_equal(dpca.open("held").scores, job.first)
     assert dpca.reduce("frozen://x", "held", refit="never", **job.options).rows == 60
+
+
+def test_a_source_that_was_misread_gives_a_new_version_with_the_same_scores():
+    job = unpacked(MISREAD)
+    assert_array_equal(dpca.open("out").scores, job.first)
+    second_night()
+    assert_same(dpca.reduce("frozen://x", "out", refit="never", **job.options).scores, job.never)
+    refitted = dpca.reduce("frozen://x", "out", **job.options)
+    assert_same(refitted.scores, job.always)
+    assert refitted.model.feature_names[0] == "oslo"

@@ -150,10 +150,9 @@ def test_names_that_repeat_are_not_matched():
         with pytest.raises(dpca.InputError, match="repeats names"):
             use(adata[:, ::-1].copy())
     adata.write_h5ad("s2.h5ad")
+    twice = dpca.reduce("s*.h5ad", "out", mask="none", duplicate_samples="keep")
     with pytest.raises(dpca.InputError, match="no unique names"):
-        dpca.reduce("s*.h5ad", "out", mask="none").annotate(
-            ad.AnnData(obs=pd.concat([adata.obs] * 2))
-        )
+        twice.annotate(ad.AnnData(obs=pd.concat([adata.obs] * 2)))
     adata[:, ::-1].write_h5ad("s2.h5ad")
     refused("s2.h5ad repeats names", "s*.h5ad", "new")
 

@@ -82,7 +82,7 @@ def test_a_new_year_is_an_append():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.assign_coords(lat=d.lat + 1), "b.nc is on another grid.*lat has 11.0"),
+        (lambda d: d.assign_coords(lat=d.lat + 1), "b.nc lacks lat=10.0, and so is not on the grid"),
         (lambda d: d.isel(lon=slice(4)), r"b.nc has the shape \(40, 3, 4\)"),
         (lambda d: d.assign(sst=d.sst.assign_attrs(units="degC")), "b.nc is in 'degC'"),
         (lambda d: d.convert_calendar("360_day", align_on="date"), "time of .*b.nc is in"),
@@ -100,7 +100,7 @@ def test_files_as_models_write_them():
         grid = year().rename(lat="y", lon="x")
         grid.assign_coords(lat=(grid.y + grid.x) * number).to_netcdf(f"curved{number}.nc")
         year().isel(time=number).to_netcdf(f"day{number}.nc")
-    refused("curved2.nc is on another grid.*lat has 20", "curved*.nc")
+    refused("curved2.nc has lat=20.0 in place of 10.0", "curved*.nc")
     refused("single time.*`sample_dim='lat'`", "day*.nc")
     months = ("time", np.arange(40), {"units": "months since 2000-01-01"})
     year().assign_coords(time=months).to_netcdf("months.nc")

@@ -8,10 +8,20 @@ import numpy as np
 
 from dpca.errors import InputError, counted, listed
 from dpca.linalg import Array
-from dpca.sources.arrays.cf import Packing, decoded, encoded_times, own_attributes
-from dpca.sources.arrays.coordinates import as_text
+from dpca.sources import labels
+from dpca.sources.arrays.cf import (
+    Packing,
+    decoded,
+    encoded_times,
+    gap_marker,
+    is_masked_integer,
+    is_time,
+    own_attributes,
+    without_packing,
+)
+from dpca.sources.arrays.grids import axes_of_array, cells_of_array
 from dpca.sources.arrays.memory import InMemory
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import Stored, Unreadable
 from dpca.sources.arrays.variables import neighbours
 from dpca.sources.features import check_order
 from dpca.sources.files import Listing
@@ -28,6 +38,7 @@ def check_alike(
     axis: int,
     beside: Sequence[str],
 ) -> None:
+    """Refuse files that differ in their arrays `names`, or in the columns `beside` those."""
     for file, arrays in zip(listing.files, files, strict=True):
         if lacking := [each for each in (*names, *beside) if each not in arrays]:
             raise InputError(
@@ -44,29 +55,37 @@ def check_alike(
                     f"{counted(rows, 'row')}. Give it one plain value for each."
                 )
     for name in names:
-        by_unit = {
-            str(a[name].attributes["units"]): a[name]
-            for a in files
-            if "units" in a[name].attributes
-        }
-        if len(by_unit) > 1:
-            raise _other_units(*list(by_unit.values())[:2])
+        _check_units([arrays[name] for arrays in files])
 
 
 def _check_rows(first: Stored, shard: Stored, axis: int) -> None:
-    shapes = {each.shape[:axis] + each.shape[axis + 1 :] for each in (first, shard)}
-    if len(shard.shape) < 2 or len(shapes) > 1 or shard.dims != first.dims:
-        shown = [
-            f"{each.shape}{f' over {listed(each.dims)}' if each.dims else ''}"
-            for each in (shard, first)
-        ]
-        other = f" and {first.label} {shown[1]}" * (shard is not first)
+    if isinstance(shard, Unreadable):
+        raise shard.error
+    sizes = [each.shape[:axis] + each.shape[axis + 1 :] for each in (first, shard)]
+    if first.dims and shard.dims:  # the labels will tell where each dimension belongs
+        has_same_samples = first.dims[axis : axis + 1] == shard.dims[axis : axis + 1]
+        is_alike = has_same_samples and sorted(sizes[0]) == sorted(sizes[1])
+    else:
+        is_alike = sizes[0] == sizes[1] and first.dims == shard.dims
+    if len(shard.shape) < 2 or not is_alike:
+        other = "" if shard is first else f" and {first.label} {_shape_in_words(first)}"
         raise InputError(
-            f"{shard.label} has the shape {shown[0]}{other}, so the files are not blocks of the "
-            f"same kind of rows. {_CHOOSE}, or give them the same features."
+            f"{shard.label} has the shape {_shape_in_words(shard)}{other}, so the files are not "
+            f"blocks of the same kind of rows. {_CHOOSE}, or give them the same features."
         )
     if shard.dtype.kind not in "biuf":
         raise InputError(f"{shard.label} holds {shard.dtype} values. Convert them.")
+
+
+def _shape_in_words(array: Stored) -> str:
+    return f"{array.shape} over {listed(array.dims)}" if array.dims else str(array.shape)
+
+
+def _check_units(shards: Sequence[Stored]) -> None:
+    stated = [shard for shard in shards if shard.units]
+    for shard in stated:
+        if not labels.are_same_units(shard.units, stated[0].units):
+            raise _other_units(stated[0], shard)
 
 
 def _other_units(first: Stored, shard: Stored) -> InputError:
@@ -77,67 +96,131 @@ def _other_units(first: Stored, shard: Stored) -> InputError:
     )
 
 
-def order_of(
-    first: Arrays, name: str, axis: int, known: dict[str, Array], arrays: Arrays
-) -> Array | None:
-    """Where a file has each of the first one's features, unless in place. `known` is a cache."""
-    dims, paths, order = first[name].dims or (), neighbours(first, [name]), None
-    more = str(first[name].attributes.get("coordinates", "")).split()
-    for key in (key for key in (*dims, *more) if key in paths):
-        wanted, own = first[paths[key]], arrays.get(paths[key])
-        if not wanted.shape or dims[axis : axis + 1] in [(d,) for d in (key, *(wanted.dims or ()))]:
-            continue
-        if own is None or own.shape != wanted.shape:
-            raise InputError(f"{arrays[name].label} has no {key} to show its grid. {_CHOOSE}.")
-        if key not in known:
-            known[key] = _values(wanted)
-        labels, are_numbers = _values(own), wanted.dtype.kind in "iuf"
-        # One writer may have rounded the same grid to float32.
-        same = (
-            np.isclose(labels, known[key], 2e-7, 1e-12, True)
-            if are_numbers
-            else labels == known[key]
-        )
-        if same.all():
-            continue
-        if are_numbers or dims[1 - axis :][:1] != (key,) or len(dims) != 2:
-            at = int(same.argmin())
+class Grid:
+    """The features of the first file, onto which those of the others are laid."""
+
+    def __init__(self, arrays: Arrays, name: str, axis: int) -> None:
+        self._name = name
+        self._axis = axis
+        self._array = arrays[name]
+        others = _neighbours(arrays, name)
+        self._axes = axes_of_array(self._array, axis, others)
+        self._has_repeats = any(other.by_position for other in others.values())
+        self._auxiliary = {
+            key: values
+            for key in str(self._array.attributes.get("coordinates", "")).split()
+            if (values := self._over_cells(self._array, others.get(key))) is not None
+        }
+        """Coordinates that are no dimensions, such as the latitudes of a curved grid."""
+
+    def order_in(self, arrays: Arrays) -> Array | None:
+        """Give the place in another file of each of these features, or None if all are in place."""
+        shard = arrays[self._name]
+        others = _neighbours(arrays, self._name)
+        axes = axes_of_array(shard, self._axis, others)
+        try:
+            order = self._order_on(axes, others, shard)
+        except labels.Mismatch as mismatch:
             raise InputError(
-                f"{arrays[name].label} is on another grid than {first[name].label}: {key} has "
-                f"{labels[at]} in place of {known[key][at]}. {_CHOOSE}, or regrid it."
-            )
-        if own.by_position or wanted.by_position:
-            check_order(as_text(labels), as_text(known[key]), arrays[name].label)
-        order = _by_name(as_text(labels), as_text(known[key]), arrays[name], first[name])
-    return order
+                f"{shard.label} {mismatch}, and so is not on the grid of {self._array.label}. "
+                f"{_CHOOSE}, or give them the same features."
+            ) from None
+        is_in_place = np.array_equal(order, np.arange(len(order)))
+        has_same_shape = [axis.size for axis in axes] == [axis.size for axis in self._axes]
+        return None if is_in_place and has_same_shape else order
+
+    def _order_on(self, axes: Sequence[labels.Axis], others: Arrays, shard: Stored) -> Array:
+        for axis in axes:
+            if axis.name and labels.counterpart(axis, self._axes) is None:
+                raise labels.Mismatch(f"has the dimension {axis.name}")
+        if _count_labelled(axes) < _count_labelled(self._axes):
+            raise labels.Mismatch("has no coordinates along its features")
+        if self._has_repeats or any(other.by_position for other in others.values()):
+            check_order(axes[0].texts, self._axes[0].texts, shard.label)
+        order = labels.cell_order(axes, self._axes)
+        if np.any(order == labels.ABSENT):
+            raise labels.Mismatch(f"lacks {labels.first_absent(axes, self._axes)}")
+        for key, wanted in self._auxiliary.items():
+            own = self._over_cells(shard, others.get(key))
+            if own is None:
+                raise labels.Mismatch(f"has no {key}")
+            is_same = labels.are_same(own[order], wanted)
+            if not is_same.all():
+                at = is_same.argmin()
+                raise labels.Mismatch(f"has {key}={own[order][at]} in place of {wanted[at]}")
+        return order
+
+    def _over_cells(self, array: Stored, coordinate: Stored | None) -> Array | None:
+        if coordinate is None or not coordinate.dims or not array.dims:
+            return None
+        dims = array.dims[: self._axis] + array.dims[self._axis + 1 :]
+        shape = array.shape[: self._axis] + array.shape[self._axis + 1 :]
+        if not set(coordinate.dims) <= set(dims):
+            return None
+        return cells_of_array(coordinate, dims, shape)
 
 
-def _values(coordinate: Stored) -> Array:
-    packing, values = (
-        Packing.of(coordinate.attributes, coordinate.dtype),
-        coordinate.whole().ravel(),
+def _neighbours(arrays: Arrays, name: str) -> dict[str, Stored]:
+    return {key: arrays[path] for key, path in neighbours(arrays, [name]).items()}
+
+
+def _count_labelled(axes: Sequence[labels.Axis]) -> int:
+    return sum(axis.labels is not None for axis in axes)
+
+
+def in_one_coding(columns: Sequence[Stored]) -> Sequence[Stored]:
+    """Recode the same column of each file, so that the first one's attributes hold for all.
+
+    Each file may pack its numbers in its own way, and count its times from a date of its own.
+    """
+    first = columns[0]
+    if is_time(first.attributes):
+        return [c if _coding(c) == _coding(first) else _as_times_of(first, c) for c in columns]
+    _check_units(columns)
+    if odd := [column for column in columns if is_time(column.attributes)]:
+        raise _other_units(first, odd[0])
+    if len({column.dtype.kind in "biuf" for column in columns}) > 1:
+        return [_replaced(column, column.whole().astype(object), {}) for column in columns]
+    if len({Packing.of(column.attributes, column.dtype) for column in columns}) == 1:
+        return columns
+    are_integers = all(
+        column.dtype == first.dtype and is_masked_integer(column.attributes, column.dtype)
+        for column in columns
     )
-    return values if packing is None else packing.decode(values)
+    return [_unpacked(column, keeps_integers=are_integers) for column in columns]
 
 
-def _by_name(names: Sequence[str], wanted: Sequence[str], shard: Stored, first: Stored) -> Array:
-    places = {name: at for at, name in enumerate(names)}
-    if (absent := [name for name in wanted if name not in places]) or len(places) < len(names):
-        fault = f"lacks {listed(absent)}, which {first.label} has" if absent else "repeats names"
-        raise InputError(f"{shard.label} {fault}. {_CHOOSE}, or give them the same features.")
-    return np.array([places[name] for name in wanted])
+def _coding(column: Stored) -> tuple[object, ...]:
+    packing = Packing.of(column.attributes, column.dtype)
+    return packing, column.attributes.get("units"), column.attributes.get("calendar")
 
 
-def in_units_of(first: Stored, shard: Stored) -> Stored:
-    """Each file may count its times from a date of its own."""
-    wanted, own = (own_attributes(each.attributes) for each in (first, shard))
-    packings = {Packing.of(each.attributes, each.dtype) for each in (first, shard)}
-    if len(packings) == 1 and all(own.get(k) == wanted.get(k) for k in ("units", "calendar")):
-        return shard
+def _as_times_of(first: Stored, column: Stored) -> Stored:
     try:
-        values = encoded_times(decoded(shard.whole(), own), wanted)
+        times = decoded(column.whole(), own_attributes(column.attributes))
+        values = encoded_times(times, own_attributes(first.attributes))
     except (ValueError, TypeError, OverflowError):
-        raise _other_units(first, shard) from None
-    converted = InMemory(values, shard.label)
-    converted.location, converted.identity = shard.location, shard.identity
-    return converted
+        raise _other_units(first, column) from None
+    return _replaced(column, values, first.attributes)
+
+
+def _unpacked(column: Stored, *, keeps_integers: bool) -> Stored:
+    values = column.whole()
+    attributes = without_packing(column.attributes)
+    packing = Packing.of(column.attributes, column.dtype)
+    if keeps_integers:
+        _, attributes["_FillValue"] = gap_marker(column.dtype)
+        if packing:
+            values[packing.is_marked_missing(values)] = attributes["_FillValue"]
+        return _replaced(column, values, attributes)
+    values = packing.decode(values) if packing else values
+    return _replaced(column, values.astype(float), attributes)
+
+
+def _replaced(column: Stored, values: Array, attributes: Mapping[str, object]) -> Stored:
+    other = InMemory(values, column.label)
+    other.dims = column.dims
+    other.attributes = attributes
+    other.location = column.location
+    other.identity = column.identity
+    return other

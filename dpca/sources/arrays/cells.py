@@ -1,12 +1,11 @@
-"""Single cells, as AnnData and 10x Genomics lay them out in a group of arrays.
+"""Single cells as a labelled matrix: the genes name its columns, and `obs` lies beside its rows.
 
-Each layout becomes a labelled matrix: the genes name its columns, and `obs` lies beside its rows.
+AnnData is read in `anndata.py`. The layout of 10x Genomics has no library, and is read here.
 """
 
 from __future__ import annotations
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,111 +14,49 @@ import numpy as np
 
 from dpca.errors import InputError, listed
 from dpca.linalg import Array
-from dpca.settings import ReadSettings
 from dpca.sources.arrays.coordinates import as_text
 from dpca.sources.arrays.joining import Joined, Part
 from dpca.sources.arrays.masks import OF_FEATURES
-from dpca.sources.arrays.memory import InMemory, in_memory
-from dpca.sources.arrays.source import ArraySource, array_source
-from dpca.sources.arrays.sparse.compressed import PARTS, Compressed
+from dpca.sources.arrays.memory import InMemory
+from dpca.sources.arrays.sparse.compressed import Compressed
 from dpca.sources.arrays.stored import Labels, Stored
-from dpca.sources.features import Expected
+from dpca.sources.labels import made_unique
 from dpca.sources.names import find_names
 
 Arrays = Mapping[str, Stored]
-Groups = Mapping[str, Mapping[str, Any]]
-"""The attributes of each group, by its path."""
-
-_MAJOR = {"csr_matrix": 0, "csc_matrix": 1}
-_MATRICES = ("X", "raw/X", "layers/", "obsm/")
 
 
-def as_cells(arrays: Arrays, groups: Groups, variable: str | None, label: str) -> Arrays | None:
-    """None if it is in neither layout."""
-    if {"obs", "var"} <= groups.keys() and "_index" in groups["obs"]:
-        return _anndata(arrays, groups, variable, label)
-    if genomes := [
-        g for g in groups if {f"{g}/barcodes", f"{g}/indptr", f"{g}/shape"} <= arrays.keys()
-    ]:
-        return _tenx(arrays, genomes, variable, label)
-    if any(name.endswith("X/indptr") for name in arrays) and variable is None:
-        raise InputError(f"{label} is AnnData from before 0.7, or incomplete. Write it again.")
-    return None
-
-
-def _chosen(matrices: Sequence[str], variable: str | None, label: str) -> str:
-    if variable is None and "X" not in matrices:
-        advice = (
-            f"Choose with `variable`: {listed(matrices)}"
-            if matrices
-            else "Give a file that holds counts"
-        )
-        raise InputError(f"{label} is AnnData without X. {advice}.")
-    short = {"raw": "raw/X"} | {name.removeprefix("layers/"): name for name in matrices}
-    wanted = variable if variable in matrices else short.get(variable or "X", variable or "X")
-    return find_names([wanted or "X"], matrices, "`variable`", label)[0]
-
-
-def _within(arrays: Arrays, group: str) -> dict[str, Stored]:
-    return {p.removeprefix(f"{group}/"): a for p, a in arrays.items() if p.startswith(f"{group}/")}
-
-
-def _anndata(arrays: Arrays, groups: Groups, variable: str | None, label: str) -> Arrays:
-    sparse = [path for path, group in groups.items() if group.get("encoding-type") in _MAJOR]
-    dense = [path for path, array in arrays.items() if len(array.shape) == 2]
-    name = _chosen([p for p in sorted(dense + sparse) if p.startswith(_MATRICES)], variable, label)
-    matrix = arrays.get(name)
-    if matrix is None:
-        shape, major = groups[name].get("shape", ()), _MAJOR[groups[name]["encoding-type"]]
-        matrix = Compressed(f"{name} of {label}", list(shape), major, _within(arrays, name))
-
-    def frame(path: str) -> tuple[Stored | None, dict[str, Stored]]:
-        about, found = groups.get(path, {}), _within(arrays, path)
-        names = [about.get("_index", "_index"), *np.ravel(about.get("column-order", ())).tolist()]
-        index, *columns = (_column(found, name) for name in as_text(np.array(names, object)))
-        return index, {
-            n: c for n, c in zip(as_text(np.array(names[1:], object)), columns, strict=True) if c
-        }
-
-    genes = (
-        (None, {}) if name.startswith("obsm/") else frame("raw/var" if name == "raw/X" else "var")
+def is_anndata(attributes: Mapping[str, Any], arrays: Arrays) -> bool:
+    """Tell by the mark on its root or, in a file from before there was one, by its elements."""
+    roots = {path.partition("/")[0] for path in arrays}
+    has_frames = {"obs", "var"} <= roots and not {"obs", "var"} & arrays.keys()
+    is_oldest = "X/indptr" in arrays or all(
+        name in arrays and arrays[name].dtype.kind == "V" for name in ("obs", "var")
     )
-    return _labelled(matrix, *frame("obs"), *genes)
+    return (
+        attributes.get("encoding-type") == "anndata" or ("X" in roots and has_frames) or is_oldest
+    )
 
 
-def _column(frame: Arrays, name: str) -> Stored | None:
-    if categories := frame.get(f"{name}/categories") or frame.get(f"__categories/{name}"):
-        codes = frame.get(f"{name}/codes") or frame[name]
-        return _Decoded(_levels, object, codes, whole=categories)
-    if (values := frame.get(f"{name}/values")) and (mask := frame.get(f"{name}/mask")):
-        if not mask.whole().any():
-            return values
-        return _Decoded(_gaps, float if values.dtype.kind in "biuf" else object, values, mask)
-    return frame.get(name)
+def within(arrays: Arrays, group: str) -> dict[str, Stored]:
+    """Give the arrays below `group`, by their paths within it."""
+    prefix = f"{group}/"
+    return {path.removeprefix(prefix): a for path, a in arrays.items() if path.startswith(prefix)}
 
 
-def _levels(codes: Array, categories: Array) -> Array:
-    levels = np.array([*as_text(categories), None], object)
-    return np.asarray(levels[np.where((codes >= 0) & (codes < len(categories)), codes, -1)])
-
-
-def _gaps(values: Array, mask: Array) -> Array:
-    return np.where(mask, np.nan, values.astype(float if values.dtype.kind in "biuf" else object))
-
-
-class _Decoded(Stored):
+class Derived(Stored):
     """A function of the same rows of some `columns`, and of all of one more."""
 
     def __init__(
         self,
         function: Callable[..., Array],
-        dtype: type,
+        dtype: np.dtype[Any],
         *columns: Stored,
         whole: Stored | None = None,
     ) -> None:
         first, self._columns, self._whole, self._function = columns[0], columns, whole, function
         self.label, self.shape, self.chunks = first.label, first.shape, first.chunks
-        self.dtype, self.location = np.dtype(dtype), first.location
+        self.dtype, self.location = dtype, first.location
         others = [*columns[1:], *filter(None, [whole])]
         self.identity = [first.identity, *([a.identity, a.stamps(0).tolist()] for a in others)]
 
@@ -161,23 +98,33 @@ class _Columns(Joined):
         return self.parts[0].slab(start, stop)
 
 
-def _tenx(arrays: Arrays, genomes: Sequence[str], variable: str | None, label: str) -> Arrays:
-    """Genes x cells by column, which is cells x genes by row."""
+def tenx_genomes(arrays: Arrays) -> list[str]:
+    """List the groups that hold a matrix as 10x Genomics lays it out."""
+    groups = (path.removesuffix("/barcodes") for path in arrays if path.endswith("/barcodes"))
+    return [group for group in groups if {f"{group}/indptr", f"{group}/shape"} <= arrays.keys()]
+
+
+def tenx_matrix(
+    arrays: Arrays, genomes: Sequence[str], variable: str | None, label: str
+) -> dict[str, Stored]:
+    """Read genes x cells by column, which is cells x genes by row."""
     if variable is None and len(genomes) > 1:
         raise InputError(f"{label} has the genomes {listed(genomes)}. Choose one with `variable`.")
-    parts = _within(arrays, find_names([variable or genomes[0]], genomes, "`variable`", label)[0])
+    parts = within(arrays, find_names([variable or genomes[0]], genomes, "`variable`", label)[0])
     matrix: Stored = Compressed(label, parts["shape"].whole()[::-1].tolist(), 0, parts)
     genes = parts.get("features/name") or parts.get("gene_names")
     if genes and (kinds := parts.get("features/feature_type")):
         wanted = np.flatnonzero(_texts(kinds.whole()) == "Gene Expression")
         if 0 < len(wanted) < matrix.shape[1]:  # antibodies and guides are counted on other scales
             matrix, genes = _Columns(matrix, wanted), InMemory(genes.whole()[wanted], genes.label)
-    return _labelled(matrix, _Decoded(_texts, object, parts["barcodes"]), {}, genes, {})
+    return labelled(matrix, Derived(_texts, np.dtype(object), parts["barcodes"]), {}, genes, {})
 
 
-def _labelled(
+def labelled(
     matrix: Stored, cells: Stored | None, obs: Arrays, genes: Stored | None, var: Arrays
 ) -> dict[str, Stored]:
+    """Give the matrix, under no name, and all that labels its cells and its genes."""
+
     def along(array: Stored, *dims: str) -> Stored:
         (named := copy.copy(array)).dims = dims
         return named
@@ -195,52 +142,3 @@ def _labelled(
     return {name.replace("/", "_"): c for name, c in found.items()} | {
         "": along(matrix, "obs", "var")
     }
-
-
-def made_unique(names: Sequence[str]) -> list[str]:
-    """As AnnData does it: a second TP53 is TP53-1."""
-    taken, repeats, found = set(names), Counter[str](), []
-    for name in names:
-        unique = name
-        while name in repeats and unique in taken:
-            unique = f"{name}-{repeats[name]}"
-            repeats[name] += 1
-        repeats.setdefault(name, 1)
-        taken.add(unique)
-        found.append(unique)
-    return found
-
-
-def open_object(data: Any, settings: ReadSettings, expected: Expected | None) -> ArraySource:
-    """An AnnData, in memory or backed."""
-    holders = {"layers": data.layers, "obsm": data.obsm}
-    matrices = {
-        f"{kind}/{key}": (held, key) for kind, held in holders.items() for key in held if key
-    }
-    names = ["X"] * (data.X is not None) + ["raw/X"] * (data.raw is not None) + list(matrices)
-    name = _chosen(names, settings.variable, "the AnnData")
-    owner, label = data.raw if name == "raw/X" else data, f"{name} of the AnnData"
-    values = matrices[name][0][matrices[name][1]] if name in matrices else owner.X
-    matrix: Stored
-    if hasattr(values, "to_memory"):
-        parts = {part: InMemory(values.group[part], label) for part in PARTS}
-        matrix = Compressed(label, values.shape, int(values.format == "csc"), parts)
-    else:
-        matrix = in_memory(values, label)
-
-    def frame(table: Any, kind: str) -> tuple[Stored, Arrays]:
-        columns = {str(key): InMemory(_plain(table[key]), f"{kind}[{key!r}]") for key in table}
-        return InMemory(table.index.to_numpy(object), f"{kind}_names"), columns
-
-    genes = (None, {}) if name.startswith("obsm/") else frame(owner.var, "var")
-    arrays = _labelled(matrix, *frame(data.obs, "obs"), *genes)
-    return array_source(arrays.pop(""), settings, expected, arrays)
-
-
-def _plain(column: Any) -> Array:
-    """As it would be read from a file."""
-    if column.dtype.kind in "biuf" and not column.hasnans:
-        return np.asarray(column.to_numpy())
-    is_number = column.dtype.kind in "biuf"
-    values = column if is_number else column.astype(object)
-    return np.asarray(values.to_numpy(float if is_number else object, na_value=np.nan))

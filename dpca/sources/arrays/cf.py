@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import threading
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +15,15 @@ from dpca.linalg import Array
 from dpca.sources.source import wide_float
 
 _PACKING_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+_GAP_KEYS = ("_FillValue", "missing_value")
 _VALID_KEYS = ("valid_range", "valid_min", "valid_max")
 _DEFAULT_FILLS = {"f4": 15 * 2.0**119, "f8": 15 * 2.0**119, "i2": -32767, "i4": -2147483647}
 _DEFAULT_FILLS |= {"i8": 2 - 2**63, "u2": 2**16 - 1, "u4": 2**32 - 1, "u8": 2**64 - 2}
 _ROUNDING = np.timedelta64(1, "ms")
 _ABOUT_OTHER_ARRAYS = ("coordinates", "bounds", "grid_mapping")
+
+_warnings_lock = threading.Lock()
+"""The filters of warnings are shared by all threads."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +66,11 @@ class Packing:
     def dtype(self) -> np.dtype[Any]:
         return self.stored if self.scale is None and self.offset is None else np.dtype(np.float64)
 
+    def is_marked_missing(self, values: Array) -> Array:
+        return np.isin(values, np.array(self.missing, object).astype(self.stored))
+
     def decode(self, values: Array) -> Array:
-        absent = np.isin(values, np.array(self.missing).astype(self.stored))
+        absent = self.is_marked_missing(values)
         kind = self.dtype.newbyteorder("=") if self.dtype.kind == "f" else wide_float(values)
         decoded = values.astype(kind)
         if self.other_sign:
@@ -86,10 +95,30 @@ def fill_is_missing(fill: Any, packing: Packing | None) -> bool:
     return bool(value != value)
 
 
-def with_default_fill(attributes: dict[str, Any], stored: np.dtype[Any]) -> dict[str, Any]:
-    """NetCDF fills what was never written with a value that no attribute names."""
+def default_fill(stored: np.dtype[Any]) -> np.generic | None:
+    """Give the value with which NetCDF fills what was never written. No attribute names it."""
     fill = _DEFAULT_FILLS.get(stored.str[1:])
-    return attributes if fill is None else {"_FillValue": stored.type(fill)} | attributes
+    return None if fill is None else stored.type(fill)
+
+
+def gap_marker(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], Any]:
+    """Give a type that holds these values and gaps, and the value that marks a gap in it.
+
+    Floats would round long integers, such as ids, so those keep their type and get a fill value.
+    """
+    if _is_long_integer(dtype):
+        return dtype, np.iinfo(dtype).min if dtype.kind == "i" else np.iinfo(dtype).max
+    return np.dtype(float if dtype.kind in "biuf" else object), np.nan
+
+
+def _is_long_integer(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize == 8
+
+
+def is_masked_integer(attributes: Mapping[str, Any], stored: np.dtype[Any]) -> bool:
+    """Tell whether these are long integers that stand for themselves, but for their gaps."""
+    coding = {key: value for key, value in attributes.items() if key not in _GAP_KEYS}
+    return _is_long_integer(stored) and not is_coded(coding)
 
 
 def without_packing(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -165,8 +194,12 @@ def _plain(value: Any) -> object:
 
 def is_coded(attributes: Mapping[str, Any]) -> bool:
     """Whether the numbers stand for dates or durations, or are packed."""
-    is_time = " since " in str(attributes.get("units")) or _is_duration(attributes)
-    return is_time or any(attributes.get(key) is not None for key in _PACKING_KEYS)
+    return is_time(attributes) or any(attributes.get(key) is not None for key in _PACKING_KEYS)
+
+
+def is_time(attributes: Mapping[str, Any]) -> bool:
+    """Tell whether the numbers stand for dates or durations."""
+    return " since " in str(attributes.get("units")) or _is_duration(attributes)
 
 
 def _is_duration(attributes: Mapping[str, Any]) -> bool:
@@ -181,10 +214,11 @@ def decoded(values: Array, attributes: Mapping[str, Any]) -> Array:
 
     coded = xr.Dataset({"labels": ("row", values, dict(attributes))})
     times = xr.coders.CFDatetimeCoder(time_unit="us")
-    labels: Array = xr.decode_cf(
-        coded, decode_times=times, decode_timedelta=None if _is_duration(attributes) else False
-    )["labels"].to_numpy()
-    return labels
+    durations = None if _is_duration(attributes) else False
+    # xarray warns where it falls back on cftime's dates, which serve as well here.
+    with _warnings_lock, warnings.catch_warnings(action="ignore"):
+        labels = xr.decode_cf(coded, decode_times=times, decode_timedelta=durations)["labels"]
+        return np.asarray(labels.to_numpy())
 
 
 def encoded_times(times: Array, attributes: Mapping[str, Any]) -> Array:
@@ -195,7 +229,7 @@ def encoded_times(times: Array, attributes: Mapping[str, Any]) -> Array:
     numbers = xr.conventions.encode_cf_variable(
         xr.Variable("row", times, {}, coding | {"dtype": "f8"})
     )
-    is_time = " since " in str(numbers.attrs.get("units"))
-    if not is_time or np.any(abs(decoded(numbers.to_numpy(), attributes) - times) > _ROUNDING):
+    are_dates = " since " in str(numbers.attrs.get("units"))
+    if not are_dates or np.any(abs(decoded(numbers.to_numpy(), attributes) - times) > _ROUNDING):
         raise ValueError("they are not times of that calendar")
     return np.asarray(numbers)

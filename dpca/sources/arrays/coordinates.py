@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,13 @@ import numpy as np
 from dpca.errors import InputError, listed
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
-from dpca.sources.arrays.cf import decoded, is_coded, own_attributes
+from dpca.sources.arrays.cf import (
+    Packing,
+    decoded,
+    is_coded,
+    is_masked_integer,
+    own_attributes,
+)
 from dpca.sources.arrays.stored import Stored
 from dpca.sources.features import Features
 from dpca.sources.names import find_names, is_identifier
@@ -27,26 +33,37 @@ ATTRIBUTES_KEY = b"dpca:attributes"
 
 
 def features_of(array: Stored, axis: int, others: Mapping[str, Stored], decode: bool) -> Features:
-    """Named by their coordinates: as stored, unless `decode`."""
+    """Name the features by their coordinates: as those are stored, unless `decode`."""
     shape = array.shape[:axis] + array.shape[axis + 1 :]
+    units = json.dumps(stated) if (stated := array.units_by_variable()) else None
     if not (array.dims and shape):
-        return Features(shape or (1,))
+        return Features(shape or (1,), units=units)
     dims = array.dims[:axis] + array.dims[axis + 1 :]
     coords, attributes, labels = {}, {}, {}
-    for dim, size in zip(dims, shape, strict=True):
-        if dim in others and others[dim].shape == (size,):
-            values, attributes[dim] = others[dim].whole(), own_attributes(others[dim].attributes)
-            if decode:
-                values, attributes[dim] = _as_numbers(values, attributes[dim])
-                labels[dim] = _labels(values, attributes[dim])
-            else:
-                labels[dim] = list(map(_text, values))
-            coords[dim] = values.tolist() if values.dtype.kind in "iuf" else labels[dim]
+    for dim, coordinate in coordinates_along(dims, shape, others).items():
+        values = coordinate.whole()
+        attributes[dim] = own_attributes(coordinate.attributes)
+        if decode:
+            values, attributes[dim] = as_numbers(values, attributes[dim])
+            labels[dim] = label_texts(values, attributes[dim])
+        else:
+            labels[dim] = list(map(_text, values))
+        coords[dim] = values.tolist() if values.dtype.kind in "iuf" else labels[dim]
     if not coords:
-        return Features(shape, dims=dims)
+        return Features(shape, dims=dims, units=units)
     names = labels[dims[0]] if len(dims) == 1 else _grid_names(dims, shape, labels)
     described = json.dumps(attributes) if decode else None
-    return Features(shape, tuple(names), dims, json.dumps(coords), described)
+    return Features(shape, tuple(names), dims, json.dumps(coords), described, units)
+
+
+def coordinates_along(
+    dims: Sequence[str], shape: Sequence[int], others: Mapping[str, Stored]
+) -> dict[str, Stored]:
+    """Find, for those of the dimensions that have one, the array that labels it."""
+    sizes = zip(dims, shape, strict=True)
+    return {
+        dim: others[dim] for dim, size in sizes if dim in others and others[dim].shape == (size,)
+    }
 
 
 def _grid_names(
@@ -57,7 +74,7 @@ def _grid_names(
     return [",".join(sorted(at)) for at in itertools.product(*axes)]
 
 
-def _as_numbers(values: Array, attributes: dict[str, Any]) -> tuple[Array, dict[str, Any]]:
+def as_numbers(values: Array, attributes: dict[str, Any]) -> tuple[Array, dict[str, Any]]:
     """Times in memory, as they would be stored."""
     if values.dtype.kind not in "mM":
         return values, attributes
@@ -67,7 +84,8 @@ def _as_numbers(values: Array, attributes: dict[str, Any]) -> tuple[Array, dict[
     return coded.to_numpy(), own_attributes(coded.attrs)
 
 
-def _labels(values: Array, attributes: Mapping[str, Any]) -> list[str]:
+def label_texts(values: Array, attributes: Mapping[str, Any]) -> list[str]:
+    """Spell out the values of a coordinate, with its dates as dates."""
     try:
         values = decoded(values, attributes)
     except (ValueError, OverflowError):  # such as months since a date, which xarray cannot decode
@@ -150,8 +168,12 @@ def decoded_column(column: pa.Field, cells: Any) -> tuple[pa.Field, Any]:
     if not is_coded(attributes := attributes_of(column)):
         is_ours = ATTRIBUTES_KEY in (column.metadata or {})
         return column.remove_metadata() if is_ours else column, cells
+    stored = cells.to_numpy(zero_copy_only=False)
+    packing = Packing.of(attributes, stored.dtype)
+    if packing and is_masked_integer(attributes, stored.dtype):
+        return column.remove_metadata(), pa.array(stored, mask=packing.is_marked_missing(stored))
     try:
-        values = decoded(cells.to_numpy(), attributes)
+        values = decoded(stored, attributes)
     except (ValueError, OverflowError):  # months since a date stay numbers
         return column.remove_metadata(), cells
     # Arrow has no type for the dates of other calendars.

@@ -13,12 +13,12 @@ import numpy as np
 
 from dpca.errors import InputError
 from dpca.fs import Location, Scratch
-from dpca.linalg import Array
+from dpca.linalg import Array, Sparse
 from dpca.sources.arrays.cf import Packing, without_packing
 from dpca.sources.arrays.sparse.checks import pieces_of
 from dpca.sources.arrays.stored import Absence, Copy, Stored, absence_of
 from dpca.sources.features import VARIABLE, Features
-from dpca.sources.source import digest, taken_columns
+from dpca.sources.source import digest
 
 _files, _variables = Scratch(), Scratch()
 
@@ -31,11 +31,13 @@ class Part:
     """Its first row, among all."""
     packing: Packing | None = None
     order: Array | None = None
-    """Which of its columns stands in each place."""
+    """Which of its features stands in each place."""
+    kept: Array | None = None
+    """The rows that count, unless all do."""
 
     @property
     def stop(self) -> int:
-        return self.start + self.array.shape[self.axis]
+        return self.start + (self.array.shape[self.axis] if self.kept is None else len(self.kept))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -44,11 +46,19 @@ class Part:
         return np.dtype(float) if may_be_nan and dtype.kind != "f" else dtype
 
     def own(self, start: int, stop: int) -> tuple[int, int]:
+        """Give the stretch of its array that holds its share of the rows start:stop."""
+        low, high = self._share(start, stop)
+        if self.kept is None or low >= high:
+            return low, high
+        return int(self.kept[low]), int(self.kept[high - 1]) + 1
+
+    def _share(self, start: int, stop: int) -> tuple[int, int]:
         return max(start, self.start) - self.start, min(stop, self.stop) - self.start
 
     def slab(self, start: int, stop: int) -> Callable[[], Any]:
-        read = self.array.slab(self.axis, *self.own(start, stop))
-        return _Conformed(read, self.packing, self.order)
+        low, high = self.own(start, stop)
+        rows = None if self.kept is None else self.kept[slice(*self._share(start, stop))] - low
+        return _Conformed(self.array.slab(self.axis, low, high), self.packing, self.order, rows)
 
 
 @dataclass(frozen=True)
@@ -56,18 +66,29 @@ class _Conformed:
     read: Callable[[], Any]
     packing: Packing | None
     order: Array | None
+    rows: Array | None
 
     def __call__(self) -> Any:
-        values = self.read() if self.packing is None else self.packing.decode(self.read())
-        if self.order is None:
-            return values
-        if isinstance(values, Iterator):
-            return (piece.take(self.order) for piece in values)
-        return taken_columns(values, self.order)
+        values = self.read()
+        if not isinstance(values, np.ndarray):
+            return self._of_sparse(pieces_of(values))
+        if self.rows is not None:
+            values = values[self.rows]
+        if self.packing is not None:
+            values = self.packing.decode(values)
+        if self.order is not None:
+            values = values.reshape(len(values), -1).take(self.order, axis=1)
+        return values
+
+    def _of_sparse(self, pieces: Iterator[Sparse]) -> Iterator[Sparse]:
+        if self.rows is not None:
+            pieces = iter([Sparse.joined(list(pieces))[self.rows]])
+        return pieces if self.order is None else (piece.take(self.order) for piece in pieces)
 
     @property
     def absence(self) -> Absence:
-        return absence_of(self.read)
+        count, dropped = absence_of(self.read)
+        return count, dropped if dropped is None or self.rows is None else dropped[self.rows]
 
 
 @dataclass
@@ -83,7 +104,7 @@ class JoinedSlab:
     def __call__(self) -> Array:
         if len(self.reads) == 1 and not self.side_by_side:
             values, self.absence = self.reads[0](), absence_of(self.reads[0])
-            return values.astype(self.dtype, copy=False)
+            return values.astype(self.dtype, copy=False).reshape(self.shape)
         if self.dtype.hasobject:
             out = np.empty(self.shape, self.dtype)
         else:  # two buffers, since one kind of slab may be read through the other
@@ -91,8 +112,13 @@ class JoinedSlab:
         absent, dropped, row = 0, np.zeros(len(out), bool), 0
         for at, read in enumerate(self.reads):
             values, (count, lost) = read(), absence_of(read)
-            rows = slice(None) if self.side_by_side else slice(row, row := row + len(values))
-            out[(rows, at) if self.side_by_side else rows] = values
+            if self.side_by_side:
+                rows = slice(None)
+                out[:, at] = values
+            else:
+                rows = slice(row, row + len(values))
+                out[rows] = values.reshape(out[rows].shape)
+                row = rows.stop
             absent += count
             dropped[rows] |= False if lost is None else lost
         self.absence = absent, dropped if dropped.any() else None
@@ -196,6 +222,9 @@ class Variables(Joined):
         self.chunks = arranged(max((a.chunks for a in arrays.values()), key=lambda c: c[axis]), 1)
         self.label, self.location = f"{first.label} with {', '.join([*arrays][1:])}", first.location
         self.identity = {name: array.identity for name, array in arrays.items()}
+
+    def units_by_variable(self) -> dict[str, str]:
+        return {name: array.units for name, array in self._arrays.items() if array.units}
 
     def reopened(self) -> Stored:
         return Variables({name: a.reopened() for name, a in self._arrays.items()}, self._axis)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpca.errors import InputError, counted
+from dpca.errors import InputError, counted, listed
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
 from dpca.sources.arrays.cf import decoded
+from dpca.sources.arrays.grids import cells_of_array, over_features
 from dpca.sources.arrays.stored import Stored
 from dpca.sources.features import VARIABLE, Expected, Features
 from dpca.sources.names import find_names
@@ -38,7 +39,7 @@ def find_mask(
     """`whole` are its features before any choice of columns."""
     if expected is not None:
         return _as_fitted(source, expected)
-    given: str | list[bool] | None = getattr(settings, "mask", None)
+    given = getattr(settings, "mask", None)
     found = {
         name.removeprefix(OF_FEATURES): array
         for name, array in others.items()
@@ -49,35 +50,35 @@ def find_mask(
     if given is None or (isinstance(given, str) and given.lower() == "none"):
         return None
     if isinstance(given, str):
-        name = find_names([given], list(found), "`mask`", source.label)[0]
-        mask, origin = _flags(found[name], whole), found[name].label
-    elif len(mask := np.array(given, bool)) == len(whole):
-        origin = "the mask"
+        name = find_names([given.rpartition("/")[2]], list(found), "`mask`", source.label)[0]
+        origin = found[name].label
+        values = _stored_values(found[name], whole)
     else:
-        raise InputError(
-            f"The mask has {counted(len(mask), 'value')}, and {source.label} has "
-            f"{counted(len(whole), 'feature')}. Give one for each."
-        )
-    if not (mask := mask if source.take is None else mask[source.take]).any():
+        origin = "the mask"
+        values = over_features(given, whole, "`mask`", source.label)
+    values = np.nan_to_num(values)
+    if not np.isin(values, (0, 1)).all():
+        raise InputError(f"{origin} is no mask: it holds more than true and false, or 1 and 0.")
+    flags = values == 1 if source.take is None else values[source.take] == 1
+    if not flags.any():
         raise InputError(f"No feature is marked by {origin}. Use them all with `mask='none'`.")
-    note = f"Using the {mask.sum():,} of {len(mask):,} features that {origin} marks."
-    return Mask(mask, source.features, bool(getattr(settings, "normalize_total", None)), (note,))
+    note = f"Using the {flags.sum():,} of {len(flags):,} features that {origin} marks."
+    return Mask(flags, source.features, bool(getattr(settings, "normalize_total", None)), (note,))
 
 
 def _spans(array: Stored, features: Features) -> bool:
-    """One grid serves all of several variables."""
-    first = (features.dims or ())[:1] == (VARIABLE,) and len(array.shape) < len(features.shape)
-    is_along = not (array.dims and features.dims) or array.dims == features.dims[first:]
-    return is_along and array.shape == features.shape[first:]
+    """Tell whether it has a value for each feature, or for each along some of their dimensions."""
+    if array.dims and features.dims:
+        sizes = zip(array.dims, array.shape, strict=True)
+        return set(sizes) <= set(zip(features.dims, features.shape, strict=True))
+    is_stacked = (features.dims or ())[:1] == (VARIABLE,)
+    return array.shape == features.shape or (is_stacked and array.shape == features.shape[1:])
 
 
-def _flags(array: Stored, features: Features) -> Array:
-    values = np.nan_to_num(decoded(array.whole().ravel(), array.attributes))
-    if not np.isin(values, (0, 1)).all():
-        raise InputError(
-            f"{array.label} is no mask: it holds more than true and false, or 1 and 0."
-        )
-    return np.resize(values == 1, len(features))
+def _stored_values(array: Stored, features: Features) -> Array:
+    if array.dims and features.dims:
+        return cells_of_array(array, features.dims, features.shape)
+    return np.resize(decoded(array.whole().ravel(), array.attributes), len(features))
 
 
 def _as_fitted(source: Source, expected: Expected) -> Mask | None:
@@ -88,8 +89,10 @@ def _as_fitted(source: Source, expected: Expected) -> Mask | None:
         if (own.names and fitted.names) or len(own) == len(expected.features) < len(fitted):
             return None
     elif len(own) < len(fitted) or (len(own) > len(fitted) and not is_for_model):
+        absent = own.lacking(fitted) if own.names else []
+        finding = f"lacks {listed(absent)}" if absent else f"has {counted(len(own), 'feature')}"
         raise InputError(
-            f"{source.label} has {counted(len(own), 'feature')}, and the model takes all "
-            f"{len(fitted):,} from which its mask chose. Give it those, or fit anew."
+            f"{source.label} {finding}, and the model takes all {len(fitted):,} features from "
+            "which its mask chose. Give it those, or fit anew."
         )
     return Mask(expected.mask, fitted, expected.has_totals)

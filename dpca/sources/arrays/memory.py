@@ -177,9 +177,7 @@ def open_xarray(data: Any, settings: ReadSettings, expected: Expected | None) ->
     if not is_dataset:
         data = data.to_dataset(name="features" if data.name is None else data.name)
     arrays = {str(name): _variable(name, variable) for name, variable in data.variables.items()}
-    names = choose_variables(
-        arrays, map(str, data.coords), settings.variable, expected, "the Dataset"
-    )
+    names = choose_variables(arrays, map(str, data.coords), settings, expected, "the Dataset")
     for name in (name for name in names if "dtype" not in data[name].encoding):
         _refuse_stale_range(arrays[name])
     return array_source({name: arrays.pop(name) for name in names}, settings, expected, arrays)

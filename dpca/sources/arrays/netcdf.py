@@ -1,4 +1,7 @@
-"""NetCDF files. The classic ones are a header and plain bytes; all others are HDF5."""
+"""NetCDF files. The classic ones are a header and plain bytes; all others are HDF5.
+
+No library reads a classic file by ranges, as a URL needs, so its header is read here.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,11 @@ from dpca.extras import imported
 from dpca.fs import Location, Scratch
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
-from dpca.sources.arrays.cf import with_default_fill
+from dpca.sources.arrays.netcdf_variables import as_xarray_reads
 from dpca.sources.arrays.raw import RawArray, identity_of
 from dpca.sources.arrays.shards import open_files
 from dpca.sources.arrays.source import ArraySource
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import Stored, Wanted
 from dpca.sources.features import Expected
 from dpca.sources.files import Listing
 
@@ -33,13 +36,13 @@ _records = Scratch()
 
 
 def open_netcdf(listing: Listing, settings: ReadSettings, expected: Expected | None) -> ArraySource:
-    reading = ReadSettings(variable=settings.variable, absent_chunks=settings.absent_chunks)
-    return open_files(listing, partial(_arrays, reading), settings, expected)
+    contents = partial(_arrays, Wanted.of(settings, expected))
+    return open_files(listing, contents, settings, expected)
 
 
-def _arrays(settings: ReadSettings, file: Location) -> Mapping[str, Stored]:
+def _arrays(wanted: Wanted, file: Location) -> Mapping[str, Stored]:
     if file.read(0, 3) != b"CDF" or (entry := file.entry()) is None:
-        return dict(imported("sources.arrays.hdf5:arrays_in")(settings, file))
+        return dict(imported("sources.arrays.hdf5:arrays_in")(wanted, file))
     try:
         with file.open(entry.size, 2**16) as stream:
             arrays = _Header(stream).arrays(file)
@@ -51,7 +54,7 @@ def _arrays(settings: ReadSettings, file: Location) -> Mapping[str, Stored]:
     for name, array in arrays.items():
         array.check_within(entry.size)
         array.identity = [name, array.dtype.str, *identity]
-    return arrays
+    return as_xarray_reads(arrays)
 
 
 class _Header:
@@ -96,7 +99,7 @@ class _Header:
             grows = bool(numbers) and not dims[numbers[0]][1]
             array = (_Records if grows else RawArray)(file, f"{name} of {file}", start, shape, kind)
             arrays[name], array.dims = array, tuple(dims[number][0] for number in numbers)
-            array.attributes = with_default_fill(attributes, kind) if len(shape) > 1 else attributes
+            array.attributes = attributes
         growing = [array for array in arrays.values() if isinstance(array, _Records)]
         stride = sum(array.size + -array.size % 4 * (len(growing) > 1) for array in growing)
         for array in growing:

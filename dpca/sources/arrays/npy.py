@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import io
+from tokenize import TokenError
 from typing import Any
 
 from numpy.lib import format as npy
 
 from dpca.errors import InputError
 from dpca.fs import Location
+from dpca.fs.packing import npy_header_lock
 from dpca.settings import ReadSettings
 from dpca.sources.arrays.raw import RawArray, identity_of
 from dpca.sources.arrays.shards import open_files
@@ -29,12 +31,12 @@ def header(data: bytes, label: str) -> dict[str, Any]:
     head = io.BytesIO(data)
     try:
         is_old = npy.read_magic(head) == (1, 0)
-        shape, fortran, dtype = (
-            npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
-        )(head)
+        read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
+        with npy_header_lock:
+            shape, fortran, dtype = read_header(head)
         if min(shape, default=0) < 0:
             raise ValueError(f"its shape is {shape}")
-    except ValueError as error:
+    except (ValueError, SyntaxError, TokenError) as error:
         raise InputError(f"{label} is not a .npy file: {error}. Save it again.") from None
     return {
         "label": label,

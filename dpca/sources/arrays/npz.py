@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from dpca.errors import InputError
+from dpca.errors import DpcaError, InputError
 from dpca.fs import Bytes, Entry, Location, Scratch
+from dpca.fs.packing import NPZ_ERRORS, npy_header_lock
 from dpca.settings import ReadSettings
 from dpca.sources.arrays.coordinates import as_text
 from dpca.sources.arrays.npy import HEADER_BYTES, header
@@ -120,7 +121,9 @@ def arrays_in(file: Location) -> dict[str, Stored]:
                 member = _Member(file, entry.stamp, start, start + info.compress_size, info.CRC)
                 arrays[name] = _array(info, member, known)
                 arrays[name].identity = [name, arrays[name].dtype.str, entry.stamp]
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, struct.error) as error:
+    except DpcaError:
+        raise
+    except (*NPZ_ERRORS, struct.error) as error:
         raise InputError(f"Cannot read {file}: {error}. Restore it or save it again.") from None
     return (
         {"": _sparse(file, entry, arrays)}
@@ -137,9 +140,9 @@ def _sparse(file: Location, entry: Entry, arrays: dict[str, Stored]) -> Stored:
     from scipy.sparse import load_npz
 
     try:
-        with file.open(entry.size, 2**20) as stream:
+        with npy_header_lock, file.open(entry.size, 2**20) as stream:
             loaded = load_npz(stream)
-    except (ValueError, KeyError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
+    except NPZ_ERRORS as error:
         raise broken(str(file), str(error)) from None
     matrix = SparseInMemory(loaded, str(file))
     matrix.location, matrix.probe_file, matrix.identity = file, file, arrays["data"].identity

@@ -14,7 +14,7 @@ from dpca.settings import ReadSettings
 from dpca.sources.arrays.raw import RawArray, identity_of
 from dpca.sources.arrays.shards import open_files
 from dpca.sources.arrays.source import ArraySource
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import Stored, Unreadable
 from dpca.sources.features import Expected
 from dpca.sources.files import Listing
 
@@ -51,7 +51,6 @@ class _Bfloat16(RawArray):
 def _arrays(file: Location) -> dict[str, Stored]:
     entry, length = file.entry(), int.from_bytes(file.read(0, 8) or b"", "little")
     arrays, identity = dict[str, Stored](), identity_of(file, entry)
-    unknown = []
     try:
         tensors = dict(json.loads((length < _LONGEST_HEADER and file.read(8, 8 + length)) or b""))
         tensors.pop("__metadata__", None)
@@ -59,7 +58,10 @@ def _arrays(file: Location) -> dict[str, Stored]:
             label, shape = f"tensor {name!r} of {file}", tuple(map(int, tensor["shape"]))
             (first, last), kind = map(int, tensor["data_offsets"]), tensor["dtype"]
             if kind not in _TYPES:
-                unknown.append(f"{label} holds {kind} values. Save it as BF16, F16 or F32.")
+                problem = (
+                    f"holds {kind} values. Save it as BF16, F16 or F32, with any scale applied."
+                )
+                arrays[name] = Unreadable(label, shape, problem)
                 continue
             dtype = np.dtype(_TYPES[kind])
             if min([first, *shape]) < 0 or last - first != math.prod(shape) * dtype.itemsize:
@@ -76,6 +78,4 @@ def _arrays(file: Location) -> dict[str, Stored]:
         raise InputError(
             f"{file} is not a safetensors file, or its header is damaged. Copy or save it again."
         ) from None
-    if unknown and all(len(array.shape) < 2 for array in arrays.values()):
-        raise InputError(unknown[0])
     return arrays

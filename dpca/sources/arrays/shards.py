@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from dpca.errors import InputError, counted, listed
 from dpca.fs import Location
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
-from dpca.sources.arrays.alike import check_alike, in_units_of, order_of
+from dpca.sources.arrays.alike import Grid, check_alike, in_one_coding
 from dpca.sources.arrays.cf import Packing
 from dpca.sources.arrays.coordinates import arrays_beside
+from dpca.sources.arrays.duplicates import first_occurrences, identifies_samples, refuse_duplicates
 from dpca.sources.arrays.joining import Joined, JoinedSlab, Part, chained
+from dpca.sources.arrays.memory import InMemory
 from dpca.sources.arrays.source import ArraySource, array_source, sample_axis
 from dpca.sources.arrays.stored import Stored
 from dpca.sources.arrays.variables import choose_variables, neighbours
@@ -28,33 +31,71 @@ from dpca.sources.source import digest
 Contents = Callable[[Location], Mapping[str, Stored]]
 """The arrays in a file, by name. One that has no name holds the features."""
 
+FILE_COLUMN = "file"
 _STAMPED_ROWS, _STAMPED_VALUES = 1024, 2**22
 
 
 def open_files(
     listing: Listing, contents: Contents, settings: ReadSettings, expected: Expected | None
 ) -> ArraySource:
+    """Open one file, or join several, given a function that lists the arrays of each."""
     files = listing.each(lambda file: reopenable(contents, listing.root / file.name))
-    first, label = files[0], str(listing.root / listing.files[0].name)
-    names = choose_variables(first, (), settings.variable, expected, label)
-    axis, paths = sample_axis(first[names[0]], settings, expected), neighbours(first, names)
+    first = files[0]
+    names = choose_variables(
+        first, (), settings, expected, str(listing.root / listing.files[0].name)
+    )
+    axis = sample_axis(first[names[0]], settings, expected)
+    paths = neighbours(first, names)
     others = {name: first[path] for name, path in paths.items()}
-    beside, notes = arrays_beside(first[names[0]], axis, others), []
+    beside = arrays_beside(first[names[0]], axis, others)
+    notes = []
     if pickled := [name for name, array in beside.items() if array.is_pickled]:
         notes.append(f"Not carried, as only pickle could read them: {listed(pickled)}.")
     is_optional = settings.keep is not None
     lacking = [n for n in beside if is_optional and any(paths[n] not in each for each in files)]
     others = {name: array for name, array in others.items() if name not in pickled + lacking}
-    chosen = {name: first[name] for name in names}
-    if not listing.is_one_file:
-        if settings.sample_dim is None and expected is None:
-            _refuse_single_times(first[names[0]], others)
-        carried = [name for name in beside if name in others]
-        check_alike(listing, files, names, axis, [paths[name] for name in carried])
-        chosen = {name: Shards(listing, contents, files, name, axis) for name in names}
-        others |= {name: Shards(listing, contents, files, paths[name], 0) for name in carried}
-        notes.append(f"Stacked {counted(len(files), 'file')} as blocks of rows.")
+    if listing.is_one_file:
+        chosen = {name: first[name] for name in names}
+        return array_source(chosen, settings, expected, others).noting(*notes)
+
+    if settings.sample_dim is None and expected is None:
+        _refuse_single_times(first[names[0]], others)
+    carried = {name: paths[name] for name in beside if name in others}
+    check_alike(listing, files, names, axis, list(carried.values()))
+    samples = _sample_coordinate(first, names[0], axis, carried)
+    policy = settings.duplicate_samples
+    stack = Stack(listing, contents, files, samples if policy == "first" else None)
+    chosen = {name: stack.joined(name, axis) for name in names}
+    if samples and policy == "error":
+        refuse_duplicates([arrays[samples] for arrays in files])
+    others |= {name: stack.joined(path, 0) for name, path in carried.items()}
+    if policy == "keep":
+        _refuse_clash(others)
+        others[FILE_COLUMN] = stack.file_names(names[0], axis)
+        if settings.keep is not None:
+            settings = settings.model_copy(update={"keep": (*settings.keep, FILE_COLUMN)})
+    notes.append(f"Stacked {counted(len(files), 'file')} as blocks of rows.")
+    stored_rows = sum(arrays[names[0]].shape[axis] for arrays in files)
+    if repeats := stored_rows - chosen[names[0]].shape[axis]:
+        notes.append(f"Left out {counted(repeats, 'sample')} that an earlier file has too.")
     return array_source(chosen, settings, expected, others).noting(*notes)
+
+
+def _sample_coordinate(
+    arrays: Mapping[str, Stored], name: str, axis: int, carried: Mapping[str, str]
+) -> str | None:
+    """Give the path of the times or the names that tell the samples apart, if there are any."""
+    dims = arrays[name].dims
+    path = carried.get(dims[axis]) if dims else None
+    return path if dims and path and identifies_samples(dims[axis], arrays[path]) else None
+
+
+def _refuse_clash(others: Mapping[str, Stored]) -> None:
+    if FILE_COLUMN in others:
+        raise InputError(
+            f"{others[FILE_COLUMN].label} would clash with the column that "
+            "`duplicate_samples='keep'` adds. Rename it."
+        )
 
 
 def _refuse_single_times(array: Stored, others: Mapping[str, Stored]) -> None:
@@ -78,37 +119,69 @@ def _reopened(contents: Contents, file: Location, name: str) -> Stored:
     return array
 
 
+@dataclass(frozen=True)
+class Stack:
+    """The arrays of each file of a listing, to be joined along their samples."""
+
+    listing: Listing
+    contents: Contents
+    files: Sequence[Mapping[str, Stored]]
+    samples: str | None
+    """The path of a coordinate, if each of its values is to count only in its first file."""
+
+    @cached_property
+    def _kept(self) -> list[Array | None]:
+        if self.samples is None:
+            return [None] * len(self.files)
+        return first_occurrences([arrays[self.samples] for arrays in self.files])
+
+    def joined(self, name: str, axis: int) -> Stored:
+        """Join the array `name` of each file."""
+        arrays = [each[name] for each in self.files]
+        if len(arrays[0].shape) == 1:
+            parts = [Part(column, 0) for column in in_one_coding(arrays)]
+        else:
+            grid = Grid(self.files[0], name, axis)
+            parts = [
+                Part(array, axis, 0, Packing.of(array.attributes, array.dtype), grid.order_in(each))
+                for array, each in zip(arrays, self.files, strict=True)
+            ]
+        shards = Shards(self.listing.location, name, self._in_turn(parts))
+        place = self.listing.location, self.listing.format, self.contents, self.samples
+        shards.opener = partial(_joined_again, *place, name, axis)
+        return shards
+
+    def file_names(self, name: str, axis: int) -> Stored:
+        """Give a column that names the file of each row of the array `name`."""
+        parts = []
+        for file, arrays in zip(self.listing.files, self.files, strict=True):
+            array = arrays[name]
+            column = InMemory(np.broadcast_to(np.array(file.name, object), array.shape[axis]), "")
+            column.dims = array.dims and array.dims[axis : axis + 1]
+            column.identity = file.name
+            parts.append(Part(column, 0))
+        return Shards(self.listing.location, FILE_COLUMN, self._in_turn(parts))
+
+    def _in_turn(self, parts: Sequence[Part]) -> list[Part]:
+        placed: list[Part] = []
+        for part, kept in zip(parts, self._kept, strict=True):
+            placed.append(replace(part, start=placed[-1].stop if placed else 0, kept=kept))
+        return placed
+
+
 class Shards(Joined):
     """One array of each file. A new file at the end is an append."""
 
     location: Location
 
-    def __init__(
-        self,
-        listing: Listing,
-        contents: Contents,
-        files: Sequence[Mapping[str, Stored]],
-        name: str,
-        axis: int,
-    ) -> None:
-        files, parts, rows = [arrays for arrays in files if name in arrays], list[Part](), 0
-        first, order = files[0][name], partial(order_of, files[0], name, axis, {})
-        for arrays in files:
-            shard = arrays[name]
-            if len(shard.shape) == 1:
-                parts.append(Part(in_units_of(first, shard), axis, rows))
-            else:
-                packing = Packing.of(shard.attributes, shard.dtype)
-                parts.append(Part(shard, axis, rows, packing, order(arrays)))
-            rows += shard.shape[axis]
+    def __init__(self, location: Location, name: str, parts: Sequence[Part]) -> None:
         super().__init__([part for part in parts if part.stop > part.start] or parts)
-        self.location, self.label = (
-            listing.location,
-            f"{name} of " * bool(name) + str(listing.location),
-        )
-        self.opener = partial(_restacked, listing.location, listing.format, contents, name, axis)
+        first, axis = parts[0].array, parts[0].axis
+        self.location = location
+        self.label = f"{name} of {location}" if name else str(location)
         self._row = first.shape[:axis] + first.shape[axis + 1 :]
-        self.shape, self.dims = (*self._row[:axis], rows, *self._row[axis:]), first.dims
+        self.shape = (*self._row[:axis], parts[-1].stop, *self._row[axis:])
+        self.dims = first.dims
         if self.dtype.kind == "f" and all(part.dtype.kind in "iu" for part in parts):
             raise InputError(
                 f"{self.label} is signed in some files and unsigned in others, and no one type "
@@ -135,7 +208,8 @@ class Shards(Joined):
         stamps = np.zeros(-(-self.shape[axis] // band), np.uint64)
         for part in self.parts:
             name = part.array.location and part.array.location.name
-            stamp = int.from_bytes(digest(name, part.start, part.array.identity)[:8])
+            kept = [] if part.kept is None else [part.kept]
+            stamp = int.from_bytes(digest(name, part.start, part.array.identity, *kept)[:8])
             stamps[part.start // band : -(-part.stop // band)] ^= np.uint64(stamp)
         return stamps
 
@@ -146,9 +220,13 @@ class Shards(Joined):
         return JoinedSlab(reads, (stop - start, *self._row), self.dtype)
 
 
-def _restacked(
-    location: Location, kind: Format, contents: Contents, name: str, axis: int
-) -> Shards:
+def _joined_again(
+    location: Location, kind: Format, contents: Contents, samples: str | None, name: str, axis: int
+) -> Stored:
+    """Join the files as they are now. One that lacks the array is new, and no concern of this."""
     listing = Listing.of(location, [kind])
     files = listing.each(lambda file: contents(listing.root / file.name))
-    return Shards(listing, contents, files, name, axis)
+    having = [arrays for arrays in files if {name, samples or name} <= arrays.keys()]
+    if not having:
+        raise InputError(f"{location} no longer holds {name!r}. Check the job that writes it.")
+    return Stack(listing, contents, having, samples).joined(name, axis)

@@ -22,12 +22,14 @@ from dpca.sources.arrays.coordinates import (
     carried_schema,
     features_of,
 )
+from dpca.sources.arrays.grids import named_like
 from dpca.sources.arrays.joining import Variables
 from dpca.sources.arrays.masks import Mask, find_mask
 from dpca.sources.arrays.reader import ArrayReader, Totals
 from dpca.sources.arrays.sparse.checks import pieces_of
 from dpca.sources.arrays.stored import Copy, Labels, NoColumns, Stored
 from dpca.sources.features import VARIABLE, Expected, Features, check_order
+from dpca.sources.labels import Axis, counterpart
 from dpca.sources.layout import SPARSE_VALUE_BYTES, Layout, Reading
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import find_names, is_time
@@ -220,6 +222,8 @@ def array_source(
     rows, stored = array.shape[axis], array.stored(axis)
     check_matrix(array.label, rows, math.prod(array.shape[:axis] + array.shape[axis + 1 :]), stored)
     features = features_of(array, axis, others, decode=not (expected and expected.has_raw_names))
+    if expected and not expected.has_raw_names:
+        features = named_like(features, expected.all_features)
     fitted = expected and expected.all_features.names
     if fitted and any(other.by_position for other in others.values()):
         check_order(features.names or (), fitted, array.label)
@@ -330,9 +334,11 @@ def sample_axis(array: Stored, settings: ReadSettings, expected: Expected | None
     if settings.sample_dim is not None:
         name = find_names([settings.sample_dim], [*dims, *numbers], "`sample_dim`", array.label)[0]
         return [*dims, *numbers].index(name) % len(numbers)
-    of_features = expected and expected.all_features.dims
-    if of_features and len(spare := [dim for dim in dims if dim not in of_features]) == 1:
-        return dims.index(spare[0])
+    if expected and expected.all_features.dims:
+        grid = [Axis(dim, 0) for dim in expected.all_features.dims]
+        spare = [dim for dim in dims if counterpart(Axis(dim, 0), grid) is None]
+        if len(spare) == 1:
+            return dims.index(spare[0])
     times = [dim for dim in dims if is_time(dim)]
     if times and times[0] != dims[0] and (expected is None or expected.is_for_model):
         raise InputError(

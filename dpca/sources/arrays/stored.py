@@ -5,14 +5,19 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from dpca.errors import InputError
 from dpca.fs import Location
 from dpca.linalg import Array
+from dpca.sources.features import Expected
 from dpca.sources.layout import Reading
 from dpca.sources.source import Block
+
+if TYPE_CHECKING:
+    from dpca.settings import ReadSettings
 
 Absence = tuple[int, Array | None]
 """How many chunks of a slab were absent, and a mask of the rows that were dropped for that."""
@@ -21,6 +26,23 @@ Absence = tuple[int, Array | None]
 def absence_of(slab: Callable[[], Any]) -> Absence:
     """Once it has been read. One that reads through others must pass theirs on."""
     return getattr(slab, "absence", (0, None))
+
+
+class Wanted(NamedTuple):
+    """What a file is opened for. It travels with a source, so that the file can be opened again."""
+
+    variable: str | None = None
+    absent_chunks: str = "error"
+    counts: bool = False
+    """Whether the values will be scaled to a total or logged, as counts are."""
+
+    @classmethod
+    def of(cls, settings: ReadSettings, expected: Expected | None) -> Wanted:
+        if expected and expected.is_for_model:
+            counts = expected.has_totals or expected.is_logged
+        else:
+            counts = any(getattr(settings, name, None) for name in ("normalize_total", "log1p"))
+        return cls(settings.variable, settings.absent_chunks, counts)
 
 
 class Copy(Protocol):
@@ -69,6 +91,14 @@ class Stored(ABC):
         return None
 
     @property
+    def units(self) -> str:
+        return str(self.attributes.get("units") or "").strip()
+
+    def units_by_variable(self) -> dict[str, str]:
+        """Give the units that are stated. Those of a lone variable stand under no name."""
+        return {"": self.units} if self.units else {}
+
+    @property
     def is_pickled(self) -> bool:
         return False
 
@@ -104,6 +134,22 @@ class NoColumns(Stored):
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
         return partial(np.zeros, (stop - start, 0))
+
+
+class Unreadable(Stored):
+    """An array that a file lists and dpca cannot read.
+
+    It stays in the list, so that no other array is taken for the data in its place.
+    """
+
+    def __init__(self, label: str, shape: tuple[int, ...], problem: str) -> None:
+        self.label = label
+        self.shape = shape
+        self.dtype = np.dtype(np.void)
+        self.error = InputError(f"{label} {problem}")
+
+    def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
+        raise self.error
 
 
 class Labels(Stored):

@@ -1,4 +1,4 @@
-"""The three ways to read a dataset: as plain bytes, chunk by chunk, or through h5py."""
+"""The values of an HDF5 dataset: fetched here in the plain cases, and by h5py in all others."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import h5py
+import hdf5plugin  # noqa: F401  (importing it teaches h5py Zstandard, Blosc and other filters)
 import numcodecs
 import numpy as np
 from isal import isal_zlib
@@ -19,8 +20,8 @@ from dpca.fs import Bytes, Entry, Location, Request
 from dpca.linalg import Array
 from dpca.sources.arrays.cf import Packing, fill_is_missing
 from dpca.sources.arrays.chunked import ChunkedArray, Index
-from dpca.sources.arrays.raw import RawArray
-from dpca.sources.arrays.stored import Copy, Stored
+from dpca.sources.arrays.raw import RawArray, identity_of
+from dpca.sources.arrays.stored import Copy, Stored, Unreadable
 from dpca.sources.arrays.zarr.array import restaged
 from dpca.sources.layout import Reading
 from dpca.sources.limits import check_chunks
@@ -29,8 +30,18 @@ _DEFLATE, _SHUFFLE, _FLETCHER = 1, 2, 3
 
 
 class File(NamedTuple):
+    """An HDF5 file as it was when the source was opened."""
+
     location: Location
     entry: Entry
+    fingerprint: tuple[object, ...]
+
+    @classmethod
+    def at(cls, location: Location) -> File:
+        entry = location.entry()
+        if entry is None:
+            raise InputError(f"{location} has gone. Restore it.")
+        return cls(location, entry, tuple(identity_of(location, entry)))
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
@@ -39,54 +50,85 @@ class File(NamedTuple):
                 yield root
         except (DpcaError, MemoryError):
             raise
-        except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
+        except (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError) as error:
             raise InputError(
                 f"Cannot read {self.location} as NetCDF or HDF5: {str(error).rstrip('.')}. Let its "
-                "writer finish, or write it again with gzip or no compression."
+                "writer finish, or write it again."
             ) from None
+
+    def identity(self, path: str, dtype: np.dtype[Any]) -> list[object]:
+        """Identify one of its arrays, as it is stored now."""
+        return [path, dtype.str, *self.fingerprint]
 
 
 def array_of(file: File, dataset: Any, attributes: Mapping[str, Any], absent: str) -> Stored:
-    label, layout = f"{dataset.name.lstrip('/')} of {file.location}", dataset.id.get_create_plist()
+    """Choose the fastest way that reads `dataset` rightly."""
+    label = f"{dataset.name.lstrip('/')} of {file.location}"
+    layout = dataset.id.get_create_plist()
     filters = [layout.get_filter(at)[0] for at in range(layout.get_nfilters())]
-    is_plain = dataset.dtype.kind in "biuf" and not dataset.file.userblock_size
+    if problem := _why_unreadable(dataset, filters, attributes):
+        return Unreadable(label, dataset.shape, problem)
+    is_numeric = dataset.dtype.kind in "biuf"
     # Types with padding or an odd layout of bits are converted by the library.
-    is_plain = is_plain and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
-    if is_plain and dataset.chunks and set(filters) <= {_DEFLATE, _SHUFFLE, _FLETCHER}:
-        return _Chunked(file, label, dataset, filters, attributes, absent)
+    is_plain = (
+        is_numeric
+        and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
+        and not dataset.file.userblock_size
+    )
+    if is_numeric and dataset.chunks:
+        # HDF5 lists the chunks in wrong places when a later dimension is unlimited.
+        is_plain = is_plain and None not in dataset.maxshape[1:]
+        if is_plain and set(filters) <= {_DEFLATE, _SHUFFLE, _FLETCHER}:
+            chunks = _StoredChunks(file, dataset.name, label, filters)
+            return _Chunked(chunks, dataset, attributes, absent)
+        return _Chunked(_LibraryChunks(file, dataset.name, label), dataset, attributes, absent)
     if is_plain and (start := dataset.id.get_offset()):
         return RawArray(file.location, label, start, dataset.shape, dataset.dtype)
-    return _ByLibrary(file, label, dataset)
+    return ByLibrary(file, label, dataset, partial(_read_dataset, dataset.name))
 
 
-class _ByLibrary(Stored):
+def _read_dataset(path: str, root: Any, box: tuple[slice, ...]) -> Any:
+    return root[path][box]
+
+
+def _why_unreadable(dataset: Any, filters: Sequence[int], attributes: Mapping[str, Any]) -> str:
+    if dataset.is_virtual or dataset.external:
+        return "only points to other files. Give those, as a pattern."
+    if unknown := [number for number in filters if not h5py.h5z.filter_avail(number)]:
+        return f"needs the HDF5 filter {unknown[0]}. Install that, or write it again with gzip."
+    is_numeric = dataset.dtype.kind in "biuf"
+    if is_numeric and dataset.size and not dataset.chunks and not dataset.id.get_storage_size():
+        packing = Packing.of(attributes, dataset.dtype)
+        if dataset.ndim > 1 and not fill_is_missing(dataset.fillvalue, packing):
+            return "was never written. Check the job that writes it."
+    return ""
+
+
+class ByLibrary(Stored):
+    """An array that a library slices. `read` takes the root of the open file, and the slices."""
+
     reading = Reading.SLOW
 
-    def __init__(self, file: File, label: str, dataset: Any) -> None:
-        self._file, self._path, self.location, self.probe_file = (
-            file,
-            dataset.name,
-            file.location,
-            file.location,
-        )
-        self.label, self.shape, self.dtype = label, dataset.shape, np.dtype(dataset.dtype.str)
-        self.chunks = dataset.chunks or (1,) * dataset.ndim
-        self._is_elsewhere = bool(dataset.is_virtual or dataset.external)
-        self._is_unwritten = dataset.ndim > 1 and not dataset.id.get_storage_size()
+    def __init__(self, file: File, label: str, values: Any, read: Callable[..., Array]) -> None:
+        self._file = file
+        self._read_box = read
+        self.location = self.probe_file = file.location
+        self.label = label
+        self.shape = values.shape
+        self.dtype = np.dtype(np.dtype(values.dtype).str)
+        self.chunks = values.chunks or (1,) * values.ndim
 
     def decode_bytes(self, axis: int) -> int:
         return 3 * math.prod(self.chunks) * self.dtype.itemsize
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
-        if self._is_elsewhere:
-            raise InputError(f"{self.label} only points to other files. Give those, as a pattern.")
-        if self._is_unwritten:
-            raise InputError(f"{self.label} was never written. Check the job that writes it.")
         return partial(self._read, axis, start, stop)
 
     def _read(self, axis: int, start: int, stop: int) -> Array:
+        box = [slice(0, size) for size in self.shape]
+        box[axis] = slice(start, stop)
         with self._file.opened() as root:
-            values: Array = root[self._path][(slice(None),) * axis + (slice(start, stop),)]
+            values = self._read_box(root, tuple(box))
         return np.moveaxis(values, axis, 0)
 
 
@@ -106,7 +148,9 @@ def _places(file: File, path: str) -> Array:
 
 
 @dataclass(frozen=True)
-class _Chunks:
+class _LibraryChunks:
+    """h5py decodes each chunk. It is asked first whether the chunk was ever written."""
+
     file: File
     path: str
     label: str
@@ -115,36 +159,84 @@ class _Chunks:
         return f"Chunk {'.'.join(map(str, index))} of {self.label}"
 
     def fetch(self, wanted: Sequence[Index]) -> Iterator[tuple[Index, Bytes | None]]:
-        places, file = _places(self.file, self.path), self.file.location
+        with self.file.opened() as root:
+            dataset = root[self.path]
+            for index in wanted:
+                yield index, _read_chunk(dataset, index)
+
+    def unfiltered(self, index: Index, data: Bytes, item_size: int, buffer: Array) -> Any:
+        return data
+
+    @property
+    def reading(self) -> Reading:
+        return Reading.SLOW
+
+
+def _read_chunk(dataset: Any, index: Index) -> Bytes | None:
+    corner = tuple(at * size for at, size in zip(index, dataset.chunks, strict=True))
+    try:
+        dataset.id.read_direct_chunk(corner)
+    except (RuntimeError, OSError) as error:
+        if "not allocated" in str(error) or not dataset.id.get_storage_size():
+            return None
+        raise
+    box = tuple(slice(at, at + size) for at, size in zip(corner, dataset.chunks, strict=True))
+    values = dataset[box]
+    chunk = np.zeros(dataset.chunks, dataset.dtype)  # one at an edge is padded
+    chunk[tuple(map(slice, values.shape))] = values
+    return chunk.tobytes()
+
+
+@dataclass(frozen=True)
+class _StoredChunks(_LibraryChunks):
+    """h5py tells where each chunk lies, and it is fetched and inflated outside h5py's lock."""
+
+    filters: Sequence[int]
+
+    def fetch(self, wanted: Sequence[Index]) -> Iterator[tuple[Index, Bytes | None]]:
+        places = _places(self.file, self.path)
+        file = self.file.location
         yield from ((index, None) for index in wanted if not places[index][1])
         spans = {index: places[index][:2].tolist() for index in wanted if places[index][1]}
         found = file.parent.read_each(Request(file.name, at, at + n) for at, n in spans.values())
         yield from zip(spans, (data or b"" for data in found), strict=True)
 
+    def unfiltered(self, index: Index, data: Bytes, item_size: int, buffer: Array) -> Any:
+        skipped = _places(self.file, self.path)[index][2]
+        stored: Any = data
+        for at, kind in reversed(list(enumerate(self.filters))):
+            if skipped >> at & 1:
+                continue
+            if kind == _DEFLATE:
+                stored = isal_zlib.decompress(stored, bufsize=len(buffer) + 8)
+            elif kind == _FLETCHER:
+                stored = numcodecs.Fletcher32().decode(stored)
+            else:
+                stored = _unshuffled(np.frombuffer(stored, np.uint8), item_size, buffer)
+        return stored
+
+    @property
+    def reading(self) -> Reading:
+        return Reading.SLOW if _DEFLATE in self.filters else Reading.PLAIN
+
 
 class _Chunked(ChunkedArray):
-    _files: _Chunks
+    _files: _LibraryChunks
 
     def __init__(
-        self,
-        file: File,
-        label: str,
-        dataset: Any,
-        filters: Sequence[int],
-        attributes: Mapping[str, Any],
-        absent: str,
+        self, chunks: _LibraryChunks, dataset: Any, attributes: Mapping[str, Any], absent: str
     ) -> None:
-        self.label, self.location, self.probe_file = label, file.location, file.location
-        self.shape, self.dtype, self.chunks = (
-            dataset.shape,
-            np.dtype(dataset.dtype.str),
-            dataset.chunks,
-        )
-        check_chunks(label, self.shape, self.chunks)
-        self._files, self._filters = _Chunks(file, dataset.name, label), filters
-        self._fill, self._absent = dataset.fillvalue, absent
+        self.label = chunks.label
+        self.location = self.probe_file = chunks.file.location
+        self.shape = dataset.shape
+        self.dtype = np.dtype(dataset.dtype.str)
+        self.chunks = dataset.chunks
+        self.reading = chunks.reading
+        check_chunks(self.label, self.shape, self.chunks)
+        self._files = chunks
+        self._absent = absent
+        self._fill = dataset.fillvalue
         self._fill_is_missing = fill_is_missing(self._fill, Packing.of(attributes, self.dtype))
-        self.reading = Reading.SLOW if _DEFLATE in filters else Reading.PLAIN
 
     def decode_bytes(self, axis: int) -> int:
         return 4 * self._chunk_bytes
@@ -162,17 +254,7 @@ class _Chunked(ChunkedArray):
         )
 
     def _decoded(self, index: Index, data: Bytes, buffer: Array) -> Array:
-        skipped, size = _places(self._files.file, self._files.path)[index][2], self.dtype.itemsize
-        stored: Any = data
-        for at, kind in reversed(list(enumerate(self._filters))):
-            if skipped >> at & 1:
-                continue
-            if kind == _DEFLATE:
-                stored = isal_zlib.decompress(stored, bufsize=len(buffer) + 8)
-            elif kind == _FLETCHER:
-                stored = numcodecs.Fletcher32().decode(stored)
-            else:
-                stored = _unshuffled(np.frombuffer(stored, np.uint8), size, buffer)
+        stored = self._files.unfiltered(index, data, self.dtype.itemsize, buffer)
         return np.frombuffer(stored, self.dtype).reshape(self.chunks)
 
 

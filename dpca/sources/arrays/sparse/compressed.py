@@ -39,7 +39,7 @@ class Compressed(Stored):
             raise broken(label, "its indices or its indptr are not integers")
         check_limit(label, max(shape), "rows", "Check the job that writes it")
         self.label, self.shape, self.dtype = label, (int(shape[0]), int(shape[1])), data.dtype
-        self._major, self._width, self._line = (
+        self.major_axis, self._width, self._line = (
             major,
             self.shape[1 - major],
             ("row", "column")[major],
@@ -56,7 +56,7 @@ class Compressed(Stored):
         return ends
 
     def _bands(self) -> Iterator[Array]:
-        lines = self.shape[self._major]
+        lines = self.shape[self.major_axis]
         for start in range(0, lines, _SCANNED):
             ends = self._ends(start, min(start + _SCANNED, lines))
             yield from (ends[at : at + BAND + 1] for at in range(0, len(ends) - 1, BAND))
@@ -67,16 +67,16 @@ class Compressed(Stored):
             raise broken(
                 self.label, f"its indptr covers {sum(counts)} of {self._data.shape[0]} values"
             )
-        if axis != self._major:  # only a pass would tell how they are spread
+        if axis != self.major_axis:  # only a pass would tell how they are spread
             return stored_per_row(2 * sum(counts) / max(lines, 1))
         return stored_per_row(np.divide(counts, min(BAND, max(lines, 1))))
 
     def decode_bytes(self, axis: int) -> int:
         values = min(self._piece_values, self._data.shape[0])
-        return values * (32 if axis == self._major else 64) + self._data.decode_bytes(0)
+        return values * (32 if axis == self.major_axis else 64) + self._data.decode_bytes(0)
 
     def rows_per_file(self, axis: int) -> int:
-        return BAND if axis == self._major else max(self.shape[axis], 1)
+        return BAND if axis == self.major_axis else max(self.shape[axis], 1)
 
     def stamps(self, axis: int) -> Array:
         files = [(part.stamps(0), part.rows_per_file(0)) for part in (self._data, self._indices)]
@@ -84,11 +84,11 @@ class Compressed(Stored):
             digest(ends, *(stamps[ends[0] // per : -(-ends[-1] // per)] for stamps, per in files))
             for ends in self._bands()
         ]
-        bands = bands if axis == self._major else [digest(*bands)]
+        bands = bands if axis == self.major_axis else [digest(*bands)]
         return np.frombuffer(b"".join(band[:8] for band in bands), np.uint64)
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Any]:
-        return partial(self._lines if axis == self._major else self._across, start, stop)
+        return partial(self._lines if axis == self.major_axis else self._across, start, stop)
 
     def _stretches(self, start: int, stop: int) -> Iterator[tuple[int, Array]]:
         """The first line of each piece, and its indptr."""
@@ -116,11 +116,11 @@ class Compressed(Stored):
 
     def _across(self, start: int, stop: int) -> Iterator[Sparse]:
         """Every line is searched, which is why all but a few blocks are read from a copy."""
-        lines = self.shape[self._major]
+        lines = self.shape[self.major_axis]
         entries = [self._entries(*stretch, start, stop) for stretch in self._stretches(0, lines)]
         yield rows_of_entries(entries, start, stop, lines)
 
     def copy_in(self, folder: Location, axis: int, batch_rows: int) -> Transposed:
-        stretches = self._stretches(0, self.shape[self._major])
+        stretches = self._stretches(0, self.shape[self.major_axis])
         stripes = [partial(self._entries, *stretch) for stretch in stretches]
         return Transposed.begun(self, axis, stripes, folder, batch_rows)

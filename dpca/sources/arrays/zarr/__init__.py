@@ -11,15 +11,17 @@ from functools import partial
 from typing import Any
 
 from dpca.errors import InputError
+from dpca.extras import imported
 from dpca.fs import Location, locate
 from dpca.settings import ReadSettings
-from dpca.sources.arrays.cells import as_cells
+from dpca.sources.arrays.cells import is_anndata
 from dpca.sources.arrays.shards import reopenable
 from dpca.sources.arrays.source import ArraySource, array_source
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import Stored, Wanted
 from dpca.sources.arrays.variables import choose_variables, neighbours
 from dpca.sources.arrays.zarr.archive import Archive
 from dpca.sources.arrays.zarr.array import ZarrArray, read_metadata
+from dpca.sources.arrays.zarr.store import zarr_group
 from dpca.sources.features import Expected
 from dpca.sources.names import find_names
 
@@ -42,9 +44,9 @@ def open_store(
         array = ZarrArray(location, metadata, settings.absent_chunks)
         return array_source(array, settings, expected)
 
-    arrays, groups = _members(location, settings)
-    reading = ReadSettings(variable=settings.variable, absent_chunks=settings.absent_chunks)
-    if "obs" in groups and (cells := dict(reopenable(partial(_cells, reading), location))):
+    arrays = _members(location, settings.absent_chunks)
+    if is_anndata(metadata["attributes"], arrays):
+        cells = dict(reopenable(partial(_cells, Wanted.of(settings, expected)), location))
         return array_source(cells.pop(""), settings, expected, cells, location)
     names, beside = _choose(arrays, metadata["attributes"], settings, expected, str(location))
     filled = find_names(settings.fill_absent or (), list(beside), "`fill_absent`", str(location))
@@ -55,7 +57,7 @@ def open_store(
 def open_published(group: Location, name: str, rows: int) -> ArraySource:
     """The first `rows` rows of the array `name` in a group that dpca wrote."""
     settings = ReadSettings(sample_dim="0")
-    if name not in (arrays := _members(group, settings)[0]):
+    if name not in (arrays := _members(group, settings.absent_chunks)):
         raise InputError(f"{group / name} has gone. Restore it, or open the DEST again.")
     first = (arrays[name].dims or ())[:1]
     arrays = {
@@ -64,12 +66,14 @@ def open_published(group: Location, name: str, rows: int) -> ArraySource:
     return array_source(arrays.pop(name), settings, None, arrays, group)
 
 
-def _cells(settings: ReadSettings, group: Location) -> Mapping[str, Stored]:
-    arrays, groups = _members(group, settings)
-    for path in (path for path in arrays if path.startswith(("obs/", "var/", "raw/var/"))):
-        # Zarr leaves out the chunks of a column that is all false, or all of its first level.
-        arrays[path] = arrays[path].as_coordinate(is_filled=not path.endswith("/_index"))
-    return as_cells(arrays, groups, settings.variable, str(group)) or {}
+def _cells(wanted: Wanted, group: Location) -> Mapping[str, Stored]:
+    arrays = _members(group, wanted.absent_chunks)
+    for path, array in arrays.items():
+        if path.startswith("obs/"):
+            # Zarr leaves out the chunks of a column that is all false, or all of its first level.
+            arrays[path] = array.as_coordinate(is_filled=not path.endswith("/_index"))
+    read = imported("sources.arrays.anndata:stored_cells")
+    return dict(read(zarr_group(group), arrays, wanted, str(group)))
 
 
 def _choose(
@@ -81,29 +85,26 @@ def _choose(
 ) -> tuple[list[str], dict[str, str]]:
     """The path of the features in a group, and by name the paths of their neighbours."""
     coordinates = str(attributes.get("coordinates", "")).split()
-    chosen = choose_variables(arrays, coordinates, settings.variable, expected, label)
+    chosen = choose_variables(arrays, coordinates, settings, expected, label)
     return chosen, neighbours(arrays, chosen)
 
 
-def _members(
-    group: Location, settings: ReadSettings, depth: int = 0
-) -> tuple[dict[str, ZarrArray], dict[str, Any]]:
-    """The arrays and the groups' attributes below `group`. A consolidated copy may be stale."""
+def _members(group: Location, absent: str, depth: int = 0) -> dict[str, ZarrArray]:
+    """List the arrays below `group`, by path. A consolidated copy of the list may be stale."""
     if depth > _DEEPEST_GROUP:
         raise InputError(
             f"{group} is nested over {_DEEPEST_GROUP} groups deep. Give the array's path."
         )
-    arrays, groups = dict[str, ZarrArray](), dict[str, Any]()
+    arrays = {}
     for name in sorted(child.name for child in group.children() if child.is_folder):
         if (metadata := read_metadata(group / name)) is None:
             continue
         if "shape" in metadata:
-            arrays[name] = ZarrArray(group / name, metadata, settings.absent_chunks)
+            arrays[name] = ZarrArray(group / name, metadata, absent)
         else:
-            inner, below = _members(group / name, settings, depth + 1)
+            inner = _members(group / name, absent, depth + 1)
             arrays |= {f"{name}/{path}": array for path, array in inner.items()}
-            groups |= {name: metadata["attributes"]} | {f"{name}/{p}": g for p, g in below.items()}
-    return arrays, groups
+    return arrays
 
 
 def open_object(node: Any, settings: ReadSettings, expected: Expected | None) -> ArraySource:
