@@ -134,6 +134,8 @@ class ReconstructOptions(ReadOptions, total=False):
     """Delete all but this many of the newest versions. By default all are kept."""
     input: Literal["scores", "rows"] | None
     """What the source holds: scores or rows. By default judged from its columns."""
+    max_loss: float
+    """Refuse a source that has shrunk by more than this share of its rows."""
 
 
 class Options(FitOptions, TransformOptions, total=False):

@@ -401,6 +401,8 @@ class ReconstructSettings(WriteSettings):
 
     input: Annotated[Literal["scores", "rows"] | None, AnyCase] = None
     """What the source holds: scores or rows. By default judged from its columns."""
+    max_loss: Annotated[float, Number] = Field(default=0.5, ge=0, le=1)
+    """Refuse a source that has shrunk by more than this share of its rows."""
 
 
 class TransformSettings(WriteSettings, _Scoring):

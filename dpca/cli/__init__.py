@@ -13,14 +13,14 @@ from typing import NoReturn
 
 from cyclopts import CycloptsError
 
-from dpca.cli import startup
+from dpca.cli import startup, watchdog
 from dpca.cli.commands import app
 from dpca.cli.display import Display, printable
 from dpca.errors import DpcaError, InputError
 from dpca.monitor import watched_by
 from dpca.secrets import redact_url
 
-_GRACE_SECONDS = 5
+_GRACE_SECONDS = watchdog.DEADLINE_SECONDS - 1
 _STOPPED = "Stopped. Run the same command again to resume."
 
 
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
     try:
-        with watched_by(Display()):
+        with watchdog.watching(_STOPPED), watched_by(Display()):
             app(arguments, exit_on_error=False, print_error=False, result_action="return_none")
         sys.stdout.flush()
     except CycloptsError as error:

@@ -25,9 +25,12 @@ from dpca.sources.tables.lake.delta_log import LOG, commit_name, live_files, loa
 from dpca.version import __version__
 
 _CHECKPOINT_EVERY = 16
+_LAST_CHECKPOINT = "_last_checkpoint"
 _LEGACY, _LOCAL_TIMES = ["appendOnly", "invariants"], "timestampNtz"
 _HONOURED = {*_LEGACY, _LOCAL_TIMES, "vacuumProtocolCheck", "checkConstraints", "changeDataFeed"}
 """Some only while no property turns them on."""
+_OF_READERS = {_LOCAL_TIMES, "vacuumProtocolCheck"}
+"""Those of them that the protocol has readers know of too."""
 _BINDING = re.compile(
     r"delta\.(constraints\..*|(appendOnly|enableChangeDataFeed)=true|columnMapping\.mode=(id|name))",
     re.IGNORECASE,
@@ -74,12 +77,20 @@ def _state(table: Location, *, may_checkpoint: bool = False) -> _State:
         features, version = frozenset(found.protocol().writer_features or ()), found.version()
         _check(table, found, features)
         if may_checkpoint and version % _CHECKPOINT_EVERY == _CHECKPOINT_EVERY - 1:
-            found.create_checkpoint()
-            if table.is_remote:
-                for name in (f"{version:020}.checkpoint.parquet", "_last_checkpoint"):
-                    (table / LOG / name).write((folder / LOG / name).read() or b"")
+            _checkpoint(table, found, folder)
         files = {unquote(path): path for path in live_files(found)["path"].to_pylist()}
         return _State(version, files, features, found.metadata())
+
+
+def _checkpoint(table: Location, found: Any, folder: Location) -> None:
+    """Write a checkpoint in `folder`, which may be a copy, and bring to `table` what that made."""
+    found.create_checkpoint()
+    if table.is_remote:
+        names = [f"{found.version():020}.checkpoint.parquet", _LAST_CHECKPOINT]
+        made = [(folder / LOG / name).read() for name in names]
+        if all(made):  # the library makes none where someone else has
+            for name, data in zip(names, made, strict=True):
+                (table / LOG / name).write(data or b"")
 
 
 def _check(table: Location, found: Any, features: frozenset[str]) -> None:
@@ -131,9 +142,10 @@ def _description(state: _State, contents: Contents, now: int) -> list[dict[str, 
     }
     protocol: dict[str, Any] = {} if old else {"minReaderVersion": 1, "minWriterVersion": 2}
     if '"timestamp_ntz"' in schema and _LOCAL_TIMES not in state.features:
-        readers = sorted({*state.features, _LOCAL_TIMES} - {*_LEGACY})
+        readers = sorted({_LOCAL_TIMES, *(state.features & _OF_READERS)})
+        writers = list(dict.fromkeys([*_LEGACY, *readers, *sorted(state.features)]))
         protocol = {"minReaderVersion": 3, "minWriterVersion": 7}
-        protocol |= {"readerFeatures": readers, "writerFeatures": [*_LEGACY, *readers]}
+        protocol |= {"readerFeatures": readers, "writerFeatures": writers}
     return [*([{"protocol": protocol}] if protocol else []), {"metaData": metadata}]
 
 

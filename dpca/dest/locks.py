@@ -19,12 +19,22 @@ if TYPE_CHECKING:
 
 BEAT_SECONDS = 1.0
 LEASE_SECONDS = 12.0
-_FREE = b"{}"
+_FREE = b'{"create_only": true}'
+"""What a run leaves on letting go. It has seen the store refuse to create a file twice."""
+_FREE_UNTRIED = b"{}"
 
 
 def _busy(dest: Location) -> BusyError:
     return BusyError(
         f"Another dpca run is writing to {dest}. Wait for it to finish, or use another DEST."
+    )
+
+
+def _no_create_only(dest: Location) -> InputError:
+    return InputError(
+        f"{dest} cannot be a DEST: its file system has no atomic, create-only write to keep two "
+        "runs apart. Use a disk, or an object store with conditional writes, and copy the results "
+        "from there."
     )
 
 
@@ -54,10 +64,7 @@ def lease(dest: Location, folder: RemoteLocation) -> Iterator[Callable[[], None]
     creating the next number empty: numbers only grow, so a lost hold can never come back.
     """
     if not folder.creates_atomically:
-        raise InputError(
-            f"{dest} cannot be a DEST: its file system has no atomic, create-only write to keep "
-            "two runs apart. Use a disk or an object store, and copy the results from there."
-        )
+        raise _no_create_only(dest)
     owner, stop = uuid.uuid4().hex, threading.Event()
 
     def newest() -> int:
@@ -66,11 +73,17 @@ def lease(dest: Location, folder: RemoteLocation) -> Iterator[Callable[[], None]
     def beat(count: int) -> bytes:
         return json.dumps({"owner": owner, "beat": count}).encode()
 
-    if (number := newest()) and not _lapses(folder / str(number), dest):
+    number = newest()
+    last_hold = (folder / str(number)).read() if number else _FREE_UNTRIED
+    if not _lapses(folder / str(number), last_hold, dest):
         raise _busy(dest)
     file = folder / str(number + 1)
     if not file.create(beat(0)):
         raise _busy(dest)
+    # Some stores accept a conditional write, and ignore its condition.
+    if last_hold != _FREE and file.create(beat(-1)):
+        file.remove()
+        raise _no_create_only(dest)
 
     def confirm() -> None:
         asked: list[Callable[[], object]] = [newest, file.read]
@@ -104,8 +117,9 @@ def lease(dest: Location, folder: RemoteLocation) -> Iterator[Callable[[], None]
                 folder.remove_each(hold for hold in holds if int(hold.name) <= number + 1)
 
 
-def _lapses(file: Location, dest: Location) -> bool:
-    if (first := file.read()) == _FREE:
+def _lapses(file: Location, first: bytes | None, dest: Location) -> bool:
+    """Tell whether the hold in `file`, which has just read as `first`, is free or comes to be."""
+    if first in (_FREE, _FREE_UNTRIED):
         return True
     for waited in range(round(LEASE_SECONDS / BEAT_SECONDS * 2)):
         if waited == 6:

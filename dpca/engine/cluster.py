@@ -15,6 +15,7 @@ from typing import Any
 import dask
 from dask.task_spec import Task, TaskRef
 from distributed import Client, KilledWorker, LocalCluster
+from distributed.comm import CommClosedError
 
 from dpca.engine.executor import Executor, this_machine
 from dpca.engine.plan import Machine, Plan
@@ -136,13 +137,13 @@ class Cluster(Executor):
         shares = [sum(amounts[i : i + stride]) for i in range(0, len(amounts), stride)]
         graph = {**graph, **{t: Task(t, _nothing, TaskRef(key)) for t, key in ticks.items()}}
         client = self.client(plan)
+        share_of = dict(zip(ticks, shares, strict=True))
         with self._explaining():
             futures = client.get(graph, [*keys, *ticks], sync=False)
             try:
-                share_of = dict(zip(ticks, shares, strict=True))
                 for future in self._finishing(client, futures):
                     if future.status != "finished":
-                        future.result()
+                        _raise_failure(future)
                     advance(share_of.get(future.key, 0))
                 return list(client.gather(futures[: len(keys)]))
             except BaseException:
@@ -173,6 +174,8 @@ class Cluster(Executor):
     def _explaining(self) -> Iterator[None]:
         try:
             yield
+        except _TaskFailed as failed:
+            raise failed.error from None
         except KilledWorker:
             raise ClusterError(
                 "Workers died again and again on one block, most likely for want of memory. "
@@ -187,6 +190,20 @@ class Cluster(Executor):
         self._client = self._summons = None
         with suppress(OSError):
             self._owned.close()
+
+
+class _TaskFailed(Exception):
+    """Carries a task's own OSError past the handler for a connection that was lost."""
+
+    def __init__(self, error: OSError) -> None:
+        self.error = error
+
+
+def _raise_failure(future: Any) -> None:
+    error = future.exception() if future.status == "error" else None
+    if isinstance(error, OSError) and not isinstance(error, CommClosedError):
+        raise _TaskFailed(error.with_traceback(future.traceback()))
+    future.result()
 
 
 class Processes(Cluster):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
+
+_CLOUDS = ("AWS_", "AZURE_", "GOOGLE_")
 
 _turns: defaultdict[int, threading.RLock] = defaultdict(threading.RLock)
 
@@ -17,7 +20,11 @@ class Connection:
 
     def __init__(self, shared: Any) -> None:
         self.shared = shared
-        self._fs = _without_cache(shared) if shared.async_impl and shared.cachable else shared
+        settings = sorted(item for item in os.environ.items() if item[0].startswith(_CLOUDS))
+        self.access = (shared, hash(tuple(settings)))
+        """It differs whenever the options, or the credentials in the environment, do."""
+        is_shareable = shared.async_impl and shared.cachable
+        self._fs = _without_cache(*self.access) if is_shareable else shared
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection, (self.shared,)
@@ -41,7 +48,7 @@ class Connection:
 
 
 @lru_cache(maxsize=32)
-def _without_cache(shared: Any) -> Any:
+def _without_cache(shared: Any, environment: int) -> Any:
     fs = _another(shared)
     fs.dircache.use_listings_cache = False
     return fs

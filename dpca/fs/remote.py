@@ -59,6 +59,14 @@ class RemoteLocation(Location):
     def fs(self) -> Any:
         return self._connection.shared
 
+    def __eq__(self, other: object) -> bool:
+        """Places differ if their credentials do, so that no cache hands on ones that expired."""
+        if not isinstance(other, RemoteLocation):
+            return False
+        return super().__eq__(other) and self._connection.access == other._connection.access
+
+    __hash__ = Location.__hash__
+
     @property
     def canonical(self) -> str:
         return redact_url(self.fs.unstrip_protocol(self.path))

@@ -121,9 +121,8 @@ class Preparation:
             )
         if is_whole and len(self.features) > 1:
             return InputError(
-                f"Every value is missing (NaN or empty) at {place}. Delete the row if it is not "
-                "data, such as a row of units, or give such rows missing scores with "
-                "`missing='drop'`."
+                f"Every value is missing (NaN or empty) at {place}. Give such rows missing scores "
+                "with `missing='drop'`."
             )
         fill = "" if self.cosine else ", or fill the gaps with `missing='mean'`"
         return InputError(

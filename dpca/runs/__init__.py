@@ -154,7 +154,11 @@ def reconstruct(
     model = _unless_pinned(model, dest)
     settings = settings.parse({"missing": model.missing}, settings.given())
     opening = partial(open_scores_or_rows, data, model, settings)
-    write = projecting.reconstruct
+
+    def write(run: Run, decision: Decision) -> projecting.Projected:
+        gates.refuse_shrunk(run, decision)
+        return projecting.reconstruct(run, decision)
+
     return _with_model(opening, dest, model, settings, "reconstructed", write, line)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -144,10 +144,30 @@ def inherited(last: Last | None, settings: Settings) -> Settings:
     """Where the model is kept, the options that were left out are its own."""
     if last is None or not (last.pinned or settings.refit != "always"):
         return settings
-    habits, own, given = last.model.habits, last.model.options, settings.given()
+    habits = last.model.habits
+    given = settings.given()
+    own = _chosen_for(last.model)
+    features = _chosen_features(last, given)
     if last.pinned:
-        return Settings.parse(habits, given, own, {"refit": "never"})
-    return Settings.parse(habits, own, given)
+        return Settings.parse(habits, features, given, last.model.options, {"refit": "never"})
+    return Settings.parse(habits, features, own, given)
+
+
+def _chosen_for(model: Projection) -> dict[str, Any]:
+    """Give the options of a model that someone chose, without defaults and what those implied."""
+    defaults = {name: field.default for name, field in Settings.model_fields.items()}
+    implied = {"center": False} if model.cosine else {}
+    unchosen = defaults | implied
+    return {name: value for name, value in model.options.items() if value != unchosen[name]}
+
+
+def _chosen_features(last: Last, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the options by which the last run chose its features, but for those now overruled."""
+    overruled = {"exclude"} if "columns" in given else set()
+    if given.keys() & {"features_in_rows", "sample_dim"}:
+        overruled |= {"features_in_rows", "sample_dim"}
+    names = [name for name in FEATURE_OPTIONS if name not in overruled]
+    return {name: last.record.settings.get(name) for name in names if name not in MODEL_OPTIONS}
 
 
 def differences(model: Projection, settings: Settings) -> list[str]:
@@ -213,7 +233,7 @@ def _projecting(
     before = {"anomaly": False, "dtype": None} | record.settings | {"format": record.scores.format}
     changed = _changed(SCORE_OPTIONS, now, before)
     for applies, reason in (
-        (record.model != model.id, f"{version} was made with another model."),
+        (not _is_same_model(last, model), f"{version} was made with another model."),
         (source.fingerprint is None, "Rows in memory cannot be recognized."),
         (
             record.source.meaning != source.meaning,
@@ -243,11 +263,17 @@ def _projecting(
     return replace(same, action="append", reason=f"Appending {counted(added, 'row')} to {version}.")
 
 
+def _is_same_model(last: Last, model: Projection) -> bool:
+    # Ids of version 1 do not cover the scale.
+    return last.record.model == model.id and last.model.int8_scale == model.int8_scale
+
+
 def expected(last: Last | None, settings: Settings) -> Expected | None:
     """A DEST goes on with the features that it was fitted on, whatever the defaults are now."""
     if last is None or set(changed := _changed_features(settings, last)) - {*ROLE_OPTIONS}:
         return None
-    return replace(last.model.expected, carried=() if changed else last.record.source.carried)
+    met = () if changed else {*last.record.source.carried, *last.record.source.set_aside}
+    return replace(last.model.expected, carried=met)
 
 
 def feature_changes(now: Features, side: Side, model: Projection) -> str:
@@ -255,18 +281,12 @@ def feature_changes(now: Features, side: Side, model: Projection) -> str:
     before = model.inputs
     if list(map(str.casefold, side.categorical)) != list(map(str.casefold, model.categories)):
         return f"has as categorical {listed(side.categorical) or 'none'}"
+    if change := now.change_of_units(before):
+        return change
     if not (now.names and before.names):
         return f"has {now.grid()} features" * (now.shape != before.shape)
-    changes = {
-        "lacks": _absent(before.names, now.names),
-        "has gained": _absent(now.names, before.names),
-    }
+    changes = {"lacks": now.lacking(before), "has gained": before.lacking(now)}
     return " and ".join(f"{verb} {listed(names)}" for verb, names in changes.items() if names)
-
-
-def _absent(names: Sequence[str], among: Sequence[str]) -> list[str]:
-    known = {name.casefold() for name in among}
-    return [name for name in names if name.casefold() not in known]
 
 
 def _changed(

@@ -24,7 +24,7 @@ _SAMPLED_BLOCKS = 5
 
 def before_work(run: Run, decision: Decision) -> dict[str, Any] | None:
     """If the new rows had to be judged before a refit, the verdict on them."""
-    _refuse_shrunk(run, decision)
+    refuse_shrunk(run, decision)
     model, settings = decision.model, decision.settings
     if model is None or not model.profile_rows:
         if settings.hold_on_drift and (model or run.previous):
@@ -76,11 +76,13 @@ def _held(run: Run, finding: str, verdict: Mapping[str, Any]) -> HeldError:
     return HeldError(message, run.previous, finding, verdict)
 
 
-def _refuse_shrunk(run: Run, decision: Decision) -> None:
+def refuse_shrunk(run: Run, decision: Decision) -> None:
     previous, source, allowed = run.previous, run.source, decision.settings.max_loss
     if previous is None or (loss := (previous.rows - source.rows) / previous.rows) <= allowed:
         return
-    if _has_published_rows(run, previous.model.n_components, decision.settings):
+    # Reconstructed rows cannot be searched for those of the source, so any loss of them counts.
+    are_scores = previous.stem == "scores"
+    if not are_scores or _has_published_rows(run, previous.model.n_components, decision.settings):
         enough = min(math.ceil(round(100 * loss, 9)) / 100, 1)
         raise ShrunkError(
             f"Held: {source.label} has shrunk from {previous.rows:,} rows to {source.rows:,}, by "

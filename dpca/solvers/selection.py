@@ -43,7 +43,7 @@ class Selection:
         side, sample = self.side, None if self.shares is None else self.shares.sum()
         if side.condition is None and side.weights is None and sample is None:
             return []
-        condition = side.condition and side.condition.text
+        condition = side.condition and side.condition.identity
         return [condition, side.weights, str(side.schema), sample and [sample, source.fingerprint]]
 
     def weights(self, batch: Batch, place: Place) -> Array | None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +28,11 @@ _NOT_OF_ONE_ROW = {"SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERE
 _CHANGING = re.compile(
     r"now|today|age|(get_)?current_\w+|localtime\w*|transaction_timestamp|\w*(random|uuid)\w*", re.I
 )
+"""DuckDB's catalog knows others, but not these, which are keywords or read the clock unmarked."""
+_OF_NUMBERS = re.compile(r"[-+*/%^]+|row|make_\w+|mod|abs|greatest|least|floor|ceil|round", re.I)
+_WITH_OFFSET = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.]+ ?[-+]\d\d(:?\d\d)?")
+_PADDED_KEY = "a padded key"
+"""A way to read text that applies only to partition keys such as month=01."""
 _OF_DATES = re.compile(r"(iso)?(year|quarter|month|week|day|hour|minute|dow)\w*|date_?\w+", re.I)
 _SIGNS = {
     "COMPARE_LESSTHAN": ["<"],
@@ -49,6 +56,7 @@ _READINGS = {
     "a number": f"CAST({_PRESENT} AS DOUBLE)",
     "true or false": f"CAST({_PRESENT} AS BOOLEAN)",
     "lower case": "lower(?)",
+    _PADDED_KEY: "CAST(? AS BIGINT)",
 }
 """As text, 01/10/2026 would come before 2026-01-01, and 10 before 9."""
 _this_thread = threading.local()
@@ -65,9 +73,12 @@ class Condition:
     sql: str
     on_bounds: str
     """A condition on a group's least and greatest values that is false only if no row matches."""
+    padded: tuple[str, ...] = ()
+    """The partition keys that are whole numbers with leading zeros."""
 
     @classmethod
     def parse(cls, text: str, names: Sequence[str], label: str) -> Condition:
+        _require_quotes(text, names)
         with _explaining(text):
             root = _parsed(text)
             nodes = list(_walk(root))
@@ -76,12 +87,14 @@ class Condition:
         for node, word in zip(nodes, words, strict=True):
             if node["class"] in _NOT_OF_ONE_ROW:
                 raise _refused(text, "it looks beyond one row", "Use only a row's own columns.")
-            if _CHANGING.fullmatch(word) and not (_column(node) and word.casefold() in known):
+            if _is_changing(node) and not (_column(node) and word.casefold() in known):
                 raise _refused(
                     text,
                     f"{word} gives another value each time",
                     "Write the date itself, or take a sample with `fit_rows`.",
                 )
+            if _WITH_OFFSET.fullmatch(node.get("literal", {}).get("text", "")):
+                node["literal"]["text"] = _in_utc(node["literal"]["text"])
         found = {
             word: find_names([word], names, "`fit_where`", label)[0]
             for word in filter(None, map(_column, nodes))
@@ -98,9 +111,14 @@ class Condition:
             columns = tuple(dict.fromkeys(found.values()))
             return cls(text, columns, labels, readings, _spelled(root), _on_bounds(root))
 
+    @property
+    def identity(self) -> str:
+        """What the rows that it chooses depend on: its text, with the times as they are read."""
+        return _WITH_OFFSET.sub(lambda time: _in_utc(time[0]), self.text)
+
     def holds(self, table: pa.Table) -> Array:
         """(n,) for which rows it is true. A null or a NaN makes a comparison false."""
-        columns = {alias: (how, table[name]) for alias, (name, how) in self.readings.items()}
+        columns = {alias: (how, table[name]) for alias, name, how in self._columns()}
         with _explaining(self.text):
             return self._evaluated(self.sql, columns, unknown=False)
 
@@ -112,7 +130,7 @@ class Condition:
         from dpca.sources.arrow import is_text, null_where
 
         groups, columns = len(next(iter(bounds.values()))[0]), {}
-        for alias, (name, how) in self.readings.items():
+        for alias, name, how in self._columns():
             ends = bounds.get(name) or [pa.nulls(groups)] * 2
             if how and is_text(ends[0].type):  # text is in another order
                 ends = [null_where(pc.not_equal(*ends), end) for end in ends]
@@ -122,6 +140,11 @@ class Condition:
         with suppress(InputError), _explaining(self.text):  # the rows will tell what is wrong
             return self._evaluated(self.on_bounds, columns, unknown=True)
         return np.ones(groups, bool)
+
+    def _columns(self) -> Iterator[tuple[str, str, str]]:
+        """Give each name that `sql` uses, with its column, and how that is read."""
+        for alias, (name, how) in self.readings.items():
+            yield alias, name, "" if how == _PADDED_KEY and name not in self.padded else how
 
     def _evaluated(self, sql: str, columns: Mapping[str, tuple[str, Any]], unknown: bool) -> Array:
         """Each of `columns` comes with how to read it."""
@@ -135,15 +158,72 @@ class Condition:
             value = _quoted(alias)
             if pa.types.is_floating(cells.type):
                 value = f"nullif({value}, 'nan')"
+            elif pa.types.is_date(cells.type) and how == "a date":
+                value = f"CAST({value} AS TIMESTAMP)"  # or the other side would lose its time
             elif is_text(cells.type) and how:
                 value = _READINGS[how].replace("?", f"nullif(trim({value}), '')")
             prepared.append(f"{value} AS {_quoted(alias)}")
-        table = _Stream(pa.table({alias: cells for alias, (_, cells) in columns.items()}))
+        table = _Stream(pa.table({alias: _widened(cells) for alias, (_, cells) in columns.items()}))
         rows = _connection().from_arrow(table).select(", ".join(prepared))
         found = rows.select(duckdb.SQLExpression(sql)).to_arrow_table().column(0).combine_chunks()
         if found.type != pa.bool_() or len(found) != len(table.table):
             raise _refused(self.text, "it is not true or false for each row", "Compare it.")
         return np.where(is_valid(found), to_numpy(found).view(bool), unknown)
+
+
+def _widened(cells: Any) -> Any:
+    """Give float16, which DuckDB does not have, as float32."""
+    import pyarrow as pa
+
+    return cells.cast(pa.float32()) if cells.type == pa.float16() else cells
+
+
+def _require_quotes(text: str, names: Sequence[str]) -> None:
+    """Refuse a name such as Sepal.Length without its quotes, which SQL would take apart."""
+    bare = re.sub(r""" '[^']*' | "[^"]*" """, "", text, flags=re.VERBOSE).casefold()
+    words = set(re.findall(r"\w+", bare))
+    plain_names = {name.casefold() for name in names}
+    for name in sorted(names, key=len, reverse=True):
+        first = re.match(r"[^\W\d]\w*(?=\W)", name.casefold())
+        is_taken_apart = first and first[0] in words and first[0] not in plain_names
+        if is_taken_apart and re.search(rf"(?<!\w){re.escape(name.casefold())}(?!\w)", bare):
+            raise _refused(
+                text, f"SQL takes the name {name} apart", f"Write it as {_quoted(name)}."
+            )
+
+
+def _in_utc(time: str) -> str:
+    """Move a time with an offset to UTC. Beside a column with no zone, SQL drops the offset."""
+    with suppress(ValueError):
+        return str(datetime.fromisoformat(time).astimezone(UTC))
+    return time
+
+
+def _is_changing(node: Node) -> bool:
+    """Tell whether it may give another value when it is asked again, as the clock does."""
+    if _CHANGING.fullmatch(node.get("function_name") or _column(node) or ""):
+        return True
+    name = node.get("function_name", "")
+    return name.isidentifier() and _is_changing_function(name.lower())
+
+
+@cache
+def _is_changing_function(name: str) -> bool:
+    forms = _functions().get(name, [])
+    if any(stability == "VOLATILE" for stability, _ in forms):
+        return True
+    inner = {word.lower() for _, macro in forms for word in re.findall(r"\w+", macro or "")}
+    return any(_CHANGING.fullmatch(word) or _is_changing_function(word) for word in inner - {name})
+
+
+@cache
+def _functions() -> dict[str, list[tuple[str | None, str | None]]]:
+    """List, for each of DuckDB's functions, the stability and any macro of each of its forms."""
+    found = defaultdict(list)
+    query = "SELECT function_name, stability, macro_definition FROM duckdb_functions()"
+    for name, stability, macro in _connection().sql(query).fetchall():
+        found[name].append((stability, macro))
+    return dict(found)
 
 
 @dataclass(frozen=True)
@@ -256,6 +336,8 @@ def _readings(root: Node) -> list[tuple[Node, str]]:
             found |= dict.fromkeys(map(id, node["children"]), "true or false")
         elif _OF_DATES.fullmatch(node.get("function_name", "")):
             found |= {id(argument["expression"]): "a date" for argument in node["arguments"]}
+        elif _OF_NUMBERS.fullmatch(node.get("function_name", "")):
+            found |= {id(argument["expression"]): _PADDED_KEY for argument in node["arguments"]}
         else:
             found |= dict.fromkeys(map(id, _operands(node)), _compared_as(node))
     return [(node, found.get(id(node), "")) for node in _walk(root) if _column(node)]
@@ -281,7 +363,7 @@ def _compared_as(node: Node) -> str:
         return "lower case"
     if kinds and kinds <= {"INTEGER", "NUMERIC"}:
         return "a number" if "NUMERIC" in kinds else "a whole number"
-    return ""
+    return _PADDED_KEY if all(map(str.isdecimal, texts)) else ""
 
 
 def _on_bounds(node: Node) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
@@ -21,6 +22,19 @@ _COPY = re.compile(
     r"(\.tmp|\.bak|\.inprogress|~)$|\.parquet[._-](?!(gz|gzip|snappy|zstd?|lz4|br)$)"
 )
 """A backup, or a file that is still being written."""
+_SIDE_SHARE = 0.1
+"""Files are side files if they hold less than this share of the bytes of the others."""
+_CONVERT = "dpca does not read that, so convert it"
+_UNREAD = {
+    "Matrix Market": (r"\.mtx(\.gz)?$", "Give 10x's .h5 file instead, or save it as .h5ad or .npz"),
+    "Zarr": (r"/(zarr\.json|\.zarray)$|\.zarr/", "Give the store's own path"),
+    "GRIB": (r"\.gr(i?b)2?$", f"{_CONVERT} to NetCDF"),
+    "Loom": (r"\.loom$", f"{_CONVERT} to .h5ad"),
+    "ORC or Avro": (r"\.(orc|avro)$", f"{_CONVERT} to Parquet"),
+}
+"""Formats of data that are not read from a folder: how their files are named, and what to do."""
+_MODEL = re.compile(rb"mean_residual\.npy.*explained_variance_ratio\.npy", re.DOTALL)
+_DIRECTORY_BYTES = 2**13
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -40,7 +54,7 @@ class Format:
     """How a file begins that has no such suffix."""
     is_table: bool = True
     yields: bool = False
-    """Whether its files are passed over beside those of a format that does not, as a model is."""
+    """Whether its files are passed over if they are small beside those of one that does not."""
     sign: Callable[[Location], object] = lambda _: True
     """Without `suffixes`: whether a place may be of this format, which spares importing it."""
 
@@ -73,10 +87,17 @@ class Listing:
             f for f in found if alone or (not _is_hidden(f.name, named) and (f.size or not f.stamp))
         ]
         formats = {f: _format(root / f.name, known, not is_folder, alone) for f in visible}
+        if len(set(formats.values()) - {None}) > 1:
+            formats |= {file: None for file in visible if _is_model(root / file.name)}
         kinds = [kind for kind in known if kind in formats.values()]
-        kinds = [kind for kind in kinds if not kind.yields] or kinds
+        sizes = {kind: sum(f.size for f in visible if formats[f] == kind) for kind in kinds}
+        main_bytes = max((sizes[kind] for kind in kinds if not kind.yields), default=0)
+        kinds = [k for k in kinds if not k.yields or sizes[k] >= _SIDE_SHARE * main_bytes]
         tables = [kind for kind in kinds if kind.is_table]
-        kinds = tables if tables_first and tables else kinds
+        if tables_first and tables:
+            kinds = [kind for kind in tables if not kind.yields] or tables
+        elif kinds:
+            _refuse_unread(location, [f for f in visible if formats[f] is None], main_bytes)
         if tables or not kinds:
             names = [file.name for file in found if formats.get(file) or not kinds]
             refuse_logs(
@@ -90,10 +111,14 @@ class Listing:
                 "Give a source in one of these formats."
             )
         if len(kinds) > 1:
-            example = root / f"**/*.{kinds[0].name.lower().lstrip('.')}"
+            names = [next(f.name for f in visible if formats[f] == kind) for kind in kinds[:2]]
+            examples = [
+                root / f"**/*{''.join(PurePosixPath(name).suffixes[-1:])}" for name in names
+            ]
             raise InputError(
-                f"{location} holds both {kinds[0].name} and {kinds[1].name} files. Choose with a "
-                f"pattern, such as '{example}'."
+                f"{location} holds both {kinds[0].name} and {kinds[1].name} files, such as "
+                f"{names[0]} and {names[1]}. Choose with a pattern: '{examples[0]}' or "
+                f"'{examples[1]}'."
             )
         files = sorted((file for file in visible if formats[file] in kinds), key=_natural_order)
         _refuse_twins(root, files)
@@ -197,6 +222,23 @@ def _is_hidden(name: str, named: Sequence[str]) -> bool:
     """Markers, checksums, editors' locks and the folders of unfinished jobs, unless `named`."""
     words = (word for word in name.split("/") if word not in named)
     return any(word.startswith((".", "_", "~$")) and "=" not in word for word in words)
+
+
+def _is_model(file: Location) -> bool:
+    """Tell whether it is a model of dpca's, which is no data wherever it lies."""
+    return file.name.endswith(".npz") and bool(_MODEL.search(file.read(-_DIRECTORY_BYTES) or b""))
+
+
+def _refuse_unread(source: Location, others: Sequence[Entry], main_bytes: int) -> None:
+    """Refuse to take side files, such as a list of genes, for data that dpca cannot read."""
+    for name, (pattern, advice) in _UNREAD.items():
+        files = [file for file in others if re.search(pattern, file.name, re.IGNORECASE)]
+        is_bulk = name in ("Matrix Market", "Zarr")  # whatever the size of these very files
+        if files and (is_bulk or sum(file.size for file in files) >= _SIDE_SHARE * main_bytes):
+            raise InputError(
+                f"{source} holds {name} data, such as {files[0].name}, beside other files. "
+                f"{advice}. If the others are what you mean, choose them with a pattern."
+            )
 
 
 def _refuse_twins(root: Location, files: Sequence[Entry]) -> None:

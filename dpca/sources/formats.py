@@ -65,7 +65,7 @@ def _has(*attributes: str) -> Callable[[Any], bool]:
 def is_table(data: Any) -> bool:
     """Whether an object has columns: pandas, Dask, polars, or anything that speaks Arrow."""
     marks = ("iloc", "to_frame", "collect_schema", "scanner", "projected_schema")
-    return _has(*marks, "__arrow_c_stream__")(data) and not _is_xarray(data)
+    return (_has(*marks, "__arrow_c_stream__")(data) or is_dataset(data)) and not _is_xarray(data)
 
 
 def has_log(data: Any) -> bool:
@@ -99,6 +99,28 @@ def as_numpy(data: Any) -> Any:
     return np.from_dlpack(data) if _has("__dlpack__")(data) else data
 
 
+def is_dataset(data: Any) -> bool:
+    """Tell whether it is one of the objects of Hugging Face's datasets."""
+    return _has("push_to_hub")(data) and _has("with_format")(data)
+
+
+def _rows_of_dataset(data: Any) -> Any:
+    """Give the rows that a Hugging Face dataset gives, as an Arrow table."""
+    if isinstance(data, Mapping):
+        raise InputError(f"The dataset has the splits {listed(list(data))}. Pass one of them.")
+    if not hasattr(data, "format"):
+        raise InputError(
+            "The dataset can only be iterated. Save it with to_parquet, and give that."
+        )
+    if data.format["type"] == "custom":
+        raise InputError(
+            "The dataset has a transform, which only it can apply. Apply that with map, or drop "
+            "it with with_format(None)."
+        )
+    columns = None if data.format["output_all_columns"] else data.format["columns"]
+    return data.with_format("arrow", columns=columns)[:]
+
+
 def _is_xarray(data: Any) -> bool:
     return _has("coords")(data) and _has("dims")(data)
 
@@ -129,7 +151,7 @@ def open_source(
             locate(data, settings.storage_options), settings, expected, remembered
         )
     else:
-        data = data.with_format("arrow")[:] if _has("save_to_disk")(data) else as_numpy(data)
+        data = _rows_of_dataset(data) if is_dataset(data) else as_numpy(data)
         opener = next(opener for is_it, opener in _OBJECTS if is_it(data))
         source = _imported(opener)(data, settings, expected)
     if settings.source_version is not None and source.version is None:
@@ -150,7 +172,8 @@ def _open_stored(
             source: Source | None = _imported(store.opener)(location, settings, expected)
             if source is not None:
                 return source
-    listing = Listing.of(location, FORMATS, tables_first=bool(expected and expected.features.names))
+    was_table = bool(expected and expected.features.names and not expected.all_features.dims)
+    listing = Listing.of(location, FORMATS, tables_first=was_table)
     files: Source = _imported(listing.format.opener)(
         replace(listing, remembered=remembered), settings, expected
     )

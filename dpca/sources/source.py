@@ -242,7 +242,8 @@ class Source(Described, ABC):
                 f"{name} (list of {' x '.join(map(str, shape))})" if shape else name
                 for name, (_, shape) in self.features.by_column().items()
             ]
-            lines.append(f"Features: {listed(shown, 12)}")
+            more = ". The model's feature_names and a loadings.csv from dpca export have all"
+            lines.append(f"Features: {listed(shown, 12)}{more if len(shown) > 12 else ''}")
         if self.side.categorical:
             lines.append(f"Categorical: {listed(self.side.categorical, 12)}")
         if self.carried_names:

@@ -39,6 +39,10 @@ def open_files(
     listing: Listing, contents: Contents, settings: ReadSettings, expected: Expected | None
 ) -> ArraySource:
     """Open one file, or join several, given a function that lists the arrays of each."""
+    if settings.fill_absent:
+        raise InputError(
+            f"`fill_absent` is for a Zarr group, and {listing.location} is not one. Leave it out."
+        )
     files = listing.each(lambda file: reopenable(contents, listing.root / file.name))
     first = files[0]
     names = choose_variables(

@@ -115,11 +115,11 @@ class Partition(MemoryPart):
     head: pa.Table
     """Of the first partition, so that it need not be computed again for each column."""
 
-    def probe(self, column: str, rows: int) -> Iterator[pa.RecordBatch]:
-        head = self.head.select([column]).to_batches()
+    def probe(self, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
+        head = self.head.select(columns).to_batches()
         yield from head
         if (seen := sum(map(len, head))) < rows:
-            yield from self.read([column], seen, rows, PROBE_ROWS)
+            yield from self.read(columns, seen, rows, PROBE_ROWS)
 
 
 def _partitions(frame: Any) -> list[Partition]:

@@ -1,91 +1,99 @@
-"""Arrow IPC files and streams, and the folders that Hugging Face datasets saves of them."""
+"""Arrow IPC files and streams, and the folders that Hugging Face datasets saves of them.
+
+Arrow does all the reading. It tells the length of a batch only by reading the batch, so a DEST
+remembers those lengths, and a file on a disk is mapped, which spares its values.
+"""
 
 from __future__ import annotations
 
 import itertools
 import posixpath
-import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import IO, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from dpca.errors import DpcaError, InputError, listed
 from dpca.fs import Entry, Location
 from dpca.settings import ReadSettings
+from dpca.sources.arrow import is_list
 from dpca.sources.features import Expected
 from dpca.sources.files import Listing
+from dpca.sources.source import digest
 from dpca.sources.tables.roles import Roles
 from dpca.sources.tables.source import TableSource, table_source
 from dpca.sources.tables.table import Part, Table, groups_holding, rows_between
 
-_MAGIC = b"ARROW1\0\0"
-_DICTIONARY, _RECORDS = 2, 3
-_COMPRESSION = 4
-"""About how much larger a compressed batch is once it is read."""
+_FILE_MAGIC = b"ARROW1"
 
 
-class _Message(NamedTuple):
-    kind: int
-    start: int
-    stop: int
+class _Batch(NamedTuple):
+    """A record batch. Only that of a stream has a place: a file has its own index of them."""
+
     rows: int
     size: int
-    """Once it is read."""
-    since: int = 0
-    """The first row that a dictionary holds for: in a stream what follows it, in a file all."""
+    """In bytes, once it is read."""
+    start: int = 0
+    """Where the dictionaries begin that come just before it."""
+    body: int = 0
+    stop: int = 0
 
 
 @contextmanager
-def _explaining(file: Location) -> Iterator[None]:
+def _opened(file: Location, entry: Entry, *, mapped: bool = False) -> Iterator[pa.NativeFile]:
     try:
-        yield
+        if file.is_remote:
+            stream = pa.PythonFile(file.open(entry.size, 2**12), "r")
+        else:
+            stream = pa.memory_map(file.path) if mapped else pa.OSFile(file.path)
+        with stream:
+            yield stream
     except (DpcaError, MemoryError):
         raise
-    except (pa.ArrowException, OSError, struct.error, ValueError) as error:
-        reason = (
-            "it is cut short" if isinstance(error, struct.error) else str(error).splitlines()[0]
-        )
-        raise InputError(f"Cannot read {file}: {reason.rstrip('. ')}. Write it again.") from None
+    except (pa.ArrowException, OSError, ValueError, StopIteration) as error:
+        reason = next(iter(str(error).splitlines()), "it is cut short").rstrip(". ")
+        raise InputError(f"Cannot read {file}: {reason}. Write it again.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
 class IpcPart(Part):
     file: Location
-    stored: bytes
-    """Its own schema, as a message."""
-    batches: Sequence[_Message]
-    dictionaries: Sequence[_Message]
+    entry: Entry
+    is_stream: bool
+    batches: Sequence[_Batch]
 
     def read(
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int
     ) -> Iterator[pa.RecordBatch]:
         held = groups_holding(self.edges, start, stop)
-        batches = (self._batch(number, columns) for number in held)
+        batches = self._read_batches(held, columns)
         for batch in rows_between(batches, self.edges[held.start], start, stop, self.label):
-            yield from (
-                batch.slice(first, batch_rows) for first in range(0, len(batch), batch_rows)
-            )
+            for first in range(0, len(batch), batch_rows):
+                yield batch.slice(first, batch_rows)
 
-    def _batch(self, number: int, columns: Sequence[str]) -> pa.RecordBatch:
-        """As a stream of its own."""
-        earlier = [message for message in self.dictionaries if message.since <= self.edges[number]]
+    def _read_batches(self, numbers: range, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         fields = sorted(map(self.schema.get_field_index, columns))
-        with _explaining(self.file):
-            data = [
-                self.file.read(m.start, m.stop) or b"" for m in [*earlier, self.batches[number]]
-            ]
-            if earlier:
-                options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-                stream = b"".join([self.stored, *data])
-                batch = pa.ipc.open_stream(stream, options=options).read_next_batch()
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+        with _opened(self.file, self.entry) as stream:
+            if self.is_stream:
+                batches = (self._from_stream(stream, number, options) for number in numbers)
             else:
-                batch = pa.ipc.read_record_batch(pa.py_buffer(data[0]), self.schema).select(fields)
-            batch.validate(full=True)  # it has no checksums, and a wrong offset would be followed
-            return batch.cast(_without_views(batch.schema)) if earlier else batch
+                batches = map(pa.ipc.open_file(stream, options=options).get_batch, numbers)
+            for batch in batches:
+                batch.validate(full=True)  # it has no checksums, and Arrow would follow an offset
+                yield batch.cast(_without_views(batch.schema))
+
+    def _from_stream(self, stream: pa.NativeFile, number: int, options: Any) -> pa.RecordBatch:
+        """Give Arrow a stream of the schema, the dictionaries so far, and this one batch."""
+        *earlier, batch = self.batches[: number + 1]
+        spans = [(0, self.batches[0].start)]
+        spans += [(each.start, each.body) for each in earlier if each.start < each.body]
+        spans.append((batch.start, batch.stop))
+        data = b"".join(stream.read_at(stop - start, start) for start, stop in spans)
+        return pa.ipc.open_stream(data, options=options).read_next_batch()
 
     @property
     def probe_file(self) -> Location:
@@ -95,28 +103,37 @@ class IpcPart(Part):
         return 16 * len(columns)
 
     def decode_bytes(self, columns: Sequence[str]) -> int:
-        return 2 * max(message.size for message in self.batches) + sum(
-            m.size for m in self.dictionaries
-        )
+        return 3 * max(batch.size for batch in self.batches)
 
 
 def _without_views(schema: pa.Schema) -> pa.Schema:
     """polars stores its categories as views, from which Arrow cannot take."""
-    for at, kind in enumerate(schema.types):
-        if pa.types.is_dictionary(kind) and kind.value_type == pa.string_view():
-            plain = pa.dictionary(kind.index_type, pa.large_string(), kind.ordered)
-            schema = schema.set(at, schema.field(at).with_type(plain))
-    return schema
+    return pa.schema((_field_without_views(field) for field in schema), schema.metadata)
+
+
+def _field_without_views(field: pa.Field) -> pa.Field:
+    kind = field.type
+    if pa.types.is_dictionary(kind) and kind.value_type == pa.string_view():
+        return field.with_type(pa.dictionary(kind.index_type, pa.large_string(), kind.ordered))
+    if kind.num_fields and "values=string_view" in str(kind):
+        inner = [_field_without_views(kind.field(at)) for at in range(kind.num_fields)]
+        return field.with_type(pa.large_list(inner[0]) if is_list(kind) else pa.struct(inner))
+    return field
 
 
 def open_ipc(listing: Listing, settings: ReadSettings, expected: Expected | None) -> TableSource:
-    listing, schemas = _as_saved(listing), dict[pa.Schema, pa.Schema]()
-    parts = listing.each(partial(_part, listing))
+    listing = _as_saved(listing)
+    remembered = listing.remembered()
+    keys = {entry: digest(listing.root.canonical, entry).hex() for entry in listing.files}
+    parts = listing.each(lambda entry: _part(listing, entry, remembered.get(keys[entry])))
+    schemas: dict[pa.Schema, pa.Schema] = {}
     parts = [replace(part, schema=schemas.setdefault(part.schema, part.schema)) for part in parts]
-    assign = partial(
-        Roles.assign, settings=settings, expected=expected, label=str(listing.location)
-    )
-    return table_source(Table.of_files(listing, parts), assign)
+    label = str(listing.location)
+    assign = partial(Roles.assign, settings=settings, expected=expected, label=label)
+    source = table_source(Table.of_files(listing, parts), assign)
+    if remembered.keys() >= set(keys.values()):
+        return source
+    return replace(source, memo={keys[part.entry]: part.batches for part in parts})
 
 
 def _as_saved(listing: Listing) -> Listing:
@@ -143,87 +160,45 @@ def _as_saved(listing: Listing) -> Listing:
     return replace(listing, files=tuple(files or listing.files))
 
 
-def _part(listing: Listing, entry: Entry) -> IpcPart:
-    file, (partition, keys) = listing.root / entry.name, listing.partition(entry)
-    with _explaining(file), file.open(entry.size, 2**12) as stream:
-        is_file = stream.read(8) == _MAGIC
-        stream.seek(max(entry.size - 6, 0))
-        if is_file and stream.read() != _MAGIC[:6]:
-            raise ValueError("it is cut short")
+def _part(listing: Listing, entry: Entry, remembered: Sequence[Sequence[int]] | None) -> IpcPart:
+    file = listing.root / entry.name
+    with _opened(file, entry, mapped=True) as stream:
+        is_stream = stream.read_at(len(_FILE_MAGIC), 0) != _FILE_MAGIC
         stream.seek(0)
-        schema = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stream).schema
-        batches, dictionaries, edges = [], [], [0]
-        for message in (_listed if is_file else _in_turn)(stream, entry.size):
-            if message.kind == _DICTIONARY:
-                dictionaries.append(message._replace(since=0 if is_file else edges[-1]))
-            elif message.kind == _RECORDS and message.rows:
-                batches.append(message)
-                edges.append(edges[-1] + message.rows)
+        reader = pa.ipc.open_stream(stream) if is_stream else pa.ipc.open_file(stream)
+        if remembered is not None:
+            batches = [_Batch(*batch) for batch in remembered]
+        elif is_stream:
+            batches = list(_batches_of_stream(reader, stream, entry.size))
+        else:
+            found = map(reader.get_batch, range(reader.num_record_batches))
+            batches = [_Batch(len(batch), batch.get_total_buffer_size()) for batch in found]
+    partition, keys = listing.partition(entry)
     return IpcPart(
         label=str(file),
-        schema=_without_views(schema),
-        stored=schema.serialize().to_pybytes(),
-        edges=edges,
+        schema=_without_views(reader.schema),
+        edges=[0, *itertools.accumulate(batch.rows for batch in batches)],
         name=entry.name,
         stamp=entry.stamp,
         partition=partition,
         keys=keys,
         file=file,
+        entry=entry,
+        is_stream=is_stream,
         batches=batches,
-        dictionaries=dictionaries,
     )
 
 
-def _in_turn(stream: IO[bytes], size: int) -> Iterator[_Message]:
-    start = 0
-    while message := _message(stream, start, size):
-        yield message
-        start = message.stop
-
-
-def _listed(stream: IO[bytes], size: int) -> Iterator[_Message]:
-    """The dictionaries and the batches in a file's footer."""
-    stream.seek(size - 10)
-    stream.seek(size - 10 - struct.unpack("<i", stream.read(4))[0])
-    footer = stream.read()
-    for at in filter(None, (_field(footer, _pointed(footer, 0), number) for number in (2, 3))):
-        blocks = _pointed(footer, at)
-        for number in range(struct.unpack_from("<I", footer, blocks)[0]):
-            start = struct.unpack_from("<q", footer, blocks + 4 + 24 * number)[0]
-            yield from filter(None, [_message(stream, start, size)])
-
-
-def _message(stream: IO[bytes], start: int, end: int) -> _Message | None:
-    """From its header alone. Arrow tells the length of a batch only by reading all of it."""
-    stream.seek(start)
-    marker, length = struct.unpack("<ii", stream.read(8))
-    if marker != -1 or not 0 <= length <= end - start:
-        raise ValueError("it is damaged, or from before Arrow 0.15")
-    if not length:
-        return None
-    root = _pointed(header := stream.read(length), 0)
-    kind, body = _number(header, root, 1, "B"), _number(header, root, 3, "q")
-    rows, size = 0, body
-    if kind == _RECORDS:
-        records = _pointed(header, _field(header, root, 2))
-        rows = _number(header, records, 0, "q")
-        size *= 1 + _COMPRESSION * bool(_field(header, records, 3))
-    if min(rows, body) < 0 or (stop := start + 8 + length + body) > end:
-        raise ValueError("it is cut short")
-    return _Message(kind, start, stop, rows, size)
-
-
-def _field(data: bytes, table: int, number: int) -> int:
-    """Where a field of a FlatBuffers table lies, or 0 if it is left out."""
-    index = table - struct.unpack_from("<i", data, table)[0]
-    is_listed = 4 + 2 * number < struct.unpack_from("<H", data, index)[0]
-    offset: int = is_listed and struct.unpack_from("<H", data, index + 4 + 2 * number)[0]
-    return offset and table + offset
-
-
-def _number(data: bytes, table: int, number: int, code: str) -> int:
-    return int((at := _field(data, table, number)) and struct.unpack_from(f"<{code}", data, at)[0])
-
-
-def _pointed(data: bytes, at: int) -> int:
-    return at + int(struct.unpack_from("<I", data, at)[0])
+def _batches_of_stream(reader: Any, stream: pa.NativeFile, size: int) -> Iterator[_Batch]:
+    start = stream.tell()
+    dictionaries = 0
+    for batch in reader:
+        stop = stream.tell()
+        stream.seek(start)
+        for _ in range(reader.stats.num_dictionary_batches - dictionaries):
+            pa.ipc.read_message(stream)
+        yield _Batch(len(batch), batch.get_total_buffer_size(), start, stream.tell(), stop)
+        start = stream.seek(stop)
+        dictionaries = reader.stats.num_dictionary_batches
+    if stream.tell() < size:  # zeros in place of a batch read as the end
+        raise ValueError(f"it is damaged after byte {start:,}")

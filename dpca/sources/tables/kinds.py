@@ -9,11 +9,15 @@ import pyarrow as pa
 
 from dpca.errors import InputError, listed, suggestion
 from dpca.sources.arrow import can_be_feature, is_numeric, is_text, item_type, stored_index
-from dpca.sources.tables.table import Part
+from dpca.sources.tables.measures import may_count_rows
+from dpca.sources.tables.table import PROBE_ROWS, Part
 from dpca.sources.tables.vectors import Shape, usual_shape, without_blanks
 
 _SEARCHED_PARTS, _SEARCHED_ROWS = 4, 2**16
 """How far to look for the first value of a column that may have none."""
+_PROBED_COLUMNS = 32
+_MOST_PROBES = 16
+"""Each opens the file anew, at a cost that grows with its columns."""
 
 
 class Kinds:
@@ -37,19 +41,32 @@ class Kinds:
             name: max(kinds, key=lambda kind: (is_numeric(kind), not pa.types.is_null(kind)))
             for name, kinds in self._kinds.items()
         } | {key: pa.string() for key in self._keys if key not in self._kinds}
+        self.rows = sum(part.edges[-1] for part in parts)
 
-    def head(self, name: str) -> pa.Array:
-        parts = self._having(name)
-        spread = parts[:: max(len(parts) // (_SEARCHED_PARTS - 1), 1)] + parts[-1:]
-        found = _values(name, spread if len(parts) > 1 else parts, _SEARCHED_ROWS)
-        return next(found, pa.nulls(0, pa.string()))
+    @property
+    def padded_keys(self) -> list[str]:
+        """The partition keys that are whole numbers, but are text for their leading zeros."""
+        texts = (key for key, kind in self._keys.items() if kind == pa.string())
+        return [key for key in texts if all(_is_digits(p.keys[key] or "0") for p in self._parts)]
+
+    def heads(self, names: Sequence[str]) -> dict[str, pa.Array]:
+        """Look into a few parts, and in each read many columns at once."""
+        parts = self._parts
+        spread = [*parts[:: max(len(parts) // (_SEARCHED_PARTS - 1), 1)], parts[-1]]
+        found: dict[str, pa.Array] = {}
+        step = max(_PROBED_COLUMNS, len(names) // _MOST_PROBES)
+        for part in {id(part): part for part in [*spread, *self._samples]}.values():
+            lacking = [name for name in names if name not in found and _has(part, name)]
+            for start in range(0, len(lacking), step):
+                found |= _heads(part, lacking[start : start + step])
+        return {name: found.get(name, pa.nulls(0, pa.string())) for name in names}
+
+    def may_count_rows(self, names: Sequence[str]) -> list[str]:
+        ranges = self._parts[0].first_ranges(names)
+        return [name for name in names if name not in ranges or may_count_rows(*ranges[name])]
 
     def _having(self, name: str) -> list[Part]:
-        schemas = {
-            id(part.schema)
-            for part in self._samples
-            if name in part.schema.names and part.schema.field(name).type != pa.null()
-        }
+        schemas = {id(part.schema) for part in self._samples if _has(part, name)}
         return [part for part in self._parts if id(part.schema) in schemas]
 
     def of_feature(self, name: str) -> dict[pa.DataType, Part]:
@@ -63,8 +80,13 @@ class Kinds:
                 )
         return kinds
 
-    def shape(self, name: str) -> Shape:
-        """Of a feature's cells: () for a number, else the usual one among its first vectors."""
+    def shape(self, name: str, known: Shape | None) -> Shape:
+        """Give the shape of a feature's cells: () for a number, else that of its first vectors.
+
+        A column with no values has the shape that it is `known` to have.
+        """
+        if known and next(_values(name, self._having(name)), None) is None:
+            return known
         kinds = self._kinds[name]
         typed = [kind for kind in kinds if item_type(kind) != pa.null()]
         are_vectors = {is_text(kind) or item_type(kind) != kind for kind in typed}
@@ -89,12 +111,31 @@ class Kinds:
             raise _mixed_types(name, kinds) from None
 
 
-def _values(name: str, parts: Sequence[Part], most: int = 2**63) -> Iterator[pa.Array]:
-    """Those among the first `most` rows of each part, a few at a time."""
+def _has(part: Part, name: str) -> bool:
+    at = part.schema.get_field_index(name)
+    return bool(at >= 0 and part.schema.field(at).type != pa.null())
+
+
+def _values(name: str, parts: Sequence[Part]) -> Iterator[pa.Array]:
+    """Give the values of a column that are not null, a few at a time."""
     for part in parts:
-        for batch in part.probe(name, min(part.edges[-1], most)):
+        for batch in part.probe([name], part.edges[-1]):
             if len(values := without_blanks(batch.column(name)).drop_null()):
                 yield values
+
+
+def _heads(part: Part, names: Sequence[str]) -> dict[str, pa.Array]:
+    """Give the first values of those of the columns that have any among the first rows."""
+    found: dict[str, list[pa.Array]] = {}
+    rows = 0
+    for batch in part.probe(names, min(part.edges[-1], _SEARCHED_ROWS)):
+        for name in names if rows < PROBE_ROWS else [n for n in names if n not in found]:
+            if len(values := without_blanks(batch.column(name)).drop_null()):
+                found.setdefault(name, []).append(values)
+        rows += len(batch)
+        if rows >= PROBE_ROWS and len(found) == len(names):
+            break
+    return {name: pa.concat_arrays(pieces) for name, pieces in found.items()}
 
 
 def _ordinary(kind: pa.DataType, *, alone: bool) -> pa.DataType:
@@ -112,10 +153,12 @@ def _mixed_types(name: str, kinds: Mapping[pa.DataType, Part]) -> InputError:
 
 
 def _key_type(values: Sequence[str | None]) -> pa.DataType:
-    whole = all(
-        v and v.isascii() and v.isdecimal() and len(v) < 19 and str(int(v)) == v for v in values
-    )
-    return pa.int64() if whole else pa.string()
+    are_whole = all(value and _is_digits(value) and str(int(value)) == value for value in values)
+    return pa.int64() if are_whole else pa.string()
+
+
+def _is_digits(text: str) -> bool:
+    return text.isascii() and text.isdecimal() and len(text) < 19
 
 
 def carried_schema(names: Sequence[str], kinds: Kinds, first: Part) -> pa.Schema | None:

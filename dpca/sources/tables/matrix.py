@@ -38,6 +38,7 @@ class Matrix:
 
     def __init__(self, rows: int, shapes: Mapping[str, Shape], dtype: np.dtype[Any]) -> None:
         self._rows, self._shapes, self._dtype = rows, shapes, dtype
+        self._has_vectors = any(shapes.values())
         self._values: Array | None = None
         self._schema, self._types = pa.schema([]), set[pa.DataType]()
         self.filled = 0
@@ -74,7 +75,7 @@ class Matrix:
 
     def _at_once(self, batch: pa.RecordBatch) -> list[tuple[Array, Array | None]]:
         """Many plain columns in one call to Arrow, unless that would round an integer."""
-        if len(self._shapes) == 1:
+        if len(self._shapes) == 1 or self._has_vectors:
             return []
         if not (cells := batch.select(list(self._shapes))).schema.equals(self._schema):
             self._schema, self._types = cells.schema, set(cells.schema.types)

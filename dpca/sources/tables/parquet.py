@@ -119,6 +119,16 @@ class ParquetPart(Part):
                 return None if isinstance(low, bytes) else (low, high)
         return None
 
+    def first_ranges(self, columns: Sequence[str]) -> dict[str, tuple[Any, Any, int]]:
+        group = _footer(self.file).row_group(0)
+        found = {}
+        for name in columns:
+            for leaf in self.leaves.get(name, ()):
+                statistics = group.column(leaf).statistics
+                if statistics and statistics.has_min_max:
+                    found[name] = statistics.min, statistics.max, statistics.num_values
+        return found
+
     def _leaves(self, columns: Sequence[str]) -> list[int]:
         return [leaf for name in columns for leaf in self.leaves.get(name, ())]
 

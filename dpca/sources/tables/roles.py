@@ -6,13 +6,11 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
-import numpy as np
 import pyarrow as pa
 
 from dpca.errors import InputError, listed
@@ -25,15 +23,14 @@ from dpca.sources.arrow import (
     is_numeric,
     is_text,
     item_type,
-    to_numpy,
 )
 from dpca.sources.features import Expected, column_of
 from dpca.sources.names import find_names, is_identifier, is_label
 from dpca.sources.side import Side
 from dpca.sources.source import AS_ID
-from dpca.sources.tables.vectors import text_shapes, without_blanks
+from dpca.sources.tables import measures
+from dpca.sources.tables.vectors import Shape, text_shapes, without_blanks
 
-_FEWEST_COUNTED = 20
 _LONGEST_TUPLE = 3
 _LETTER = r"[^][(){}\d\s.,:+*\"-]"
 _QUANTITY = re.compile(
@@ -50,8 +47,13 @@ class Columns(Protocol):
     keys: Collection[str]
     """The index and the partition keys: they identify rows, whatever their names."""
 
-    def head(self, name: str) -> pa.Array:
-        """Some of a column's first values, without nulls."""
+    rows: int
+
+    def heads(self, names: Sequence[str]) -> dict[str, pa.Array]:
+        """Read some of the first values of each of those columns, without nulls."""
+
+    def may_count_rows(self, names: Sequence[str]) -> list[str]:
+        """Leave out those of the columns whose statistics show that they are no row numbers."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Roles:
     set_aside: dict[str, str]
     """Columns of numbers that dpca itself judged not to be features, each with the reason."""
     side: Side
+    vectors: Mapping[str, Shape]
+    """The shapes that a model knows some of the features to have, should they hold no values."""
 
     @property
     def read(self) -> list[str]:
@@ -70,11 +74,11 @@ class Roles:
     def assign(
         cls, columns: Columns, settings: ReadSettings, expected: Expected | None, label: str
     ) -> Roles:
-        for name in ("features_in_rows", "sample_dim", "variable", "mask"):
+        for name in ("features_in_rows", "sample_dim", "variable", "mask", "fill_absent"):
             if getattr(settings, name, None):
                 raise InputError(
-                    f"`{name}` is for arrays, and {label} has columns. "
-                    "Choose its features with `columns`."
+                    f"`{name}` is for arrays, and {label} has columns. Leave it out, and choose "
+                    "any features with `columns`."
                 )
         if expected and expected.mask is not None and expected.has_totals:
             raise InputError(
@@ -85,30 +89,32 @@ class Roles:
         kept = find_names(settings.keep or (), names, "`keep`", label)
         excluded = set(find_names(settings.exclude or (), names, "`exclude`", label))
         side = Side.of(names, excluded, settings, expected, label)
+        fitted = _holding(expected.features.names or (), names) if expected else []
         defaults = _Defaults(
             columns,
             {*kept, *excluded, *columns.keys, *side.taken},
             side.condition.labels if side.condition else (),
+            set(fitted),
         )
         set_aside: dict[str, str] = {}
         if settings.columns:
             chosen = find_names(settings.columns, names, "`columns`", label)
         elif expected and expected.features.names is not None and expected.is_for_model:
-            chosen = _holding(expected.features.names, names) or defaults.standing_in(
-                expected, label
-            )
+            chosen = fitted or defaults.standing_in(expected, label)
         else:
             chosen = defaults.given(expected) if expected else defaults.checked(label)
             taken = set(chosen)
             set_aside = {n: why for n, why in defaults.reasons.items() if n not in taken}
         features = [name for name in chosen if name not in excluded and name not in side.taken]
+        vectors = _known_vectors(features, expected)
         if not side.categorical or features or (expected and expected.features.names):
-            _check(features, columns, expected, label)
+            _check(features, vectors, columns, expected, label)
 
         rest = set(names) - set(features) - (set(side.categorical) - set(columns.keys))
         if settings.keep is not None:
             rest = {n for n in rest if n in excluded or n in columns.keys or defaults.is_id(n)}
-        return cls(features, [n for n in names if n in rest or n in kept], set_aside, side)
+        carried = [name for name in names if name in rest or name in kept]
+        return cls(features, carried, set_aside, side, vectors)
 
 
 @dataclass(frozen=True)
@@ -119,21 +125,54 @@ class _Defaults:
     taken: Collection[str]
     """Columns that have a role already."""
     labels: Collection[str]
+    """Columns that a condition sets equal to a value."""
+    fitted: Collection[str]
+    """The features of a model that exists. They are not judged again."""
 
     def is_id(self, name: str) -> bool:
-        kinds = self.columns.types
-        is_first = name == next(iter(kinds)) and _is_scalar(kinds[name])
-        return is_identifier(name) or (is_first and _counts_rows(self.columns.head(name)))
+        """Tell whether it is named as an id, or is a first column that counts the rows."""
+        if is_identifier(name):
+            return True
+        is_first = name == next(iter(self.columns.types)) and _is_scalar(self.columns.types[name])
+        return is_first and self._by_values([name]).get(name) == measures.COUNTING
+
+    @cached_property
+    def _not_measures(self) -> dict[str, str]:
+        """For each column of numbers that is an id, a date or a code, the reason."""
+        kinds = {
+            name: kind
+            for name, kind in self.columns.types.items()
+            if name not in self.taken and name not in self.fitted
+        }
+        found = {}
+        for name, kind in kinds.items():
+            if reason := measures.by_name(name):
+                found[name] = reason
+            elif not _is_scalar(kind) and is_identifier(name):
+                found[name] = AS_ID
+        scalars = [name for name in kinds if _is_scalar(kinds[name]) and name not in found]
+        return found | self._by_values(scalars)
+
+    def _by_values(self, names: Sequence[str]) -> dict[str, str]:
+        judged = {*self.columns.may_count_rows(names), *filter(measures.needs_values, names)}
+        first = next((name for name in self.columns.types if not is_identifier(name)), None)
+        found = {
+            name: measures.by_values(name, head, self.columns.rows, is_first=name == first)
+            for name, head in self.columns.heads([n for n in names if n in judged]).items()
+        }
+        return {name: reason for name, reason in found.items() if reason}
 
     @cached_property
     def _heads(self) -> dict[str, pa.Array]:
         """Of the text and binary columns that may hold features."""
-        return {
-            name: self.columns.head(name)
-            for name, kind in self.columns.types.items()
-            if (is_text(kind) or is_bytes(kind))
-            and not (name in self.taken or is_identifier(name) or is_label(name))
-        }
+        return self.columns.heads(
+            [
+                name
+                for name, kind in self.columns.types.items()
+                if (is_text(kind) or is_bytes(kind))
+                and not (name in self.taken or is_identifier(name) or is_label(name))
+            ]
+        )
 
     @cached_property
     def _cells(self) -> dict[str, list[str]]:
@@ -142,7 +181,7 @@ class _Defaults:
     @cached_property
     def _numeric(self) -> list[str]:
         kinds = {n: kind for n, kind in self.columns.types.items() if n not in self.taken}
-        scalars = [n for n in kinds if _is_scalar(kinds[n]) and not (self.is_id(n) or is_label(n))]
+        scalars = [n for n in kinds if _is_scalar(kinds[n]) and n not in self._not_measures]
         in_text = [n for n in self._cells if _mostly_vectors(self._heads[n])]
         if len(scalars) > 1:
             in_text = [name for name in in_text if not self._is_tuple(name)]
@@ -156,10 +195,8 @@ class _Defaults:
 
     @cached_property
     def features(self) -> list[str]:
-        measures = [
-            n for n in self._numeric if not (self.is_id(n) or is_label(n) or n in self.labels)
-        ]
-        return [name for name in measures if not _is_scalar(self.columns.types[name])] or measures
+        found = [n for n in self._numeric if n not in self._not_measures and n not in self.labels]
+        return [name for name in found if not _is_scalar(self.columns.types[name])] or found
 
     @cached_property
     def reasons(self) -> dict[str, str]:
@@ -168,14 +205,12 @@ class _Defaults:
         for name, kind in self.columns.types.items():
             if name in features:
                 reasons[name] = "not among the features of the DEST's model"
-            elif name in numeric and is_identifier(name):
-                reasons[name] = "named as an id" if name[:3].lower() in ("id_", "id ") else AS_ID
-            elif name in numeric and self.is_id(name):
-                reasons[name] = "counts the rows"
-            elif name in numeric and name in self.labels:
-                reasons[name] = "chooses the rows to fit"
+            elif name in numeric and name in self._not_measures:
+                reasons[name] = self._not_measures[name]
             elif name in numeric:
-                reasons[name] = "named as a label or date" if is_label(name) else "beside a vector"
+                reasons[name] = (
+                    "chooses the rows to fit" if name in self.labels else "beside a vector"
+                )
             elif name in self._heads and _looks_numeric(self._heads[name]):
                 reasons[name] = f"stored as {'text' if is_text(kind) else 'bytes'}"
             elif name not in self.taken and item_type(kind) == pa.bool_():
@@ -193,7 +228,7 @@ class _Defaults:
                     raise InputError(
                         f"Column {name!r} of {label} holds numbers with the unit sign {unit!r}, "
                         f"such as {example[:40]!r}. Remove the sign to make it a feature, or name "
-                        "the column in `exclude`."
+                        "the column in `categorical` or `exclude`."
                     )
         return self.features
 
@@ -215,13 +250,25 @@ class _Defaults:
         if expected.features.names is None:
             return self.features
         # Columns that the DEST has not met are offered too, and refused as a change.
-        fitted = _holding(expected.features.names, list(self.columns.types))
-        chosen = {*fitted, *(set(self.features) - set(expected.carried or ()))}
+        chosen = {*self.fitted, *(set(self.features) - set(expected.carried or ()))}
         spoken_for = set(self.taken) - set(self.columns.keys)
         return [name for name in self.columns.types if name in chosen and name not in spoken_for]
 
 
-def _check(features: list[str], columns: Columns, expected: Expected | None, label: str) -> None:
+def _known_vectors(features: Sequence[str], expected: Expected | None) -> dict[str, Shape]:
+    if expected is None or expected.features.names is None:
+        return {}
+    shapes = {name.casefold(): at.shape for name, at in expected.features.by_column().items()}
+    return {name: shapes[name.casefold()] for name in features if shapes.get(name.casefold())}
+
+
+def _check(
+    features: list[str],
+    vectors: Collection[str],
+    columns: Columns,
+    expected: Expected | None,
+    label: str,
+) -> None:
     kinds = columns.types
     if not features:
         names = expected and expected.features.names
@@ -232,21 +279,15 @@ def _check(features: list[str], columns: Columns, expected: Expected | None, lab
             "Name the features with `columns`."
         )
     for name in (name for name in features if not can_be_feature(kinds[name])):
-        head = columns.head(name) if is_text(kinds[name]) else pa.nulls(0, pa.string())
-        if not _mostly_vectors(head):
+        head = columns.heads([name])[name] if is_text(kinds[name]) else pa.nulls(0, pa.string())
+        is_blank_vector = name in vectors and is_text(kinds[name]) and not len(head)
+        if not (is_blank_vector or _mostly_vectors(head)):
             cells = _text_cells(head)
             found = f"text, such as {cells[0][:40]!r}" if cells else f"{kinds[name]} values"
             raise InputError(
                 f"Column {name!r} of {label} holds {found}, not numbers. Convert it, name it in "
                 "`categorical`, or leave it out of the features."
             )
-
-
-def _counts_rows(head: pa.Array) -> bool:
-    with suppress(pa.ArrowInvalid):
-        steps = np.diff(to_numpy(head.cast(pa.float64(), safe=False)))
-        return len(head) >= _FEWEST_COUNTED and bool(np.all(steps == 1))
-    return False
 
 
 def _is_scalar(kind: pa.DataType) -> bool:

@@ -180,7 +180,10 @@ def _stored(kinds: Kinds, features: Sequence[str], width: int) -> int | None:
         return None
     if not all(map(is_spark_vector, kinds.of_feature(features[0]))):
         return None
-    stored = stored_per_row(stored_counts(kinds.head(features[0])).mean())
+    (head,) = kinds.heads(features).values()
+    if not len(head):
+        return None
+    stored = stored_per_row(stored_counts(head).mean())
     return stored if 4 * stored <= width else None
 
 
@@ -194,7 +197,7 @@ def table_source(
     kinds = Kinds(parts)
     roles = assign(kinds)
     types = {each for name in roles.features for each in kinds.of_feature(name)}
-    shapes = {name: kinds.shape(name) for name in roles.features}
+    shapes = {name: kinds.shape(name, roles.vectors.get(name)) for name in roles.features}
     rows = sum(part.edges[-1] for part in parts)
     check_matrix(label, rows, width := sum(map(math.prod, shapes.values())))
     check_limit(label, width, "features in its columns", "Store it as Zarr or .npy")
@@ -203,6 +206,8 @@ def table_source(
         kinds.of_feature(name)  # every part must have it
     fields = map(kinds.widest, roles.side.names)
     side = roles.side.typed([field.with_type(joinable(field.type)) for field in fields], label)
+    if side.condition:
+        side = replace(side, condition=replace(side.condition, padded=tuple(kinds.padded_keys)))
     names = [feature for column in shapes.items() for feature in item_names(*column)]
     shape = shapes[roles.features[0]] if len(shapes) == 1 else ()
     carried = carried_schema(roles.carried, kinds, parts[0])

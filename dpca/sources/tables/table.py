@@ -42,9 +42,16 @@ class Part(ABC):
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int
     ) -> Iterator[pa.RecordBatch]: ...
 
-    def probe(self, column: str, rows: int) -> Iterator[pa.RecordBatch]:
+    def probe(self, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
         """The first `rows` rows, for a caller that will likely want only a few."""
-        return self.read([column], 0, rows, PROBE_ROWS)
+        return self.read(columns, 0, rows, PROBE_ROWS)
+
+    def first_ranges(self, columns: Sequence[str]) -> dict[str, tuple[Any, Any, int]]:
+        """Give the least, the greatest and the count of the values in the first row group.
+
+        Only those of the columns are given for which that is known without reading them.
+        """
+        return {}
 
     def bounds(self, column: str, group: int) -> tuple[Any, Any] | None:
         """The least and the greatest value of a column in a row group, if they are known unread."""

@@ -13,6 +13,9 @@ from dpca.linalg import Array
 from dpca.sources.arrow import is_numeric
 
 _ROUNDED = 0.005
+_NEAR_THE_MEAN = 0.01
+"""In standard deviations. One row in a hundred is so near by chance."""
+_LARGE_COUNT = 100
 _SUBTOTAL_ROWS = 2048
 _SUMMARY_ROWS = 4
 """How many rows of sums, means and counts may stand together."""
@@ -57,7 +60,7 @@ class Totals:
                 for count in range(1, len(end) + 1):
                     rest = self.sums - _sums(np.column_stack([row for _, row in end[:count]]))
                     for place, row in end[:count] if count == 1 or self.rows > 4 * count else ():
-                        if _adds_up(row, rest[0], rest[1], self.rows - count):
+                        if _sums_up(row, rest[0], rest[1], self.rows - count):
                             return place
             return self.last[0][0] if self.last and _is_subtotal(self.tail) else None
 
@@ -68,24 +71,35 @@ def _sums(values: Array) -> Array:
         return np.array([known.sum(axis=1), np.vecdot(known, known)])
 
 
-def _adds_up(row: Array, sums: Array, squares: Array, rows: int) -> bool:
+def _sums_up(row: Array, sums: Array, squares: Array, rows: int) -> bool:
+    """Tell whether `row` is the total of so many `rows`, across most of the columns.
+
+    Beside the totals, such a row may hold averages.
+    """
     # About the number of terms, if they have one sign. These come about by chance or by design:
     # one other value again, 1 + 2 = 3, and a series that doubles.
     size = row**2 / squares
     is_telling = (row != 0) & ~np.isclose(size, 1) & ~np.isclose(size, 3 if rows > 3 else 1.8, 0.01)
-    once, twice = (is_telling & np.isclose(sums, times * row, _ROUNDED, 0) for times in (1, 2))
-    present = np.sum(~np.isnan(row) & (squares > 0))
-    # Other columns may hold averages, so a few will do where chance is out of the question.
-    if 5 * np.sum(once & (size > 4)) >= max(present, 1):
-        return True
-    matches = twice if rows > 3 and twice.sum() > once.sum() else once  # with subtotals
-    is_clear = matches.sum() >= 3 or np.any(matches & (size > 1))
-    return bool(2 * matches.sum() > present and is_clear and matches.sum() * (rows + 1) > 5)
+    once = is_telling & np.isclose(sums, row, _ROUNDED, 0)
+    twice = is_telling & np.isclose(sums, 2 * row, _ROUNDED, 0)  # where there are subtotals too
+    is_total = twice if rows > 3 and twice.sum() > once.sum() else once
+    spread = np.sqrt(np.maximum(squares / rows - (sums / rows) ** 2, 0))
+    is_average = ~is_total & (np.abs(row - sums / rows) < _NEAR_THE_MEAN * spread)
+    columns = np.sum(~np.isnan(row) & (squares > 0))
+    if 2 * np.sum(is_total | is_average) <= columns:
+        return False
+    if is_total.sum() == 1:  # a small count, such as five, is often the sum of a few others
+        (total,) = row[is_total]
+        is_rare = abs(total) >= _LARGE_COUNT or total != round(total)
+        return bool(is_rare and size[is_total] > 1 and rows > 4)
+    is_clear = is_total.sum() >= 3 or np.any(is_total & (size > 1))
+    return bool(is_clear and is_total.sum() * (rows + 1) > 5)
 
 
 def _is_subtotal(values: Array) -> bool:
-    """Whether the last row is, in every one of several columns, the sum of the few before it."""
-    row, before = values[:, -1:], np.nan_to_num(values[:, -2::-1])
+    """Tell whether the last row is, in each of several columns, the sum of the few before it."""
+    row = values[:, -1:]
+    before = np.nan_to_num(values[:, -2::-1])
     is_sum = np.isclose(np.cumsum(before, axis=1), row, 1e-6, 0).all(axis=0)
     is_large = (row**2 > 3.5 * np.cumsum(before**2, axis=1)).any(axis=0)
-    return len(values) > 2 and bool(np.any(is_sum & is_large))
+    return bool(np.count_nonzero(row) > 2 and np.any(is_sum & is_large))

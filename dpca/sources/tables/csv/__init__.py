@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -18,9 +18,10 @@ from dpca.settings import ReadSettings
 from dpca.sources.arrow import from_texts
 from dpca.sources.features import Expected
 from dpca.sources.files import Listing
-from dpca.sources.names import is_identifier
+from dpca.sources.names import is_identifier, matching_names
 from dpca.sources.source import digest
 from dpca.sources.tables.csv import numbers
+from dpca.sources.tables.csv.cells import NOT_DATA
 from dpca.sources.tables.csv.file import CsvFile
 from dpca.sources.tables.csv.part import CsvPart
 from dpca.sources.tables.csv.survey import Survey, side_by_side, surveys
@@ -61,10 +62,15 @@ class _Columns:
     first_cells: Mapping[str, list[str]]
     files: _Files | None = None
     """To look further into."""
+    rows: int = 0
+    """Zero until the files are parsed."""
 
-    def head(self, name: str) -> pa.Array:
-        cells = self.first_cells.get(name) or (self.files.first_cells(name) if self.files else [])
-        return from_texts(cells)
+    def heads(self, names: Sequence[str]) -> dict[str, pa.Array]:
+        cells = self.files.first_cells(names) if self.files else self.first_cells
+        return {name: from_texts(cells.get(name, [])) for name in names}
+
+    def may_count_rows(self, names: Sequence[str]) -> list[str]:
+        return list(names)
 
 
 class _Files:
@@ -76,6 +82,10 @@ class _Files:
         self.keys = list(listing.partition(listing.files[0])[1])
         encoding = {settings.encoding} - {"utf-8"}
         self.options = [settings.decimal, settings.header, settings.delimiter, *encoding]
+        self.options += ["rows_are_data"] if settings.rows_are_data else []
+        fitted = expected.categorical if expected else {}
+        self._levels = {name.casefold(): levels for name, levels in fitted.items()}
+        self._categorical = list(getattr(settings, "categorical", fitted) or ())
         self._threads = settings.workers or min(os.cpu_count() or 1, 16)
         self._surveys: dict[Entry, Survey] = {}
         self._opened: dict[Entry, CsvFile | None] = {}
@@ -84,11 +94,22 @@ class _Files:
         if entry not in self._opened:
             known = (self.expected and self.expected.features.names) or ()
             location = self.listing.root / entry.name
-            self._opened[entry] = CsvFile.open(location, entry, self.settings, known)
+            file = CsvFile.open(location, entry, self.settings, known)
+            self._opened[entry] = file and replace(file, missing_words=self._missing_words(file))
         return self._opened[entry]
 
+    def _missing_words(self, file: CsvFile) -> dict[str, list[str]]:
+        """Give, for each categorical column of a file, the bare words that stand for a gap."""
+        found = {}
+        for name in matching_names(self._categorical, file.head.names):
+            # A writer that quotes no text cannot quote a level that a model knows, such as NA.
+            known = () if b'"' in file.top else self._levels.get(name.casefold(), ())
+            found[name] = [word for word in numbers.MISSING_WORDS if word not in known]
+        return found
+
     def _key(self, entry: Entry) -> str:
-        return digest(self.listing.root.canonical, entry, self.options).hex()
+        place = self.listing.root.canonical
+        return digest(place, entry, self.options, self._categorical).hex()
 
     def survey_all(self) -> None:
         remembered = self.listing.remembered()
@@ -127,7 +148,11 @@ class _Files:
         merged: dict[str, numbers.Evidence] = {}
         for name, column in (pair for s in self._surveys.values() for pair in s.evidence.items()):
             merged[name] = merged[name].merge(column) if name in merged else column
-        return merged
+        delimiters = {found.file.delimiter for found in self._surveys.values()}
+        has_commas = ";" in delimiters or any(column.commas for column in merged.values())
+        if (self.settings.decimal or ("," if has_commas else ".")) == ",":
+            return merged
+        return {name: column.with_decimal_points() for name, column in merged.items()}
 
     def kinds(self) -> dict[str, pa.DataType]:
         """Of the columns of all the files, as their cells look."""
@@ -138,35 +163,45 @@ class _Files:
         types = {name: column.apparent_type for name, column in self._evidence().items()}
         if all(kind == pa.null() for kind in types.values()):
             raise InputError(f"{self.label} has no rows. Check the job that writes it.")
-        return self._assigned(_Columns(types, self.keys, {}, self))
+        rows = sum(group.rows for found in self._surveys.values() for group in found.groups)
+        return self._assigned(_Columns(types, self.keys, {}, self, rows))
 
-    def first_cells(self, name: str) -> list[str]:
-        for entry, found in self._surveys.items():
-            if name in found.evidence and found.evidence[name].filled:
-                if not found.evidence[name].head and (file := self.opened(entry)):
-                    if cells := file.head.cells_by_name().get(name):
-                        return cells
-                    self.add([file])
-                return list(self._surveys[entry].evidence[name].head)
-        return []
+    def first_cells(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """Give the first values of each column, from the first file in which it has any."""
+        found: dict[str, list[str]] = {}
+        for entry in list(self._surveys):
+            evidence = self._surveys[entry].evidence
+            wanted = [n for n in names if n not in found and n in evidence and evidence[n].filled]
+            if not wanted or (file := self.opened(entry)) is None:
+                continue
+            on_top = file.head.cells_by_name()
+            if not all(on_top.get(name) or evidence[name].head for name in wanted):
+                self.add([file])  # its first lines have none, and no cell is remembered
+                evidence = self._surveys[entry].evidence
+            for name in wanted:
+                found[name] = max(list(evidence[name].head), on_top.get(name, []), key=len)
+            if len(found) == len(names):
+                break
+        return found
 
     def parts(self, roles: Roles) -> Iterator[CsvPart]:
         evidence, read = self._evidence(), set(roles.read)
         features = {*roles.features, *(name for name in evidence if name == roles.side.weights)}
         types = {
-            name: column.feature_type
+            name: column.feature_type(is_vector=name in roles.vectors)
             if name in features
             else column.carried_type(identifies=is_identifier(name))
             for name, column in evidence.items()
             if name in read
         }
-        everywhere = numbers.evident_mark([evidence[name] for name in features])
+        everywhere = {name: evidence[name] for name in features}
         schemas: dict[tuple[str, ...], pa.Schema] = {}
         for entry, found in self._surveys.items():
             file, groups = found.file, found.groups
             own = {name: column for name, column in found.evidence.items() if name in features}
-            decimal = self.settings.decimal or numbers.evident_mark(own.values()) or everywhere
-            decimal = decimal or numbers.assumed_mark(own, file.delimiter, file.label)
+            decimal = self.settings.decimal or numbers.decimal_mark(
+                own, everywhere, file.delimiter, file.label
+            )
             if (names := tuple(name for name in found.evidence if name in types)) not in schemas:
                 schemas[names] = pa.schema([(name, types[name]) for name in names])
             edges = [0, *accumulate(group.rows for group in groups)]
@@ -179,7 +214,7 @@ class _Files:
                 edges=edges if file.is_seekable else [0, edges[-1]],
                 stored_text=text if file.is_seekable else [max(text)],
                 name=entry.name,
-                stamp=f"{entry.stamp}:{decimal}",
+                stamp=f"{entry.stamp}:{decimal}{':NA' if found.has_missing_words else ''}",
                 partition=partition,
                 keys=keys,
                 file=file,
@@ -202,9 +237,9 @@ class _Files:
         found = side_by_side(lambda task: task[0].checked(task[1]), tasks, self._threads)
         for part in parts:
             totals = reduce(Totals.merge, islice(found, len(part.groups)))
-            if (line := totals.find()) is not None:
+            if not self.settings.rows_are_data and (line := totals.find()) is not None:
                 raise InputError(
-                    f"Line {line} of {part.label} holds the totals of the others. Delete it."
+                    f"Line {line} of {part.label} holds the totals of the others. {NOT_DATA}"
                 )
             entry = part.file.entry
             self._surveys[entry] = replace(self._surveys[entry], checked=_use(part))

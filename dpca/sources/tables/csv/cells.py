@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -14,21 +14,51 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from dpca.errors import InputError
-from dpca.sources.arrow import from_numpy, from_texts, without_empty
+from dpca.sources.arrow import from_numpy, from_texts, null_where, without_empty
 from dpca.sources.tables.csv.chunks import Chunk, count_lines
 from dpca.sources.tables.csv.file import CsvFile
-from dpca.sources.tables.csv.numbers import PLAINLY_MISSING, looks_numeric
+from dpca.sources.tables.csv.numbers import MISSING_WORDS, PLAINLY_MISSING, looks_numeric
 from dpca.sources.tables.csv.text import BLANK, CELL, cells_of, decoding, read_lines, split
 from dpca.sources.tables.vectors import looks_like_vector
 
 LINE = "\0line"
 """A column beside the cells, for messages."""
 
+NOT_DATA = (
+    "Save the table without that line, or, if it is a row like the others, pass "
+    "`rows_are_data=True`."
+)
+_QUOTED_WORD = re.compile(f'" *({"|".join(map(re.escape, MISSING_WORDS))}) *"'.encode())
+
 Record = tuple[int, str]
 
 
 def parse(chunk: Chunk, file: CsvFile) -> pa.RecordBatch:
-    """Its named columns as text, with null for an empty cell, or as the file's `numbers`."""
+    """Give the named columns as text, with null for a gap, or as the file's `numbers`."""
+    return without_missing_words(parse_as_written(chunk, file), chunk, file)
+
+
+def without_missing_words(cells: pa.RecordBatch, chunk: Chunk, file: CsvFile) -> pa.RecordBatch:
+    """Make a gap of a bare NA in a categorical column. In quotes it is a level, as R has it."""
+
+    def are_gaps(column: pa.Array, words: Sequence[str]) -> pa.Array:
+        return pc.is_in(pc.utf8_trim_whitespace(column), from_texts(words))
+
+    names = [n for n, words in file.missing_words.items() if are_gaps(cells[n], words).true_count]
+    if not names:
+        return cells
+    # Parsing drops the quotes, so the words that had them are told apart by hiding them first.
+    hidden, count = _QUOTED_WORD.subn(b'"x"', chunk.data)
+    bare = parse_as_written(chunk._replace(data=hidden), file) if count else cells
+    for name in names:
+        gaps = are_gaps(bare[name], file.missing_words[name])
+        if gaps.true_count:
+            at = cells.schema.get_field_index(name)
+            cells = cells.set_column(at, name, null_where(gaps, cells[name]))
+    return cells
+
+
+def parse_as_written(chunk: Chunk, file: CsvFile) -> pa.RecordBatch:
     with decoding(file.location, file.encoding):
         if chunk.is_last:
             data = chunk.data.rstrip(b"\r\n")
@@ -120,19 +150,35 @@ def _by_record(records: Iterable[Record], file: CsvFile, is_last: bool) -> pa.Re
 
 def _check(line: int, cells: list[str], file: CsvFile) -> None:
     """Of the first and the last record, and of any that has an odd shape."""
-    width, place = len(file.head.names), f"{line} of {file.label}"
-    for inner in (t for c in cells if not looks_like_vector(c) for t in c.splitlines()[1:]):
+    width = len(file.head.names)
+    place = f"{line} of {file.label}"
+    shown = file.delimiter.join(cells)[:80]
+    may_guess = not file.head.rows_are_data
+    if may_guess and (swallowed := _swallowed_row(cells, file)):
+        raise InputError(
+            f"A quote in line {place} takes in the rows after it, such as {swallowed[:60]!r}. "
+            "Close the quote. If that is the text of one cell, pass `rows_are_data=True`."
+        )
+    if may_guess and file.head.is_note(cells):
+        raise InputError(
+            f"Line {place} is not data, but a note, a heading or a row of units: {shown!r}. "
+            f"{NOT_DATA if len(cells) == width else 'Save the table without that line.'}"
+        )
+    if len(cells) != width:
+        raise InputError(
+            f"Line {place} has {len(cells)} cells where the table has {width}: {shown!r}. Correct "
+            "the line, or give the separator with `delimiter`."
+        )
+
+
+def _swallowed_row(cells: list[str], file: CsvFile) -> str | None:
+    """Find a line within a cell that has the shape of a row."""
+    texts = (cell for cell in cells if not looks_like_vector(cell))
+    for inner in (line for text in texts for line in text.splitlines()[1:]):
         parts = [part.strip() for part in inner.split(file.delimiter)]
-        if len(parts) == width and any(map(looks_numeric, parts)):
-            raise InputError(
-                f"A quote in line {place} takes in the rows after it, such as {inner[:60]!r}. "
-                "Close the quote or remove it."
-            )
-    if (is_note := file.head.is_note(cells)) or len(cells) != width:
-        problem = f"has {len(cells)} cells where the table has {width}"
-        problem = "is not data, but a note, a heading or a row of units" if is_note else problem
-        shown = file.delimiter.join(cells)[:80]
-        raise InputError(f"Line {place} {problem}: {shown!r}. Correct or delete the line.")
+        if len(parts) == len(file.head.names) and any(map(looks_numeric, parts)):
+            return inner
+    return None
 
 
 def _named(rows: list[Record], file: CsvFile) -> pa.RecordBatch:
@@ -145,6 +191,6 @@ def _named(rows: list[Record], file: CsvFile) -> pa.RecordBatch:
         elif len(filled := pc.indices_nonzero(pc.match_substring_regex(cells, r"\S"))):
             raise InputError(
                 f"Line {lines[filled[0].as_py()]} of {file.label} has a value in column "
-                f"{place + 1}, which the header does not name. Name the column or delete it."
+                f"{place + 1}, which the header does not name. Give the column a name."
             )
     return pa.record_batch({**columns, LINE: from_numpy(lines)})

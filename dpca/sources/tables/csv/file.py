@@ -41,6 +41,8 @@ class CsvFile:
     """The columns that are taken for plain numbers, wherever a chunk bears that out."""
     decimal: str | None = None
     """Their mark, unless they are all whole."""
+    missing_words: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For each categorical column, the words that stand for a gap unless they are in quotes."""
 
     @classmethod
     def open(
@@ -62,7 +64,7 @@ class CsvFile:
             _check_width(records, label)
             if not (rows := [(n, cells_of(text)) for n, text in records if text.strip(BLANK)]):
                 return None
-            head = read_head(rows, settings.header, known, label)
+            head = read_head(rows, settings, known, label)
             below = next((line for line, _ in records if line >= head.data_line), None)
             if below is None and len(records) == _HEAD_LINES:  # the header is the last of them
                 below = head.data_line

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from dpca.errors import InputError, listed
+from dpca.settings import ReadSettings
 from dpca.sources.names import is_identifier
 from dpca.sources.tables.csv.numbers import is_missing, looks_numeric
 
@@ -30,6 +31,8 @@ class Head:
     """The values in the first rows that are sure to be data."""
     has_id: bool
     """Whether a column could tell the rows apart."""
+    rows_are_data: bool
+    """Whether the user has said so, of the rows that look like something else too."""
 
     def cells_by_name(self) -> dict[str, Row]:
         return {name: cells for name, cells in zip(self.names, self.columns, strict=True) if name}
@@ -62,9 +65,10 @@ def _is_id(name: str, cells: Row) -> bool:
 
 
 def read_head(
-    lines: list[tuple[int, Row]], header: bool | None, known: Collection[str], label: str
+    lines: list[tuple[int, Row]], settings: ReadSettings, known: Collection[str], label: str
 ) -> Head:
     """Among the first rows that are not blank. `known` are the names of a model's features."""
+    header = settings.header
     rows = [row for _, row in lines]
     width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
     full = [row for row in rows if len(row) == width]
@@ -72,6 +76,8 @@ def read_head(
     if rows[0][0] == "#" and len(rows[0]) == width + 1:  # as NumPy writes a header
         del rows[0][0]
     start = next((i for i, row in enumerate(rows) if not _is_title(row, used, width)), 0)
+    if settings.rows_are_data and len(rows[0]) == width:
+        start = 0
     line, first, below = lines[start][0], [*rows[start], *[""] * width][:width], rows[start + 1 :]
     numeric = _over_numbers(first, below)
     under_names = start > 0 and bool(numeric) and all(looks_numeric(first[at]) for at in numeric)
@@ -107,7 +113,15 @@ def read_head(
     data = [r for r in rows[start + header :] if len(r) == width and any(map(looks_numeric, r))]
     data = [row for row in data if not _REMARK.search(row[0])] or data
     columns = [[row[at] for row in data if not is_missing(row[at])] for at in range(width)]
-    return Head(names, line + header, header, start, columns, any(map(_is_id, names, columns)))
+    return Head(
+        names,
+        data_line=line + header,
+        has_names=header,
+        titles=start,
+        columns=columns,
+        has_id=any(map(_is_id, names, columns)),
+        rows_are_data=settings.rows_are_data,
+    )
 
 
 def _is_title(row: Row, used: list[int], width: int) -> bool:

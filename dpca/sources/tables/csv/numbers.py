@@ -20,9 +20,13 @@ _MISSING = (
 )
 PLAINLY_MISSING = ["", "NA", "N/A", "NULL", "null", "\\N"]
 """Those that programs write."""
+MISSING_WORDS = ["NA", "N/A", "NULL", "null", "\\N", "NaN", "nan", "<NA>", "#N/A"]
+"""Those that stand for a gap among words too. Others, such as None and ?, are often levels."""
 _SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _MINUS = "\N{MINUS SIGN}"
 _OTHER = {".": ",", ",": "."}
+_USUAL_MARKS = {",": ".", ";": ","}
+"""By separator, the decimal mark that goes with it."""
 _SIGN = f"[-+{_MINUS}]?"
 _EITHER_WAY = f"^{_SIGN}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"
 _PLAIN_WHOLE = r"-?\d{1,15}"
@@ -30,8 +34,9 @@ _PADDED = "^[-+]?0[0-9]"
 
 
 def _number(decimal: str) -> str:
-    marks = _SPACES + _OTHER[decimal]
-    whole = f"([0-9]+|[1-9][0-9]{{0,2}}([{marks}][0-9]{{2,3}})*[{marks}][0-9]{{3}})"
+    thousands = f"[1-9][0-9]{{0,2}}([{_SPACES}{_OTHER[decimal]}][0-9]{{3}})+"
+    lakhs = "|[1-9][0-9]?(,[0-9]{2})+,[0-9]{3}" if decimal == "." else ""
+    whole = f"([0-9]+|{thousands}{lakhs})"
     return f"{_SIGN}({whole}([{decimal}][0-9]*)?|[{decimal}][0-9]+)([eE][-+]?[0-9]+)?"
 
 
@@ -40,6 +45,8 @@ _NUMBER = {decimal: f"^({_number(decimal)}|{_SIGN}(?i:inf|infinity))$" for decim
 _UNIT = "[-$€£¥%<>~() \N{NO-BREAK SPACE}]*"
 _NUMBER_LIKE = f"^{_UNIT}({_number('.')}|{_number(',')}){_UNIT}$"
 _BARE = f"{_NUMBER['.']}|{_NUMBER[',']}"
+_OCTET = r"(25[0-5]|2[0-4][0-9]|1?[0-9]?[0-9])"
+_ADDRESS = rf"^{_OCTET}(\.{_OCTET}){{3}}$"
 
 
 def is_missing(cell: str) -> bool:
@@ -79,6 +86,10 @@ class Evidence(NamedTuple):
     padded: bool = False
     dots: int = 0
     commas: int = 0
+    """So many cells have a point, and so many a comma, that can only be a decimal mark."""
+    dot_groups: int = 0
+    comma_groups: int = 0
+    """So many are whole numbers such as 1.234.567 and 1,234,567. Text can look like those."""
     unclear: str | None = None
     """A cell such as 1,234, which depends on the decimal mark."""
     head: Sequence[str] = ()
@@ -90,14 +101,18 @@ class Evidence(NamedTuple):
         integers, head = _cast(cells, pa.int64()), cells[:256].to_pylist()
         if integers is not None and integers.cast(pa.string()).equals(cells):
             return cls(len(cells), len(cells), is_plain, whole=True, head=head)
-        dots, commas, unclear = _marks(cells[:64] if is_plain else cells)
-        if is_plain and dots:
-            dots = pc.match_substring(cells, ".").true_count
+        marks = _marks(cells[:64] if is_plain else cells)
+        if is_plain and marks.dots:
+            marks = marks._replace(dots=pc.match_substring(cells, ".").true_count)
         elif is_plain:
-            dots, commas, unclear = _marks(cells)
-        zeros = pc.starts_with(cells, "00").true_count if dots else _matching(cells, _PADDED)
+            marks = _marks(cells)
+        zeros = pc.starts_with(cells, "00").true_count if marks.dots else _matching(cells, _PADDED)
         numeric = len(cells) if is_plain else _matching(cells, _BARE)
-        return cls(len(cells), numeric, is_plain, False, zeros > 0, dots, commas, unclear, head)
+        if marks.dot_groups:
+            numeric -= _matching(cells.filter(pc.match_substring_regex(cells, _BARE)), _ADDRESS)
+        return marks._replace(
+            filled=len(cells), numeric=numeric, plain=is_plain, padded=zeros > 0, head=head
+        )
 
     @classmethod
     def of_numbers(cls, numbers: pa.Array, decimal: str | None) -> Evidence:
@@ -114,6 +129,8 @@ class Evidence(NamedTuple):
             self.padded or other.padded,
             self.dots + other.dots,
             self.commas + other.commas,
+            self.dot_groups + other.dot_groups,
+            self.comma_groups + other.comma_groups,
             self.unclear or other.unclear,
             self.head if self.filled else other.head,
         )
@@ -127,11 +144,21 @@ class Evidence(NamedTuple):
         """A few odd cells do not make a column text: they are errors, or missing values."""
         if not self.filled:
             return pa.null()
-        return pa.float64() if 4 * self.numeric >= self.filled else pa.string()
+        return pa.float64() if 2 * self.numeric >= self.filled else pa.string()
+
+    def with_decimal_points(self) -> Evidence:
+        """In a file that has decimal points, take cells such as 555.123.456 for text."""
+        return self._replace(numeric=max(self.numeric - self.dot_groups, 0))
 
     @property
-    def feature_type(self) -> pa.DataType:
-        if self.apparent_type == pa.string():
+    def own_mark(self) -> str | None:
+        """The decimal mark that its own cells show, if only by how they group their digits."""
+        dots = self.dots + self.comma_groups
+        commas = self.commas + self.dot_groups
+        return None if not (dots or commas) else "." if dots >= commas else ","
+
+    def feature_type(self, *, is_vector: bool) -> pa.DataType:
+        if self.apparent_type == pa.string() or (is_vector and not self.filled):
             return pa.string()  # vectors stay text
         return pa.int64() if self.whole else pa.float64()
 
@@ -143,15 +170,23 @@ class Evidence(NamedTuple):
         return pa.float64() if exact and (self.dots or self.unclear) else pa.string()
 
 
-def _marks(cells: pa.Array) -> tuple[int, int, str | None]:
-    """How many cells show a decimal point, how many a comma, and one that could have either."""
+def _marks(cells: pa.Array) -> Evidence:
+    """Count what the points and the commas in some cells can be."""
     cells = cells.filter(pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ",")))
-    dot, comma = (pc.match_substring_regex(cells, _NUMBER[mark]) for mark in ".,")
+    with_dot, with_comma = (pc.match_substring_regex(cells, _NUMBER[mark]) for mark in ".,")
+    need_dot = cells.filter(pc.and_not(with_dot, with_comma))
+    need_comma = cells.filter(pc.and_not(with_comma, with_dot))
+    dots = pc.match_substring(need_dot, ".").true_count
+    commas = pc.match_substring(need_comma, ",").true_count
     unclear = cells.filter(pc.match_substring_regex(cells, _EITHER_WAY))[:1].to_pylist()
-    return (
-        pc.and_not(dot, comma).true_count,
-        pc.and_not(comma, dot).true_count,
-        next(iter(unclear), None),
+    return Evidence(
+        filled=0,
+        numeric=0,
+        dots=dots,
+        commas=commas,
+        dot_groups=len(need_comma) - commas,
+        comma_groups=len(need_dot) - dots,
+        unclear=next(iter(unclear), None),
     )
 
 
@@ -176,21 +211,36 @@ def plain_types(
     return {}, None
 
 
-def evident_mark(evidence: Collection[Evidence]) -> str | None:
-    """The decimal mark that most cells show, if any does."""
-    dots, commas = sum(e.dots for e in evidence), sum(e.commas for e in evidence)
-    return None if not (dots or commas) else "." if dots >= commas else ","
+def decimal_mark(
+    own: Mapping[str, Evidence], everywhere: Mapping[str, Evidence], delimiter: str, label: str
+) -> str:
+    """Find the decimal mark of a file from its `own` features, or those of all files, or ask.
 
-
-def assumed_mark(evidence: dict[str, Evidence], delimiter: str, label: str) -> str:
-    """The decimal mark of a file where no cell shows it, unless a guess could be wrong."""
-    for name, column in evidence.items():
-        if column.unclear and ("," in column.unclear or delimiter == ";"):
+    A wrong guess would multiply a cell such as 3.510 by 1,000. So such a cell is read as thousands
+    only if its own column shows that, or other columns do and the separator does not deny it.
+    """
+    shown = _shown_mark(own.values()) or _shown_mark(everywhere.values())
+    grouped = {column.own_mark for column in everywhere.values()} - {None}
+    mark = shown or ("," if grouped == {","} else ".")
+    for name, column in own.items():
+        if column.unclear is None or everywhere[name].own_mark:
+            continue
+        if mark in column.unclear:  # it would be read as decimals
+            is_sure = shown is not None or (mark == "." and delimiter != ";")
+        else:
+            is_sure = shown is not None and _USUAL_MARKS.get(delimiter, shown) == shown
+        if not is_sure:
             raise InputError(
-                f"Column {name!r} of {label} holds {column.unclear!r}, and no cell shows whether "
-                "that marks decimals or thousands. Pass `decimal='.'` or `decimal=','`"
+                f"Column {name!r} of {label} holds {column.unclear!r}, and no cell of it shows "
+                "whether that marks decimals or thousands. Pass `decimal='.'` or `decimal=','`"
             )
-    return "."
+    return mark
+
+
+def _shown_mark(columns: Collection[Evidence]) -> str | None:
+    dots = sum(column.dots for column in columns)
+    commas = sum(column.commas for column in columns)
+    return None if not (dots or commas) else "." if dots >= commas else ","
 
 
 def parse_numbers(
@@ -205,8 +255,8 @@ def parse_numbers(
     if (odd := pc.index(pc.match_substring_regex(cells, _NUMBER[decimal]), False).as_py()) >= 0:
         raise InputError(
             f"{place(odd)} holds {cells[odd].as_py()[:80]!r}, which is not a number with "
-            f"{decimal!r} as its decimal mark. Correct or empty the cell, delete the line if it is "
-            "not data, or name the column in `exclude`."
+            f"{decimal!r} as its decimal mark. If the column holds kinds and not amounts, name it "
+            "in `categorical` or `exclude`. If not, correct the cell, or empty it if it is unknown."
         )
     cells = pc.replace_substring_regex(cells, f"^[+]|[{_SPACES}{_OTHER[decimal]}]", "")
     return pc.replace_substring(pc.replace_substring(cells, ",", "."), _MINUS, "-").cast(kind)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 
 from dpca.fs import Entry, Location
-from dpca.sources.tables.csv.cells import LINE, parse
+from dpca.sources.tables.csv.cells import LINE, parse_as_written, without_missing_words
 from dpca.sources.tables.csv.chunks import Chunk
 from dpca.sources.tables.csv.file import CsvFile
 from dpca.sources.tables.csv.head import Head
@@ -44,6 +44,8 @@ class Survey:
     groups: Sequence[Group]
     checked: str = ""
     """A fingerprint of the features and the decimal mark under which its cells were all sound."""
+    has_missing_words: bool = False
+    """Whether a categorical column has a word, such as NA, that stands for a gap."""
 
     def plain(self) -> dict[str, Any]:
         """To be remembered: no cell is in it."""
@@ -57,6 +59,8 @@ class Survey:
             "evidence": {name: column.counts() for name, column in self.evidence.items()},
             "groups": [group[:-1] for group in self.groups],
             "checked": self.checked,
+            "missing_words": file.missing_words,
+            "has_missing_words": self.has_missing_words,
         }
 
     @classmethod
@@ -67,13 +71,18 @@ class Survey:
         numbers = {name: pa.type_for_alias(kind) for name, kind in plain["numbers"].items()}
         top = bytes(plain["top"])  # only its length matters now, and a title may be private
         file = CsvFile(location, entry, encoding, delimiter, head, top, numbers, decimal)
+        file = replace(file, missing_words=plain["missing_words"])
         evidence = {name: Evidence(*counts) for name, counts in plain["evidence"].items()}
-        return cls(file, evidence, [Group(*group) for group in plain["groups"]], plain["checked"])
+        groups = [Group(*group) for group in plain["groups"]]
+        return cls(file, evidence, groups, plain["checked"], plain["has_missing_words"])
 
 
 def surveys(files: Iterable[CsvFile], folder: Path, threads: int) -> Iterator[Survey]:
     def of_chunk(file: CsvFile, chunk: Chunk) -> Survey:
-        cells, evidence, text = parse(chunk, file), {}, 0
+        written = parse_as_written(chunk, file)
+        cells = without_missing_words(written, chunk, file)
+        evidence = {}
+        text = 0
         for name, column in zip(cells.schema.names[:-1], cells.columns, strict=False):
             is_text = column.type == pa.string()
             evidence[name] = (
@@ -82,7 +91,9 @@ def surveys(files: Iterable[CsvFile], folder: Path, threads: int) -> Iterator[Su
             text += column.nbytes if is_text and not evidence[name].plain else 0
         stage(cells, path := str(folder / uuid.uuid4().hex))
         place = chunk.offset, len(chunk.data), chunk.line, chunk.is_last
-        return Survey(file, evidence, [Group(place, len(cells), text, path)])
+        return Survey(
+            file, evidence, [Group(place, len(cells), text, path)], "", cells is not written
+        )
 
     tasks = ((file, chunk) for file in files for chunk in file.chunks())
     found = side_by_side(lambda task: of_chunk(*task), tasks, threads)
@@ -91,7 +102,9 @@ def surveys(files: Iterable[CsvFile], folder: Path, threads: int) -> Iterator[Su
 
 def _joined(first: Survey, second: Survey) -> Survey:
     evidence = {name: e.merge(second.evidence[name]) for name, e in first.evidence.items()}
-    return replace(first, evidence=evidence, groups=[*first.groups, *second.groups])
+    has_words = first.has_missing_words or second.has_missing_words
+    groups = [*first.groups, *second.groups]
+    return replace(first, evidence=evidence, groups=groups, has_missing_words=has_words)
 
 
 def side_by_side(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:

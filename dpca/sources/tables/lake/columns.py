@@ -12,6 +12,8 @@ from dpca.sources.arrow import from_texts, is_list
 
 FIELD_ID, STORED_NAMES = b"PARQUET:field_id", b"stored names"
 """Keys in a field's metadata. The names are JSON, and count where a file has no ids."""
+DEFAULT = b"default"
+"""A key for the value, as text, that a field has in the files from before it was added."""
 _ORDINARY = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
 
 
@@ -50,11 +52,20 @@ class Match(NamedTuple):
         for field, kind, name in zip(self.fields, self.schema.types, self.stored, strict=True):
             if cells is not None and name is not None:
                 columns.append(_conformed(cells.column(name), field, kind))
-            elif (text := constants.get(field.name)) is None:
-                columns.append(pa.nulls(rows, kind))
             else:
-                columns.append(pa.repeat(from_texts([text]).cast(kind)[0], rows))
+                columns.append(_repeated(constants.get(field.name, _default(field)), kind, rows))
         return pa.RecordBatch.from_arrays(columns, schema=self.schema)
+
+
+def _default(field: pa.Field) -> str | None:
+    text: bytes | None = (field.metadata or {}).get(DEFAULT)
+    return None if text is None else text.decode()
+
+
+def _repeated(text: str | None, kind: pa.DataType, rows: int) -> pa.Array:
+    if text is None:
+        return pa.nulls(rows, kind)
+    return pa.repeat(from_texts([text]).cast(kind)[0], rows)
 
 
 class Columns:
@@ -118,8 +129,10 @@ def _conformed(cells: pa.Array, field: pa.Field, kind: pa.DataType) -> pa.Array:
         finder, children = _finder(cells.type), []
         for child, plain in zip(field.type, kind, strict=True):
             found = finder(child)
-            stored = pa.nulls(len(cells)) if found is None else cells.field(found.name)
-            children.append(_conformed(stored, child, plain.type))
+            if found is None:
+                children.append(_repeated(_default(child), plain.type, len(cells)))
+            else:
+                children.append(_conformed(cells.field(found.name), child, plain.type))
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=cells.is_null())
     cells = pa.concat_arrays([cells])  # a mask cannot be put on a slice
     ends, mask = cells.offsets.cast(pa.int32()), cells.is_null()

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -37,12 +38,16 @@ def loaded(table: Location, version: int | None = None) -> Iterator[tuple[DeltaT
     A remote log is copied here, so that every request goes through one file system, with one set
     of credentials.
     """
-    copy = TemporaryFolder() if table.is_remote else None
     try:
-        if copy:
-            _copy_log(table / LOG, copy.location / LOG, version)
-        folder = copy.location if copy else table
-        yield DeltaTable(folder.path, version), folder
+        copy = _copied(table, version) if table.is_remote else None
+        try:
+            found = DeltaTable((copy.location if copy else table).path, version)
+        except Exception:
+            # The library does not know Spark's vectors, which are stored as structs.
+            copy = copy or _copied(table, version)
+            _spell_out_spark_types(copy.location / LOG)
+            found = DeltaTable(copy.location.path, version)
+        yield found, copy.location if copy else table
     except (DpcaError, MemoryError):
         raise
     except Exception as error:  # the library has no one class for them
@@ -57,6 +62,38 @@ def loaded(table: Location, version: int | None = None) -> Iterator[tuple[DeltaT
             f"Cannot read the Delta log of {table}: {reason}. Check the table, and any "
             "`source_version`."
         ) from None
+
+
+def _copied(table: Location, version: int | None) -> TemporaryFolder:
+    copy = TemporaryFolder()
+    _copy_log(table / LOG, copy.location / LOG, version)
+    return copy
+
+
+def _spell_out_spark_types(log: Location) -> None:
+    """In a copy of a log, replace each user-defined type by the type that it is stored as."""
+    for entry in log.children():
+        file = log / entry.name
+        if entry.name.endswith(".json"):
+            lines = (file.read() or b"").splitlines()
+            actions = [_with_stored_types(json.loads(line)) for line in lines if line.strip()]
+            file.write("\n".join(map(json.dumps, actions)).encode())
+        elif entry.name.endswith(".parquet"):
+            rows = pq.ParquetFile(file.path).read()
+            if (at := rows.schema.get_field_index("metaData")) >= 0:
+                actions = list(map(_with_stored_types, rows.select([at]).to_pylist()))
+                column = pa.array([action["metaData"] for action in actions], rows.field(at).type)
+                pq.write_table(rows.set_column(at, rows.field(at), column), file.path)
+
+
+def _with_stored_types(action: dict[str, Any]) -> dict[str, Any]:
+    def stored_type(node: dict[str, Any]) -> Any:
+        return node["sqlType"] if node.get("type") == "udt" else node
+
+    if metadata := action.get("metaData"):
+        schema = json.loads(metadata["schemaString"], object_hook=stored_type)
+        metadata["schemaString"] = json.dumps(schema)
+    return action
 
 
 def _copy_log(log: Location, copy: Location, version: int | None) -> None:

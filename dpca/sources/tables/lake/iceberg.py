@@ -7,7 +7,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -31,7 +31,7 @@ from dpca.settings import ReadSettings
 from dpca.sources.features import Expected
 from dpca.sources.logs import VERSION_HINT
 from dpca.sources.source import digest
-from dpca.sources.tables.lake.columns import FIELD_ID, STORED_NAMES, Columns, described
+from dpca.sources.tables.lake.columns import DEFAULT, FIELD_ID, STORED_NAMES, Columns, described
 from dpca.sources.tables.lake.part import gone
 from dpca.sources.tables.lake.snapshot import DataFile, Snapshot, as_text, located, with_access
 from dpca.sources.tables.source import TableSource
@@ -43,14 +43,27 @@ def open_iceberg(place: Location, settings: ReadSettings, expected: Expected | N
     """By a metadata file, or by a folder whose version hint names one."""
     with _explaining(place):
         if ".metadata" not in place.name:
-            hint = (place / VERSION_HINT).read() or b""
-            if not (word := hint.decode().strip().removesuffix(".metadata.json")):
-                raise InputError(f"{place / VERSION_HINT} is empty. Give a metadata file instead.")
-            names = [f"{'v' * word.isdecimal()}{word}{gz}.metadata.json" for gz in ("", ".gz")]
-            files = [place / "metadata" / name for name in names]
-            place = next((file for file in files if file.entry()), files[0])
+            place = _current_metadata(place)
         metadata = FromInputFile.table_metadata(_File(place, "its version hint"))
     return _source(metadata, settings.storage_options, settings, expected)
+
+
+def _current_metadata(table: Location) -> Location:
+    """Find the file that the hint names or, as a hint is written after its commit, a later one."""
+
+    def find(stem: str) -> Location | None:
+        files = (table / f"metadata/{stem}{gz}.metadata.json" for gz in ("", ".gz"))
+        return next((file for file in files if file.entry()), None)
+
+    hint = ((table / VERSION_HINT).read() or b"").decode().strip().removesuffix(".metadata.json")
+    if not hint:
+        raise InputError(f"{table / VERSION_HINT} is empty. Give a metadata file instead.")
+    if hint.removeprefix("v").isdecimal():
+        number = int(hint.removeprefix("v"))
+        while find(f"v{number + 1}"):
+            number += 1
+        hint = f"v{number}"
+    return find(hint) or table / f"metadata/{hint}.metadata.json"
 
 
 def open_in_catalog(name: str, settings: ReadSettings, expected: Expected | None) -> TableSource:
@@ -79,7 +92,7 @@ def _explaining(table: object, advice: str = "Check the table.") -> Iterator[Non
 def _source(
     metadata: Any, options: Mapping[str, Any], settings: ReadSettings, expected: Expected | None
 ) -> TableSource:
-    root, wanted = located(metadata.location, locate("/"), options), settings.source_version
+    root, wanted = located(metadata.location, locate("."), options), settings.source_version
     snapshot = metadata.current_snapshot() if wanted is None else metadata.snapshot_by_id(wanted)
     if snapshot is None:
         problem = "no rows" if wanted is None else f"no snapshot {wanted}, or it has expired"
@@ -90,18 +103,22 @@ def _source(
     schema = metadata.schema_by_id(snapshot.schema_id) if is_past else metadata.schema()
     reader = _Reader(metadata, snapshot, root, options)
     with _explaining(root):
-        columns, keys = _columns(schema, metadata, root), reader.keys(schema)
-        files = list(reader.files(keys, columns.schema))
+        columns = _columns(schema, metadata, root)
+        places = reader.partition_places(schema)
+        keys = [name for name, by_spec in places.items() if by_spec.keys() == reader.specs]
+        files = list(reader.files(keys, places, columns.schema))
     fresh = partial(_fresh, metadata, snapshot, reader.added_by)
     name, version = str(metadata.table_uuid), snapshot.snapshot_id
-    found = Snapshot("Iceberg", name, root, options, version, columns, list(keys), fresh)
+    found = Snapshot("Iceberg", name, root, options, version, columns, keys, fresh)
     return found.source(files, settings, expected)
 
 
 def _columns(schema: Any, metadata: Any, root: Location) -> Columns:
-    for field in map(schema.find_field, schema.field_ids):
-        if field.initial_default is not None:
-            raise _cannot(root, f"a default value, for column {field.name!r}")
+    defaults = {
+        str(field.field_id).encode(): _default(field, root)
+        for field in map(schema.find_field, schema.field_ids)
+        if field.initial_default is not None
+    }
     aliases, mapped = {}, list(metadata.name_mapping() or ())
     while mapped:  # for files that were written without ids
         each = mapped.pop()
@@ -110,9 +127,19 @@ def _columns(schema: Any, metadata: Any, root: Location) -> Columns:
 
     def stored_as(field: pa.Field) -> dict[bytes, Any]:
         number = (field.metadata or {}).get(FIELD_ID, b"")
-        return {FIELD_ID: number} | ({STORED_NAMES: aliases[number]} if number in aliases else {})
+        known = {STORED_NAMES: aliases.get(number), DEFAULT: defaults.get(number)}
+        return {FIELD_ID: number} | {key: text for key, text in known.items() if text is not None}
 
     return Columns([described(field, stored_as) for field in schema_to_pyarrow(schema)])
+
+
+def _default(field: Any, root: Location) -> str | None:
+    if not field.field_type.is_primitive or str(field.field_type).startswith(_BYTES):
+        raise InputError(
+            f"Column {field.name!r} of {root} has a default of type {field.field_type}, which "
+            "dpca cannot honour. Export the rows as Parquet."
+        )
+    return as_text(pa.array([field.initial_default], schema_to_pyarrow(field.field_type)))[0]
 
 
 def _cannot(root: Location, feature: str) -> InputError:
@@ -149,38 +176,47 @@ class _Reader(FileIO):
     def _manifests(self, content: ManifestContent) -> list[Any]:
         return [m for m in self._snapshot.manifests(self) if m.content == content]
 
-    def keys(self, schema: Any) -> dict[str, dict[int, int]]:
-        """The columns that partition every file as they are, with their place in each spec."""
-        specs = {m.partition_spec_id for m in self._manifests(ManifestContent.DATA)}
+    @cached_property
+    def specs(self) -> set[int]:
+        """The partition specs that its files were written under."""
+        return {manifest.partition_spec_id for manifest in self._manifests(ManifestContent.DATA)}
+
+    def partition_places(self, schema: Any) -> dict[str, dict[int, int]]:
+        """Find the columns that partition files as they are, with their place in each such spec."""
         places: dict[int, dict[int, int]] = defaultdict(dict)
-        for spec in sorted(specs):
+        for spec in sorted(self.specs):
             for place, field in enumerate(self._metadata.specs()[spec].fields):
                 if isinstance(field.transform, IdentityTransform):
                     places[field.source_id][spec] = place
         # A folder's name cannot spell bytes. Such a column is read from the files, as any other.
         plain = (f for f in schema.fields if not str(f.field_type).startswith(_BYTES))
         names = {field.field_id: field.name for field in plain}
-        return {names[at]: of for at, of in places.items() if at in names and len(of) == len(specs)}
+        return {names[number]: by_spec for number, by_spec in places.items() if number in names}
 
-    def files(self, keys: Mapping[str, Mapping[int, int]], schema: pa.Schema) -> Iterator[DataFile]:
+    def files(
+        self, keys: Sequence[str], places: Mapping[str, Mapping[int, int]], schema: pa.Schema
+    ) -> Iterator[DataFile]:
+        """List the live files. `keys` are those of the `places` by which all are partitioned."""
         deletes = self._deletes()
         for manifest in self._manifests(ManifestContent.DATA):
             entries = manifest.fetch_manifest_entry(self)
-            places = {key: of[manifest.partition_spec_id] for key, of in keys.items()}
-            values = [
-                as_text(
-                    pa.array([e.data_file.partition[at] for e in entries], schema.field(key).type)
-                )
-                for key, at in places.items()
-            ]
+            values = {}
+            for column, by_spec in places.items():
+                if (place := by_spec.get(manifest.partition_spec_id)) is not None:
+                    cells = [entry.data_file.partition[place] for entry in entries]
+                    values[column] = as_text(pa.array(cells, schema.field(column).type))
             for row, entry in enumerate(entries):
                 stored, age = entry.data_file, entry.sequence_number or 0
                 if stored.file_format != FileFormat.PARQUET:
                     raise _cannot(self._root, f"{stored.file_format.value} files")
                 self.added_by[name := self._name(stored.file_path)] = entry.snapshot_id
-                partition = tuple(column[row] for column in values)
                 file = DataFile(
-                    name, stored.file_size_in_bytes, age, stored.record_count, partition
+                    name,
+                    stored.file_size_in_bytes,
+                    age,
+                    stored.record_count,
+                    values=tuple(values[key][row] for key in keys),
+                    unwritten=tuple((c, values[c][row]) for c in values if c not in keys),
                 )
                 found = (rows for at, rows in deletes.get(stored.file_path, ()) if at >= age)
                 yield _without(file, BitMap64().union(*found, BitMap64()))

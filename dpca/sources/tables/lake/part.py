@@ -51,6 +51,8 @@ class LakePart(Part):
     columns: Columns
     constants: Mapping[str, str | None]
     """Its partition values."""
+    unwritten: Mapping[str, str | None]
+    """The values of other columns, should the file not have those."""
     deleted: Callable[[], Array] | None
     """Gives the sorted positions of its dead rows."""
     snapshot: str
@@ -66,9 +68,10 @@ class LakePart(Part):
                 f"says {self.edges[-1]:,}. Restore the file."
             )
         match = self.columns.match(stored.schema, columns)
+        constants = {**self.unwritten, **self.constants}
         if not (names := [name for name in match.stored if name is not None]):
             for first in range(start, stop, batch_rows):
-                yield match.conformed(None, min(batch_rows, stop - first), self.constants)
+                yield match.conformed(None, min(batch_rows, stop - first), constants)
             return
         row, last = _position(start, dead), _position(stop - 1, dead)
         with unless_gone(self.file.location, self.snapshot), self._converting():
@@ -78,7 +81,7 @@ class LakePart(Part):
                 if len(dropped):
                     cells = cells.take(from_numpy(np.delete(np.arange(len(cells)), dropped)))
                 if len(cells):
-                    yield match.conformed(cells, len(cells), self.constants)
+                    yield match.conformed(cells, len(cells), constants)
 
     def bounds(self, column: str, group: int) -> tuple[Any, Any] | None:
         if column in self.constants:
@@ -89,6 +92,12 @@ class LakePart(Part):
         if len(pairs) < len(groups):
             return None
         return min(low for low, _ in pairs), max(high for _, high in pairs)
+
+    def first_ranges(self, columns: Sequence[str]) -> dict[str, tuple[Any, Any, int]]:
+        stored = self._stored()
+        names = dict(zip(columns, self.columns.match(stored.schema, columns).stored, strict=True))
+        ranges = stored.first_ranges([name for name in names.values() if name])
+        return {column: ranges[name] for column, name in names.items() if name in ranges}
 
     @contextmanager
     def _converting(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from dpca.errors import InputError
 from dpca.fs import Entry, Location, locate
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
@@ -47,6 +48,8 @@ class DataFile(NamedTuple):
     deleted: Callable[[], Array] | None = None
     deletes: str = ""
     """Changes whenever its dead rows do."""
+    unwritten: tuple[tuple[str, str | None], ...] = ()
+    """Other columns by which it is partitioned, and which it need not hold, with their values."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,8 @@ class Snapshot:
         words = f"version {self.version} of {self.root}"
         # By age, so that tonight's files leave the order of the others, and their sums, alone.
         ordered = sorted(files, key=lambda f: ([v or "" for v in f.values], f.age, f.name))
-        unknown = [file for file in ordered if file.rows is None]
+        # A file that is said to have no live rows is never read, so that is checked here.
+        unknown = [file for file in ordered if file.rows is None or file.rows <= file.dead]
         counts = dict(
             zip(unknown, self.root.each(partial(self._count, words), unknown), strict=True)
         )
@@ -95,6 +99,7 @@ class Snapshot:
                     file=stored,
                     columns=self.columns,
                     constants=constants,
+                    unwritten=dict(file.unwritten),
                     deleted=file.deleted,
                     snapshot=words,
                 )
@@ -117,7 +122,13 @@ class Snapshot:
 
     def _count(self, words: str, file: DataFile) -> int:
         with unless_gone((stored := self._file(file)).location, words):
-            return stored_part(stored).edges[-1]
+            rows = stored_part(stored).edges[-1]
+        if file.rows not in (None, rows) or rows < file.dead:
+            raise InputError(
+                f"{stored.location} has {rows:,} rows, and {words} says {file.rows}. Restore the "
+                "file, or repair the table."
+            )
+        return rows
 
 
 def located(name: str, root: Location, options: Mapping[str, Any]) -> Location:
