@@ -69,8 +69,17 @@ def by_numpy(
     z *= [(feature_weights or {}).get(name.partition("=")[0], 1) for name in names]
     _, singular, axes = np.linalg.svd(z[fitted] * np.sqrt(w)[:, None], full_matrices=False)
     z[~scored] = np.nan
+    gaps = np.zeros(z.shape, bool)
+    gaps[:, : len(numbers)] = absent[:, : len(numbers)]
     return SimpleNamespace(
-        variances=singular**2 / divisor, z=z, scores=z @ axes.T, fitted=fitted, names=names
+        variances=singular**2 / divisor,
+        z=z,
+        scores=z @ axes.T,
+        axes=axes,
+        gaps=gaps,
+        is_complete=~absent.any(axis=1),
+        fitted=fitted,
+        names=names,
     )
 
 
@@ -80,5 +89,8 @@ def assert_agrees(model, scores, truth, rtol=1e-9):
     assert_allclose(model.explained_variance, truth.variances[: model.n_components], rtol=rtol)
     assert_allclose(model.total_variance, truth.variances.sum(), rtol=rtol)
     expected = truth.scores[:, : model.n_components]
+    # A row has no scores if it has under a hundredth of what the components use of a usual row.
+    used = ~truth.gaps @ np.sum(truth.axes[: model.n_components] ** 2, axis=0)
+    expected = np.where((used > 0.01 * used[truth.fitted].mean())[:, None], expected, np.nan)
     expected = expected * np.sign(np.nansum(expected * np.asarray(scores), axis=0))
     assert_allclose(scores, expected, atol=300 * rtol * np.nanmax(np.abs(expected)))

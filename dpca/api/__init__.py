@@ -11,7 +11,7 @@ from typing import Any, Literal, Unpack
 from dpca import runs
 from dpca.api.keywords import with_keywords
 from dpca.dest.drafts import WORK
-from dpca.dest.log import Line, lines, logged
+from dpca.dest.log import Line, forget_levels, lines, logged
 from dpca.dest.published import Published
 from dpca.dest.verification import verify_version
 from dpca.errors import DriftError, InputError
@@ -43,7 +43,7 @@ def reduce(source: Any, dest: Address, **options: Unpack[Options]) -> Result:
     settings = Settings.parse(options)
     with _running("reduce", dest, settings.storage_options) as (place, line):
         result = Result(runs.reduce(source, place, settings, line))
-    return _gated(result, settings)
+    return _finished(result, settings)
 
 
 @with_keywords(FitSettings)
@@ -69,7 +69,7 @@ def transform(
     with _running("transform", dest, settings.storage_options) as (place, line):
         projection = projection_of(load_model(model, settings.storage_options))
         result = Result(runs.transform(source, place, projection, settings, line))
-    return _gated(result, settings)
+    return _finished(result, settings)
 
 
 @with_keywords(ReconstructSettings)
@@ -86,8 +86,9 @@ def reconstruct(
 
 def rollback(dest: Address, to: str | int | None = None, storage_options: Storage = None) -> Result:
     """Make the previous version of `dest` current, or the version `to`, and pin its model."""
+    version = None if to is None else str(to)
     with _running("rollback", dest, storage_options) as (place, line):
-        return Result(pinning.rollback(place, None if to is None else str(to), line))
+        return Result(pinning.rollback(place, version, storage_options or {}, line))
 
 
 def unpin(dest: Address, storage_options: Storage = None) -> Result:
@@ -117,7 +118,9 @@ def _running(command: str, dest: Address, storage: Storage) -> Iterator[tuple[Lo
         raise
 
 
-def _gated(result: Result, settings: TransformSettings) -> Result:
+def _finished(result: Result, settings: TransformSettings) -> Result:
+    if settings.keep_versions == 1 and result.model.categories:
+        forget_levels(published_of(result).location.parent)  # this run's line is written by now
     # Also when nothing is new: a retry must not pass the gate while the model is still stale.
     drift = result.drift or (result.run.get("drift_before_refit") if result.is_new else None)
     if settings.fail_on_drift and drift and drift["drifted"]:

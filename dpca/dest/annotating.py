@@ -16,7 +16,7 @@ from dpca.sources.labels import made_unique
 
 def annotate(adata: Any, frame: Any, model: Projection, label: str) -> None:
     cells = _places(frame.get("obs"), len(frame), adata.obs_names, label)
-    scores = frame[model.component_names].to_numpy()[cells]
+    scores = frame.iloc[:, -model.n_components :].to_numpy()[cells]
     loadings = np.zeros((adata.n_vars, model.n_components))
     if names := model.all_inputs.names:  # those that the AnnData has dropped have no row
         if (genes := made_unique(list(adata.var_names))) != list(adata.var_names):
@@ -32,7 +32,8 @@ def annotate(adata: Any, frame: Any, model: Projection, label: str) -> None:
     else:  # it was not fitted on the genes
         adata.varm.pop("PCs", None)
     adata.uns["pca"] = {
-        "params": {"zero_center": model.center},
+        # The genes that were not used have loadings of zero, so scanpy need not mask them.
+        "params": {"zero_center": model.center, "use_highly_variable": False},
         "variance": model.explained_variance.copy(),
         "variance_ratio": model.explained_variance_ratio.copy(),
     }

@@ -9,7 +9,7 @@ import json
 import re
 import time
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -19,13 +19,14 @@ from deltalake import Schema
 
 from dpca.dest.delta_writer import delta_type
 from dpca.errors import InputError, listed
-from dpca.fs import Location
+from dpca.fs import Location, Request
 from dpca.sources.files import partition_of
 from dpca.sources.tables.lake.delta_log import LOG, commit_name, live_files, loaded, versions
 from dpca.version import __version__
 
 _CHECKPOINT_EVERY = 16
 _LAST_CHECKPOINT = "_last_checkpoint"
+_OUR_MARK = b'"engineInfo":"dpca/'
 _LEGACY, _LOCAL_TIMES = ["appendOnly", "invariants"], "timestampNtz"
 _HONOURED = {*_LEGACY, _LOCAL_TIMES, "vacuumProtocolCheck", "checkConstraints", "changeDataFeed"}
 """Some only while no property turns them on."""
@@ -91,6 +92,24 @@ def _checkpoint(table: Location, found: Any, folder: Location) -> None:
         if all(made):  # the library makes none where someone else has
             for name, data in zip(names, made, strict=True):
                 (table / LOG / name).write(data or b"")
+
+
+def drop_foreign_commits(table: Location, confirm: Callable[[], None]) -> None:
+    """Cut the log back to a checkpoint if others have written to it, since they quote values.
+
+    `confirm` fails if this run no longer holds the DEST.
+    """
+    log = table / LOG
+    entries = [entry for entry in log.children() if entry.name[:20].isdecimal()]
+    commits = (Request(entry.name) for entry in entries if entry.name[20:] == ".json")
+    if all(_OUR_MARK in bytes(commit or _OUR_MARK) for commit in log.read_each(commits)):
+        return
+    with loaded(table) as (found, folder):
+        confirm()
+        _checkpoint(table, found, folder)
+        newest = f"{found.version():020}"
+    if any(entry.name.startswith(f"{newest}.checkpoint") for entry in log.children()):
+        log.remove_each(entry for entry in entries if entry.name[:20] < newest)
 
 
 def _check(table: Location, found: Any, features: frozenset[str]) -> None:

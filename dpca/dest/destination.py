@@ -25,6 +25,7 @@ from dpca.errors import (
     SourceChangedError,
     listed,
 )
+from dpca.extras import imported
 from dpca.fs import Location
 from dpca.fs.local import PARTIAL_SUFFIX
 from dpca.version import __version__
@@ -140,6 +141,15 @@ class Destination:
                 self.summaries.keep_only(summaries)
             if len(commit.versions) == 1 and any(map(in_table, draft.files)):
                 self._sweep_table()
+
+    def erase_traces(self) -> None:
+        """Remove what others' upkeep of a Delta table has left of rows that no version holds."""
+        current = Published.open(self.location)
+        if current.format == "delta" and len(current.versions) == 1:
+            with suppress(BusyError):  # the run that took over does it
+                self._sweep_table()
+                drop = imported("dest.delta_table:drop_foreign_commits")
+                drop(current.values_location, self.drafts.confirm)
 
     def _sweep_table(self) -> None:
         """Someone else's compaction leaves a copy of the rows, which no version lists."""

@@ -23,6 +23,7 @@ from dpca.monitor import monitor
 
 UNFINISHED = "unfinished"
 _FOLDER = f"{WORK}/history"
+_LEVEL = re.compile(r"""(?<=column )(['"])((?:(?!\1)[^=])+)=(?:\\.|(?!\1)[^\\])*\1""")
 _CELL = re.compile(r"""(?<![Cc]olumn )(?<!\w)('[^']{2,}'|"[^"]+")(?![\w`])|(?<=There is )-?\d\S*""")
 
 
@@ -110,6 +111,21 @@ def lines(dest: Location, last: int | None = None) -> list[LineRecord]:
     if damaged := [file for file, line in zip(files, found, strict=True) if line is None]:
         monitor().warn(f"Lines of the history cannot be read, such as {damaged[0]}.")
     return [line for line in found if line]
+
+
+def forget_levels(dest: Location) -> None:
+    """Cut each level that a verdict names down to its column, since a level may be a name."""
+
+    def forget(file: Location) -> None:
+        line = _read(file)
+        if (
+            line
+            and line.verdict
+            and (verdict := _LEVEL.sub(r"\1\2\1", line.verdict)) != line.verdict
+        ):
+            file.write(line.model_copy(update={"verdict": verdict}).to_bytes(indent=None))
+
+    dest.each(forget, _newest_first(dest / _FOLDER))
 
 
 def _newest_first(folder: Location) -> Iterator[Location]:

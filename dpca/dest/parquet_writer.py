@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import posixpath
-import re
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +13,7 @@ import pyarrow.parquet as pq
 
 from dpca.dest.columns import to_parquet
 from dpca.dest.manifest import Files, put_each
-from dpca.dest.writer import Output, Piece, Writer
-from dpca.errors import InputError
+from dpca.dest.writer import Output, Piece, Writer, refuse_clash
 from dpca.linalg import Array
 from dpca.model.rounding import MISSING_INT8
 from dpca.sources import Features, Source
@@ -31,13 +29,7 @@ class ParquetWriter(Writer):
 
     @classmethod
     def check(cls, source: Source, vector_column: str | None) -> None:
-        taken = re.escape(vector_column) if vector_column else r"pc[1-9]\d*"
-        for name in source.carried_names:
-            if re.fullmatch(taken, name, re.IGNORECASE):
-                raise InputError(
-                    f"Column {name!r} of {source.label} would clash with the scores. Name those "
-                    "with `vector_column`, or choose the columns to carry with `keep`."
-                )
+        refuse_clash(source, vector_column)
 
     @property
     def own_names(self) -> list[str]:

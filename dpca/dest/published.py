@@ -46,6 +46,8 @@ class Published:
     """The version whose model runs must keep, if any."""
     is_new: bool = field(default=False, compare=False)
     """Whether the call that returned this published anything."""
+    call: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """If that call had nothing to do: its facts, which stand in for those of the record."""
 
     @classmethod
     def find(cls, dest: Location, version: str | None = None) -> Published | None:
@@ -122,8 +124,8 @@ class Published:
 
     @cached_property
     def run(self) -> Mapping[str, Any]:
-        """The contents of run.json."""
-        return self.record.plain()
+        """The contents of run.json, but for what the call that returned this did itself."""
+        return self.record.plain() | dict(self.call)
 
     @property
     def path(self) -> str:

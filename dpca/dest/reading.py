@@ -130,7 +130,11 @@ def to_frame(source: Source) -> Any:
         return scores
     table = pa.concat_tables([batch.carried for batch in batches])
     fields, columns = zip(*(to_parquet(column, table) for column in source.carried), strict=True)
-    carried = pa.Table.from_arrays(
-        columns, schema=pa.schema(fields, source.carried.metadata)
-    ).to_pandas()
+    table = pa.Table.from_arrays(columns, schema=pa.schema(fields, source.carried.metadata))
+    carried = table.to_pandas()
+    for name in carried.columns.intersection(table.schema.names):
+        # Arrow makes floats of integers that have gaps, which would round long ids.
+        is_widened = pa.types.is_integer(table[name].type) and carried[name].dtype == float
+        if is_widened and carried[name].abs().max() >= 2**53:
+            carried[name] = pd.array(table[name].to_pylist())
     return pd.concat([carried, scores.set_axis(carried.index)], axis=1)

@@ -261,7 +261,7 @@ class ShownRow(Strict):
 
 
 class RunRecord(Record):
-    KIND = "run"
+    KIND, FORMAT = "run", 2
     version: Version
     action: Literal["fit", "project", "append", "reconstruct", "denoise"]
     reason: str = ""
@@ -288,6 +288,8 @@ class RunRecord(Record):
     clipped: Count | None = None
     """These three count among the rows that the run added."""
     constant_columns: list[str] = []
+    absent_levels: list[Count] = []
+    """The features that are levels which no row is known to have. Only the model names those."""
     worst_rows: dict[Literal["squared_error", "t_squared"], list[ShownRow]] = {}
 
     @model_validator(mode="after")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from dpca.dest.manifest import Files
+from dpca.errors import InputError
 from dpca.fs import Location
 from dpca.linalg import Array
 from dpca.sources import Features, Source
@@ -54,6 +56,18 @@ class Piece:
                     folder,
                     Piece(low, values, None if self.carried is None else self.carried[span], ()),
                 )
+
+
+def refuse_clash(source: Source, vector_column: str | None) -> None:
+    """Refuse a carried column that would have the name of a score, once they are read together."""
+    taken = re.escape(vector_column) if vector_column else r"pc[1-9]\d*"
+    for name in source.carried_names:
+        if re.fullmatch(taken, name, re.IGNORECASE):
+            raise InputError(
+                f"Column {name!r} of {source.label} would clash with the scores. Choose the "
+                "columns to carry with `keep`, or, in a table, name the scores with "
+                "`vector_column`."
+            )
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numcodecs
 import numpy as np
 
 from dpca.dest.manifest import Files, put_each
-from dpca.dest.writer import Piece, Writer
+from dpca.dest.writer import Piece, Writer, refuse_clash
 from dpca.errors import InputError
 from dpca.fs import crc32c
 from dpca.linalg import Array
@@ -46,6 +46,7 @@ class ZarrWriter(Writer):
             raise InputError(
                 "`vector_column` is for Parquet. Add `format='parquet'`, or leave it out."
             )
+        refuse_clash(source, None)
         for column in source.carried or ():
             from dpca.dest.columns import to_zarr
 

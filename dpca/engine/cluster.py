@@ -15,7 +15,7 @@ from typing import Any
 import dask
 from dask.task_spec import Task, TaskRef
 from distributed import Client, KilledWorker, LocalCluster
-from distributed.comm import CommClosedError
+from distributed.comm.core import CommClosedError
 
 from dpca.engine.executor import Executor, this_machine
 from dpca.engine.plan import Machine, Plan

@@ -21,7 +21,14 @@ from sklearn.utils.validation import assert_all_finite, check_is_fitted, validat
 from dpca.api.keywords import described
 from dpca.blas import one_blas_thread
 from dpca.errors import InputError
-from dpca.estimator.inputs import every_column, is_matrix, is_numbered, is_plain, is_stored
+from dpca.estimator.inputs import (
+    along_rows,
+    every_column,
+    is_matrix,
+    is_numbered,
+    is_plain,
+    is_stored,
+)
 from dpca.linalg import Array
 from dpca.model import Projection, applying, likelihood
 from dpca.model.sklearn import fitted_attributes
@@ -52,6 +59,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     n_features_in_: int
     _is_sparse = False
+    _is_partial = True
 
     def __init__(
         self,
@@ -108,7 +116,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         with self._run(X, reset=True, least=2) as run:
-            weights = self._row_weights(sample_weight, run.source.rows)
+            weights = self._row_weights(sample_weight, X, run.source.rows)
             rows = run.source.rows if weights is None else int(np.count_nonzero(weights))
             settings = self._settings(rows)
             fitted = fitting.fit(run, settings, lambda fit: fit, weights=weights, samples=1)
@@ -122,6 +130,11 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         The estimator counts as fitted once they hold enough rows for `n_components`.
         """
         before, now = getattr(self, "_statistics", None), self._preparation()
+        if before is None and "model_" in self.__dict__:
+            raise InputError(
+                "This estimator was copied after fit, which leaves out what adding rows needs. "
+                "Give the first rows to partial_fit too, or call fit on all of them."
+            )
         if changed := [
             name for name, was in getattr(self, "_prepared", {}).items() if now[name] != was
         ]:
@@ -129,7 +142,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 f"{changed[0]} has changed since the earlier batches. Call fit instead."
             )
         with self._run(X, reset=before is None, least=1) as run:
-            weights = self._row_weights(sample_weight, run.source.rows)
+            weights = self._row_weights(sample_weight, X, run.source.rows)
             rows = run.source.rows if weights is None else int(np.count_nonzero(weights))
             settings = self._settings(rows + (before.rows if before else 0))
             with one_blas_thread():
@@ -242,12 +255,12 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             for given in (self.categorical, self.weights, self.fit_where, self.mask)
         )
 
-    def _row_weights(self, given: Any, rows: int) -> Array | None:
+    def _row_weights(self, given: Any, X: Any, rows: int) -> Array | None:
         if given is None:
             return None
         if self.weights is not None:
             raise InputError("Give either weights or sample_weight, not both.")
-        weights = np.asarray(given, float)
+        weights = np.asarray(along_rows(given, X), float)
         if weights.shape not in ((), (rows,)):
             raise InputError(f"sample_weight has shape {weights.shape}. Give ({rows},): one a row.")
         if not weights.any():
@@ -307,7 +320,10 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             assert_all_finite(X, input_name="X")  # dpca itself would pass over an empty column
         for name in (*_FITTED, "_model", "model_"):
             self.__dict__.pop(name, None)
-        self._statistics, self._finish, self._prepared = statistics, finish, self._preparation()
+        self._statistics = statistics
+        self._finish = finish
+        self._is_partial = finish is not None
+        self._prepared = self._preparation()
 
     def _preparation(self) -> dict[str, Any]:
         return {
@@ -346,11 +362,13 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return known[name]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the sample of rows from which the drift profile is taken."""
+        """Leave out the sample of rows and, unless batches are being added, the d x d summary."""
         getattr(self, "model_", None)
         state = dict(super().__getstate__())
         if "_statistics" in state:
-            state["_statistics"] = self._statistics.without_sample()
+            statistics = state.pop("_statistics")
+            if self._is_partial:
+                state["_statistics"] = statistics.without_sample()
         return {name: value for name, value in state.items() if name not in ("_model", "_finish")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dpca.sources import has_log, is_lazy, is_table
+from dpca.errors import InputError
+from dpca.sources import has_log, is_dataset, is_lazy, is_table
 
 
 def is_matrix(X: Any, *, least: int) -> bool:
@@ -45,6 +46,8 @@ def is_numbered(X: Any) -> bool:
 
 def every_column(X: Any, *, is_fit: bool) -> dict[str, Any]:
     """Of a data frame, as scikit-learn has it, but not its index. Stored tables are as paths."""
+    if is_dataset(X):
+        return {}
     if hasattr(X, "column_names"):
         from dpca.sources.arrow import stored_index
 
@@ -55,3 +58,22 @@ def every_column(X: Any, *, is_fit: bool) -> dict[str, Any]:
     if not is_fit and set(names) == set(range(len(names))):
         names.sort()
     return {"columns": list(map(str, names))} if names else {}
+
+
+def along_rows(weights: Any, X: Any) -> Any:
+    """Put weights that have the labels of the rows of `X` in the order of those rows."""
+    if hasattr(weights, "coords") and hasattr(X, "indexes") and weights.dims[0] in X.indexes:
+        rows = X.indexes[weights.dims[0]]
+        weights = weights.to_series()
+    else:
+        rows = X.index if hasattr(X, "iloc") else getattr(X, "obs_names", None)
+    if not (hasattr(weights, "iloc") and hasattr(rows, "equals")) or rows.equals(weights.index):
+        return weights
+    if weights.index.is_unique and rows.isin(weights.index).all():
+        return weights.loc[rows]
+    if any(list(index) == list(range(len(index))) for index in (rows, weights.index)):
+        return weights  # one of the two was never labelled
+    raise InputError(
+        "The labels of sample_weight are not those of the rows. Give it their index, or pass its "
+        "values alone."
+    )

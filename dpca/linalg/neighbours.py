@@ -13,7 +13,7 @@ NEAREST = 10
 _QUERIES_AT_ONCE, _PAIRS_AT_ONCE = 125, 256
 _FOLDS = 16
 """Rows are compared in groups of so many, by the best of each."""
-_TIE, _MARGIN = 1 + 1e-5, 1e4
+_TIE, _MARGIN = 1e-5, 1e4
 
 
 class Search:
@@ -22,15 +22,17 @@ class Search:
     With several `parts`, it also searches each of so many subsets, to show the effect of size.
     """
 
-    def __init__(self, rows: Array, queries: Array, *, parts: int, threads: int):
+    def __init__(self, rows: Array, queries: Array, *, parts: int, threads: int, by_product: bool):
+        """The true neighbours are the nearest, or `by_product` those of the largest product."""
         self._rows, self._queries, self._parts, self._threads = rows, queries, parts, threads
+        self._by_product = by_product
         squares = np.vecdot(rows[queries], rows[queries])
         for self._dtype in dict.fromkeys([rows.dtype, np.dtype(np.float64)]):
-            self._true = self._nearest(rows, by_product=False)
+            self._true = self._nearest(rows, by_product=by_product)
             last = self._true[..., -1]
             self._reach = self._distances(np.indices(last.shape)[0], last)
             rounding = _MARGIN * np.finfo(self._dtype).eps * squares
-            self.blurred = float(np.mean(self._reach[:, 0] < rounding))
+            self.blurred = 0.0 if by_product else float(np.mean(self._reach[:, 0] < rounding))
             """The share of the queries whose neighbours are too near for the arithmetic."""
             if self.blurred < 0.02:
                 break
@@ -41,17 +43,22 @@ class Search:
         hits = (found[..., None] == self._true[..., None, :]).any(axis=-1)
         # Another row that is as near is as good.
         query, search, _ = others = np.nonzero(~hits)
-        hits[others] = self._distances(query, found[others]) <= _TIE * self._reach[query, search]
+        reach = self._reach[query, search]
+        hits[others] = self._distances(query, found[others]) <= reach + _TIE * np.abs(reach)
         shares = hits.mean(axis=-1)
         return np.array([shares[:, 0], shares[:, -self._parts :].mean(axis=1)])
 
     def _distances(self, queries: Array, places: Array) -> Array:
-        """Squared, of pairs. Differences keep the digits that products lose."""
+        """Give the squared distances of pairs or, in a search by product, minus their products."""
         own, others = self._queries[queries.ravel()], places.ravel()
         found = np.empty(len(own), self._rows.dtype)
         for span in (slice(at, at + _PAIRS_AT_ONCE) for at in range(0, len(own), _PAIRS_AT_ONCE)):
-            steps = self._rows[own[span]] - self._rows[others[span]]
-            found[span] = np.vecdot(steps, steps)
+            left, right = self._rows[own[span]], self._rows[others[span]]
+            if self._by_product:
+                found[span] = -np.vecdot(left, right)
+            else:
+                left -= right  # differences keep the digits that products lose
+                found[span] = np.vecdot(left, left)
         return found.reshape(places.shape)
 
     def _nearest(self, rows: Array, *, by_product: bool) -> Array:

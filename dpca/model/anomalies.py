@@ -10,6 +10,8 @@ import numpy as np
 
 from dpca.errors import InputError
 from dpca.linalg import Array, Rows
+from dpca.model import observed
+from dpca.model.likelihood import noise_variance
 from dpca.model.projection import Projection, Scored
 
 M = TypeVar("M", bound=Projection)
@@ -21,6 +23,7 @@ _FLAGGED, _TOLERATED = 0.01, 1.3
 _ROUNDING = {"float32": 1e-5, "float64": 1e-10}
 """Of a squared error, as a share of the total variance."""
 _TIES = 1e-5
+_JUDGED_VALUES = 2**18
 
 
 class Misfits:
@@ -34,6 +37,7 @@ class Misfits:
         self.lengths = np.zeros(rows)
         """Squared, of the rows as they are multiplied."""
         self._worst = np.full(rows, -1, np.int32) if blames else None
+        self._undiscounted: Array | None = None
         is_scaled = model.empty.any() or np.any(model.scale != 1)
         self._weights = ~model.empty / model.scale if is_scaled else None
         if blames:
@@ -53,6 +57,50 @@ class Misfits:
             if self._worst is not None:
                 axes, units = (a.astype(tile.dtype, copy=False) for a in self._blaming)
                 self._worst[tile.places] = tile.furthest(scored.scores, axes, units)
+
+    def discount_gaps(self, rows: Rows, places: Array | None = None) -> int:
+        """Judge the rows at `places`, by default all, by their observed values alone.
+
+        It costs a small solve for each row with a gap. Returns how many were judged anew.
+        """
+        if self._undiscounted is None:
+            self._undiscounted = observed.rows_with_gaps(self._model, rows)
+        places = self.complete if places is None else places
+        places = places[self._undiscounted[places] & ~np.isnan(self.values[0][places])]
+        self._undiscounted[places] = False
+        step = max(_JUDGED_VALUES // self._model.n_features, 1)
+        for start in range(0, len(places), step):
+            self._judge_observed(rows, places[start : start + step])
+        return len(places)
+
+    def discount_gaps_of_worst(self, rows: Rows, count: int) -> None:
+        """Do as `discount_gaps` for just enough rows to tell the `count` oddest of all."""
+        while True:
+            many = min(4 * count, self.values.shape[1] - 1)
+            worst = np.argpartition(-self.values, many, axis=1)[:, : many + 1]  # NaN sorts last
+            if not self.discount_gaps(rows, np.unique(worst)):
+                return
+
+    def _judge_observed(self, rows: Rows, places: Array) -> None:
+        model = self._model
+        some = rows.only(places)
+        gaps = observed.gaps_of(model, some)
+        centred = next(some.tiles(model.mean, len(places))) - model.mean_residual
+        scaled = centred * (~model.empty / model.scale)
+        filled = observed.least_odd(model, scaled, gaps, noise_variance(model))
+        scores = filled @ model.components.T
+        residuals = filled - scores @ model.components
+        self.values[0][places] = np.vecdot(residuals, residuals)
+        self.values[1][places] = scores**2 @ self._precisions
+        if self._worst is not None:
+            axes, units = self._blaming
+            self._worst[places] = np.where(gaps, -1, abs(scores @ axes - filled) / units).argmax(1)
+
+    def leave_out(self, places: Array) -> None:
+        """Treat those rows as ones that have no scores."""
+        self.values[:, places] = np.nan
+        if self._worst is not None:
+            self._worst[places] = -1
 
     def _prepare_to_blame(self) -> None:
         """The feature whose correction alone would most lower the sum of both measures, each over
@@ -87,15 +135,20 @@ def are_off(model: Projection, sample: Array) -> bool:
 
 
 def misfits_of(model: Projection, rows: Rows) -> tuple[Misfits, Array]:
-    """And the scores, not whitened."""
-    misfits, (out, scores) = (
-        Misfits(model, len(rows.values)),
-        np.empty((2, len(rows.values), model.n_components)),
-    )
+    """Give the misfits of `rows`, and their scores before any whitening."""
+    misfits = Misfits(model, len(rows.values))
+    out, scores = np.empty((2, len(rows.values), model.n_components))
     for scored in model.scored(rows, out):
         scores[scored.tile.places] = scored.scores
         misfits.add(scored)
     return misfits, scores
+
+
+def observed_misfits(model: Projection, rows: Rows) -> Array:
+    """Give the squared error and T squared (n, 2) of those `rows` that count, as flags use them."""
+    misfits, _ = misfits_of(model, rows)
+    misfits.discount_gaps(rows)
+    return np.asarray(misfits.values.T[rows.places])
 
 
 def limited(model: M, sample: Array) -> M:

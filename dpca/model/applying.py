@@ -44,10 +44,9 @@ def transform(model: Projection, rows: Any, options: Mapping[str, Any]) -> Any:
         return _by_chunk(
             partial(transform, model, options=options), rows, model.n_components, dtype
         )
-    is_plain = isinstance(rows, np.ndarray | list | tuple)
-    if is_plain and len(model.inputs) + len(model.categories) > 1 and np.ndim(rows) == 1:
+    if _is_plain_row(model, rows):
         return transform(model, [rows], options)[0]
-    if is_plain and not len(rows):
+    if isinstance(rows, np.ndarray | list | tuple) and not len(rows):
         dtype = settings.dtype or float_dtype(np.asarray(rows).dtype)
         return np.zeros((0, model.n_components), dtype)
     source = open_source(rows, settings, model.expected)
@@ -58,6 +57,16 @@ def transform(model: Projection, rows: Any, options: Mapping[str, Any]) -> Any:
     with monitor().progress("Projecting", source.rows) as advance:
         _fill(model, scores, 0, readers(source), settings.missing, advance)
     return scores
+
+
+def _is_plain_row(model: Projection, rows: Any) -> bool:
+    """Tell whether this is one row as a vector, or as a grid of the shape of the model's."""
+    if not isinstance(rows, np.ndarray | list | tuple):
+        return False
+    grid = model.all_inputs.shape
+    if len(grid) > 1 and 1 not in grid and getattr(rows, "shape", None) == grid:
+        return True
+    return len(model.inputs) + len(model.categories) > 1 and np.ndim(rows) == 1
 
 
 def _as_one_row(model: Projection, rows: Any) -> Any:
@@ -71,8 +80,11 @@ def _as_one_row(model: Projection, rows: Any) -> Any:
         return rows.expand_dims("one row") if is_one else None
     if not (_is_series(rows) and len(rows) and width > 1):
         return None
-    if np.ndim(first := rows.iloc[0]) or str(first).startswith("["):  # a column of vectors
-        return None
+    columns = {*model.inputs.by_column(), *model.categories} if model.feature_names else set()
+    is_keyed_by_columns = rows.index.dtype.kind not in "iu" and columns.intersection(rows.index)
+    first = rows.iloc[0]
+    if not is_keyed_by_columns and (np.ndim(first) or str(first).startswith("[")):
+        return None  # a column of vectors
     if model.feature_names and rows.index.dtype.kind not in "iu":
         return rows.to_frame().T.infer_objects().reset_index(drop=True)
     return rows.to_numpy()[None]
@@ -145,9 +157,11 @@ def _scores_of_block(
 
 def anomalies_of(model: Projection, rows: Any, options: Mapping[str, Any]) -> dict[str, Array]:
     anomalies.require_limits(model)
-    settings, rows = _settings(model, options), as_numpy(rows)
-    is_one = isinstance(rows, np.ndarray | list | tuple) and np.ndim(rows) == 1
-    source = open_source([rows] if is_one else rows, settings, model.expected)
+    settings = _settings(model, options)
+    if (row := _as_one_row(model, rows)) is not None:
+        rows = row
+    rows = as_numpy(rows)
+    source = open_source([rows] if _is_plain_row(model, rows) else rows, settings, model.expected)
     found: dict[str, Array] = {
         name: np.empty(source.rows, kind) for name, kind in anomalies.COLUMNS.items()
     }
@@ -156,8 +170,11 @@ def anomalies_of(model: Projection, rows: Any, options: Mapping[str, Any]) -> di
             out = {name: cells[batch.start :][: len(batch.values)] for name, cells in found.items()}
             scores = np.empty((len(batch.values), model.n_components), float_dtype(source.dtype))
             misfits = anomalies.Misfits(model, len(scores), blames=True)
-            for scored in Projecting(model, batch, scores, settings.missing, reader.place):
+            projecting = Projecting(model, batch, scores, settings.missing, reader.place)
+            for scored in projecting:
                 misfits.add(scored)
+            misfits.leave_out(projecting.faint)
+            misfits.discount_gaps(projecting.prepared.rows)
             misfits.write(out)
     found["worst_feature"] = model.features.titles(found["worst_feature"], None)
     return found

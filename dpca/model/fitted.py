@@ -60,6 +60,16 @@ class Fitted(Arrays):
         # Of a feature that is lost in the rounding of the others, the loadings are noise.
         return np.where(np.hypot.reduce(found) > 1.01, 0.0, found)
 
+    @cached_property
+    def leverage(self) -> Array:
+        """(d,) how much of the components each feature makes up. They add up to k."""
+        return np.asarray(np.sum(self.components**2, axis=0))
+
+    @cached_property
+    def least_leverage(self) -> float:
+        """What the features that a row has must exceed: a hundredth of a usual fitted row's."""
+        return 0.01 * float(self.leverage @ (1 - self.feature_missing))
+
     @property
     def uncentred(self) -> Array:
         """(d,) what is left of each feature's mean once `mean` is subtracted."""

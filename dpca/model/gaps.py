@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from dpca.errors import InputError, listed
 from dpca.linalg import Array, Sparse
+from dpca.sources import Features
 
 
 class Gaps:
@@ -85,3 +87,23 @@ def first_extreme(values: Any, chosen: Array, limit: float) -> tuple[int, int, f
         rows, columns = np.nonzero((np.abs(data) > limit) & chosen[:, None])
         found = zip(rows[:1], columns[:1], data[rows[:1], columns[:1]], strict=True)
     return next(((int(row), int(column), value) for row, column, value in found), None)
+
+
+def refuse_alternating(features: Features, present: Array, rows: int) -> None:
+    """Refuse a grid whose slices take turns, as two versions of a reanalysis do.
+
+    `present` counts the values of each feature in so many `rows`. Filling the gaps of such rows
+    would give those of the rarer slice scores of zero.
+    """
+    if len(features.shape) < 2 or features.dims is None or len(present) != len(features):
+        return
+    for axis, dim in enumerate(features.dims):
+        by_slice = np.moveaxis(present.reshape(features.shape), axis, 0)
+        fullest = by_slice.reshape(len(by_slice), -1).max(axis=1)
+        if np.count_nonzero(fullest) > 1 and fullest.sum() == rows:
+            labels = features.labels().get(dim, np.arange(len(fullest)))[fullest > 0]
+            raise InputError(
+                f"Each row has values at only one of {dim} = {listed(labels.tolist())}, so those "
+                "are stretches of one series, and not other features. Merge them first, as "
+                f"xarray's mean({dim!r}) does."
+            )

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
-from scipy.special import gammaln
 
 from dpca.errors import InputError
 from dpca.linalg import Array
@@ -54,7 +54,8 @@ def likeliest(model: M) -> M:
     values = np.maximum(np.pad(values, (0, d - len(values))) / values[0], 1e-15)
     evidence, logs, gaps, within = [], np.cumsum(np.log(values)), 0.0, 0.0
     halves = (d - np.arange(d)) / 2
-    priors = np.cumsum(gammaln(halves) - halves * np.log(np.pi) - np.log(2))
+    log_gammas = np.array([math.lgamma(half) for half in halves])
+    priors = np.cumsum(log_gammas - halves * np.log(np.pi) - np.log(2))
     with np.errstate(divide="ignore", invalid="ignore"):
         for k in range(1, min(model.n_components, d - 1) + 1):
             kept, noise, pairs = values[:k], values[k:].mean(), d * k - k * (k + 1) / 2

@@ -105,11 +105,14 @@ def _on_units(model: Projection) -> str | None:
             "is not a feature, `exclude` it."
         )
     # A rare level varies little, in the same unit as the others.
-    order = np.flatnonzero(variances[: len(model.inputs)])
+    order = np.flatnonzero((variances * ~model.constant)[: len(model.inputs)])
     order = order[np.argsort(variances[order])]
     if len(model.feature_shape) > 1 or model.profile_features is not None or not len(order):
         return None
-    small = int(order[len(order) // 4])
+    # Each column of a table was meant to count. Among pixels or items, a few may be nearly dead.
+    are_columns = model.feature_dims is None and model.feature_names is not None
+    is_column = are_columns and not name(int(order[0])).endswith("]")
+    small = int(order[0 if is_column else len(order) // 4])
     least, what = (0.25, "a level") if model.categories else (np.inf, "")
     least, what = min((least, what), (variances[small], name(small)))
     if (ratio := np.sqrt(variances[largest] / least)) < _OTHER_UNITS:
@@ -132,6 +135,12 @@ def telling_features(model: Projection, count: int = _SHOWN_FEATURES) -> list[in
     return list(dict.fromkeys(in_turn))[:count]
 
 
+def factor_rotation(model: Projection, loadings: Array) -> Array:
+    """Give the varimax rotation of `loadings` (features, factors), the largest factor first."""
+    rotation = varimax(loadings)
+    return rotation[:, np.argsort(-factor_variances(model, rotation), kind="stable")]
+
+
 def factor_variances(model: Projection, rotation: Array) -> Array:
     """A rotation shares out the variance of its components anew."""
     variances: Array = model.explained_variance[: len(rotation)] @ rotation**2
@@ -143,7 +152,8 @@ def _factors(model: Projection) -> dict[str, Any]:
     # Evenly spaced features decide the rotation as well as all of a very wide source do.
     spaced = range(0, model.n_features, -(-model.n_features // _MOST_ROTATED_FEATURES))
     unrotated = correlations[:MOST_FACTORS, list(dict.fromkeys([*shown, *spaced]))].T
-    rotated = unrotated @ (rotation := varimax(unrotated))
+    rotation = factor_rotation(model, unrotated)
+    rotated = unrotated @ rotation
     rows = [
         {
             "feature": model.features.title(j),

@@ -11,7 +11,7 @@ import numpy as np
 from dpca.errors import InputError
 from dpca.linalg import Array, Rows, Sparse, rows_of
 from dpca.model import levels
-from dpca.model.gaps import Gaps, first_extreme
+from dpca.model.gaps import Gaps, first_extreme, refuse_alternating
 from dpca.model.levels import MOST_LEVELS, Coded, Levels
 from dpca.model.scaling import signed_log1p, to_total, unit_rows
 from dpca.sources import Batch, Features
@@ -51,6 +51,8 @@ class Preparation:
     cosine: bool = False
     total: float | None = None
     most_levels: int = MOST_LEVELS
+    float32: bool = False
+    """Whether float32 rows will be multiplied as such, and so may be rounded to that again."""
 
     @property
     def is_plain(self) -> bool:
@@ -59,7 +61,7 @@ class Preparation:
     def _numbers(self, batch: Batch) -> Any:
         values = to_total(batch.values, self.total, batch.totals) if self.total else batch.values
         values = signed_log1p(values) if self.log1p else values
-        return unit_rows(values) if self.cosine else values
+        return unit_rows(values, float32=self.float32) if self.cosine else values
 
     def unchecked(self, batch: Batch, chosen: Array | None = None) -> Prepared | None:
         """The rows as they are, if they look ready.
@@ -93,6 +95,7 @@ class Preparation:
                 if isinstance(values, Sparse)
                 else np.isnan(values[row]).all()
             )
+            refuse_alternating(self.features, count - gaps.counts[:width], count)
             raise self.missing_value(
                 place(batch.start + row), gaps.first(row), is_whole=bool(is_whole)
             )

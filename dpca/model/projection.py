@@ -14,6 +14,7 @@ import numpy as np
 from dpca.blas import blas_threads, one_blas_thread
 from dpca.linalg import Array, Rows, Tile, cached_tile_rows, is_single
 from dpca.model.fitted import Fitted
+from dpca.model.observed import faint_rows
 from dpca.model.preparation import LARGEST, Place, Preparation, Prepared
 from dpca.model.scaling import unit_rows
 from dpca.sources import Batch
@@ -52,6 +53,8 @@ class Projecting:
 
     prepared: Prepared
     """Once that is done, what was made of the batch."""
+    faint: Array = np.zeros(0, np.intp)
+    """And the rows that were multiplied, but have too little of what counts to keep a score."""
 
     def __init__(self, model: Projection, batch: Batch, out: Array, missing: str, place: Place):
         self._model, self._batch, self._out = model, batch, out
@@ -72,6 +75,9 @@ class Projecting:
             self.prepared = preparation.prepare(self._batch, self._place)
             rows, out[done:] = self.prepared.rows, np.nan
             yield from model.scored(replace(rows, keep=rows.places[done:]) if done else rows, out)
+            if self._missing == "mean":
+                self.faint = faint_rows(model, rows)
+                out[self.faint] = np.nan
 
     def finished(self) -> Prepared:
         deque(self, maxlen=0)
@@ -82,16 +88,19 @@ class Projection(Fitted):
     """A model as the pipeline holds it. Users get it as a `dpca.Model`."""
 
     def preparation(self, missing: str, largest: float = LARGEST) -> Preparation:
-        numbers, levels = slice(len(self.inputs)), self.categories
-        known = self.feature_mean[numbers], self.empty[numbers], largest, self.log1p
+        numbers = slice(len(self.inputs))
         return Preparation(
             self.inputs,
             missing,
-            *known,
-            list(levels),
-            list(levels.values()),
-            self.cosine,
-            self.normalize_total,
+            fill=self.feature_mean[numbers],
+            empty=self.empty[numbers],
+            largest=largest,
+            log1p=self.log1p,
+            categorical=list(self.categories),
+            levels=list(self.categories.values()),
+            cosine=self.cosine,
+            total=self.normalize_total,
+            float32=self.precision == "float32",
         )
 
     @cached_property
@@ -183,7 +192,7 @@ class Projection(Fitted):
             rows = np.matmul(some, axes, out=buffer[: len(some)])
             rows += offset
             if self.cosine:
-                rows[...] = unit_rows(rows)
+                rows[...] = unit_rows(rows, float32=True)
             np.add(rows, origin, out=rows if self.log1p else out[start : start + step])
             if self.log1p:
                 numbers = rows[:, : len(self.inputs)]

@@ -30,15 +30,18 @@ def signed_log1p(values: Any) -> Any:
     return np.copysign(np.log1p(logs, out=logs), values, out=logs)
 
 
-def unit_rows(values: Any) -> Any:
-    """A row of zeros has no direction, and so is missing. The next call overwrites the result."""
+def unit_rows(values: Any, *, float32: bool) -> Any:
+    """Scale each row to unit length: in float64, unless the rows are `float32` and that will do.
+
+    A row of zeros has no direction, and so is missing. The next call overwrites the result.
+    """
+    kind = float_dtype(values.dtype) if float32 else np.dtype(np.float64)
     if isinstance(values, Sparse):
         finite = np.nan_to_num(values.data, posinf=0, neginf=0)
         lengths = np.sqrt(values.row_sums(np.square(finite, dtype=float)))
         data = values.data / values.by_value(np.where(lengths > 0, lengths, 1))
-        absent = values.absent_rows | (values.row_sums(values.data != 0) == 0)
-        return replace(values, data=data.astype(values.dtype), absent=absent)
-    kind = float_dtype(values.dtype)
+        absent = values.absent_rows | (values.row_sums(np.abs(values.data) > 0) == 0)
+        return replace(values, data=data.astype(kind), absent=absent)
     out: Array = _unit.array(values.shape, kind)
     if values.dtype != kind or not values.flags.c_contiguous:
         out[...], values = values, out

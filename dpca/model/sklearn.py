@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -26,6 +27,12 @@ from dpca.model.levels import MISSING_LEVEL, SPELLINGS
 from dpca.model.likelihood import noise_variance
 from dpca.model.projection import Projection
 from dpca.model.rounding import LARGEST_INT8
+
+Function = Callable[[Any], Any]
+
+_AS_FLOATS = partial(np.asarray, dtype=float)
+_ONE_OR_NAN = partial(np.take, [np.nan, 1.0])
+"""For true and for false. A row that is multiplied by NaN is refused by the next step."""
 
 
 def fitted_attributes(model: Projection) -> dict[str, Any]:
@@ -77,9 +84,9 @@ def _masking(model: Projection) -> list[Any]:
         return []
     if model.categories:
         raise InputError("scikit-learn cannot be given categories beside a mask or a total.")
-    steps: list[Any] = [partial(np.asarray, dtype=float)]
-    if model.normalize_total:  # for counts, the sum of the sizes is the sum
-        steps += [partial(normalize, norm="l1"), partial(np.multiply, model.normalize_total)]
+    steps: list[Any] = [_AS_FLOATS]
+    if model.normalize_total:
+        steps.append(_to_total(model.normalize_total, len(model.all_inputs)))
     steps += [] if model.mask is None else [partial(np.compress, model.mask, axis=1)]
     names = model.inputs.names
     steps += [partial(pd.DataFrame, columns=list(names))] if names and _preparing(model) else []
@@ -87,24 +94,23 @@ def _masking(model: Projection) -> list[Any]:
 
 
 def _preparing(model: Projection) -> list[Any]:
-    """The steps before the scaler, fitted on one row that holds what fills each gap."""
-    numeric = [_signed_log1p(len(model.inputs))] if model.log1p else []
-    numeric += [Normalizer()] if model.cosine else []
-    fill = model.feature_mean[None, : len(model.inputs)]
-    fill = np.sign(fill) * np.expm1(np.abs(fill)) if model.log1p else fill
+    """Give the steps before the scaler. They leave NaN in a row that has no scores."""
+    width = len(model.inputs)
     names = model.inputs.names
-    row = fill if names is None else pd.DataFrame(fill, columns=list(names))
-    if model.missing == "mean" and len(model.inputs):
-        fill = SimpleImputer().fit(model.feature_mean[None, : len(model.inputs)]).transform
-        steps = [partial(np.asarray, dtype=float), fill]  # so wrapped, it has an inverse
-        numeric += [FunctionTransformer(step, feature_names_out="one-to-one") for step in steps]
+    row = np.ones((1, width)) if names is None else pd.DataFrame(1.0, [0], list(names))
+    numeric = []
+    if model.log1p:
+        numeric.append(_step(_signed(np.log1p, width), _signed(np.expm1, width)))
+    if model.cosine:
+        numeric.append(_step(_to_unit_length(width)))
     if not model.categories:
+        numeric += [_step(_filling(model))] if model.missing == "mean" else []
         return [step for _, step in make_pipeline(*numeric).fit(row).steps] if numeric else []
 
     levels = [np.array(each, object) for each in model.categories.values()]
     first = pd.DataFrame({column: each[:1] for column, each in model.categories.items()})
     missing = MISSING_LEVEL if model.missing == "mean" else np.nan
-    as_text = (
+    as_text = _chain(
         methodcaller("astype", "string"),
         *(methodcaller("replace", *pair, regex=True) for pair in SPELLINGS.items()),
         methodcaller("replace", "", None),
@@ -112,26 +118,79 @@ def _preparing(model: Projection) -> list[Any]:
         partial(check_array, dtype=object),  # it refuses NaN
     )
     encoder = OneHotEncoder(categories=levels, handle_unknown="ignore", sparse_output=False)
-    encoding = make_pipeline(*map(FunctionTransformer, as_text), encoder)
     parts = [
         ("numbers", make_pipeline(*numeric) if numeric else "passthrough", list(names or ())),
-        ("levels", encoding, list(model.categories)),
+        ("levels", make_pipeline(FunctionTransformer(as_text), encoder), list(model.categories)),
     ]
+    filling = []
+    if model.missing == "mean":
+        is_known = _chain(as_text, partial(np.not_equal, MISSING_LEVEL), _ONE_OR_NAN)
+        parts.append(("known", FunctionTransformer(is_known), list(model.categories)))
+        filling.append(FunctionTransformer(_filling(model)))
     as_frame = map(FunctionTransformer, (pd.DataFrame, methodcaller("rename", columns=str)))
-    return [*as_frame, ColumnTransformer(parts).fit(pd.concat([row, first], axis=1))]
+    columns = ColumnTransformer(parts).fit(pd.concat([row, first], axis=1))
+    return [*as_frame, columns, *filling]
 
 
-def _signed_log1p(width: int) -> Any:
-    def signed(function: Any) -> Any:
-        """sign(x) function(|x|), from NumPy's functions alone: a pickle holds only their names."""
-        size = make_pipeline(FunctionTransformer(np.abs), FunctionTransformer(function))
-        steps = make_pipeline(
-            FunctionTransformer(partial(np.asarray, dtype=float)),
-            make_union(FunctionTransformer(np.sign), size),
-            FunctionTransformer(methodcaller("reshape", -1, 2, width)),
-            FunctionTransformer(partial(np.prod, axis=1)),
-        )
-        return steps.fit(np.zeros((1, width))).transform
+def _to_total(total: float, width: int) -> Function:
+    """Scale each row to that sum. One whose sum is zero stays as it is."""
+    sums = partial(np.nansum, axis=1, keepdims=True)
+    instead_of_zero = _chain(sums, partial(np.equal, 0), partial(np.multiply, total))
+    divisors = _combined(np.add, sums, instead_of_zero, 1)
+    return _combined(np.divide, partial(np.multiply, total), _repeated(divisors, width), width)
 
-    checks = {"feature_names_out": "one-to-one", "check_inverse": False}
-    return FunctionTransformer(signed(np.log1p), signed(np.expm1), **checks)
+
+def _signed(function: Function, width: int) -> Function:
+    """Give sign(x) function(|x|)."""
+    return _chain(_AS_FLOATS, _combined(np.multiply, np.sign, _chain(np.abs, function), width))
+
+
+def _to_unit_length(width: int) -> Function:
+    has_direction = partial(np.any, axis=1, keepdims=True)
+    guard = _repeated(_chain(has_direction, _ONE_OR_NAN), width)
+    return _chain(_AS_FLOATS, _combined(np.multiply, normalize, guard, width))
+
+
+def _filling(model: Projection) -> Function:
+    """Fill the gaps among the features, which a column for each category may follow."""
+    width = model.n_features
+    more = len(model.categories)
+    imputer = SimpleImputer().fit(np.append(model.feature_mean, np.ones(more))[None])
+    filled = _chain(imputer.transform, partial(np.take, indices=np.arange(width), axis=1))
+    # A row needs enough of what the components use, and some value of its own.
+    is_input = np.append(np.arange(width) < len(model.inputs), np.ones(more))
+    worth = np.column_stack([np.append(model.leverage, np.zeros(more)), is_input])
+    has_scores = _chain(
+        np.isfinite,
+        partial(np.dot, b=worth),
+        partial(np.less, [model.least_leverage, 0]),
+        partial(np.all, axis=1, keepdims=True),
+    )
+    guard = _repeated(_chain(has_scores, _ONE_OR_NAN), width)
+    return _chain(_AS_FLOATS, _combined(np.multiply, filled, guard, width))
+
+
+# A pickle holds only the names of functions, so these are all NumPy's and scikit-learn's.
+
+
+def _step(function: Function, inverse: Function | None = None) -> Any:
+    return FunctionTransformer(
+        function, inverse, feature_names_out="one-to-one", check_inverse=False
+    )
+
+
+def _chain(*functions: Function) -> Function:
+    """Give the function that applies each of these in turn."""
+    chained: Function = make_pipeline(*map(FunctionTransformer, functions)).transform
+    return chained
+
+
+def _combined(operator: np.ufunc, left: Function, right: Function, width: int) -> Function:
+    """Give operator(left(x), right(x)), where each of the two has `width` columns."""
+    side_by_side = make_union(FunctionTransformer(left), FunctionTransformer(right)).transform
+    pairs = methodcaller("reshape", -1, 2, width)
+    return _chain(side_by_side, pairs, partial(operator.reduce, axis=1))
+
+
+def _repeated(column: Function, width: int) -> Function:
+    return _chain(column, partial(np.repeat, repeats=width, axis=1))

@@ -19,6 +19,14 @@ def frame(values: Any, **axes: Any) -> Any:
     return pd.DataFrame(values, **axes)
 
 
+def index_of(rows: Any, count: int) -> Any:
+    """Give the pandas index of `count` rows. A Series that is one row has its name as that."""
+    if not hasattr(rows, "axes"):
+        return None
+    is_one_row = rows.ndim == 1 and count == 1 < len(rows)
+    return [0 if rows.name is None else rows.name] if is_one_row else rows.index
+
+
 def _library(value: object) -> str:
     return next(
         (

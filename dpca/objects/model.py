@@ -12,10 +12,10 @@ import numpy as np
 from dpca.errors import InputError, counted
 from dpca.extras import imported
 from dpca.fs import Address, locate
-from dpca.linalg import Array, varimax
+from dpca.linalg import Array
 from dpca.model import Projection, applying, files
 from dpca.model.arrays import Arrays
-from dpca.model.meaning import factor_variances
+from dpca.model.meaning import factor_rotation, factor_variances
 from dpca.objects import labels
 from dpca.options import ReadOptions
 
@@ -97,7 +97,7 @@ class Model(Arrays):
         It reads `rows` as `transform` does, and keeps the index of a pandas frame.
         """
         found = applying.anomalies_of(self._projection, rows, options)
-        return labels.frame(found, index=rows.index if hasattr(rows, "axes") else None)
+        return labels.frame(found, index=labels.index_of(rows, len(found["t2"])))
 
     def contribution_table(self, *, whole: bool = False) -> Any:
         """A data frame of each component's variance, contribution and cumulative contribution.
@@ -176,7 +176,7 @@ class Model(Arrays):
                 f"The model has {counted(self.n_components, 'component')}, which cannot give "
                 f"{count} factors. Ask for 1 to {self.n_components}, or fit more components."
             )
-        return varimax(self._projection.correlations[:count].T)
+        return factor_rotation(self._projection, self._projection.correlations[:count].T)
 
     def _contributions(self, variances: Array, stem: str) -> Any:
         shares = variances / self.total_variance

@@ -81,7 +81,11 @@ class Result:
 
     @property
     def run(self) -> Mapping[str, Any]:
-        """The contents of run.json."""
+        """The contents of run.json, which describe the run that wrote the version.
+
+        If the call that returned this had nothing to do, `action`, `reason`, `finished`, `passes`,
+        `rows_read`, `seconds` and the scores' `rows_added` describe that call instead.
+        """
         return self._published.run
 
     @property

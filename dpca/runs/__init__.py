@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -42,7 +43,7 @@ def reduce(data: Any, dest: Location, settings: Settings, line: Line) -> Publish
     ):
         decision = _decided(run, settings, None)
         if decision.action == "up to date":
-            return _unchanged(run, settings)
+            return _unchanged(run, decision)
         verdict = gates.before_work(run, decision)
         if decision.action == "fit":
             return _refit(run, decision, verdict)
@@ -69,14 +70,27 @@ def _project_unless_held(run: Run, decision: Decision) -> projecting.Projected:
     return projected
 
 
-def _unchanged(run: Run, settings: WriteSettings) -> Published:
-    """It publishes nothing, but still deletes what `keep_versions` does not keep."""
-    assert run.previous is not None
-    if not (keep := settings.keep_versions):
-        return run.ended("up to date", run.previous)
-    run.dest.amend(commit := run.dest.commit_for(run.previous.version, run.previous.rows, keep))
-    run.dest.drop_drafts()
-    return run.ended("up to date", replace(run.previous, versions=tuple(commit.versions)))
+def _unchanged(run: Run, decision: Decision) -> Published:
+    """Publish nothing, but still delete what `keep_versions` does not keep."""
+    current = run.previous
+    assert current is not None
+    if keep := decision.settings.keep_versions:
+        commit = run.dest.commit_for(current.version, current.rows, keep)
+        run.dest.amend(commit)
+        run.dest.drop_drafts()
+        current = replace(current, versions=tuple(commit.versions))
+        if keep == 1:
+            run.dest.erase_traces()
+    call = {
+        "action": decision.action,
+        "reason": decision.reason,
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "passes": run.passes.count,
+        "rows_read": {"fit": 0, "scores": 0},
+        "seconds": dict(run.seconds),
+        "scores": current.run["scores"] | {"rows_added": 0},
+    }
+    return run.ended("up to date", replace(current, call=call))
 
 
 def _refit(run: Run, decision: Decision, verdict: dict[str, Any] | None) -> Published:
@@ -179,7 +193,7 @@ def _with_model(
     with Run(opening, settings) as run, run.holding(dest, settings, stem, line):
         decision = _decided(run, settings, model)
         if decision.action == "up to date":
-            return _unchanged(run, settings)
+            return _unchanged(run, decision)
         projected = write(run, decision)
         return publish(run, decision, projected, checks=check(run, projected))
 

@@ -52,7 +52,7 @@ class _Sampling(Work[Array]):
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Array:
         model, chosen = self.model, self.selection.chosen(batch, reader.place)
         rows = model.preparation(model.missing).prepare(batch, reader.place, chosen).rows
-        return anomalies.misfits_of(model, rows)[0].values.T[rows.places]
+        return anomalies.observed_misfits(model, rows)
 
     def merge(self, first: Array, second: Array) -> Array:
         return np.vstack([first, second])

@@ -89,6 +89,7 @@ class Measuring:
             weights, errors = self._population[complete], misfits.values[0][complete]
             squares = weights @ misfits.lengths[complete], weights @ errors
             sums = np.array([np.count_nonzero(weights), weights.sum(), *squares, *self._total])
+        misfits.discount_gaps(rows, like[picks])
         sample = nothing.holding(tickets, misfits.values.T[like[picks]])
         weight = len(fitted) if self._chosen is None else float(self._chosen[fitted].sum())
         return Measured(

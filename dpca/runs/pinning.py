@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
 from dpca.dest.destination import Destination
 from dpca.dest.log import UNFINISHED, Line, lines
 from dpca.dest.published import Published
 from dpca.dest.records import COMMIT, Commit
-from dpca.errors import InputError, listed
+from dpca.errors import DpcaError, InputError, listed
 from dpca.extras import imported
 from dpca.fs import Location
+from dpca.settings import Settings
+from dpca.sources import open_source
+from dpca.sources.source import files_in
+
+_BATCH_ROWS = 1024
 
 
-def rollback(location: Location, to: str | None, line: Line) -> Published:
+def rollback(
+    location: Location, to: str | None, storage_options: Mapping[str, Any], line: Line
+) -> Published:
     # As the user saw it: taking hold may complete the commit of a run that was killed.
     seen, dest = _commit_of(location), Destination(location)
     version = (
@@ -21,6 +32,12 @@ def rollback(location: Location, to: str | None, line: Line) -> Published:
         current, target = Published.open(location), Published.open(location, version)
         line.add_current(current)
         _check(target, current)
+        if not (_has_no_other_rows(target, current) or _is_in_source(target, storage_options)):
+            raise InputError(
+                f"{version} may hold rows that were deleted or changed since, and a rollback would "
+                f"show them again. Score today's rows with its model instead: dpca transform "
+                f"SOURCE {location} {target.location}. Then keep that model with `refit='never'`."
+            )
         line.add(reason=f"From {seen.version} back to {version}, whose model is now pinned.")
         line.add(version=version)
         line.write()
@@ -77,3 +94,31 @@ def _check(target: Published, current: Published) -> None:
             f"Files of {target.location} are missing, damaged or not its own: dpca verify names "
             "them. Restore them, or choose another version with `to`."
         )
+
+
+def _has_no_other_rows(target: Published, current: Published) -> bool:
+    """Tell whether the records show that all rows of `target` are among those of `current`."""
+    fingerprint = target.record.source.fingerprint
+    if target.version == current.version:
+        return True
+    if fingerprint is None:
+        return False
+    if fingerprint == current.record.source.fingerprint:
+        return True
+    files, current_files = (files_in(each.manifest.source) for each in (target, current))
+    return bool(files) and files.items() <= current_files.items()
+
+
+def _is_in_source(target: Published, storage_options: Mapping[str, Any]) -> bool:
+    """Tell whether its source, if that can be reached, still holds its rows as they were."""
+    stored = target.record.source
+    if stored.fingerprint is None:
+        return False
+    unused = {"source_version": None, "catalog": None, "storage_options": storage_options}
+    try:
+        settings = Settings.parse(target.record.settings | unused | {"input": None})
+        expected = replace(target.model.expected, carried=stored.carried)
+        source = open_source(stored.place or stored.location, settings, expected)
+        return source.is_unchanged(target.manifest.source, _BATCH_ROWS, lambda work: work())
+    except (DpcaError, ValueError):  # a source of another kind has other records
+        return False

@@ -20,6 +20,7 @@ from dpca.extras import imported
 from dpca.fs.packing import pack
 from dpca.model import Projection
 from dpca.model.files import to_bytes
+from dpca.runs import erasure
 from dpca.runs.decision import Decision
 from dpca.runs.moving import whereabouts
 from dpca.runs.projecting import Projected
@@ -42,8 +43,15 @@ def _publish(
         files = projected.written.files | projected.writer.finish(source.rows)
         records = {} if base else {MODEL: to_bytes(model)}
         history = projected.history
-        facts = facts | (_of_all_rows(history, model, source.carried) if history else {})
-        facts, table = _record(run, settings, projected) | facts, None
+        absent = _absent_levels(projected)
+        shown_model = erasure.without_levels(model, absent)
+        facts = facts | (_of_all_rows(history, shown_model, source.carried) if history else {})
+        facts = _record(run, settings, projected) | facts
+        for name in facts.keys() & {"drift", "drift_before_refit"}:
+            facts[name] = erasure.censored(facts[name], shown_model)
+        if absent:
+            facts["absent_levels"] = absent
+        table = None
         if projected.writer.FORMAT == "delta":
             table = imported("runs.tabling:draft_commit")(run, projected)
             facts["scores"]["table_version"] = table.version
@@ -51,7 +59,7 @@ def _publish(
         if history:
             sample = rows_of(history.report_rows.sample, source.carried, history.shown or [])
             records[HISTORY] = pack(history)
-            records["report.html"] = report.render(model, record.plain(), sample)
+            records["report.html"] = report.render(shown_model, record.plain(), sample)
         order = [*files, *([table.commit] if table else [])]
         files |= put_each(draft.folder, records | {RUN: record.to_bytes()})
         order += [*records, RUN, MANIFEST]
@@ -68,7 +76,18 @@ def _publish(
         summaries = set()  # some are sums over rows that are gone
     commit = run.dest.commit_for(draft.version, source.rows, settings.keep_versions)
     run.dest.commit(draft, commit, summaries)
+    if settings.keep_versions == 1:
+        run.dest.erase_traces()
     return run.ended(projected.action, replace(Published.open(run.dest.location), is_new=True))
+
+
+def _absent_levels(projected: Projected) -> list[int]:
+    tally = projected.written.tally
+    if projected.action == "fit" or projected.history is None:
+        return []
+    return erasure.absent_levels(
+        projected.model, set(tally.levels if tally else ()), projected.base
+    )
 
 
 def _record(run: Run, settings: WriteSettings, projected: Projected) -> dict[str, Any]:

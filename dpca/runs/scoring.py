@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dpca.dest.history import ReportRows
+from dpca.dest.history import WORST_ROWS, ReportRows
 from dpca.dest.writing import Writing, Written, merged
 from dpca.engine.passes import seed_of
 from dpca.fs.packing import stored_as
-from dpca.linalg import Array
+from dpca.linalg import Array, Rows
 from dpca.model import Projecting, Projection, rounding
 from dpca.model.anomalies import Misfits
 from dpca.model.drift import Summing
@@ -38,6 +38,8 @@ class Tally:
     """As in `Prepared`."""
     flagged: int = 0
     clipped: int = 0
+    levels: Sequence[int] = ()
+    """Those of the model's levels that some row has, by their places among all levels."""
 
     def merge(self, other: Tally) -> Tally:
         return Tally(
@@ -50,6 +52,7 @@ class Tally:
             [a + b for a, b in zip(self.unseen, other.unseen, strict=True)],
             self.flagged + other.flagged,
             self.clipped + other.clipped,
+            sorted({*self.levels, *other.levels}),
         )
 
 
@@ -80,25 +83,49 @@ class Scoring(Writing):
                 if gathering:
                     gathering.add(scored)
 
-        prepared, complete = projecting.prepared, misfits.complete
-        rows, seed, watched = prepared.rows, seed_of(block, batch, self.first_new + 1), None
+        prepared = projecting.prepared
+        rows = prepared.rows
+        seed = seed_of(block, batch, self.first_new + 1)
+        measured = fit.of(rows, misfits, seed + 1) if fit else None  # the fit counted every row
+        misfits.leave_out(projecting.faint)
+        complete = misfits.complete
+        if self.missing == "mean":
+            self._discount_gaps(misfits, rows, seed, flags=flags)
+        watched = None
         if sums:
             found = sums.of(prepared)
             watched = self.watch.of_rows(model, batch.start, rows, complete, found, seed + 1)
         return Tally(
-            len(complete),
-            int(prepared.gaps.sum() - prepared.gaps[np.flatnonzero(model.empty)].sum()),
-            batch.absent_chunks,
-            self.no_rows.of(batch, self.shown, scores, misfits.values, seed),
-            watched,
-            fit.of(rows, misfits, seed + 1) if fit else None,
-            prepared.unseen,
-            misfits.write(out) if flags else 0,
-            storing.finish(),
+            complete=len(complete),
+            gaps=int(prepared.gaps.sum() - prepared.gaps[np.flatnonzero(model.empty)].sum()),
+            absent_chunks=batch.absent_chunks,
+            report_rows=self.no_rows.of(batch, self.shown, scores, misfits.values, seed),
+            watched=watched,
+            measured=measured,
+            unseen=prepared.unseen,
+            flagged=misfits.write(out) if flags else 0,
+            clipped=storing.finish(),
+            levels=_levels_among(rows),
         )
+
+    def _discount_gaps(self, misfits: Misfits, rows: Rows, seed: int, *, flags: bool) -> None:
+        """Judge by their observed values all the rows whose misfits anyone will see."""
+        if flags:
+            misfits.discount_gaps(rows)
+            return
+        _, picks = self.no_rows.sample.draw(len(misfits.complete), seed)
+        misfits.discount_gaps(rows, misfits.complete[picks])
+        misfits.discount_gaps_of_worst(rows, WORST_ROWS)
 
     def losses(self, written: Written) -> tuple[int, int]:
         return written.tally.gaps, written.rows - written.tally.complete
+
+
+def _levels_among(rows: Rows) -> list[int]:
+    if rows.ones is None:
+        return []
+    counts = np.bincount(rows.ones[rows.places].ravel() + 1)  # -1 stands for none of them
+    return list(np.flatnonzero(counts[1:]).tolist())
 
 
 @dataclass(frozen=True)

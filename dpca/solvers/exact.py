@@ -9,7 +9,15 @@ import numpy as np
 
 from dpca.engine import Footprint, Passes
 from dpca.errors import InputError
-from dpca.linalg import SPARSE_COST, Float32Moments, Moments, Spectrum, Triangle, gram_tile_rows
+from dpca.linalg import (
+    SPARSE_COST,
+    Array,
+    Float32Moments,
+    Moments,
+    Spectrum,
+    Triangle,
+    gram_tile_rows,
+)
 from dpca.solvers.multiplying import Centring, Operator
 from dpca.solvers.refusals import columns_of
 from dpca.solvers.solver import VERY_WIDE, Shortfall, Solution, Solver
@@ -18,6 +26,8 @@ from dpca.sources import Described, Layout
 
 FLOAT32_FROM_VALUES = 2**25
 """Below this many values, float32 would save too little beside reading them."""
+_FLOAT32_ROUNDOFF = 2.0**-24
+_SIGMAS = 4
 _BLOCKS_PER_SAMPLED, _FEWEST_SAMPLED, _MOST_SAMPLED = 64, 4, 16
 
 
@@ -122,6 +132,8 @@ class Covariance(OnePass):
         columns, kept = spectrum.columns, spectrum.variances[:count]
         directions = columns.widened(spectrum.axes[:count]) / columns.scale
         doubt = summary.doubt(directions) / columns.divisor
+        if settings.cosine:
+            doubt += _doubt_of_unit_rows(directions, columns.variance, kept, summary.count)
         margins = {
             "threshold": np.cumsum(kept) / columns.total - settings.share,
             "min_eigenvalue": spectrum.variances / (settings.min_eigenvalue or 1) - 1,
@@ -155,3 +167,9 @@ class Covariance(OnePass):
             raise
         except InputError:
             pass  # a sample can be constant or empty where the source is not: the pass will tell
+
+
+def _doubt_of_unit_rows(directions: Array, squares: Array, variances: Array, rows: int) -> Array:
+    """Bound what the rounding of unit rows to float32 adds to the variance along `directions`."""
+    noise = _FLOAT32_ROUNDOFF * np.sqrt(directions**2 @ squares)
+    return np.asarray(noise**2 + 2 * _SIGMAS * noise * np.sqrt(variances / rows))

@@ -182,7 +182,7 @@ def with_sample(model: Projection, statistics: Statistics) -> Projection:
     width, categories = len(model.inputs), len(model.categories)
     rows = unpacked(sample.values, model.feature_mean[:width], categories, model.n_features - width)
     few = rows.only(np.argsort(sample.tickets)[: drift.sample_rows(len(model.profiled))])
-    model = anomalies.limited(model, anomalies.misfits_of(model, rows)[0].values.T)
+    model = anomalies.limited(model, anomalies.observed_misfits(model, rows))
     return drift.profiled(model, drift.measured(model, few, were_fitted=True))
 
 

@@ -65,7 +65,7 @@ def by_recall(passes: Passes, solver: Solver, solution: Solution) -> Solution:
         )
     found = {
         "target": target,
-        "metric": "cosine" if whole.cosine else "Euclidean distance",
+        "metric": _metric(whole),
         "dtype": dtype.name,
         "rows": source.rows,
         "sample": len(rows),
@@ -73,6 +73,13 @@ def by_recall(passes: Passes, solver: Solver, solution: Solution) -> Solution:
         "curve": [curve.points[count]._asdict() for count in sorted(curve.points)],
     }
     return replace(solution, count=count, recall=json.dumps(found))
+
+
+def _metric(model: Projection) -> str:
+    """Name the search that the scores are for. Only uncentred ones keep inner products."""
+    if model.cosine:
+        return "cosine"
+    return "Euclidean distance" if model.center else "inner product"
 
 
 class _Curve:
@@ -87,7 +94,8 @@ class _Curve:
         self.queries = min(_QUERIES, len(rows))
         queries = np.sort(np.random.default_rng(0).choice(len(rows), self.queries, replace=False))
         parts = _PARTS if share < 1 and len(rows) >= _PARTS * _FEWEST_ROWS else 1
-        self.search = Search(rows, queries, parts=parts, threads=threads)
+        by_product = _metric(model) == "inner product"
+        self.search = Search(rows, queries, parts=parts, threads=threads, by_product=by_product)
 
     def reaching(self, target: float) -> int | None:
         """To within a hundredth, since each trial is a search."""
@@ -110,7 +118,7 @@ class _Curve:
             scores = model.finished(self._rows[:, :count].copy())
             stored = rounding.rounded(scores, self._dtype, model, lambda _: "a row")[0]
             scores[...] = stored
-            found = self.search.recall(scores, by_product=model.cosine)
+            found = self.search.recall(scores, by_product=not model.center)
             self.points[count] = self._point(count, *found)
         return self.points[count].recall
 

@@ -9,6 +9,7 @@ import numpy as np
 from dpca.errors import InputError, counted, listed
 from dpca.linalg import Array, Columns, Summary
 from dpca.model import levels
+from dpca.model.gaps import refuse_alternating
 from dpca.model.weighting import input_weights
 from dpca.settings import FitSettings
 from dpca.solvers.summarizing import Statistics
@@ -95,6 +96,8 @@ def columns_of(statistics: Statistics, source: Described, settings: FitSettings)
         raise InputError(
             f"{source.label} has no values: all are missing. Check the job that writes it."
         )
+    present = statistics.rows - statistics.gaps[: len(empty)]
+    refuse_alternating(source.features, present, statistics.rows)
     _check_loss(statistics, source, settings)
     check_shape(source, settings, summary.count, int(np.sum(~empty)) + more, chosen)
     _check_weights(summary, source, settings.ddof)

@@ -176,6 +176,7 @@ class Solver(ABC):
             cosine=self.settings.cosine,
             total=self.settings.normalize_total,
             most_levels=self.most_levels,
+            float32=self.float32,
         )
 
     def summarizing(self, passes: Passes, kind: type[Summary], rows_before: int = 0) -> Summarizing:
@@ -212,6 +213,8 @@ class Solver(ABC):
             *(name for name in ("log1p", "cosine") if getattr(self.settings, name)),
         ]
         chosen += filter(None, [self.settings.normalize_total])
+        if self.settings.cosine and plan.layout.is_single and not self.float32:
+            chosen.append("unit rows in float64")
         return [own, source.meaning, plan.batch_rows, self.tile_rows, plan.is_chain, *chosen]
 
     def reduce(

@@ -23,6 +23,7 @@ from dpca.linalg import (
     packed,
 )
 from dpca.model import levels
+from dpca.model.gaps import refuse_alternating
 from dpca.model.levels import Levels
 from dpca.model.preparation import LARGEST, Preparation, Prepared
 from dpca.solvers.selection import Selection
@@ -160,6 +161,10 @@ class Summarizing(Work[Statistics]):
 
     def merge(self, first: Statistics, second: Statistics) -> Statistics:
         empty = first.empty & second.empty
+        if self.preparation.missing == "error" and np.any(first.empty != second.empty):
+            rows = first.rows + second.rows
+            present = rows - (first.gaps + second.gaps)[: len(empty)]
+            refuse_alternating(self.preparation.features, present, rows)
         first, second = self._given(empty, first), self._given(empty, second)
         if first.summary.count and second.summary.count and (first.levels or first.filling):
             pairs = zip(first.levels, second.levels, strict=True)

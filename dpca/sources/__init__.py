@@ -2,7 +2,7 @@
 
 from dpca.sources.condition import Condition
 from dpca.sources.features import Expected, Features
-from dpca.sources.formats import as_numpy, has_log, is_lazy, is_table, open_source
+from dpca.sources.formats import as_numpy, has_log, is_dataset, is_lazy, is_table, open_source
 from dpca.sources.layout import Layout, Reading
 from dpca.sources.side import Side
 from dpca.sources.source import (
@@ -36,6 +36,7 @@ __all__ = [
     "as_numpy",
     "digest",
     "has_log",
+    "is_dataset",
     "is_lazy",
     "is_table",
     "open_source",

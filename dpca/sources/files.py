@@ -96,13 +96,13 @@ class Listing:
         tables = [kind for kind in kinds if kind.is_table]
         if tables_first and tables:
             kinds = [kind for kind in tables if not kind.yields] or tables
-        elif kinds:
-            _refuse_unread(location, [f for f in visible if formats[f] is None], main_bytes)
         if tables or not kinds:
             names = [file.name for file in found if formats.get(file) or not kinds]
             refuse_logs(
                 location, root, names, seen, parquet=not kinds or kinds[0].name == "Parquet"
             )
+        if kinds and not (tables_first and tables):
+            _refuse_unread(location, [f for f in visible if formats[f] is None], main_bytes)
         if not kinds:
             holds = f"It holds: {listed(sorted(f.name for f in found))}. " if is_folder else ""
             raise InputError(

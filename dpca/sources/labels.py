@@ -6,6 +6,7 @@ where is each cell of one grid in another? A list of names is a grid with one ax
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -82,14 +83,15 @@ def cell_order(own: Sequence[Axis], wanted: Sequence[Axis]) -> Array:
 
     Where `own` lacks a dimension, its cells are repeated along it.
     """
-    order = np.zeros([axis.size for axis in wanted], np.intp)
-    is_absent = np.zeros(order.shape, bool)
+    sizes = [axis.size for axis in wanted]
+    order = np.zeros(math.prod(sizes), np.intp)
+    is_absent = np.zeros(len(order), bool)
     for axis, partner in zip(own, _partners(own, wanted), strict=True):
-        along_partner = [-1 if at == partner else 1 for at in range(len(wanted))]
-        places = places_on(axis, wanted[partner]).reshape(along_partner)
+        places = places_on(axis, wanted[partner])
+        places = np.tile(places.repeat(math.prod(sizes[partner + 1 :])), math.prod(sizes[:partner]))
         order = order * axis.size + places
         is_absent |= places == ABSENT
-    return np.where(is_absent, ABSENT, order).ravel()
+    return np.where(is_absent, ABSENT, order)
 
 
 def first_absent(own: Sequence[Axis], wanted: Sequence[Axis]) -> str:

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 AS_ID = "an id"
 """The one reason for setting a column aside that surprises nobody."""
 
+LOG_VERSION = "\0version"
+"""Stands in a snapshot like the name of a file."""
+
 _MOST_LISTED = 10**5
 _SPAN_ROWS, _MOST_SPANS = 64, 64
 
@@ -35,6 +38,12 @@ Snapshot = Sequence[Sequence[Any]]
 """Plain values by which a source knows the rows that it once had: an entry a file or an array."""
 Runner = Callable[[Callable[[], Any]], Any]
 """Calls a function where the data is read: on a worker."""
+
+
+def files_in(snapshot: Snapshot) -> dict[str, str]:
+    """Give the stamp of each file of a table, by its name. The snapshot of an array has none."""
+    entries = (entry for entry in snapshot if isinstance(entry[0], str))
+    return {name: stamp for name, stamp, *_ in entries if name != LOG_VERSION}
 
 
 def digest(*parts: object) -> bytes:

@@ -105,9 +105,9 @@ def test_a_model_file_overwrites_nothing():
 def test_later_formats_ask_for_an_upgrade():
     dpca.reduce(store(rows()), "out")
     file = io.BytesIO()
-    np.savez(file, **{**np.load("out/v1/model.npz"), "format": 3})
+    np.savez(file, **{**np.load("out/v1/model.npz"), "format": 99})
     Path("m.npz").write_bytes(file.getvalue())
-    Path("out/latest.json").write_text('{"format": 3}')
+    Path("out/latest.json").write_text('{"format": 99}')
     for attempt in (
         lambda: dpca.load_model("m.npz"),
         lambda: dpca.open("out"),

@@ -85,7 +85,11 @@ def test_a_pickled_estimator_holds_no_row_and_fits_on(method):
     x = np.sort(rows(500), axis=0)
     pca = getattr(dpca.PCA(1), method)(x[:400])
     assert rows_in(pickle.dumps(pca), x) == rows_in(pickle.dumps(pca.model_), x) == 0
-    assert_fits(copy.deepcopy(pca).partial_fit(x[400:]).model_, x)
+    if method == "partial_fit":
+        assert_fits(copy.deepcopy(pca).partial_fit(x[400:]).model_, x)
+    else:
+        with pytest.raises(dpca.InputError, match="Give the first rows to partial_fit too"):
+            copy.deepcopy(pca).partial_fit(x[400:])
     assert pca.partial_fit(x[400:]).model_.profile_rows == 500
 
 

@@ -93,6 +93,7 @@ def test_its_saved_summary_still_spares_a_pass(job):
     keeps_none = job.name in ("gram", "randomized")
     # Those may count rows with no values, and CSV was cut up otherwise.
     is_outdated = job.release < "0.3" and job.name in ("filled", "csv")
+    is_outdated |= job.name == "int8"  # its rows were rounded to float32 after scaling
     assert (result.run["rows_read"]["fit"] == 0) == (not keeps_none and not is_outdated)
 
 

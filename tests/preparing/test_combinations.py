@@ -63,9 +63,9 @@ def test_every_solver(options, is_filtered, solver, dtype, seed):
     rtol = 1e-4 if solver == "randomized" and dtype == "f4" else 1e-6 if dtype == "f4" else 1e-9
     assert_agrees(model, stored[["pc1", "pc2"]], truth, rtol)
     assert_agrees(model, model.transform(frame), truth, rtol)
-    scores = truth.scores[:, :2]
+    scores, z, stored = (rows[truth.is_complete] for rows in (truth.scores[:, :2], truth.z, stored))
     close = {"rtol": 1000 * rtol, "atol": 100 * rtol * truth.variances.sum()}
-    assert_allclose(stored.spe, np.sum(truth.z**2, axis=1) - np.sum(scores**2, axis=1), **close)
+    assert_allclose(stored.spe, np.sum(z**2, axis=1) - np.sum(scores**2, axis=1), **close)
     assert_allclose(stored.t2, scores**2 @ (1 / truth.variances[:2]), **close)
 
 

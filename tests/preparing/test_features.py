@@ -1,5 +1,6 @@
 """What is made of the values: gaps, levels, logarithms, feature weights, and no centring."""
 
+import csv
 import uuid
 from pathlib import Path
 
@@ -76,7 +77,8 @@ def test_levels_are_the_same_however_they_are_stored():
     frame = table(gaps=0.03).assign(paid=lambda t: t.id % 3 == 0)
     options = MIXED | {"categorical": [*CATEGORIES, "paid"], "missing": "mean", "components": 3}
     first = dpca.fit(frame, **options)
-    frame.assign(country=" " + frame.country).to_csv("t.csv", index=False)
+    spaced = frame.assign(country=" " + frame.country)
+    spaced.to_csv("t.csv", index=False, quoting=csv.QUOTE_NONNUMERIC)  # bare, NA would be a gap
     frame.to_parquet("hive", partition_cols=["country", "tier"])
     typed = frame.astype({"country": "category", "tier": float}).rename(columns=str.upper)
     data = xr.Dataset({"x": (("row", "f"), frame[NUMBERS].values)}, {"f": NUMBERS})
@@ -249,7 +251,7 @@ def test_coslat_with_a_pole_and_land():
     ("given", "message"),
     [
         ("coslat", "latitude"),
-        ("1,2", "2 numbers.*4 features"),
+        ("1,2", "2 values.*4 features"),
         ("f0=-1", "should be 0, or from"),
         ("f0=two", "should be coslat, or numbers"),
         ("g0=2", "'g0'"),

@@ -137,7 +137,7 @@ def test_files_are_matched_by_gene():
     assert list(result.to_pandas().obs) == [f"cell{number}" for number in range(600)]
     parts[0].var_names = ["XIST", *parts[0].var_names[1:]]
     parts[0].write_h5ad("s4.h5ad")
-    refused("s4.h5ad lacks G0", "s*.h5ad", "new")
+    refused("s4.h5ad lacks var=G0", "s*.h5ad", "new")
 
 
 def test_names_that_repeat_are_not_matched():

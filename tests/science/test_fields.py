@@ -82,7 +82,10 @@ def test_a_new_year_is_an_append():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.assign_coords(lat=d.lat + 1), "b.nc lacks lat=10.0, and so is not on the grid"),
+        (
+            lambda d: d.assign_coords(lat=d.lat + 1),
+            "b.nc lacks lat=10.0, and so is not on the grid",
+        ),
         (lambda d: d.isel(lon=slice(4)), r"b.nc has the shape \(40, 3, 4\)"),
         (lambda d: d.assign(sst=d.sst.assign_attrs(units="degC")), "b.nc is in 'degC'"),
         (lambda d: d.convert_calendar("360_day", align_on="date"), "time of .*b.nc is in"),

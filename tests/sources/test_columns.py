@@ -173,14 +173,14 @@ def test_what_is_set_aside_is_named_even_in_a_wide_table(cli):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
-def test_a_first_column_that_counts_is_carried_from_twenty_rows_on(suffix):
+def test_a_first_column_that_counts_is_carried(suffix):
     frame = pd.DataFrame(columns(X, 编号=range(101, 141), name="a"))
     getattr(frame, f"to_{suffix}")(f"long.{suffix}", index=False)
-    getattr(frame[:19], f"to_{suffix}")(f"short.{suffix}", index=False)
+    getattr(frame[:6], f"to_{suffix}")(f"short.{suffix}", index=False)
     result = dpca.reduce(f"long.{suffix}", "out", keep="name")
     assert_reduces(result, X)
     assert_array_equal(result.to_pandas()["编号"], frame["编号"])
-    assert dpca.fit(f"short.{suffix}").n_features == 5
+    assert dpca.fit(f"short.{suffix}").n_features == 4
 
 
 @pytest.mark.parametrize(

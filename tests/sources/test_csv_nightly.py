@@ -18,15 +18,16 @@ X = np.round(rows(900, 3) * 700, 4)
 def parsed(monkeypatch):
     """The name of the file for each chunk that is parsed."""
     names = []
+    real_parse = cells.parse_as_written
 
     def parse(chunk, file):
         names.append(file.entry.name)
-        return cells.parse(chunk, file)
+        return real_parse(chunk, file)
 
     monkeypatch.setattr("dpca.sources.tables.csv.file.CHUNK_BYTES", 4000)
     monkeypatch.setattr("dpca.engine.sizing.BLOCK_BYTES", 2**12)
-    for module in (part, survey):
-        monkeypatch.setattr(module, "parse", parse)
+    for module in (cells, survey):
+        monkeypatch.setattr(module, "parse_as_written", parse)
     return names
 
 

@@ -192,7 +192,7 @@ def test_a_long_row_group_is_streamed(monkeypatch):
 
 
 def test_a_dominant_column_is_pointed_out(cli):
-    parquet("t.parquet", columns(rows(), salary=np.arange(300) * 1e3))
+    parquet("t.parquet", columns(rows(), salary=np.arange(300) % 97 * 1e3))
     assert "Column 'salary' alone holds 100.0%" in cli("reduce", "t.parquet", "a").err
     assert "alone holds" not in cli("reduce", "t.parquet", "b", "--standardize").err
 

@@ -166,8 +166,8 @@ def test_a_saved_dataset():
     assert dpca.fit("d/*").n_samples == 600
     Path("d/dataset_dict.json").write_text('{"splits": ["train"]}')
     assert dpca.fit("d").n_samples == 300
-    (last := Path("d/train", names[1])).write_bytes(last.read_bytes()[:-8])
-    refused("cut short", "d/train", "new")
+    (last := Path("d/train", names[1])).write_bytes(last.read_bytes()[:-20])
+    refused("Cannot read", "d/train", "new")
     last.unlink()
     for source in ("d/train", "d/*"):
         refused("00001-of-00002.arrow is missing", source, "new")

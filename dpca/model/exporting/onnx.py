@@ -95,7 +95,7 @@ def _scores(graph: _Graph, model: Projection) -> str:
     origin = np.where(np.arange(model.n_features) < first, model.mean, 0).astype(graph.kind)
     terms, known = [], []
     if first:
-        values, present = _numbers(graph, model)
+        values, present, is_faint = _numbers(graph, model)
         terms, known = (
             [graph("MatMul", graph("Sub", values, origin[:first]), weights[:first])],
             [present],
@@ -116,14 +116,16 @@ def _scores(graph: _Graph, model: Projection) -> str:
     scores = graph("Sub", graph("Sum", *terms), shift)
     if model.missing == "mean":
         scores = graph("Where", graph("Equal", graph("Sum", *known), 0.0), np.nan, scores)
+        if len(model.inputs):
+            scores = graph("Where", is_faint, np.nan, scores)
     if model.cosine:
         length = graph.length(scores)
         scores = graph("Div", scores, graph("Where", graph("Equal", length, 0.0), 1.0, length))
     return scores
 
 
-def _numbers(graph: _Graph, model: Projection) -> tuple[str, str]:
-    """The prepared numbers, and how many of them each row had."""
+def _numbers(graph: _Graph, model: Projection) -> tuple[str, str, str]:
+    """Give the prepared numbers, how many each row had, and whether those say too little."""
     values, numbers = graph.cast("features", graph.kind), slice(len(model.inputs))
     if total := model.normalize_total:
         sums = graph.by_row("ReduceSum", graph("Where", graph("IsNaN", values), 0.0, values))
@@ -137,15 +139,18 @@ def _numbers(graph: _Graph, model: Projection) -> tuple[str, str]:
     if model.log1p:
         logs = graph("Log", graph("Add", graph("Abs", values), 1.0))
         values = graph("Mul", graph("Sign", values), logs)
-    absent, present = graph("Or", graph("IsNaN", values), model.empty[numbers]), ""
+    absent = graph("Or", graph("IsNaN", values), model.empty[numbers])
+    present = is_faint = ""
     if model.missing == "mean":
         present = graph.by_row("ReduceSum", graph.cast(graph("Not", absent), graph.kind))
+        lost = graph("MatMul", graph.cast(absent, graph.kind), model.leverage[numbers, None])
+        is_faint = graph("GreaterOrEqual", lost, model.leverage.sum() - model.least_leverage)
         values = graph("Where", absent, model.feature_mean[numbers], values)
     elif model.empty.any():
         values = graph("Where", model.empty[numbers], 0.0, values)
     if model.cosine:  # the scores get their length later. This keeps them in range, or makes NaN
         values = graph("Div", values, graph.by_row("ReduceMax", graph("Abs", values)))
-    return values, present
+    return values, present, is_faint
 
 
 def _stored(graph: _Graph, model: Projection, scores: str, dtype: np.dtype[Any]) -> str:

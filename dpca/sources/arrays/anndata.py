@@ -89,7 +89,7 @@ def _explaining(label: str) -> Iterator[None]:
         reason = str(error).splitlines()[0].partition(" from <class")[0].rstrip(".")
         raise InputError(
             f"anndata {version('anndata')} cannot read {label}: {reason}. If a newer anndata wrote "
-            "it, upgrade anndata here; else write it again."
+            "it, upgrade anndata here, and Python if that needs it; else write it again."
         ) from None
 
 

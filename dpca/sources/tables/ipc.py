@@ -81,7 +81,8 @@ class IpcPart(Part):
             if self.is_stream:
                 batches = (self._from_stream(stream, number, options) for number in numbers)
             else:
-                batches = map(pa.ipc.open_file(stream, options=options).get_batch, numbers)
+                file = pa.ipc.open_file(stream, options=options)
+                batches = (file.get_batch(number) for number in numbers)
             for batch in batches:
                 batch.validate(full=True)  # it has no checksums, and Arrow would follow an offset
                 yield batch.cast(_without_views(batch.schema))

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from dpca.errors import InputError, listed, suggestion
 from dpca.sources.arrow import can_be_feature, is_numeric, is_text, item_type, stored_index
-from dpca.sources.tables.measures import may_count_rows
+from dpca.sources.tables.measures import could_be_ids, may_count_rows
 from dpca.sources.tables.table import PROBE_ROWS, Part
 from dpca.sources.tables.vectors import Shape, usual_shape, without_blanks
 
@@ -64,6 +64,12 @@ class Kinds:
     def may_count_rows(self, names: Sequence[str]) -> list[str]:
         ranges = self._parts[0].first_ranges(names)
         return [name for name in names if name not in ranges or may_count_rows(*ranges[name])]
+
+    def repeats(self, name: str) -> bool:
+        part = self._having(name)[0]
+        batches = part.probe([name], min(part.edges[-1], _SEARCHED_ROWS))
+        values = pa.concat_arrays([batch.column(name) for batch in batches])
+        return not is_text(values.type) and not could_be_ids(values)
 
     def _having(self, name: str) -> list[Part]:
         schemas = {id(part.schema) for part in self._samples if _has(part, name)}

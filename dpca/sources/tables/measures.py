@@ -12,6 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dpca.linalg import Array
 from dpca.sources.arrow import is_text, to_numpy
@@ -100,11 +101,15 @@ def _are_row_numbers(values: Array, rows: int, *, is_first: bool) -> bool:
     if min(steps) > 0:
         # Further right, a measure such as a population may rise too, but seldom by just one.
         return is_first or 4 * steps.count(1) >= len(steps)
+    if set(steps) == {-1}:
+        return True
+    if len(numbers) < min(rows, JUDGED_VALUES // 2):
+        return False
     # Drawn from a range of just `rows` numbers, they would reach nearly both of its ends.
     span = max(numbers) - min(numbers) + 1
     middle = (np.median(numbers) - min(numbers)) / span
     is_even = 0.3 < middle < 0.7
-    return set(steps) == {-1} or bool(is_even and rows * (1 - 8 / JUDGED_VALUES) <= span <= rows)
+    return bool(is_even and rows * (1 - 8 / JUDGED_VALUES) <= span <= rows)
 
 
 def may_count_rows(low: object, high: object, rows: int) -> bool:
@@ -112,3 +117,14 @@ def may_count_rows(low: object, high: object, rows: int) -> bool:
     if not (isinstance(low, int | float) and isinstance(high, int | float)):
         return True
     return float(low).is_integer() and float(high).is_integer() and high - low + 1 >= rows
+
+
+def could_be_ids(numbers: pa.Array) -> bool:
+    """Tell whether the numbers are whole at both ends of their range, and all differ."""
+    if not (pa.types.is_integer(numbers.type) or pa.types.is_float64(numbers.type)):
+        numbers = numbers.cast(pa.float64())
+    ends = pc.min_max(numbers).as_py()
+    if not may_count_rows(ends["min"], ends["max"], len(numbers) - numbers.null_count):
+        return False
+    ordered = np.sort(to_numpy(numbers.drop_null()))
+    return bool(np.all(ordered[1:] != ordered[:-1]))

@@ -55,6 +55,9 @@ class Columns(Protocol):
     def may_count_rows(self, names: Sequence[str]) -> list[str]:
         """Leave out those of the columns whose statistics show that they are no row numbers."""
 
+    def repeats(self, name: str) -> bool:
+        """Tell whether a long run of a column's values cannot be whole numbers that all differ."""
+
 
 @dataclass(frozen=True)
 class Roles:
@@ -160,7 +163,11 @@ class _Defaults:
             name: measures.by_values(name, head, self.columns.rows, is_first=name == first)
             for name, head in self.columns.heads([n for n in names if n in judged]).items()
         }
-        return {name: reason for name, reason in found.items() if reason}
+        return {
+            name: reason
+            for name, reason in found.items()
+            if reason and not (reason == measures.COUNTING and self.columns.repeats(name))
+        }
 
     @cached_property
     def _heads(self) -> dict[str, pa.Array]:

@@ -20,15 +20,23 @@ from dpca.sources.features import Features, item_names
 from dpca.sources.layout import SPARSE_VALUE_BYTES, Layout, Reading, stored_per_row
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import is_identifier
-from dpca.sources.source import Runner, Shift, Snapshot, Source, Span, digest, rank_of
+from dpca.sources.source import (
+    LOG_VERSION,
+    Runner,
+    Shift,
+    Snapshot,
+    Source,
+    Span,
+    digest,
+    files_in,
+    rank_of,
+)
 from dpca.sources.tables.kinds import Kinds, carried_schema, joinable
 from dpca.sources.tables.reader import TableReader
 from dpca.sources.tables.roles import Columns, Roles
 from dpca.sources.tables.table import LONG_TEXT_BYTES, Part, Table, groups_holding
 from dpca.sources.tables.vectors import Shape, stored_counts
 
-_VERSION = "\0version"
-"""Stands in a snapshot like the name of a part."""
 _SPARSE_FROM = 256
 _TEXT_COPIES = 6
 """Alive at once while text is decoded, sampled for the report, encoded and compressed."""
@@ -91,7 +99,7 @@ class TableSource(Source):
         return (
             parts
             if self.version is None
-            else [*parts, (_VERSION, f"{self.version} {self._home}", 0)]
+            else [*parts, (LOG_VERSION, f"{self.version} {self._home}", 0)]
         )
 
     @property
@@ -101,12 +109,12 @@ class TableSource(Source):
 
     def is_unchanged(self, snapshot: Snapshot, batch_rows: int, run: Runner) -> bool:
         now = self.table.stamps_now()
-        return all(now.get(name) == stamp for name, stamp, *_ in snapshot if name != _VERSION)
+        return files_in(snapshot).items() <= now.items()
 
     def unseen(self, snapshot: Snapshot, is_unchanged: bool) -> list[int]:
         seen, edges = {name: stamp for name, stamp, *_ in snapshot}, set[int]()
         log = self.table.log
-        version, _, home = seen.get(_VERSION, "").partition(" ")
+        version, _, home = seen.get(LOG_VERSION, "").partition(" ")
         fresh = log.fresh(int(version)) if log and home == self._home else None
         for start, part in zip(self.starts, self.parts, strict=True):
             is_seen = seen.get(part.name) == self.table.stamps[part.name]

@@ -60,7 +60,7 @@ class Totals:
                 for count in range(1, len(end) + 1):
                     rest = self.sums - _sums(np.column_stack([row for _, row in end[:count]]))
                     for place, row in end[:count] if count == 1 or self.rows > 4 * count else ():
-                        if _sums_up(row, rest[0], rest[1], self.rows - count):
+                        if _sums_up(row, rest[0], rest[1], self.rows - count, is_alone=count == 1):
                             return place
             return self.last[0][0] if self.last and _is_subtotal(self.tail) else None
 
@@ -71,10 +71,10 @@ def _sums(values: Array) -> Array:
         return np.array([known.sum(axis=1), np.vecdot(known, known)])
 
 
-def _sums_up(row: Array, sums: Array, squares: Array, rows: int) -> bool:
+def _sums_up(row: Array, sums: Array, squares: Array, rows: int, *, is_alone: bool) -> bool:
     """Tell whether `row` is the total of so many `rows`, across most of the columns.
 
-    Beside the totals, such a row may hold averages.
+    Beside the totals, such a row may hold averages. Unless it `is_alone`, others stand with it.
     """
     # About the number of terms, if they have one sign. These come about by chance or by design:
     # one other value again, 1 + 2 = 3, and a series that doubles.
@@ -91,7 +91,7 @@ def _sums_up(row: Array, sums: Array, squares: Array, rows: int) -> bool:
     if is_total.sum() == 1:  # a small count, such as five, is often the sum of a few others
         (total,) = row[is_total]
         is_rare = abs(total) >= _LARGE_COUNT or total != round(total)
-        return bool(is_rare and size[is_total] > 1 and rows > 4)
+        return bool(is_alone and is_rare and size[is_total] > 1 and rows > 4)
     is_clear = is_total.sum() >= 3 or np.any(is_total & (size > 1))
     return bool(is_clear and is_total.sum() * (rows + 1) > 5)
 

@@ -64,6 +64,7 @@ class _Columns:
     """To look further into."""
     rows: int = 0
     """Zero until the files are parsed."""
+    repeating: Collection[str] = ()
 
     def heads(self, names: Sequence[str]) -> dict[str, pa.Array]:
         cells = self.files.first_cells(names) if self.files else self.first_cells
@@ -71,6 +72,9 @@ class _Columns:
 
     def may_count_rows(self, names: Sequence[str]) -> list[str]:
         return list(names)
+
+    def repeats(self, name: str) -> bool:
+        return name in self.repeating
 
 
 class _Files:
@@ -160,11 +164,13 @@ class _Files:
         return dict.fromkeys(self.keys, pa.string()) | found
 
     def roles(self) -> Roles:
-        types = {name: column.apparent_type for name, column in self._evidence().items()}
+        evidence = self._evidence()
+        types = {name: column.apparent_type for name, column in evidence.items()}
         if all(kind == pa.null() for kind in types.values()):
             raise InputError(f"{self.label} has no rows. Check the job that writes it.")
         rows = sum(group.rows for found in self._surveys.values() for group in found.groups)
-        return self._assigned(_Columns(types, self.keys, {}, self, rows))
+        repeating = {name for name, column in evidence.items() if column.repeats}
+        return self._assigned(_Columns(types, self.keys, {}, self, rows, repeating))
 
     def first_cells(self, names: Sequence[str]) -> dict[str, list[str]]:
         """Give the first values of each column, from the first file in which it has any."""

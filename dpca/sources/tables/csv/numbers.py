@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from dpca.errors import InputError
 from dpca.sources.arrow import from_texts, null_where
+from dpca.sources.tables.measures import could_be_ids
 from dpca.sources.tables.vectors import looks_like_vector
 
 _MISSING = (
@@ -90,6 +91,8 @@ class Evidence(NamedTuple):
     dot_groups: int = 0
     comma_groups: int = 0
     """So many are whole numbers such as 1.234.567 and 1,234,567. Text can look like those."""
+    repeats: bool = False
+    """They are numbers, but not whole numbers that all differ."""
     unclear: str | None = None
     """A cell such as 1,234, which depends on the decimal mark."""
     head: Sequence[str] = ()
@@ -100,7 +103,8 @@ class Evidence(NamedTuple):
         cells = (cells if is_plain else _present(cells)).drop_null()
         integers, head = _cast(cells, pa.int64()), cells[:256].to_pylist()
         if integers is not None and integers.cast(pa.string()).equals(cells):
-            return cls(len(cells), len(cells), is_plain, whole=True, head=head)
+            repeats = not could_be_ids(integers)
+            return cls(len(cells), len(cells), is_plain, whole=True, repeats=repeats, head=head)
         marks = _marks(cells[:64] if is_plain else cells)
         if is_plain and marks.dots:
             marks = marks._replace(dots=pc.match_substring(cells, ".").true_count)
@@ -118,7 +122,9 @@ class Evidence(NamedTuple):
     def of_numbers(cls, numbers: pa.Array, decimal: str | None) -> Evidence:
         """Of cells that were parsed with the mark that the file's first lines show."""
         count, whole = len(numbers) - numbers.null_count, numbers.type == pa.int64()
-        return cls(count, count, True, whole, False, int(decimal == "."), int(decimal == ","))
+        dots, commas = int(decimal == "."), int(decimal == ",")
+        repeats = not could_be_ids(numbers)
+        return cls(count, count, whole=whole, dots=dots, commas=commas, repeats=repeats)
 
     def merge(self, other: Evidence) -> Evidence:
         return Evidence(
@@ -131,6 +137,7 @@ class Evidence(NamedTuple):
             self.commas + other.commas,
             self.dot_groups + other.dot_groups,
             self.comma_groups + other.comma_groups,
+            self.repeats or other.repeats,
             self.unclear or other.unclear,
             self.head if self.filled else other.head,
         )
