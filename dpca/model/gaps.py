@@ -53,7 +53,9 @@ class _SparseGaps(Gaps):
         found = [np.flatnonzero(mask) for mask in more]
         rows = np.concatenate([values.row_of(places), *found])
         others = np.repeat(np.arange(values.width, self._width), list(map(len, found)))
-        columns, counts = np.append(values.indices[places], others), present[rows]
+        columns = np.append(values.indices[places], others)
+        is_counted_with_its_row = self._whole[rows] & (columns < values.width)
+        counts = present[rows] & ~is_counted_with_its_row
         self._rows, self._columns = rows[counts], columns[counts].astype(np.intp)
         self.counts = np.bincount(self._columns, minlength=self._width)
         self.counts[: values.width] += self._whole.sum()
