@@ -36,7 +36,8 @@ def rollback(
             raise InputError(
                 f"{version} may hold rows that were deleted or changed since, and a rollback would "
                 f"show them again. Score today's rows with its model instead: dpca transform "
-                f"SOURCE {location} {target.location}. Then keep that model with `refit='never'`."
+                f"SOURCE {location} --model {target.location}. Then keep that model with "
+                "`refit='never'`."
             )
         line.add(reason=f"From {seen.version} back to {version}, whose model is now pinned.")
         line.add(version=version)
