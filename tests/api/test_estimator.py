@@ -111,3 +111,8 @@ def test_partial_fit_ends_with_the_signs_of_fit():
         for batch in np.split(x, 10):
             pca.partial_fit(batch)
         assert_allclose(pca.components_, dpca.PCA(4).fit(x).components_, atol=1e-9)
+
+
+def test_a_pickle_is_as_small_as_its_model():
+    pca = dpca.PCA(3).fit(rows(2000, 400))
+    assert len(pickle.dumps(pca)) < 1.2 * len(pickle.dumps(pca.model_))

@@ -122,3 +122,10 @@ def test_too_many_rows_for_a_spreadsheet():
     result = dpca.reduce(rows(2**20, 2, "f4"), "out")
     with pytest.raises(dpca.InputError, match="1,048,576 rows"):
         dpca.export(result, "s.csv")
+
+
+def test_factors_of_unstandardized_data_are_in_order_of_variance():
+    for seed in range(5):
+        x = rows(200, 8, seed=seed, decay=0.9) * np.random.default_rng(seed).lognormal(0, 1, 8)
+        variances = list(dpca.fit(x, components=4).factor_table(4).iloc[:, 0])
+        assert variances == sorted(variances, reverse=True)

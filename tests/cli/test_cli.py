@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import DPCA, oracle, rows, store
 from numpy.testing import assert_allclose
+from servers import wait_for
 
 import dpca
 from dpca.api.config import Config
@@ -149,3 +151,29 @@ def test_a_terminal_gets_bars():
     shown = os.read(ours, 2**16).decode()
     assert "━" in shown
     assert "rows/s" in shown
+
+
+HANGING = """
+import ctypes, pathlib, dpca.cli, dpca.runs
+
+def hang(*_):
+    pathlib.Path("hanging").touch()
+    library = ctypes.PyDLL(None)  # its calls keep the interpreter's lock
+    mutex = ctypes.create_string_buffer(64)
+    library.pthread_mutex_lock(mutex)
+    library.pthread_mutex_lock(mutex)
+
+dpca.runs.open_source = hang
+dpca.cli.main(["reduce", "x.zarr", "out"])
+"""
+
+
+def test_sigterm_stops_a_library_call_that_never_returns():
+    with subprocess.Popen([sys.executable, "-c", HANGING], stderr=subprocess.PIPE) as process:
+        try:
+            wait_for(Path("hanging").exists)
+            process.terminate()
+            assert process.wait(60) == -signal.SIGKILL
+        finally:
+            process.kill()
+        assert process.stderr.read().startswith(b"dpca: ")

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from crashing import STRIDE, killed_at, stalled_at
-from deltalake import DeltaTable, write_deltalake
+from deltalake import DeltaTable, TableFeatures, write_deltalake
 from helpers import append, lists, ocean, parquet, refused, store
 from lakes import (
     X,
@@ -370,3 +370,16 @@ def test_on_a_cluster():
     delete_by_vector("t", delta_files("t")[0], [1, 2])
     assert_published(dpca.reduce("t", "out", scheduler="processes", workers=2), delta_rows("t"))
     assert json.loads(Path("out/v1/run.json").read_text())["scores"]["table_version"] == 0
+
+
+def test_a_writers_feature_does_not_enter_the_readers_list():
+    write_deltalake("t", batch(0, 20))
+    dpca.reduce("t", "out", components=2)
+    DeltaTable("out/scores.delta").alter.add_feature(
+        TableFeatures.CheckConstraints, allow_protocol_versions_increase=True
+    )
+    later = batch(20, 40, seen=datetime(2026, 1, 1))
+    write_deltalake("t", later, mode="append", schema_mode="merge")
+    dpca.reduce("t", "out", components=2)
+    assert DeltaTable("out/scores.delta").protocol().reader_features == ["timestampNtz"]
+    assert len(delta_rows("out/scores.delta")) == 40

@@ -80,3 +80,32 @@ def test_also_if_that_run_has_nothing_new():
     Path("t/c.parquet").unlink()
     result = dpca.reduce("t", "out", keep_versions=1)
     assert (result.is_new, result.versions, traces(np.zeros(0))) == (False, ("v2",), [])
+
+
+def test_what_an_optimize_wrote_is_erased_too():
+    for day in range(2):
+        write_deltalake("t", people(day), mode="append")
+        dpca.reduce("t", "out", components=2, refit="never")
+    DeltaTable("out/scores.delta").optimize.compact()
+    DeltaTable("t").delete("user_id LIKE 'gone%'")
+    dpca.reduce("t", "out", components=2, keep_versions=1)
+    assert traces([]) == []
+    assert len(DeltaTable("out/scores.delta").to_pandas()) == 790
+
+
+@pytest.mark.parametrize("refit", ["always", "never"])
+def test_an_erased_level_is_in_a_kept_model_alone(refit):
+    def write(name, seed, owners):
+        parquet(f"t/{name}.parquet", columns(rows(len(owners), 3, seed=seed), owner=owners))
+
+    options = {"categorical": "owner", "components": 2}
+    write("a", 0, ["x", "y"] * 150)
+    write("b", 1, ["gone-owner"] * 10)
+    dpca.reduce("t", "out", **options)
+    write("c", 2, ["gone-owner"] * 100)
+    assert "gone-owner" in dpca.reduce("t", "out", refit="never").drift["verdict"]
+    for name in "bc":
+        Path(f"t/{name}.parquet").unlink()
+    model = dpca.reduce("t", "out", refit=refit, keep_versions=1, **options).model
+    assert [name for name in traces([]) if not name.endswith("model.npz")] == []
+    assert ("gone-owner" in model.categories["owner"]) == (refit == "never")

@@ -1,16 +1,20 @@
 """The whole job against a real S3 server."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import s3fs
 import zarr
 from crashing import STRIDE, killed_at
+from deltalake import DeltaTable, write_deltalake
 from helpers import Midway, append, assert_reduces, bits, columns, parquet, projection, rows, store
+from lakes import batch
 from numpy.testing import assert_allclose, assert_array_equal
 from servers import KEY, SECRET, proxy
 
@@ -263,3 +267,50 @@ def test_options_for_one_bucket_do_not_reach_its_namesake(s3):
         assert not front.methods
         assert locate(s3.url, options).entry().is_folder
         assert front.methods
+
+
+def test_a_store_that_overwrites_despite_the_condition_is_no_dest(s3):
+    def forget_the_condition(request):
+        del request.headers["If-None-Match"]
+
+    everyone = {"Effect": "Allow", "Principal": {"AWS": ["*"]}, "Action": ["s3:*"]}
+    bucket = s3.url.removeprefix("s3://")
+    everyone["Resource"] = [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"]
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [everyone]})
+    s3.fs.call_s3("put_bucket_policy", Bucket=bucket, Policy=policy)
+    with proxy(s3.server.address, forget_the_condition) as old:
+        options = {"anon": True, "endpoint_url": old.url}
+        with pytest.raises(dpca.InputError, match="create-only"):
+            dpca.reduce(rows(), f"{s3.url}/out", storage_options=options)
+    assert not s3.fs.exists(f"{s3.url}/out/latest.json")
+
+
+def delta_options(s3):
+    keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+    return keys | {"AWS_ENDPOINT_URL": s3.options["endpoint_url"], "AWS_ALLOW_HTTP": "true"}
+
+
+def test_a_checkpoint_that_someone_else_wrote_first(s3):
+    def scores():
+        return DeltaTable(f"{s3.url}/out/scores.delta", storage_options=delta_options(s3))
+
+    for start in (0, 20):
+        write_deltalake("t", batch(start, start + 20), mode="append")
+        dpca.reduce("t", f"{s3.url}/out", refit="never", storage_options=s3.options)
+        while scores().version() < 15:
+            scores().alter.set_table_description(str(scores().version()))
+        if not start:
+            scores().create_checkpoint()
+    pointer = s3.fs.cat(f"{s3.url}/out/scores.delta/_delta_log/_last_checkpoint")
+    assert json.loads(pointer)["version"] >= 15
+    assert len(pa.table(scores().scan())) == 40
+
+
+def test_a_second_call_uses_its_own_credentials(s3):
+    write_deltalake(f"{s3.url}/t", batch(0, 50), storage_options=delta_options(s3))
+    expired = []
+    with proxy(s3.server.address, lambda _: expired and (403, "ExpiredToken")) as first:
+        options = s3.options | {"endpoint_url": first.url}
+        dpca.fit(f"{s3.url}/t", storage_options=options)
+        expired.append(True)
+        assert dpca.fit(f"{s3.url}/t", storage_options=s3.options).n_samples == 50

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+import scipy.sparse
 from helpers import append, lists, parquet, refused, rows, store
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial import KDTree
@@ -247,3 +248,31 @@ def test_a_vector_column_of_another_name(cli):
     for columns, message in ((None, "`columns`: a, b, short"), ("short", "holds 5 values")):
         with pytest.raises(dpca.InputError, match=message):
             model.transform(two, columns=columns)
+
+
+def test_float32_rows_in_a_narrow_cone():
+    x = (np.random.default_rng(0).normal(size=(300, 64)) + 1e4).astype("f4")
+    unit = x / np.linalg.norm(x.astype(float), axis=1, keepdims=True)
+    expected = np.linalg.svd(unit, compute_uv=False)[:5] ** 2 / 299
+    assert_allclose(dpca.fit(x, cosine=True, components=5).explained_variance, expected, 1e-6)
+
+
+@pytest.mark.parametrize("stored_as", [np.asarray, scipy.sparse.csr_matrix])
+def test_zeros_beside_an_empty_column_have_no_direction(stored_as):
+    x = rows(100, 4)
+    x[:40], x[:, 3] = 0, np.nan
+    result = dpca.reduce(stored_as(x), "out", cosine=True, missing="drop", components=2)
+    unit = x[40:, :3] / np.linalg.norm(x[40:, :3], axis=1, keepdims=True)
+    assert_allclose(result.model.explained_variance, np.linalg.svd(unit)[1][:2] ** 2 / 59)
+    assert np.isnan(result.scores[:40].compute()).all()
+
+
+def test_without_centring_recall_is_by_inner_product():
+    random = np.random.default_rng(0)
+    x = (rows(3200, 48, decay=0.93) - 1.3) * random.lognormal(0, 0.5, (3200, 1))
+    documents, queries = x[:3000], x[3000:]
+    model = dpca.fit(documents, center=False, recall=0.9)
+    true = np.argsort(-queries @ documents.T)[:, :10]
+    found = np.argsort(-model.transform(queries) @ model.transform(documents).T)[:, :10]
+    recall = np.mean([np.isin(*pair).mean() for pair in zip(true, found, strict=True)])
+    assert 0.87 < recall < 0.94

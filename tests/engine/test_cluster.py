@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import dask
 import dask.array as da
+import numpy as np
 import psutil
 import pytest
 from distributed import Client, LocalCluster
@@ -201,3 +202,15 @@ def test_tls(threads):
         cluster(1, "tls", inherited) as running,
     ):
         assert bits(dpca.reduce("x.zarr", "out", scheduler=running.address)) == bits(threads)
+
+
+def test_an_oserror_in_a_users_task_is_named():
+    def load(number):
+        return np.load("no-such-shard.npy") if number == 2 else np.eye(50, 4)
+
+    blocks = [da.from_delayed(dask.delayed(load)(n), (50, 4), float) for n in range(4)]
+    with (
+        cluster(1) as running,
+        pytest.raises((dpca.DpcaError, FileNotFoundError), match="no-such-shard"),
+    ):
+        dpca.fit(da.concatenate(blocks), scheduler=running.address)

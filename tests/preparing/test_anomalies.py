@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import xarray as xr
 from helpers import append, columns, refused, rows, store
@@ -80,3 +81,32 @@ def test_rows_of_few_kinds_are_not_flagged_for_their_rounding():
 
 def test_a_carried_column_of_the_same_name():
     refused("'SPE'.*clash", pd.DataFrame(columns(rows(), SPE="a")), anomaly=True)
+
+
+def test_a_filled_gap_is_no_anomaly():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(20_000, 1)) + 0.3 * random.normal(size=(20_000, 4))
+    has_gap = random.random(len(x)) < 0.05
+    x[has_gap, 1] = np.nan
+    x[-1], has_gap[-1] = [0, np.nan, 0, 5], True
+    frame = pd.DataFrame(columns(x))
+    result = dpca.reduce(frame, "out", missing="mean", components=1, anomaly=True)
+    stored = result.to_pandas()
+    assert stored.anomalous[has_gap].mean() < 0.015
+    assert "f1" not in set(stored.worst_feature[has_gap])
+    assert (stored.anomalous.iloc[-1], stored.worst_feature.iloc[-1]) == (True, "f3")
+    assert_allclose(result.model.anomalies(frame).spe, stored.spe, atol=1e-9)
+
+
+@pytest.mark.parametrize("method", ["transform", "anomalies", "factor_scores"])
+def test_one_row_alone_is_as_in_a_batch(method):
+    frame = pd.DataFrame(columns(rows(100, 4), country=["DE", "FR"] * 50))
+    apply = getattr(dpca.fit(frame, categorical="country", components=2), method)
+    alone, together = np.ravel(apply(frame.iloc[7])), np.asarray(apply(frame))[7]
+    assert_allclose(alone[:2].astype(float), together[:2].astype(float))
+
+
+def test_a_null_vector_alone_has_no_scores():
+    vectors = pa.array([*rows(50, 4).tolist(), None])
+    model = dpca.fit(pa.table({"embedding": vectors}), missing="drop", components=2)
+    assert np.isnan(model.transform(pa.table({"embedding": vectors[50:]}))).all()

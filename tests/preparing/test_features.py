@@ -268,3 +268,11 @@ def test_units_that_plainly_differ_are_pointed_out(cli):
     assert "use <code>standardize=True</code>" in Path("out/v1/report.html").read_text()
     assert "different units" not in cli("reduce", source, "out", "--standardize").err
     assert "different units" not in cli("reduce", store(rows()), "even").err
+
+
+def test_a_level_that_ends_in_nul():
+    frame = pd.DataFrame(columns(rows(60, 2), country=["DE\0", "USA"] * 30))
+    first = dpca.reduce(frame, "out", categorical="country", components=2)
+    model = dpca.load_model("out")
+    assert model.feature_names[2:] == ("country=DE\0", "country=USA")
+    assert_allclose(model.transform(frame), first.scores.compute())

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import xarray as xr
 from deltalake import DeltaTable, write_deltalake
-from helpers import assert_fits, columns, ocean, refused, rows, store
+from helpers import assert_fits, columns, ocean, parquet, refused, rows, store
 from numpy.testing import assert_allclose
 from raw_tables import NUMBERS, assert_agrees, by_numpy, files, table
 
@@ -283,3 +283,24 @@ def test_rows_that_were_not_chosen_are_no_loss():
     assert fitted(frame, "id < 40", missing="drop").n_samples == len(frame[NUMBERS][:40].dropna())
     frame.loc[:30, "f0"] = np.nan
     refused("would lose 3. of the 40 rows", frame, fit_where="id < 40", missing="drop")
+
+
+@pytest.mark.parametrize("kind", ["naive", "utc", "text"])
+def test_a_time_in_a_condition_keeps_its_offset(kind):
+    hours = pd.Series(pd.date_range("2026-01-01", periods=48, freq="h"))
+    times = {"naive": hours, "utc": hours.dt.tz_localize("UTC"), "text": hours.astype(str)}
+    frame = pd.DataFrame(columns(rows(48, 3), ts=times[kind]))
+    assert dpca.fit(frame, fit_where="ts < '2026-01-02T00:00:00-08:00'").n_samples == 32
+
+
+@pytest.mark.parametrize("clock", ["now()", "ago(INTERVAL 1 DAY)", "pg_postmaster_start_time()"])
+def test_no_condition_reads_the_clock(clock):
+    refused("`fit_where`", table(), fit_where=f"event_ts < {clock}")
+
+
+def test_arithmetic_on_padded_partition_keys():
+    x = rows(90, 3)
+    for month in (1, 2, 10):
+        parquet(f"t/year=2026/month={month:02}/0.parquet", columns(x * month))
+    model = dpca.fit("t", fit_where="year * 100 + month <= 202602")
+    assert_fits(model, np.vstack([x, 2 * x]))

@@ -97,3 +97,17 @@ def test_other_features_need_an_unpin():
     dpca.reduce(store(X), "out"), dpca.rollback("out", "v1")
     with pytest.raises(dpca.InputError, match="dpca unpin"):
         dpca.reduce("x.zarr", "out", exclude="0")
+
+
+@pytest.mark.parametrize("output", ["delta", "parquet"])
+def test_deleted_rows_never_come_back(cli, output):
+    write_deltalake("t", batch(0, 300))
+    good = dpca.reduce("t", "out", components=2, format=output).model
+    DeltaTable("t").delete("id < 75")
+    dpca.reduce("t", "out", components=1, format=output)
+    said = cli("rollback", "out")
+    assert said.status == 2
+    assert "dpca transform SOURCE out --model out/v1" in said.err
+    assert dpca.open("out").rows == 225
+    assert cli("transform", "t", "out", "--model", "out/v1", "--format", output).status == 0
+    assert (dpca.open("out").rows, dpca.open("out").model.id) == (225, good.id)

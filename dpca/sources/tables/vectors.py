@@ -90,6 +90,8 @@ def _commonest(shapes: Counter[Shape]) -> Shape | None:
 
 def without_blanks(column: pa.Array) -> pa.Array:
     """With null for text that is empty, which is how a missing vector is often written."""
+    if pa.types.is_binary_view(column.type):  # from which Arrow cannot drop the nulls
+        return column.cast(pa.large_binary())
     if not is_text(column.type):
         return unwrapped(column)
     return without_empty(pc.utf8_trim_whitespace(as_text(column)))
