@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -53,15 +54,15 @@ class Labelled(BaseModel):
     shape: list[int]
     labels: list[list[Any] | None]
     """Along each dimension, if it has any."""
-    values: list[float]
-    """Flattened."""
+    values: list[float | None]
+    """Flattened, with None for NaN."""
 
 
 def _with_labels(value: Any) -> Any:
     """Keep the labels and the shape of an array. One that has neither becomes a plain list."""
     if isinstance(value, Mapping) and isinstance(value.get("values"), list):
         return Labelled(**value)
-    if not hasattr(value, "shape"):
+    if isinstance(value, Labelled) or not hasattr(value, "shape"):
         return value
     if hasattr(value, "iloc"):
         if value.ndim == 2:
@@ -70,7 +71,8 @@ def _with_labels(value: Any) -> Any:
             return _with_labels(value.to_xarray())
         if list(value.index) != list(range(len(value))):
             return _labelled(value, [value.index.name], [value.index])
-    elif hasattr(value, "coords"):
+    elif hasattr(value, "coords") and value.dims:
+        value = value.unstack()
         labels = [value[dim] if dim in value.coords else None for dim in value.dims]
         return _labelled(value, list(value.dims), labels)
     elif sum(size > 1 for size in value.shape) > 1:
@@ -86,11 +88,12 @@ def _labelled(array: Any, dims: Sequence[Any], labels: Sequence[Any]) -> Labelle
             return list(np.datetime_as_string(values, "auto").tolist())
         return list(values.tolist() if values.dtype.kind in "iuf" else map(str, values.tolist()))
 
+    values = np.asarray(array, float).ravel()
     return Labelled(
         dims=[None if dim is None else str(dim) for dim in dims],
         shape=list(array.shape),
         labels=[None if each is None else plain(np.asarray(each)) for each in labels],
-        values=np.nan_to_num(np.asarray(array, float).ravel(), posinf=np.inf).tolist(),
+        values=[None if math.isnan(value) else value for value in values.tolist()],
     )
 
 
@@ -103,7 +106,7 @@ def _feature_weights(value: Any) -> object:
     except (TypeError, ValueError):
         raise ValueError("should be coslat, or numbers such as age=2,income=0.5 or 2,0.5") from None
     if isinstance(found, Labelled):
-        weights = found.values
+        weights = [weight for weight in found.values if weight is not None]
     else:
         weights = list(found.values() if isinstance(found, dict) else found)
     if not (weights and all(weight == 0 or 1e-30 <= weight <= 1e30 for weight in weights)):

@@ -86,6 +86,8 @@ class Arrays:
     """JSON: the fields of the `Features` that `mask` is of."""
     feature_units: str | None = None
     """JSON: by variable, the unit that the fitted values were in, if their source stated one."""
+    feature_corners: str | None = None
+    """JSON: where the corners of a curved grid lie."""
     id_version: int = 1
     """Which fields its id is made from. It stays as it was at the fit, for scores name that id."""
 

@@ -32,7 +32,7 @@ _ARRAYS = {
     ("iu", ""): "n_samples ddof profile_rows id_version",
     ("b", ""): "standardize whiten log1p center cosine",
     ("U", ""): "solver solver_reason precision feature_coords feature_attributes settings "
-    "missing levels dtype source_dtype recall unmasked feature_units",
+    "missing levels dtype source_dtype recall unmasked feature_units feature_corners",
     ("iu", "g"): "feature_shape",
     ("iu", "p"): "profile_features",
     ("b", "a"): "mask",
@@ -125,7 +125,8 @@ def _validated(stored: Mapping[str, Array]) -> Projection:
     _require(model.missing in ("error", "drop", "mean"), "missing")
     _require(model.dtype in (None, "float64", "float32", "float16", "int8"), "dtype")
     np.dtype(model.source_dtype)  # this raises if it is no type
-    for name in ("settings", "recall", "feature_coords", "feature_attributes", "feature_units"):
+    described = ("feature_coords", "feature_attributes", "feature_units", "feature_corners")
+    for name in ("settings", "recall", *described):
         _require(isinstance(json.loads(getattr(model, name) or "{}"), dict), name)
     return model
 

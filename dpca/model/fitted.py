@@ -110,6 +110,7 @@ class Fitted(Arrays):
             unmasked=self.all_inputs if self.unmasked else None,
             has_totals=self.normalize_total is not None,
             is_logged=self.log1p,
+            has_bare_levels=self.id_version == 1,
         )
 
     @cached_property
@@ -140,6 +141,7 @@ class Fitted(Arrays):
             self.feature_coords,
             self.feature_attributes,
             self.feature_units,
+            self.feature_corners,
         )
 
     def score_features(self, dim: str | None = None) -> Features:

@@ -22,12 +22,11 @@ def faint_rows(model: Fitted, rows: Rows) -> Array:
     if rows.fill is None:
         return np.zeros(0, np.intp)
     leverage = model.leverage[: len(model.inputs)]
+    places = rows.places
     if isinstance(rows.values, Sparse):
         values = rows.values
         lost = values.row_sums(np.isnan(values.data) * leverage[values.indices])
-        places = rows.places
     else:
-        places = rows.places
         if leverage.max() > model.least_leverage:  # a row that has this one feature has enough
             places = places[np.isnan(rows.values[places, leverage.argmax()])]
         lost = np.zeros(len(rows.values))
@@ -39,7 +38,7 @@ def rows_with_gaps(model: Fitted, rows: Rows) -> Array:
     """Give a mask of the rows in which a number or a category is missing."""
     has_gap = np.zeros(len(rows.values), bool)
     if rows.fill is not None:
-        has_gap |= _gaps(rows.values, model.empty[: len(model.inputs)]).any(axis=1)
+        has_gap |= _lacks_a_number(rows.values, model.empty[: len(model.inputs)])
     if rows.ones is not None:
         has_gap |= np.isin(rows.ones + len(model.inputs), _missing_levels(model)).any(axis=1)
     return has_gap
@@ -57,10 +56,10 @@ def gaps_of(model: Fitted, rows: Rows) -> Array:
     return gaps
 
 
-def _gaps(values: Array | Sparse, empty: Array) -> Array:
+def _lacks_a_number(values: Array | Sparse, empty: Array) -> Array:
     if isinstance(values, Sparse):
-        return values.row_sums(np.isnan(values.data) & ~empty[values.indices])[:, None] > 0
-    return np.asarray(np.isnan(values[:, ~empty] if empty.any() else values))
+        return values.row_sums(np.isnan(values.data) & ~empty[values.indices]) > 0
+    return np.asarray(np.isnan(values[:, ~empty] if empty.any() else values).any(axis=1))
 
 
 def _missing_levels(model: Fitted) -> list[int]:

@@ -31,6 +31,12 @@ def input_weights(given: Given, source: Described) -> Array:
         )
     else:
         weights = _by_place(given, source)
+    if np.isnan(weights).any():
+        first = int(np.isnan(weights).argmax())
+        raise InputError(
+            f"`feature_weights` has no value for {features.describe(first)}. "
+            "Give it one, or leave it out with `mask`."
+        )
     if not weights.any():
         raise InputError("`feature_weights` are all zero. Give some feature a weight.")
     return weights

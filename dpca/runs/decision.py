@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -18,11 +19,13 @@ from dpca.settings import (
     ROLE_OPTIONS,
     SCORE_OPTIONS,
     SELECTION,
+    Labelled,
     Settings,
     WriteSettings,
 )
 from dpca.solvers import Needs, named
 from dpca.sources import Expected, Features, Side
+from dpca.sources.arrays.grids import over_features
 
 
 @dataclass(frozen=True)
@@ -183,7 +186,20 @@ def differences(model: Projection, settings: Settings) -> list[str]:
         own[name] = own[name] if wanted[name] else None
     if settings.recall:  # which was measured in that type
         own["dtype"], wanted["dtype"] = model.dtype, settings.dtype
-    return [name for name, value in wanted.items() if value != own[name]]
+    return [
+        name
+        for name, value in wanted.items()
+        if value != own[name] and _by_feature(value, model) != _by_feature(own[name], model)
+    ]
+
+
+def _by_feature(value: Any, model: Projection) -> Any:
+    """Give a labelled mask or weights as a list over the features, so that their order is moot."""
+    if not (isinstance(value, dict) and isinstance(value.get("values"), list)):
+        return value
+    with suppress(InputError):
+        return over_features(Labelled(**value), model.all_inputs, "", "").tolist()
+    return value
 
 
 def _refit_for(changed: Mapping[str, str], settings: Settings, last: Last) -> str:
@@ -281,7 +297,7 @@ def feature_changes(now: Features, side: Side, model: Projection) -> str:
     before = model.inputs
     if list(map(str.casefold, side.categorical)) != list(map(str.casefold, model.categories)):
         return f"has as categorical {listed(side.categorical) or 'none'}"
-    if change := now.change_of_units(before):
+    if change := now.change_of_units(before) or now.change_of_place(before):
         return change
     if not (now.names and before.names):
         return f"has {now.grid()} features" * (now.shape != before.shape)

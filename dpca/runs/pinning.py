@@ -32,7 +32,8 @@ def rollback(
         current, target = Published.open(location), Published.open(location, version)
         line.add_current(current)
         _check(target, current)
-        if not (_has_no_other_rows(target, current) or _is_in_source(target, storage_options)):
+        is_safe = _has_no_other_rows(target, current)
+        if not (is_safe or _is_in_source(target, current, storage_options)):
             raise InputError(
                 f"{version} may hold rows that were deleted or changed since, and a rollback would "
                 f"show them again. Score today's rows with its model instead: dpca transform "
@@ -110,16 +111,19 @@ def _has_no_other_rows(target: Published, current: Published) -> bool:
     return bool(files) and files.items() <= current_files.items()
 
 
-def _is_in_source(target: Published, storage_options: Mapping[str, Any]) -> bool:
-    """Tell whether its source, if that can be reached, still holds its rows as they were."""
+def _is_in_source(
+    target: Published, current: Published, storage_options: Mapping[str, Any]
+) -> bool:
+    """Tell whether today's source can be reached, and holds the rows of `target` as they were."""
     stored = target.record.source
+    place = current.record.source.place or current.record.source.location
     if stored.fingerprint is None:
         return False
     unused = {"source_version": None, "catalog": None, "storage_options": storage_options}
     try:
         settings = Settings.parse(target.record.settings | unused | {"input": None})
         expected = replace(target.model.expected, carried=stored.carried)
-        source = open_source(stored.place or stored.location, settings, expected)
+        source = open_source(place, settings, expected)
         return source.is_unchanged(target.manifest.source, _BATCH_ROWS, lambda work: work())
     except (DpcaError, ValueError):  # a source of another kind has other records
         return False

@@ -142,6 +142,7 @@ def finished_model(
         feature_coords=features.coords,
         feature_attributes=features.attributes,
         feature_units=source.features.units,
+        feature_corners=source.features.corners,
         id_version=ID_VERSION,
         settings=json.dumps(settings.of_model()),
         profile_cuts=np.zeros(0),

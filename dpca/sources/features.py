@@ -19,6 +19,7 @@ from dpca.sources.labels import are_same_units
 
 VARIABLE = "variable"
 """The dimension along which several variables are stacked."""
+_SAME_DEGREES = 0.005
 _ITEM = re.compile(r"(.+?)((?:\[[0-9]+\])*)", re.DOTALL)
 
 
@@ -57,6 +58,8 @@ class Features:
     """JSON: by dimension, the attributes that decode those labels into the names."""
     units: str | None = field(default=None, compare=False)
     """JSON: by variable, the unit of its values. A lone variable has no name."""
+    corners: str | None = field(default=None, compare=False)
+    """JSON: the latitudes and longitudes at the corners of a grid that only those locate."""
 
     def __len__(self) -> int:
         return math.prod(self.shape)
@@ -99,7 +102,8 @@ class Features:
         return [name for name in wanted.names or () if name.casefold() not in known]
 
     def subset(self, columns: Sequence[int]) -> Features:
-        return Features((len(columns),), tuple(map(self.name, columns)), units=self.units)
+        names = tuple(map(self.name, columns))
+        return Features((len(names),), names, units=self.units, corners=self.corners)
 
     def labels(self) -> dict[str, Array]:
         """The coordinates of a row's dimensions."""
@@ -132,6 +136,8 @@ class Features:
                 f"{label} {change}, as the model's rows were. Convert it. If the two are one unit, "
                 "spell its `units` attribute as the model does."
             )
+        if change := self.change_of_place(wanted):
+            raise InputError(f"{label} {change}. Put it on the model's grid, in the same order.")
         if self.names and wanted.names and self.names != wanted.names:
             if self.is_renamed(wanted):
                 return list(range(len(self)))
@@ -161,6 +167,15 @@ class Features:
                 return f"{subject} in {unit!r}, and not in {before[variable]!r}"
         return ""
 
+    def change_of_place(self, fitted: Features) -> str:
+        """Say where a corner of this grid is not that of a model's, if both know theirs."""
+        before = json.loads(fitted.corners or "{}")
+        for direction, corners in json.loads(self.corners or "{}").items():
+            for own, wanted in zip(corners, before.get(direction, ()), strict=False):
+                if abs(math.remainder(own - wanted, 360)) > _SAME_DEGREES:
+                    return f"has a corner at {direction} {own:g}, in place of {wanted:g}"
+        return ""
+
     def is_renamed(self, wanted: Features) -> bool:
         """Whether both are one vector column, which differs only in its name."""
         own, other = (list(each.by_column().values()) for each in (self, wanted))
@@ -186,6 +201,8 @@ class Expected:
     has_totals: bool = False
     """Whether each row is summed over all of those."""
     is_logged: bool = False
+    has_bare_levels: bool = False
+    """Whether a bare NA in a CSV file was a level at its fit, as before format 3."""
 
     @property
     def is_for_model(self) -> bool:

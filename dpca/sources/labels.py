@@ -30,13 +30,18 @@ _DIRECTIONS = {
 """For each, the names that a dimension has, and the units by which it is known otherwise."""
 _UNIT_SPELLINGS = {
     r"\*\*|\^": "",
+    r"\.(?=[A-Za-z])": " ",
     r"\s*/\s*([A-Za-z]+)(\d+)": r" \1-\2",
     r"\s*/\s*([A-Za-z]+)": r" \1-1",
     r"(?i)^(deg(rees?)?[ _]?|°)?(k|kelvins?)$": "K",
     r"(?i)^(deg(rees?)?[ _]?|°)?(c|celsius)$": "degC",
     r"(?i)\bmet(er|re)s?\b": "m",
     r"(?i)\b(sec|seconds?)\b": "s",
+    r"(?i)\b(hr|hours?)\b": "h",
     r"(?i)\bdays?\b": "d",
+    r"(?i)^pascals?$": "Pa",
+    r"(?i)^psu$": "psu",
+    r"(?i)^(dimensionless|unitless)$": "1",
     r"(?i)^percent$": "%",
     r"^(mb|mbar|millibars?)$": "hPa",
 }
@@ -156,7 +161,10 @@ def _places_of_numbers(own: Array, wanted: Array) -> Array:
     below = np.maximum(above - 1, 0)
     is_below_nearer = np.abs(values[below] - wanted) < np.abs(values[above] - wanted)
     nearest = np.where(is_below_nearer, below, above)
-    return np.where(are_same(values[nearest], wanted), places[nearest], ABSENT)
+    # Far from zero, as in UTM, the rounding of float32 may be wider than a cell.
+    step = np.diff(values.astype(float)).min(initial=np.inf)
+    is_in_cell = np.abs(values[nearest] - wanted) < step / 4
+    return np.where(is_in_cell & are_same(values[nearest], wanted), places[nearest], ABSENT)
 
 
 def are_same(own: Array, wanted: Array) -> Array:

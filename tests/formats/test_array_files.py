@@ -69,6 +69,17 @@ def test_saturated_pixels_are_values_even_with_dimension_scales():
     assert_fits(dpca.fit("x.h5"), pixels)
 
 
+def test_a_scale_along_the_features_alone_names_them():
+    for path, order in (("x.h5", slice(None)), ("reversed.h5", slice(None, None, -1))):
+        with h5py.File(path, "w") as file:
+            file["x"], file["genes"] = X[:, order], np.array(list("abcde"), "S1")[order]
+            file["x"].attrs["units"] = [b"one for", b"each"]
+            file["genes"].make_scale()
+            file["x"].dims[1].attach_scale(file["genes"])
+    model = dpca.fit("x.h5")
+    np.testing.assert_allclose(model.transform("reversed.h5"), model.transform(X))
+
+
 def test_text_coordinates_of_netcdf3_match_new_rows():
     field = xr.DataArray(X, {"time": range(50), "site": list("abcde")}, name="v")
     field.to_netcdf("x.nc", engine="scipy")

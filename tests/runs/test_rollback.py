@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from crashing import STRIDE, killed_at
 from deltalake import DeltaTable, write_deltalake
-from helpers import store
+from helpers import parquet, store
 from lakes import X, assert_published, assert_scores, batch, delta_rows
 
 import dpca
@@ -111,3 +111,10 @@ def test_deleted_rows_never_come_back(cli, output):
     assert dpca.open("out").rows == 225
     assert cli("transform", "t", "out", "--model", "out/v1", "--format", output).status == 0
     assert (dpca.open("out").rows, dpca.open("out").model.id) == (225, good.id)
+
+
+def test_an_earlier_export_that_still_exists_is_not_todays_source():
+    dpca.reduce(parquet("january/p.parquet", batch(0, 100)), "out")
+    dpca.reduce(parquet("february/p.parquet", batch(25, 100)), "out")
+    with pytest.raises(dpca.InputError, match="deleted or changed"):
+        dpca.rollback("out")

@@ -43,6 +43,50 @@ def test_joining_and_projecting_follow_one_rule(changed):
         assert_allclose(model.transform(source), truth.scores[40:, :3], atol=1e-9)
 
 
+@pytest.mark.parametrize("refit", ["never", "on-drift"])
+@pytest.mark.parametrize("setting", ["mask", "feature_weights"])
+def test_the_same_labelled_values_in_any_form_keep_the_model(setting, refit):
+    FIELD.to_netcdf("x.nc")
+    names = dpca.fit(FIELD).feature_names
+    first = dpca.reduce("x.nc", "out", **{setting: SEA.values.ravel().tolist()}).model
+    for given in (SEA.T, SEA.stack(cell=["lon", "lat"]), SEA.T.to_series()):
+        result = dpca.reduce("x.nc", "out", refit=refit, **{setting: given})
+        assert (result.version, result.model.id) == ("v1", first.id)
+    by_name = pd.Series(SEA.values.ravel(), names)[::-1]
+    assert dpca.fit("x.nc", **{setting: by_name}).total_variance == pytest.approx(
+        first.total_variance
+    )
+
+
+def test_a_weight_may_be_nan_only_under_the_mask():
+    weights = (SEA * 2.0).where(SEA)
+    refused("`feature_weights` has no value", FIELD, feature_weights=weights)
+    assert_fits(
+        dpca.fit(FIELD, mask=weights / 2, feature_weights=weights), 2 * X[:, SEA.values.ravel()]
+    )
+
+
+def test_a_metre_grid_that_is_shifted_by_one_cell():
+    north = xr.DataArray(X, {"time": TIMES, "y": 5.4e6 + np.arange(16)}, name="t")
+    north[:40].to_netcdf("a.nc")
+    north[40:].assign_coords(y=north.y + 1).to_netcdf("b.nc")
+    refused("not on the grid", "*.nc")
+
+
+def test_a_curved_grid_that_is_upside_down():
+    latitudes = np.arange(16.0).reshape(4, 4)
+    curved = xr.DataArray(FIELD.values, {"lat": (("y", "x"), latitudes)}, ("time", "y", "x"), "t")
+    curved.to_netcdf("a.nc")
+    curved[:, ::-1].to_netcdf("b.nc")
+    dpca.fit("a.nc", "model.npz")
+    model = dpca.load_model("model.npz")
+    assert_allclose(model.transform(curved), model.transform(X))
+    for source in ("b.nc", curved[:, ::-1]):
+        with pytest.raises(dpca.InputError, match="corner at latitude 12"):
+            model.transform(source)
+    refused("not on the grid", "*.nc")
+
+
 def test_a_shifted_grid_is_another_grid():
     shifted = FIELD.assign_coords(lat=FIELD.lat + 0.01)
     with pytest.raises(dpca.InputError, match="lat"):
@@ -87,6 +131,19 @@ def test_overlapping_years():
     assert list(twice.to_pandas().file) == ["a.nc"] * 60 + ["b.nc"] * 60
 
 
+def test_overlaps_in_float32_times_and_in_plain_years():
+    hours = FIELD.assign_coords(time=pd.date_range("2000", periods=84, freq="h"))
+    hours[:60].to_netcdf(
+        "a.nc", encoding={"time": {"units": "days since 2000-01-01", "dtype": "f4"}}
+    )
+    hours[24:].to_netcdf("b.nc")
+    assert_fits(dpca.fit("*.nc", duplicate_samples="first"), X)
+    years = FIELD.rename(time="year").assign_coords(year=1940 + np.arange(84))
+    years[:60].to_netcdf("a.nc")
+    years[24:].to_netcdf("b.nc")
+    refused("36 samples", "*.nc")
+
+
 def test_two_versions_of_a_reanalysis_name_their_dimension():
     final, provisional = FIELD.where(FIELD.time < TIMES[80]), FIELD.where(FIELD.time >= TIMES[80])
     both = xr.concat([final, provisional], pd.Index([1, 5], name="expver")).transpose("time", ...)
@@ -117,6 +174,10 @@ def cells(x=COUNTS, path=None, **parts):
 def test_barcodes_that_two_samples_share():
     cells(path="a.h5ad")
     cells(COUNTS[:20] + 1, "b.h5ad")
+    assert dpca.fit("*.h5ad").n_samples == 80  # these are only numbered
+    barcodes = np.array([f"AC{n}-1" for n in range(60)], object)
+    cells(path="a.h5ad", obs={"obs_names": barcodes})
+    cells(COUNTS[:20] + 1, "b.h5ad", obs={"obs_names": barcodes[:20]})
     refused("20 samples.*duplicate_samples", "*.h5ad")
     assert_fits(dpca.fit("*.h5ad", duplicate_samples="first"), COUNTS)
     assert dpca.fit("*.h5ad", duplicate_samples="keep").n_samples == 80

@@ -40,6 +40,8 @@ MEASURES = {
     "Ts": RANDOM.normal(288, 5, 400),
     "IDS": RANDOM.poisson(3, 400),
     "index": RANDOM.normal(100, 5, 400),
+    "idx": np.r_[np.full(200, 100.0), RANDOM.normal(100, 5, 200)],
+    "ramp": np.r_[np.arange(200.0), RANDOM.normal(size=200)],
     "hours_on": RANDOM.integers(0, 24, 400),
     "day_of_year": np.arange(400) % 365 + 1,
     "drawn": np.r_[RANDOM.permutation(400)[:200], RANDOM.integers(0, 400, 200)],
@@ -81,6 +83,13 @@ def test_addresses_do_not_decide_the_decimal_mark():
     assert_fits(dpca.fit("t.csv"), x)
 
 
+@pytest.mark.parametrize("other", [["1", "2", "1,2"], ["4.849.728", "1.200.300", "7.000.111"]])
+def test_another_column_alone_does_not_settle_the_mark_of_a_tsv(other):
+    frame = pd.DataFrame({"grade": RANDOM.uniform(2, 4, 30), "other": other * 10})
+    frame.to_csv("t.tsv", sep="\t", index=False, float_format="%.3f")
+    refused("'grade'.*decimal=", "t.tsv")
+
+
 def test_a_count_that_equals_the_sum_of_the_others_is_a_row():
     counts = np.zeros(400, int)
     counts[1], counts[100:105] = 5, 1
@@ -104,6 +113,19 @@ def test_na_is_a_level_only_in_quotes():
     options = {"categorical": "country", "missing": "drop"}
     assert dpca.fit("bare.csv", **options).n_samples == 300
     assert "country=NA" in dpca.fit("quoted.csv", **options).feature_names
+
+
+def test_a_model_of_an_earlier_format_keeps_its_bare_level():
+    frame = pd.DataFrame(columns(X, country=["DE", "FR", "DE", "NA"] * 100))
+    dpca.fit(frame, "model.npz", categorical="country")
+    with np.load("model.npz") as stored:
+        earlier = {name: stored[name] for name in stored if name != "id_version"}
+    np.savez("earlier.npz", **earlier | {"format": 2})
+    Path("r.csv").write_text(
+        frame.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC).replace('"NA"', "NA")
+    )
+    model = dpca.load_model("earlier.npz")
+    np.testing.assert_allclose(model.transform("r.csv"), model.transform(frame))
 
 
 def test_one_word_among_numbers_offers_settings_first():

@@ -23,6 +23,7 @@ from dpca.sources.arrays.cf import (
 )
 from dpca.sources.arrays.stored import Stored
 from dpca.sources.features import Features
+from dpca.sources.labels import Axis
 from dpca.sources.names import find_names, is_identifier
 
 if TYPE_CHECKING:
@@ -49,11 +50,25 @@ def features_of(array: Stored, axis: int, others: Mapping[str, Stored], decode: 
         else:
             labels[dim] = list(map(_text, values))
         coords[dim] = values.tolist() if values.dtype.kind in "iuf" else labels[dim]
+    corners = _corners(set(dims) - set(coords), others)
     if not coords:
-        return Features(shape, dims=dims, units=units)
+        return Features(shape, dims=dims, units=units, corners=corners)
     names = labels[dims[0]] if len(dims) == 1 else _grid_names(dims, shape, labels)
     described = json.dumps(attributes) if decode else None
-    return Features(shape, tuple(names), dims, json.dumps(coords), described, units)
+    return Features(shape, tuple(names), dims, json.dumps(coords), described, units, corners)
+
+
+def _corners(unlabelled: set[str], others: Mapping[str, Stored]) -> str | None:
+    """Give `Features.corners`, from the latitudes and longitudes over `unlabelled` dimensions."""
+    found = {}
+    for name, array in sorted(others.items()):
+        direction = Axis(name, 0, units=array.units).direction
+        if direction and array.dims and set(array.dims) <= unlabelled and array.dtype.kind == "f":
+            with suppress(InputError):  # nothing else needs them, so they may be incomplete
+                by_name = array.whole().transpose(np.argsort(array.dims))
+                corners = by_name[np.ix_(*[[0, -1]] * by_name.ndim)]
+                found[direction] = np.nan_to_num(corners).ravel().tolist()
+    return json.dumps(found) if found else None
 
 
 def coordinates_along(

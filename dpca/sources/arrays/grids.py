@@ -97,7 +97,7 @@ def over_features(
     wanted = axes_of(features)
     own = [_given_axis(*axis) for axis in zip(given.dims, given.shape, given.labels, strict=True)]
     try:
-        own, wanted = _comparable(own, wanted)
+        own, wanted = _comparable(own, wanted, features.names)
         order = cell_order(own, wanted)
         if np.any((order if needed is None else order[needed]) == ABSENT):
             raise Mismatch(f"lacks {first_absent(own, wanted)}")
@@ -106,7 +106,7 @@ def over_features(
             f"{setting} {mismatch}, and so does not fit the features of {label}. Give it their "
             "labels, or a flat list in their order."
         ) from None
-    return np.asarray(np.array(given.values)[order])
+    return np.asarray(np.array(given.values, float)[order])
 
 
 def _given_axis(dim: str | None, size: int, labels: Sequence[object] | None) -> Axis:
@@ -118,12 +118,15 @@ def _given_axis(dim: str | None, size: int, labels: Sequence[object] | None) -> 
     return Axis(dim, size, np.array(labels, object if are_texts else None))
 
 
-def _comparable(own: list[Axis], wanted: list[Axis]) -> tuple[list[Axis], list[Axis]]:
+def _comparable(
+    own: list[Axis], wanted: list[Axis], names: Sequence[str] | None
+) -> tuple[list[Axis], list[Axis]]:
     """Allow for values that are given flat, and for one plain grid for several variables."""
     cells = math.prod(axis.size for axis in wanted)
     is_a_dimension = own[0].name is not None and counterpart(own[0], wanted) is not None
     if len(own) == 1 and own[0].size == cells and not is_a_dimension:
-        flat = wanted[0] if len(wanted) == 1 else Axis(None, cells)
+        by_name = Axis(None, cells, np.array(names, object) if names else None)
+        flat = wanted[0] if len(wanted) == 1 else by_name
         labels = set(own[0].texts)
         # A Series that was sorted has the places of the features as its labels.
         if labels == set(map(str, range(cells))) and labels != set(flat.texts):
@@ -146,7 +149,7 @@ def named_like(features: Features, fitted: Features) -> Features:
     except Mismatch:
         return features  # matching by name will say what is wrong
     if np.array_equal(order, np.arange(len(features))):
-        return replace(fitted, units=features.units)
+        return replace(fitted, units=features.units, corners=features.corners)
     names = np.array(features.names, object)
     names[order[order != ABSENT]] = np.array(fitted.names, object)[order != ABSENT]
     return replace(features, names=tuple(names))

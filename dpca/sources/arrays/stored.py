@@ -92,7 +92,8 @@ class Stored(ABC):
 
     @property
     def units(self) -> str:
-        return str(self.attributes.get("units") or "").strip()
+        units = self.attributes.get("units")
+        return units.strip() if isinstance(units, str) else ""
 
     def units_by_variable(self) -> dict[str, str]:
         """Give the units that are stated. Those of a lone variable stand under no name."""

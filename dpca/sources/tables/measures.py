@@ -57,12 +57,13 @@ def by_values(name: str, head: pa.Array, rows: int, *, is_first: bool) -> str | 
         return None
     word = snake_case(name)
     are_whole = bool(np.all(values == np.rint(values)))
-    if _are_dates(word, values) or (are_whole and word in ("ts", "zip")):
+    are_integers = values.dtype.kind in "iu"  # floats may be whole for a while, such as zeros
+    if _are_dates(word, values) or (are_whole and word == "zip") or (are_integers and word == "ts"):
         return AS_LABEL
     if not are_whole:
         return None
     are_distinct = len(np.unique(values)) == len(values)
-    if word in ("index", "idx") or (word == "ids" and are_distinct):
+    if word in ("index", "idx", "ids") and (are_distinct or (are_integers and word != "ids")):
         return AS_ID
     if are_distinct and _are_row_numbers(values, rows, is_first=is_first):
         return COUNTING
@@ -120,11 +121,11 @@ def may_count_rows(low: object, high: object, rows: int) -> bool:
 
 
 def could_be_ids(numbers: pa.Array) -> bool:
-    """Tell whether the numbers are whole at both ends of their range, and all differ."""
+    """Tell whether the numbers are all whole, and all differ."""
     if not (pa.types.is_integer(numbers.type) or pa.types.is_float64(numbers.type)):
         numbers = numbers.cast(pa.float64())
     ends = pc.min_max(numbers).as_py()
     if not may_count_rows(ends["min"], ends["max"], len(numbers) - numbers.null_count):
         return False
     ordered = np.sort(to_numpy(numbers.drop_null()))
-    return bool(np.all(ordered[1:] != ordered[:-1]))
+    return bool(np.all(ordered[1:] != ordered[:-1]) and np.all(ordered == np.rint(ordered)))

@@ -136,8 +136,9 @@ class _Defaults:
         """Tell whether it is named as an id, or is a first column that counts the rows."""
         if is_identifier(name):
             return True
-        is_first = name == next(iter(self.columns.types)) and _is_scalar(self.columns.types[name])
-        return is_first and self._by_values([name]).get(name) == measures.COUNTING
+        if name != next(iter(self.columns.types)) or not _is_scalar(self.columns.types[name]):
+            return False
+        return self._by_values([name]).get(name) == measures.COUNTING
 
     @cached_property
     def _not_measures(self) -> dict[str, str]:
@@ -151,13 +152,14 @@ class _Defaults:
         for name, kind in kinds.items():
             if reason := measures.by_name(name):
                 found[name] = reason
-            elif not _is_scalar(kind) and is_identifier(name):
+            elif not _is_scalar(kind) and is_identifier(name):  # such as a list named ids
                 found[name] = AS_ID
         scalars = [name for name in kinds if _is_scalar(kinds[name]) and name not in found]
         return found | self._by_values(scalars)
 
     def _by_values(self, names: Sequence[str]) -> dict[str, str]:
         judged = {*self.columns.may_count_rows(names), *filter(measures.needs_values, names)}
+        # Row names that a writer put in front do not take that place from the table's own ids.
         first = next((name for name in self.columns.types if not is_identifier(name)), None)
         found = {
             name: measures.by_values(name, head, self.columns.rows, is_first=name == first)

@@ -51,23 +51,26 @@ def _dataset(file: File, path: str, dataset: Any, absent: str) -> Stored:
     return array
 
 
-def _scales(dataset: Any) -> list[str]:
-    """Give the path of the scale along each dimension, if all have one."""
-    if "DIMENSION_LIST" not in dataset.attrs or not all(map(len, dataset.dims)):
-        return []
-    return [dim[0].name.lstrip("/") for dim in dataset.dims]
+def _scales(dataset: Any) -> dict[int, str]:
+    """Give the path of the scale along each dimension that has one."""
+    if "DIMENSION_LIST" not in dataset.attrs:
+        return {}
+    return {axis: dim[0].name.lstrip("/") for axis, dim in enumerate(dataset.dims) if len(dim)}
 
 
 def _dimensions(dataset: Any) -> tuple[str, ...] | None:
     if dataset.is_scale:
         return (posixpath.basename(dataset.name),) if dataset.ndim == 1 else None
-    return tuple(map(posixpath.basename, _scales(dataset))) or None
+    if not (scales := _scales(dataset)):
+        return None
+    return tuple(posixpath.basename(scales.get(at, f"dim_{at}")) for at in range(dataset.ndim))
 
 
 def _scales_elsewhere(path: str, dataset: Any, taken: dict[str, Any]) -> dict[str, str]:
     """Give the scales that lie in other groups a path beside the dataset that they label."""
     group = posixpath.dirname(path)
-    beside = {posixpath.join(group, posixpath.basename(scale)): scale for scale in _scales(dataset)}
+    scales = _scales(dataset).values()
+    beside = {posixpath.join(group, posixpath.basename(scale)): scale for scale in scales}
     return {alias: scale for alias, scale in beside.items() if alias not in taken}
 
 

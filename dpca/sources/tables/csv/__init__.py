@@ -104,10 +104,11 @@ class _Files:
 
     def _missing_words(self, file: CsvFile) -> dict[str, list[str]]:
         """Give, for each categorical column of a file, the bare words that stand for a gap."""
+        # A writer that quotes no text cannot quote a level that a model knows, such as NA.
+        may_be_bare = b'"' not in file.top or (self.expected and self.expected.has_bare_levels)
         found = {}
         for name in matching_names(self._categorical, file.head.names):
-            # A writer that quotes no text cannot quote a level that a model knows, such as NA.
-            known = () if b'"' in file.top else self._levels.get(name.casefold(), ())
+            known = self._levels.get(name.casefold(), ()) if may_be_bare else ()
             found[name] = [word for word in numbers.MISSING_WORDS if word not in known]
         return found
 
@@ -152,11 +153,18 @@ class _Files:
         merged: dict[str, numbers.Evidence] = {}
         for name, column in (pair for s in self._surveys.values() for pair in s.evidence.items()):
             merged[name] = merged[name].merge(column) if name in merged else column
-        delimiters = {found.file.delimiter for found in self._surveys.values()}
-        has_commas = ";" in delimiters or any(column.commas for column in merged.values())
-        if (self.settings.decimal or ("," if has_commas else ".")) == ",":
+        if not self._has_decimal_points(merged.values()):
             return merged
-        return {name: column.with_decimal_points() for name, column in merged.items()}
+        fitted = (self.expected and self.expected.features.names) or ()
+        return {n: c if n in fitted else c.with_decimal_points() for n, c in merged.items()}
+
+    def _has_decimal_points(self, columns: Collection[numbers.Evidence]) -> bool:
+        if self.settings.decimal:
+            return self.settings.decimal == "."
+        delimiters = {found.file.delimiter for found in self._surveys.values()}
+        if ";" in delimiters or any(column.commas for column in columns):
+            return False
+        return "," in delimiters or any(column.dots for column in columns)
 
     def kinds(self) -> dict[str, pa.DataType]:
         """Of the columns of all the files, as their cells look."""

@@ -26,8 +26,6 @@ MISSING_WORDS = ["NA", "N/A", "NULL", "null", "\\N", "NaN", "nan", "<NA>", "#N/A
 _SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _MINUS = "\N{MINUS SIGN}"
 _OTHER = {".": ",", ",": "."}
-_USUAL_MARKS = {",": ".", ";": ","}
-"""By separator, the decimal mark that goes with it."""
 _SIGN = f"[-+{_MINUS}]?"
 _EITHER_WAY = f"^{_SIGN}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"
 _PLAIN_WHOLE = r"-?\d{1,15}"
@@ -99,7 +97,8 @@ class Evidence(NamedTuple):
 
     @classmethod
     def of(cls, cells: pa.Array) -> Evidence:
-        is_plain = _cast(cells, pa.float64()) is not None
+        floats = _cast(cells, pa.float64())
+        is_plain = floats is not None
         cells = (cells if is_plain else _present(cells)).drop_null()
         integers, head = _cast(cells, pa.int64()), cells[:256].to_pylist()
         if integers is not None and integers.cast(pa.string()).equals(cells):
@@ -114,8 +113,14 @@ class Evidence(NamedTuple):
         numeric = len(cells) if is_plain else _matching(cells, _BARE)
         if marks.dot_groups:
             numeric -= _matching(cells.filter(pc.match_substring_regex(cells, _BARE)), _ADDRESS)
+        repeats = is_plain and not could_be_ids(floats)
         return marks._replace(
-            filled=len(cells), numeric=numeric, plain=is_plain, padded=zeros > 0, head=head
+            filled=len(cells),
+            numeric=numeric,
+            plain=is_plain,
+            padded=zeros > 0,
+            repeats=repeats,
+            head=head,
         )
 
     @classmethod
@@ -224,7 +229,7 @@ def decimal_mark(
     """Find the decimal mark of a file from its `own` features, or those of all files, or ask.
 
     A wrong guess would multiply a cell such as 3.510 by 1,000. So such a cell is read as thousands
-    only if its own column shows that, or other columns do and the separator does not deny it.
+    only if its own column shows that, or other columns do and the separator agrees.
     """
     shown = _shown_mark(own.values()) or _shown_mark(everywhere.values())
     grouped = {column.own_mark for column in everywhere.values()} - {None}
@@ -235,7 +240,7 @@ def decimal_mark(
         if mark in column.unclear:  # it would be read as decimals
             is_sure = shown is not None or (mark == "." and delimiter != ";")
         else:
-            is_sure = shown is not None and _USUAL_MARKS.get(delimiter, shown) == shown
+            is_sure = shown == ("," if delimiter == ";" else ".")
         if not is_sure:
             raise InputError(
                 f"Column {name!r} of {label} holds {column.unclear!r}, and no cell of it shows "
