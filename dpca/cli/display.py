@@ -179,8 +179,10 @@ def _run(run: Mapping[str, Any], recall: Mapping[str, Any] | None) -> None:
     if missing["values"] or missing["absent_chunks"]:
         fate = f"{counted(missing['rows_dropped'], 'row')} left out, with NaN scores"
         if run["settings"]["missing"] == "mean":
-            rest = f", but for {fate}" * bool(missing["rows_dropped"])
-            fate = f"filled with the column means{rest}"
+            filled = "filled with the column means"
+            if run["settings"].get("categorical"):
+                filled += ", or in a category with the level (missing)"
+            fate = f"{filled}, but for {fate}" if missing["rows_dropped"] else filled
         _say(
             f"Missing: {counted(missing['values'], 'value')}, "
             f"{counted(missing['absent_chunks'], 'absent chunk')}; {fate}."

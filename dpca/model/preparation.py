@@ -113,7 +113,7 @@ class Preparation:
     def missing_value(self, place: str, column: int, *, is_whole: bool | None = None) -> InputError:
         if (category := column - len(self.features)) >= 0:
             return InputError(
-                f"A value is missing (null or empty) at {place}, column "
+                f"A value is missing (null, empty, or NA without quotes) at {place}, column "
                 f"{self.categorical[category]!r}. Leave such rows out with `missing='drop'`, or "
                 "make it a level of its own with `missing='mean'`."
             )

@@ -13,11 +13,12 @@ from dpca.dest.records import COMMIT, Commit
 from dpca.errors import DpcaError, InputError, listed
 from dpca.extras import imported
 from dpca.fs import Location
-from dpca.settings import Settings
+from dpca.settings import Settings, TransformSettings
 from dpca.sources import open_source
 from dpca.sources.source import files_in
 
 _BATCH_ROWS = 1024
+_OF_ONE_RUN = ("source_version", "hold_on_drift", "fail_on_drift")
 
 
 def rollback(
@@ -34,12 +35,7 @@ def rollback(
         _check(target, current)
         is_safe = _has_no_other_rows(target, current)
         if not (is_safe or _is_in_source(target, current, storage_options)):
-            raise InputError(
-                f"{version} may hold rows that were deleted or changed since, and a rollback would "
-                f"show them again. Score today's rows with its model instead: dpca transform "
-                f"SOURCE {location} --model {target.location}. Then keep that model with "
-                "`refit='never'`."
-            )
+            raise _would_restore_rows(location, target, current)
         line.add(reason=f"From {seen.version} back to {version}, whose model is now pinned.")
         line.add(version=version)
         line.write()
@@ -96,6 +92,23 @@ def _check(target: Published, current: Published) -> None:
             f"Files of {target.location} are missing, damaged or not its own: dpca verify names "
             "them. Restore them, or choose another version with `to`."
         )
+
+
+def _would_restore_rows(location: Location, target: Published, current: Published) -> InputError:
+    """Explain how to get the model of `target` back, with today's rows and today's columns."""
+    unpinning = f"dpca unpin {location}, then " if current.pinned else ""
+    keywords = []
+    for name, default in TransformSettings().public().items():
+        value = current.record.settings.get(name, default)
+        if value != default and name not in _OF_ONE_RUN:
+            value = ",".join(value) if isinstance(value, list) else value
+            keywords.append(f" `{name}={value!r}`")
+    return InputError(
+        f"{target.version} may hold rows that were deleted or changed since, and a rollback would "
+        f"show them again. Score today's rows with its model instead: {unpinning}dpca transform "
+        f"SOURCE {location} --model {target.location}{''.join(keywords)}. Then keep that model "
+        "with `refit='never'`."
+    )
 
 
 def _has_no_other_rows(target: Published, current: Published) -> bool:

@@ -1,6 +1,8 @@
 """One command undoes a bad night, and no later one undoes that."""
 
 import itertools
+import re
+import shlex
 import shutil
 
 import numpy as np
@@ -102,15 +104,20 @@ def test_other_features_need_an_unpin():
 @pytest.mark.parametrize("output", ["delta", "parquet"])
 def test_deleted_rows_never_come_back(cli, output):
     write_deltalake("t", batch(0, 300))
-    good = dpca.reduce("t", "out", components=2, format=output).model
+    job = {"format": output, "keep": "id", "anomaly": True}
+    good = dpca.reduce("t", "out", components=2, **job).model
     DeltaTable("t").delete("id < 75")
-    dpca.reduce("t", "out", components=1, format=output)
-    said = cli("rollback", "out")
+    dpca.reduce("t", "out", components=1, **job)
+    dpca.rollback("out", "v2")
+    said = cli("rollback", "out", "--to", "v1")
     assert said.status == 2
-    assert "dpca transform SOURCE out --model out/v1" in said.err
     assert dpca.open("out").rows == 225
-    assert cli("transform", "t", "out", "--model", "out/v1", "--format", output).status == 0
-    assert (dpca.open("out").rows, dpca.open("out").model.id) == (225, good.id)
+    advice = re.search(r"instead: dpca (.*)\. Then", " ".join(said.err.split()))[1]
+    for command in advice.replace("SOURCE", "t").split(", then dpca "):
+        assert cli(*shlex.split(command)).status == 0
+    result = dpca.open("out")
+    assert (result.rows, result.model.id) == (225, good.id)
+    assert (result.run["settings"]["keep"], result.run["settings"]["anomaly"]) == (["id"], True)
 
 
 def test_an_earlier_export_that_still_exists_is_not_todays_source():

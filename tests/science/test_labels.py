@@ -215,3 +215,21 @@ def test_scanpy_maps_cells_onto_an_annotated_reference(monkeypatch):
     scanpy.tl.ingest(query, reference, embedding_method="pca")
     centred = COUNTS[:10] - COUNTS[:10].mean(axis=0)  # as ingest does it
     assert_allclose(query.obsm["X_pca"], centred @ result.model.components.T, atol=1e-4)
+
+
+def test_the_note_that_x_is_logged_says_nothing_of_estimated_counts():
+    estimated = COUNTS % 7 + 0.5
+    data = cells(np.log1p(estimated), layers={"counts": estimated})
+    data.uns["log1p"] = {"base": None}
+    refused("logged already", data, log1p=True)
+    assert_fits(dpca.fit(data, variable="counts", log1p=True), np.log1p(estimated))
+
+
+def test_a_mask_that_changes_with_time_and_a_file_without_units(cli):
+    values = rows(40, 6).reshape(40, 2, 3)
+    data = xr.Dataset({"sst": (("time", "y", "x"), values, {"units": "K"})})
+    data.assign(ice=(data.sst > 0).astype("i1")).to_netcdf("ice.nc", engine="h5netcdf")
+    refused("no mask: it lies along time", "ice.nc", variable="sst", mask="ice")
+    data.to_netcdf("part1.nc", engine="h5netcdf")
+    data.drop_attrs().to_netcdf("part2.nc", engine="h5netcdf")
+    assert "Taken to be in 'K'" in cli("reduce", "part*.nc", "out").err

@@ -161,8 +161,8 @@ def test_what_is_set_aside_is_named_even_in_a_wide_table(cli):
     frame.to_parquet("t.parquet")
     (line,) = re.findall("Numbers set aside: .*", cli("reduce", "t.parquet", "out").err)
     assert line.startswith(
-        "Numbers set aside: 序号 (counts the rows); accountId (an id); Label, zip (named as a "
-        "label or date); price (stored as text); nested (stored in a struct"
+        "Numbers set aside: 序号 (looks like a row number); accountId (an id); Label, zip (named "
+        "as a label or date); price (stored as text); nested (stored in a struct"
     )
     assert_reduces(dpca.open("out"), x)
     assert list(dpca.open("out").run["source"]["set_aside"]) == ["序号", *aside, "nested"]

@@ -69,6 +69,17 @@ def test_a_short_table_numbered_from_one(saved):
     assert dpca.fit(saved(columns(X[:5], no=range(1, 6)))).feature_names == FEATURES
 
 
+@pytest.mark.parametrize(("thousands", "decimal"), [",.", ".,", " ,"])
+def test_row_numbers_with_thousands_marks(thousands, decimal):
+    orders = [f"{number:,}".replace(",", thousands) for number in range(990, 1390)]
+    pd.DataFrame(columns(X, order=orders)).to_csv("t.csv", sep="\t", decimal=decimal, index=False)
+    assert dpca.fit("t.csv").feature_names == FEATURES
+
+
+def test_a_table_of_row_numbers_alone_says_so(saved):
+    refused(r"no numeric features.*case \(looks like a row number\)", saved({"case": range(50)}))
+
+
 def test_a_dest_keeps_a_feature_that_comes_to_look_like_a_row_number(saved):
     path = saved(columns(X, case=MEASURES["day_of_year"]))
     dpca.reduce(path, "out")
@@ -153,3 +164,29 @@ def test_a_long_list_of_features_says_where_the_rest_is(cli):
     said = cli("reduce", "t.csv", "out")
     assert "feature_names" in said.out + said.err
     assert Path("out/v1/model.npz").exists()
+
+
+def test_a_row_of_means_is_no_sample():
+    table = pd.DataFrame(columns(X[:40]), index=[f"site {n}" for n in range(40)])
+    table.loc["All"] = table.mean()
+    table.to_csv("t.csv")
+    refused("Line 42 .* the means of the others", "t.csv")
+
+
+def test_a_title_stays_one_when_the_rows_are_data():
+    lines = pd.DataFrame(columns(X)).to_csv(index=False)
+    Path("t.csv").write_text("Sales" + "," * (len(FEATURES) - 1) + "\n" + lines)
+    assert_fits(dpca.fit("t.csv", rows_are_data=True), X)
+
+
+def test_the_cell_that_is_no_number_is_named():
+    p = ["0.48", "<0.05", "<0.01", "n.s."] * (len(X) // 4)
+    pd.DataFrame(columns(X, p=p)).to_csv("t.csv", index=False)
+    with pytest.raises(dpca.InputError, match=r"such as '<0\.05'"):
+        dpca.fit("t.csv", columns=[*FEATURES, "p"])
+
+
+def test_dotted_dates_are_no_numbers(cli):
+    days = pd.date_range("2020-01-01", periods=len(X)).strftime("%d.%m.%Y")
+    pd.DataFrame(columns(X, tag=days)).to_csv("t.csv", index=False)
+    assert "set aside" not in cli("reduce", "t.csv", "out").err

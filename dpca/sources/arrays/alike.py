@@ -88,6 +88,15 @@ def _check_units(shards: Sequence[Stored]) -> None:
             raise _other_units(stated[0], shard)
 
 
+def unstated_units(shards: Sequence[Stored]) -> str | None:
+    """Say which files are taken to be in the units of the others, as they state none."""
+    units = next((shard.units for shard in shards if shard.units), None)
+    silent = [shard.label for shard in shards if not shard.units]
+    if not (units and silent):
+        return None
+    return f"Taken to be in {units!r}, like the other files: {listed(silent, 3)}."
+
+
 def _other_units(first: Stored, shard: Stored) -> InputError:
     own, other = ([a.attributes.get(key) for key in ("units", "calendar")] for a in (shard, first))
     return InputError(

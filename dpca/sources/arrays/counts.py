@@ -23,18 +23,20 @@ def require_counts(
 ) -> None:
     """Refuse the matrix `name` if it was logged or scaled before, and name one that was not.
 
-    `is_marked_logged` is scanpy's note that it has logged some matrix of these cells.
+    `is_marked_logged` is scanpy's note that it has logged some matrix of these cells. That is X,
+    unless the name of a layer says otherwise.
     """
     matrix = matrices[name]()
-    finding = _not_counts(_first_lines(matrix), is_marked_logged)
+    is_meant = not name.startswith("layers/") or "log" in name.lower()
+    finding = _not_counts(_first_lines(matrix), is_marked_logged and is_meant)
     if not finding:
         return
     others = (other for other in matrices if other != name and not other.startswith("obsm/"))
     counts = next((other for other in others if _are_whole(_first_lines(matrices[other]()))), None)
-    advice = "Leave out `normalize_total` and `log1p`"
+    advice = "Give the counts, or fit without `normalize_total` and `log1p`"
     if counts:
-        advice = f"Take the counts with `variable={counts.removeprefix('layers/')!r}`, or leave "
-        advice += "out `normalize_total` and `log1p`"
+        advice = f"Take the counts with `variable={counts.removeprefix('layers/')!r}`, or fit "
+        advice += "without `normalize_total` and `log1p`"
     raise InputError(f"{matrix.label} is not counts: {finding}. {advice}.")
 
 

@@ -50,7 +50,10 @@ def find_mask(
     if given is None or (isinstance(given, str) and given.lower() == "none"):
         return None
     if isinstance(given, str):
-        name = find_names([given.rpartition("/")[2]], list(found), "`mask`", source.label)[0]
+        word = given.rpartition("/")[2]
+        if word in others and word not in found:
+            raise _not_a_mask(others[word], whole)
+        name = find_names([word], list(found), "`mask`", source.label)[0]
         origin = found[name].label
         values = _stored_values(found[name], whole)
     else:
@@ -64,6 +67,14 @@ def find_mask(
         raise InputError(f"No feature is marked by {origin}. Use them all with `mask='none'`.")
     note = f"Using the {flags.sum():,} of {len(flags):,} features that {origin} marks."
     return Mask(flags, source.features, bool(getattr(settings, "normalize_total", None)), (note,))
+
+
+def _not_a_mask(array: Stored, features: Features) -> InputError:
+    extra = [dim for dim in array.dims or () if features.dims and dim not in features.dims]
+    finding = f"it lies along {listed(extra)}" if extra else f"it is {array.dtype} {array.shape}"
+    return InputError(
+        f"{array.label} is no mask: {finding}. Give `mask` one true or false for each feature."
+    )
 
 
 def _spans(array: Stored, features: Features) -> bool:

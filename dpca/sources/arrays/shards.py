@@ -14,7 +14,7 @@ from dpca.errors import InputError, counted, listed
 from dpca.fs import Location
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
-from dpca.sources.arrays.alike import Grid, check_alike, in_one_coding
+from dpca.sources.arrays.alike import Grid, check_alike, in_one_coding, unstated_units
 from dpca.sources.arrays.cf import Packing
 from dpca.sources.arrays.coordinates import arrays_beside
 from dpca.sources.arrays.duplicates import first_occurrences, identifies_samples, refuse_duplicates
@@ -79,6 +79,7 @@ def open_files(
         if settings.keep is not None:
             settings = settings.model_copy(update={"keep": (*settings.keep, FILE_COLUMN)})
     notes.append(f"Stacked {counted(len(files), 'file')} as blocks of rows.")
+    notes += [note for name in names if (note := unstated_units([each[name] for each in files]))]
     stored_rows = sum(arrays[names[0]].shape[axis] for arrays in files)
     if repeats := stored_rows - chosen[names[0]].shape[axis]:
         notes.append(f"Left out {counted(repeats, 'sample')} that an earlier file has too.")

@@ -20,7 +20,7 @@ from dpca.sources.names import is_identifier, is_label, snake_case
 from dpca.sources.source import AS_ID
 
 AS_LABEL = "named as a label or date"
-COUNTING = "counts the rows"
+COUNTING = "looks like a row number"
 
 JUDGED_VALUES = 128
 _FEWEST_COUNTED = 4

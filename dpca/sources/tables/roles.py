@@ -34,6 +34,7 @@ from dpca.sources.tables.vectors import Shape, text_shapes, without_blanks
 _LONGEST_TUPLE = 3
 _LETTER = r"[^][(){}\d\s.,:+*\"-]"
 _QUANTITY = re.compile(
+    r"(?!\d\d?\.\d\d?\.\d)"  # a date, such as 31.12.2020
     r"[-+(<>~=\" ]*(?P<before>[A-Z]{0,2}[^\w\s#.,+-]|[A-Z]{3}(?= ))?[-+ ]*"
     r"[.,]?\d(?:[\d.,' ]*\d)?(?:[deDE][-+]?\d+)?"
     rf"(?P<after>{_LETTER}{{1,4}}|\s{_LETTER}{{1,8}})?[)\"]?"
@@ -111,7 +112,7 @@ class Roles:
         features = [name for name in chosen if name not in excluded and name not in side.taken]
         vectors = _known_vectors(features, expected)
         if not side.categorical or features or (expected and expected.features.names):
-            _check(features, vectors, columns, expected, label)
+            _check(features, vectors, columns, set_aside, expected, label)
 
         rest = set(names) - set(features) - (set(side.categorical) - set(columns.keys))
         if settings.keep is not None:
@@ -275,6 +276,7 @@ def _check(
     features: list[str],
     vectors: Collection[str],
     columns: Columns,
+    set_aside: Mapping[str, str],
     expected: Expected | None,
     label: str,
 ) -> None:
@@ -282,16 +284,17 @@ def _check(
     if not features:
         names = expected and expected.features.names
         wanted = f"none of the model's features ({listed(names)})" if names else None
+        described = [f"{name} ({set_aside.get(name, kind)})" for name, kind in kinds.items()]
         raise InputError(
             f"{label} has {wanted or 'no numeric features'}. Its columns are: "
-            f"{listed([f'{name} ({kind})' for name, kind in kinds.items()], 20)}. "
+            f"{listed(described, 20)}. "
             "Name the features with `columns`."
         )
     for name in (name for name in features if not can_be_feature(kinds[name])):
         head = columns.heads([name])[name] if is_text(kinds[name]) else pa.nulls(0, pa.string())
         is_blank_vector = name in vectors and is_text(kinds[name]) and not len(head)
         if not (is_blank_vector or _mostly_vectors(head)):
-            cells = _text_cells(head)
+            cells = sorted(_text_cells(head), key=_is_plain_number)
             found = f"text, such as {cells[0][:40]!r}" if cells else f"{kinds[name]} values"
             raise InputError(
                 f"Column {name!r} of {label} holds {found}, not numbers. Convert it, name it in "
@@ -301,6 +304,10 @@ def _check(
 
 def _is_scalar(kind: pa.DataType) -> bool:
     return is_numeric(kind) and item_type(kind) == kind
+
+
+def _is_plain_number(cell: str) -> bool:
+    return re.fullmatch(r"[-+]?[\d.,]+", cell) is not None
 
 
 def _text_cells(head: pa.Array) -> list[str]:

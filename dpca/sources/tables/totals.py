@@ -74,7 +74,7 @@ def _sums(values: Array) -> Array:
 def _sums_up(row: Array, sums: Array, squares: Array, rows: int, *, is_alone: bool) -> bool:
     """Tell whether `row` is the total of so many `rows`, across most of the columns.
 
-    Beside the totals, such a row may hold averages. Unless it `is_alone`, others stand with it.
+    Such a row may hold averages too, or only. Unless it `is_alone`, others stand with it.
     """
     # About the number of terms, if they have one sign. These come about by chance or by design:
     # one other value again, 1 + 2 = 3, and a series that doubles.
@@ -88,6 +88,8 @@ def _sums_up(row: Array, sums: Array, squares: Array, rows: int, *, is_alone: bo
     columns = np.sum(~np.isnan(row) & (squares > 0))
     if 2 * np.sum(is_total | is_average) <= columns:
         return False
+    if not is_total.any():  # the centre of a designed experiment is an average too, but round
+        return bool(is_average.sum() == columns >= 3 and np.any(np.round(row, 1) != row))
     if is_total.sum() == 1:  # a small count, such as five, is often the sum of a few others
         (total,) = row[is_total]
         is_rare = abs(total) >= _LARGE_COUNT or total != round(total)

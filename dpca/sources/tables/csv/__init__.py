@@ -65,10 +65,13 @@ class _Columns:
     rows: int = 0
     """Zero until the files are parsed."""
     repeating: Collection[str] = ()
+    decimal: str | None = None
 
     def heads(self, names: Sequence[str]) -> dict[str, pa.Array]:
         cells = self.files.first_cells(names) if self.files else self.first_cells
-        return {name: from_texts(cells.get(name, [])) for name in names}
+        return {
+            name: from_texts(numbers.ungrouped(cells.get(name, []), self.decimal)) for name in names
+        }
 
     def may_count_rows(self, names: Sequence[str]) -> list[str]:
         return list(names)
@@ -177,8 +180,9 @@ class _Files:
         if all(kind == pa.null() for kind in types.values()):
             raise InputError(f"{self.label} has no rows. Check the job that writes it.")
         rows = sum(group.rows for found in self._surveys.values() for group in found.groups)
+        decimal = self.settings.decimal or numbers.shown_mark(evidence.values())
         repeating = {name for name, column in evidence.items() if column.repeats}
-        return self._assigned(_Columns(types, self.keys, {}, self, rows, repeating))
+        return self._assigned(_Columns(types, self.keys, {}, self, rows, repeating, decimal))
 
     def first_cells(self, names: Sequence[str]) -> dict[str, list[str]]:
         """Give the first values of each column, from the first file in which it has any."""
@@ -253,7 +257,8 @@ class _Files:
             totals = reduce(Totals.merge, islice(found, len(part.groups)))
             if not self.settings.rows_are_data and (line := totals.find()) is not None:
                 raise InputError(
-                    f"Line {line} of {part.label} holds the totals of the others. {NOT_DATA}"
+                    f"Line {line} of {part.label} holds the totals or the means of the others. "
+                    f"{NOT_DATA}"
                 )
             entry = part.file.entry
             self._surveys[entry] = replace(self._surveys[entry], checked=_use(part))

@@ -76,7 +76,8 @@ def read_head(
     if rows[0][0] == "#" and len(rows[0]) == width + 1:  # as NumPy writes a header
         del rows[0][0]
     start = next((i for i, row in enumerate(rows) if not _is_title(row, used, width)), 0)
-    if settings.rows_are_data and len(rows[0]) == width:
+    are_above_names = not any(map(looks_numeric, rows[start]))
+    if settings.rows_are_data and len(rows[0]) == width and not are_above_names:
         start = 0
     line, first, below = lines[start][0], [*rows[start], *[""] * width][:width], rows[start + 1 :]
     numeric = _over_numbers(first, below)

@@ -56,6 +56,14 @@ def looks_numeric(cell: str) -> bool:
     return re.match(_NUMBER_LIKE, cell) is not None or looks_like_vector(cell)
 
 
+def ungrouped(cells: Sequence[str], decimal: str | None) -> Sequence[str]:
+    """Take the thousands marks out of cells that are all whole numbers, such as 1,001."""
+    mark = f"[{_SPACES}{_OTHER[decimal] if decimal else ''}]"
+    if not all(re.fullmatch(rf"\d{{1,3}}({mark}\d{{3}})*", cell) for cell in cells):
+        return cells
+    return [re.sub(mark, "", cell) for cell in cells]
+
+
 def _present(cells: pa.Array) -> pa.Array:
     """Trimmed, with null for every way of writing that there is no value."""
     trimmed = pc.utf8_trim_whitespace(cells)
@@ -113,7 +121,8 @@ class Evidence(NamedTuple):
         numeric = len(cells) if is_plain else _matching(cells, _BARE)
         if marks.dot_groups:
             numeric -= _matching(cells.filter(pc.match_substring_regex(cells, _BARE)), _ADDRESS)
-        repeats = is_plain and not could_be_ids(floats)
+        may_be_thousands = marks.unclear is not None and not marks.dots
+        repeats = is_plain and not may_be_thousands and not could_be_ids(floats)
         return marks._replace(
             filled=len(cells),
             numeric=numeric,
@@ -231,7 +240,7 @@ def decimal_mark(
     A wrong guess would multiply a cell such as 3.510 by 1,000. So such a cell is read as thousands
     only if its own column shows that, or other columns do and the separator agrees.
     """
-    shown = _shown_mark(own.values()) or _shown_mark(everywhere.values())
+    shown = shown_mark(own.values()) or shown_mark(everywhere.values())
     grouped = {column.own_mark for column in everywhere.values()} - {None}
     mark = shown or ("," if grouped == {","} else ".")
     for name, column in own.items():
@@ -249,7 +258,7 @@ def decimal_mark(
     return mark
 
 
-def _shown_mark(columns: Collection[Evidence]) -> str | None:
+def shown_mark(columns: Collection[Evidence]) -> str | None:
     dots = sum(column.dots for column in columns)
     commas = sum(column.commas for column in columns)
     return None if not (dots or commas) else "." if dots >= commas else ","
