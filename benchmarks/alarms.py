@@ -13,7 +13,9 @@ from dpca.model.drift import sample_rows
 from dpca.objects.model import projection_of
 from dpca.objects.result import published_of
 
-D, MODELS, BATCHES = 40, 20, 25
+D = 40
+MODELS = 20
+BATCHES = 25
 SIZES = (50, 500, 2048)
 random = np.random.default_rng(0)
 

@@ -37,7 +37,8 @@ def peers(x, queries, true, k, dtype):
     """Each searched by inner product after normalizing, and by Euclidean distance."""
     (matrix := faiss.PCAMatrix(x.shape[1], k)).train(x)
     for project in (matrix.apply, PCA(k).fit(x).transform, lambda rows: rows[:, :k]):
-        a, b = project(x), project(queries)
+        a = project(x)
+        b = project(queries)
         by_cosine = share(true, nearest(*stored(unit(a), unit(b), dtype)))
         by_distance = share(true, nearest(*stored(a, b, dtype), faiss.IndexFlatL2))
         yield f"{by_cosine:.3f} / {by_distance:.3f}"
@@ -51,14 +52,16 @@ def promised(model):
 heading("Model", "Asked", "k", "Promised", "Found", "FAISS", "scikit-learn", "Truncation")
 for name in MODELS:
     queries, x = np.split(embeddings(name), [QUERIES])
-    true, label = nearest(x, queries), f"{name.partition('/')[2]}, {len(x):,} rows"
+    true = nearest(x, queries)
+    label = f"{name.partition('/')[2]}, {len(x):,} rows"
     for target, dtype in JOBS:
         try:
             model = dpca.fit(x, cosine=True, recall=target, dtype=dtype)
         except dpca.InputError as refusal:
             row(label, f"{target} as {dtype}", refusal)
             continue
-        point, k = promised(model), model.n_components
+        point = promised(model)
+        k = model.n_components
         found = share(true, nearest(model.transform(x), model.transform(queries)))
         figures = f"{point['recall']:.3f} ± {point['uncertainty']:.3f}", f"{found:.3f}"
         row(label, f"{target} as {dtype}", k, *figures, *peers(x, queries, true, k, dtype))

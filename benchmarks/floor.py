@@ -17,7 +17,8 @@ import numcodecs
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-TILE_ROWS, SLAB_BYTES = 4096, 2**22
+TILE_ROWS = 4096
+SLAB_BYTES = 2**22
 local = threading.local()
 
 
@@ -65,8 +66,10 @@ def tables(path, kind):
 def main(kind, path, components):
     (rows, width), dtype, decoders = arrays(path) if kind == "array" else tables(path, kind)
     tile = np.random.default_rng(0).standard_normal((TILE_ROWS, width), dtype)
-    weights, tiles = tile[:components].T.copy(), round(rows / TILE_ROWS)
-    scores, scatter = tile @ weights, (tile.T @ tile).astype(float)
+    weights = tile[:components].T.copy()
+    tiles = round(rows / TILE_ROWS)
+    scores = tile @ weights
+    scatter = (tile.T @ tile).astype(float)
 
     def into(name, shape):
         return buffer(name, np.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)

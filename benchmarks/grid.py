@@ -48,7 +48,8 @@ class Cell:
         return np.inf if ours.failure else ours.seconds / self.runs[self.fastest].seconds
 
     def show(self):
-        w, others = self.workload, (pair for pair in self.runs.items() if pair[0] != "dpca")
+        w = self.workload
+        others = (pair for pair in self.runs.items() if pair[0] != "dpca")
         files = f", {w.files * w.copies:,} files" if w.storage in TABLES else ""
         row(
             f"{self.ratio:.2f}",
@@ -87,7 +88,8 @@ def peer(name, door, workload, source, out, **options):
 
 
 def ours(door, workload, source, out, **options):
-    k, model = workload.flags, workload.folder / "dpca.npz"
+    k = workload.flags
+    model = workload.folder / "dpca.npz"
     command = {
         "fit": ["-m", "dpca", "fit", source, model, *k],
         "transform": ["-m", "dpca", "transform", source, out, "--model", model],
@@ -127,7 +129,8 @@ def peers_for(door, workload):
 
 def whole_job(door, name, workload, arguments):
     """Contenders take turns, since the machine's speed wanders."""
-    source, found = workload.make()[0], Cell(door, name, workload)
+    source = workload.make()[0]
+    found = Cell(door, name, workload)
     peers = [name for name in peers_for(door, workload) if re.search(arguments.peers, name)]
     contenders = {"dpca": ours, **{name: partial(peer, name) for name in peers}}
     if workload.sample:
@@ -167,7 +170,8 @@ def whole_job(door, name, workload, arguments):
 def with_recall(door, name, workload, arguments):
     """Against the same job, given the number of components that it chooses."""
     workload = replace(workload, offset=0.02)  # or all the rows would point the same way
-    source, found = workload.make()[0], Cell(door, name, workload)
+    source = workload.make()[0]
+    found = Cell(door, name, workload)
     command = [sys.executable, "-m", "dpca", "reduce", source, OUT, "--cosine", "--dtype", "int8"]
     measure.warm(source)
     for _ in range(arguments.repeats):
@@ -184,7 +188,9 @@ def with_recall(door, name, workload, arguments):
 
 def scientific(door, name, workload, arguments):
     """The errors are the peers' distance from dpca, which checks its own variances."""
-    source, found, k = science.made(workload), Cell(door, name, workload), workload.components
+    source = science.made(workload)
+    found = Cell(door, name, workload)
+    k = workload.components
     flags = [*science.FLAGS.get(workload.storage, []), "--components", k]
     commands = {"dpca": [sys.executable, "-m", "dpca", "reduce", source, OUT, *flags]}
     for who in (who for who in science.PEERS[workload.storage] if re.search(arguments.peers, who)):

@@ -55,7 +55,8 @@ def traffic(host):
 
 
 def job(dest, cut=None):
-    before, began = {host: traffic(host) for host in HOSTS}, time.perf_counter()
+    before = {host: traffic(host) for host in HOSTS}
+    began = time.perf_counter()
     flags = ["--components", "32", "--scheduler", SCHEDULER]
     run = python(
         "client",
@@ -75,7 +76,8 @@ def job(dest, cut=None):
         assert run.poll() is None
         ip("switch", f"link set {cut} down")
     assert run.wait(600) == 0
-    seconds, moved = time.perf_counter() - began, {h: traffic(h) - before[h] for h in HOSTS}
+    seconds = time.perf_counter() - began
+    moved = {h: traffic(h) - before[h] for h in HOSTS}
     check = "import dpca, sys; dpca.verify(dest := sys.argv[1]); "
     check += "f = dpca.open(dest)._published.manifest.files"
     check += "; print({n: f[n] for n in f if n.startswith(('model', 'scores'))})"

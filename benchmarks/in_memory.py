@@ -11,7 +11,8 @@ import numpy as np
 from peers import estimator
 
 PATIENCE_SECONDS = 1.5
-BATCH_ROWS, BATCHES = 500, 100
+BATCH_ROWS = 500
+BATCHES = 100
 
 
 def best(step, calls=1):

@@ -16,7 +16,8 @@ TABLE = DATA / "delta"
 
 def commit(version, files, *actions):
     """Add hard links to `files`, which are by their names in the table."""
-    adds, rows = [], {}
+    adds = []
+    rows = {}
     for name, file in files.items():
         (TABLE / name).parent.mkdir(exist_ok=True)
         os.link(file, TABLE / name)
@@ -51,7 +52,8 @@ def whole(workload, repeats):
     table_of(source)
     measure.warm(source)
     places = {"dpca": TABLE, "the same files as Parquet": source}
-    flags, runs = ["--components", workload.components], {who: [] for who in places}
+    flags = ["--components", workload.components]
+    runs = {who: [] for who in places}
     for _ in range(repeats):
         for who, place in places.items():
             runs[who].append(measure.dpca(place, truth, *flags))
@@ -64,11 +66,13 @@ def night(workload, repeats):
     files = list(table_of(source).items())
     measure.warm(source)
     reduce = partial(measure.dpca, TABLE, truth, "--components", workload.components)
-    full, nights = reduce(), []
+    full = reduce()
+    nights = []
     for number in range(1, repeats + 1):
         added = {f"{number}-{name}": file for name, file in files[: len(files) // 100]}
         commit(2 * number - 1, added)
-        changed, rewritten = files[number :: len(files) // 3 + 1], {}
+        changed = files[number :: len(files) // 3 + 1]
+        rewritten = {}
         for name, file in changed:
             rewritten[f"without-{name}"] = DATA / f"without-{name}"
             pq.write_table(pq.read_table(file).slice(10), DATA / f"without-{name}")

@@ -67,7 +67,8 @@ def estimator(peer, k, shape):
 
 class Arrays:
     def __init__(self, source, out):
-        self.out, self.is_npy = out, source.endswith(".npy")
+        self.out = out
+        self.is_npy = source.endswith(".npy")
         if self.is_npy:
             self.array = np.load(source, mmap_mode="r")
         else:
@@ -103,14 +104,17 @@ def stored(out, shape, dtype, rows=32768):
 
 class Tables:
     def __init__(self, source, out, kind):
-        self.source, self.out, self.kind = source, out, kind
+        self.source = source
+        self.out = out
+        self.kind = kind
 
     def read(self, files=None):
         import polars as pl
 
         scan = pl.scan_csv if self.kind == "csv" else pl.scan_parquet
         table = scan(files or f"{self.source}/*.{self.kind}").collect()
-        self.ids, table = table.select("id"), table.drop("id")
+        self.ids = table.select("id")
+        table = table.drop("id")
         if table.width > 1:
             return table.to_numpy(order="c")
         return table.to_series().explode().to_numpy().reshape(len(table), -1)
@@ -179,7 +183,8 @@ def raw_table(source, out, k):
 def on_a_sample(source, out, k, sample):
     """Evenly spaced chunks, and then a block at a time."""
     data = Arrays(source, out)
-    rows, chunk = data.array.shape[0], data.array.chunks[0]
+    rows = data.array.shape[0]
+    chunk = data.array.chunks[0]
     starts = np.linspace(0, rows // chunk - 1, sample // chunk).astype(int) * chunk
     pca = Faiss(k).fit(np.concatenate([data.array[at : at + chunk] for at in starts]))
     for number, block in enumerate(data.blocks()):

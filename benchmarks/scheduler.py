@@ -64,14 +64,13 @@ try:
         # A small budget makes many blocks of few chunks.
         for count, flags in ((1_000_000, []), (80_000, ["--memory", "400kB"])):
             truth = tiny_chunks(DATA / "tiny", count)
-            before, cpu = client.run_on_scheduler(tasks), sum(scheduler.cpu_times()[:2])
+            before = client.run_on_scheduler(tasks)
+            cpu = sum(scheduler.cpu_times()[:2])
             run = measure.dpca(
                 DATA / "tiny", truth, "--components", 2, "--ddof", 0, "--scheduler", ADDRESS, *flags
             )
-            done, cpu = (
-                client.run_on_scheduler(tasks) - before,
-                sum(scheduler.cpu_times()[:2]) - cpu,
-            )
+            done = client.run_on_scheduler(tasks) - before
+            cpu = sum(scheduler.cpu_times()[:2]) - cpu
             memory = scheduler.memory_info().rss / 1e6
             row(
                 f"{count:,}",

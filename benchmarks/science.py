@@ -20,7 +20,8 @@ def cells(path, workload, random):
     import anndata as ad
     import pandas as pd
 
-    genes, parts = workload.columns, []
+    genes = workload.columns
+    parts = []
     is_variable = random.permutation(genes) < 2000
     rates = np.where(is_variable, 0.27, 0.05) * random.gamma(2, 0.5, genes)
     kinds = np.exp(random.normal(size=(80, genes)) * 0.7 * 0.98 ** np.arange(80)[:, None] - 0.1)
@@ -31,7 +32,8 @@ def cells(path, workload, random):
         parts.append(sp.csr_matrix(random.random(chances.shape, "f4") < chances, dtype="f4"))
         parts[-1].data = random.geometric(0.6, parts[-1].nnz).astype("f4")
     pd.set_option("future.infer_string", False)
-    x, rows = sp.vstack(parts), workload.rows * workload.copies
+    x = sp.vstack(parts)
+    rows = workload.rows * workload.copies
     obs = pd.DataFrame(
         {"batch": pd.Categorical(np.arange(rows) % 7)}, map("c{}".format, range(rows))
     )
@@ -47,7 +49,8 @@ def texts(path, workload, random):
     """100 words a text, from Zipf's law and from 300 topics of unequal weight."""
     from sklearn.feature_extraction.text import TfidfTransformer
 
-    rows, words = workload.rows, workload.columns
+    rows = workload.rows
+    words = workload.columns
     ranks = (words ** random.random((rows, 116), "f4")).astype("i4") - 1
     shares = 1 / np.arange(5, 305)
     topics = random.choice(300, rows, p=shares / shares.sum())[:, None]

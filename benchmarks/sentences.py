@@ -75,7 +75,8 @@ def embeddings(model):
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer
 
-    (count, prefix), weights = MODELS[model], load_file(hf_hub_download(model, "model.safetensors"))
+    count, prefix = MODELS[model]
+    weights = load_file(hf_hub_download(model, "model.safetensors"))
     tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
     tokenizer.no_padding()
     texts = sentences(os.environ.get("DPCA_BENCHMARK_TEXT", sysconfig.get_path("purelib")))[:count]

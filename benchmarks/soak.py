@@ -27,11 +27,15 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from crashing import killed_at, stalled_at
 from servers import S3Server
 
-FORMATS, FEATURES, NIGHT_ROWS, WINDOW = ("delta", "parquet", "zarr"), 6, 200, 6
+FORMATS = ("delta", "parquet", "zarr")
+FEATURES = 6
+NIGHT_ROWS = 200
+WINDOW = 6
 MIXING = np.random.default_rng(0).normal(size=(FEATURES, FEATURES)) / np.arange(1, 7)[:, None]
 BAD = 10**9
 """The ids of bad rows begin here."""
-locks.BEAT_SECONDS, locks.LEASE_SECONDS = 0.1, 0.2
+locks.BEAT_SECONDS = 0.1
+locks.LEASE_SECONDS = 0.2
 
 
 def values(ids):
@@ -61,10 +65,8 @@ def fault_in(frame, model, source, version):
 def look(source, dest, access):
     result = dpca.open(dest, storage_options=access)
     # While an append is committed, run.json may be a step ahead of the rows.
-    last, is_behind = (
-        published_of(result).record.source.version,
-        result.rows < published_of(result).record.scores.rows,
-    )
+    last = published_of(result).record.source.version
+    is_behind = result.rows < published_of(result).record.scores.rows
     versions = range(last, -1, -1) if is_behind else [last]
     return fault_in(result.to_pandas(), result.model, source, versions)
 
@@ -76,7 +78,8 @@ def look_through_deltalake(source, dest, access):
         f"{dest}/scores.delta",
         storage_options=theirs | {"allow_http": "true", "aws_region": "us-east-1"},
     )
-    about, frame = table.schema().fields[1].metadata, pa.table(table.scan()).to_pandas()
+    about = table.schema().fields[1].metadata
+    frame = pa.table(table.scan()).to_pandas()
     model = dpca.load_model(f"{dest}/{about['dpca.version']}/model.npz", access)
     return fault_in(frame, model, source, range(DeltaTable(source).version(), -1, -1))
 
@@ -99,9 +102,14 @@ def read(source, url, access, stop, found):
 
 class Nights:
     def __init__(self, source, url, access, seed):
-        self.source, self.url, self.access = source, url, access
-        self.random, self.days, self.count = random.Random(seed), itertools.count(), Counter()
-        self.live, self.is_bad = [], False
+        self.source = source
+        self.url = url
+        self.access = access
+        self.random = random.Random(seed)
+        self.days = itertools.count()
+        self.count = Counter()
+        self.live = []
+        self.is_bad = False
 
     def write(self, day, ids, x):
         table = pa.table(
@@ -135,7 +143,8 @@ class Nights:
         changes = [self.append, self.delete, self.bad_batch, self.mend]
         change = self.random.choices(changes, [3, 1, 0, 6] if self.is_bad else [12, 4, 1, 0])[0]
         change()
-        dest, access = f"{self.url}/{name}", {"storage_options": self.access}
+        dest = f"{self.url}/{name}"
+        access = {"storage_options": self.access}
         refit = self.random.choice(["always", "on-drift", "never"])
         options = {
             "format": name,
@@ -185,13 +194,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nights", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    arguments, folder = parser.parse_args(), Path(tempfile.mkdtemp())
+    arguments = parser.parse_args()
+    folder = Path(tempfile.mkdtemp())
     (folder / "s3").mkdir()
     (server := S3Server(folder / "s3")).start()
-    context, began = multiprocessing.get_context("spawn"), time.monotonic()
-    stop, found = context.Event(), context.Queue()
+    context = multiprocessing.get_context("spawn")
+    began = time.monotonic()
+    stop = context.Event()
+    found = context.Queue()
     try:
-        s3, source = server.bucket(), str(folder / "source")
+        s3 = server.bucket()
+        source = str(folder / "source")
         nights = Nights(source, s3.url, s3.options, arguments.seed)
         for _ in range(WINDOW):
             nights.append()

@@ -11,7 +11,8 @@ import numpy as np
 
 DATA = Path(os.environ.get("DPCA_BENCHMARK_DATA", Path(__file__).parent / "data"))
 CHUNK_BYTES = 2**25
-GAPS, WHERE = 0.05, "event_ts < '2026-10-01'"
+GAPS = 0.05
+WHERE = "event_ts < '2026-10-01'"
 TABLES = ("list", "columns", "csv")
 
 
@@ -57,11 +58,13 @@ class Workload:
         return 2 ** round(np.log2(CHUNK_BYTES / self.columns / np.dtype(self.dtype).itemsize))
 
     def matrix(self):
-        random, d = np.random.default_rng(self.seed), self.columns
+        random = np.random.default_rng(self.seed)
+        d = self.columns
         rank = d if d <= 3500 else 1000
         axes = np.linalg.qr(random.standard_normal((d, rank), np.float32))[0].T
         mixing = (np.arange(1, rank + 1)[:, None] ** (-self.decay / 2) * axes).astype(self.dtype)
-        mean, x = self.offset * random.standard_normal(d), np.empty((self.rows, d), self.dtype)
+        mean = self.offset * random.standard_normal(d)
+        x = np.empty((self.rows, d), self.dtype)
         for block in np.array_split(x, -(-x.nbytes // CHUNK_BYTES)):
             block[:] = random.standard_normal((len(block), rank), self.dtype) @ mixing + mean
         return x.round(6) if self.storage == "csv" else x
@@ -70,7 +73,8 @@ class Workload:
         """Writes it, and returns its prepared rows of before October."""
         import polars as pl
 
-        random, n = np.random.default_rng(self.seed), len(x)
+        random = np.random.default_rng(self.seed)
+        n = len(x)
         # The levels follow the numbers, and some are rare.
         ranks = np.argsort(np.argsort(x[:, : len(self.levels)], axis=0), axis=0) / n
         codes = ((ranks + random.random(ranks.shape)) ** 2 / 4 * self.levels).astype(int)
@@ -89,7 +93,8 @@ class Workload:
 
     def variances(self, x):
         """By plain float64 arithmetic that shares nothing with dpca."""
-        mean, blocks = x.mean(axis=0, dtype=float), np.array_split(x, -(-x.nbytes // CHUNK_BYTES))
+        mean = x.mean(axis=0, dtype=float)
+        blocks = np.array_split(x, -(-x.nbytes // CHUNK_BYTES))
         if self.columns > 4096:
             squares = _by_subspace_iteration(blocks, mean, self.components)
         else:
@@ -118,7 +123,8 @@ class Workload:
     def _array(self, x, path):
         import zarr
 
-        shape, chunks = (self.copies * len(x), self.columns), (self.chunk_rows, self.columns)
+        shape = (self.copies * len(x), self.columns)
+        chunks = (self.chunk_rows, self.columns)
         if self.storage == "npy":
             array = np.lib.format.open_memmap(path, "w+", x.dtype, shape)
         else:
@@ -137,7 +143,8 @@ class Workload:
                 array[copy * len(x) : (copy + 1) * len(x)] = x
                 continue
             for index in range(count):
-                first, again = path / f"c/{index}", path / f"c/{copy * count + index}"
+                first = path / f"c/{index}"
+                again = path / f"c/{copy * count + index}"
                 shutil.copytree(first, again, copy_function=os.link)
 
     def _tables(self, x, path):
@@ -147,7 +154,8 @@ class Workload:
 
         suffix = "csv" if self.storage == "csv" else "parquet"
         for index, ids in enumerate(np.array_split(np.arange(len(x)), self.files)):
-            block, file = x[ids], path / f"part-0-{index:05}.{suffix}"
+            block = x[ids]
+            file = path / f"part-0-{index:05}.{suffix}"
             if self.storage == "list":
                 ends = np.arange(0, block.size + 1, self.columns, dtype=np.int32)
                 vectors = pa.ListArray.from_arrays(ends, block.ravel())
@@ -166,7 +174,8 @@ class Workload:
 
 def _by_subspace_iteration(blocks, mean, count):
     """Run until the sums of squares stand still at 1e-9."""
-    image, before = np.random.default_rng(1).standard_normal((len(mean), 3 * count)), np.inf
+    image = np.random.default_rng(1).standard_normal((len(mean), 3 * count))
+    before = np.inf
     while True:
         basis = np.linalg.qr(image)[0]
         image = sum((rows := block - mean).T @ (rows @ basis) for block in blocks)
@@ -215,7 +224,8 @@ def drawn(workload, seed):
     def near(number, spread):
         return max(1, round(number * spread ** random.uniform(-1, 1)))
 
-    rows, columns = near(workload.rows, 1.2), near(workload.columns, 1.15)
+    rows = near(workload.rows, 1.2)
+    columns = near(workload.columns, 1.15)
     chunk_rows = near(workload.chunk_rows, 3)
     is_chunked = workload.storage == "zstd"
     return replace(

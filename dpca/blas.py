@@ -27,7 +27,8 @@ class _ProcessLimit:
     """For a BLAS with one pool for the whole process: the first in sets it, the last restores."""
 
     def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._users = 0
 
     def __enter__(self) -> None:
         with self._lock:

@@ -68,7 +68,8 @@ class HeldError(DriftError):
         verdict: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(message, result)
-        self.finding, self.verdict = finding, verdict or {}
+        self.finding = finding
+        self.verdict = verdict or {}
 
 
 class BusyError(DpcaError):

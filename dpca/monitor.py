@@ -46,14 +46,17 @@ def throttled(
     total: int, unit: str, seconds: float, show: Callable[[float, str], None]
 ) -> Callable[[int], None]:
     """It counts what is done, and every so many `seconds` shows the share, and that in words."""
-    done, began = 0, time.monotonic()
+    done = 0
+    began = time.monotonic()
     shown = began
 
     def advance(amount: int) -> None:
         nonlocal done, shown
-        done, now = done + amount, time.monotonic()
+        done = done + amount
+        now = time.monotonic()
         if now - shown > seconds and 0 < done < total:
-            rate, shown = done / (now - began), now
+            rate = done / (now - began)
+            shown = now
             left = timedelta(seconds=round((total - done) / rate))
             show(done / total, f"{done / total:.0%}, {rate:,.0f} {unit}/s, {left} left")
 
@@ -67,7 +70,8 @@ class _Notebook(Monitor):
     def progress(
         self, label: str, total: int, unit: str = "rows"
     ) -> Iterator[Callable[[int], None]]:
-        display, began = sys.modules["IPython"].display.display, time.monotonic()
+        display = sys.modules["IPython"].display.display
+        began = time.monotonic()
         bar = None
 
         def show(share: float, text: str) -> None:

@@ -156,8 +156,10 @@ def export(
     An .onnx or a .faiss file holds the model. A .csv file holds a `table`: by default the scores,
     or the loadings if the file is named for them or there is only a model.
     """
-    found, place = _opened(model, storage_options), locate(file, storage_options)
-    model, suffix = found if isinstance(found, Model) else found.model, PurePath(place.name).suffix
+    found = _opened(model, storage_options)
+    place = locate(file, storage_options)
+    model = found if isinstance(found, Model) else found.model
+    suffix = PurePath(place.name).suffix
     if (kind := suffix[1:].lower()) not in ("csv", "onnx", "faiss"):
         raise InputError(f"Cannot tell what to write to {place}. End it in .csv, .onnx or .faiss.")
     if table not in ((None, "scores", "loadings") if kind == "csv" else (None,)):

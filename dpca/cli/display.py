@@ -78,7 +78,8 @@ def _bar(label: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
         TimeRemainingColumn(elapsed_when_finished=True),
     )
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task, began = bar.add_task(label, total=total, rate=""), time.monotonic()
+        task = bar.add_task(label, total=total, rate="")
+        began = time.monotonic()
 
         def advance(amount: int) -> None:
             rate = (bar.tasks[0].completed + amount) / max(time.monotonic() - began, 1e-6)
@@ -274,7 +275,9 @@ def history(lines: Sequence[Mapping[str, Any]]) -> None:
         )
     )
     for line in lines:
-        seconds, rows, source_version = line["seconds"], line["source_rows"], line["source_version"]
+        seconds = line["seconds"]
+        rows = line["source_rows"]
+        source_version = line["source_version"]
         cells = (
             line["started"][:19].replace("T", " "),
             line["outcome"],

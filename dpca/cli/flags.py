@@ -35,7 +35,8 @@ def as_flags(text: str) -> str:
     """With `missing='drop'` as --missing drop, and `header=False` as --no-header."""
 
     def flag(match: re.Match[str]) -> str:
-        name, value = match[1].replace("_", "-"), match[2]
+        name = match[1].replace("_", "-")
+        value = match[2]
         if value in (None, "True", "False"):
             return f"--{'no-' * (value == 'False')}{name}"
         needs_no_quotes = re.fullmatch(r"'[\w.,/:-]+'", value)

@@ -27,7 +27,8 @@ from dpca.version import __version__
 _CHECKPOINT_EVERY = 16
 _LAST_CHECKPOINT = "_last_checkpoint"
 _OUR_MARK = b'"engineInfo":"dpca/'
-_LEGACY, _LOCAL_TIMES = ["appendOnly", "invariants"], "timestampNtz"
+_LEGACY = ["appendOnly", "invariants"]
+_LOCAL_TIMES = "timestampNtz"
 _HONOURED = {*_LEGACY, _LOCAL_TIMES, "vacuumProtocolCheck", "checkConstraints", "changeDataFeed"}
 """Some only while no property turns them on."""
 _OF_READERS = {_LOCAL_TIMES, "vacuumProtocolCheck"}
@@ -75,7 +76,8 @@ def _state(table: Location, *, may_checkpoint: bool = False) -> _State:
     if not versions(table):
         return _State()
     with loaded(table) as (found, folder):
-        features, version = frozenset(found.protocol().writer_features or ()), found.version()
+        features = frozenset(found.protocol().writer_features or ())
+        version = found.version()
         _check(table, found, features)
         if may_checkpoint and version % _CHECKPOINT_EVERY == _CHECKPOINT_EVERY - 1:
             _checkpoint(table, found, folder)
@@ -126,7 +128,8 @@ def _check(table: Location, found: Any, features: frozenset[str]) -> None:
 
 def next_commit(table: Location, contents: Contents, *, is_append: bool) -> tuple[int, str, bytes]:
     """Its version, its name within the table, and its bytes."""
-    state, now = _state(table, may_checkpoint=True), time.time_ns() // 10**6
+    state = _state(table, may_checkpoint=True)
+    now = time.time_ns() // 10**6
     removed = [path for name, path in state.files.items() if name not in contents.files]
     info = {
         "timestamp": now,
@@ -148,7 +151,8 @@ def next_commit(table: Location, contents: Contents, *, is_append: bool) -> tupl
 
 def _description(state: _State, contents: Contents, now: int) -> list[dict[str, Any]]:
     """The schema, and the protocol unless the table's will do."""
-    schema, old = contents.schema, state.metadata
+    schema = contents.schema
+    old = state.metadata
     metadata = {
         "id": old.id if old else str(uuid.uuid4()),
         "name": old and old.name,

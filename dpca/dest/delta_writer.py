@@ -79,7 +79,8 @@ class DeltaWriter(ParquetWriter):
         return {name: len(rows.values[self.stem]) for name, rows in self.files(piece).items()}
 
     def table(self, piece: Piece) -> pa.Table:
-        given, columns = super().table(piece), {}
+        given = super().table(piece)
+        columns = {}
         if self.row_column and self.row_column not in given.schema.names:
             columns[self.row_column] = from_numpy(piece.start + np.arange(len(given)))
         for name, cells in zip(given.schema.names, given.columns, strict=True):

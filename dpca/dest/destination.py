@@ -47,7 +47,8 @@ class Destination:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.attempt = uuid.uuid4().hex
-        self._work, self._link = location / WORK, location / "latest"
+        self._work = location / WORK
+        self._link = location / "latest"
         self.drafts = Drafts(location)
         self.summaries = Checkpoints(self._work / "summaries")
         self.progress = Checkpoints(self._work / "progress")
@@ -98,7 +99,8 @@ class Destination:
         """Keep other runs out, and finish any commit that a killed one began."""
         location: Any = self.location
         existed = location.is_remote or location.entry() is not None
-        is_first, began = not self.location.children(), time.monotonic()
+        is_first = not self.location.children()
+        began = time.monotonic()
         hold = lease if location.is_remote else file_lock
         with hold(location, location / WORK / "lock") as confirm:
             self.drafts = Drafts(location, confirm)
@@ -194,7 +196,8 @@ class Destination:
     def _mend_link(self) -> None:
         if self.location.is_remote or not (commit := Commit.find(self.location / COMMIT)):
             return
-        link, new = self._link, self._work / f"latest{PARTIAL_SUFFIX}"
+        link = self._link
+        new = self._work / f"latest{PARTIAL_SUFFIX}"
         if os.path.lexists(link.path) and not os.path.islink(link.path):
             self._require_copy(link)
             link.move_to(new)

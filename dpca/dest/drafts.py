@@ -41,7 +41,8 @@ from dpca.errors import BusyError, DpcaError, InputError
 from dpca.fs import Entry, Location
 
 WORK = ".dpca"
-_JOURNAL, OLD_DRAFTS = "journal.json", "drafts.json"
+_JOURNAL = "journal.json"
+OLD_DRAFTS = "drafts.json"
 
 
 @dataclass
@@ -77,7 +78,8 @@ class Drafts:
     def begin(self, job: str, append_to: str | None) -> Draft:
         """A new draft, with whatever earlier attempts at `job` wrote."""
         numbers = [int(c.name[1:]) for c in self.dest.children() if re.fullmatch(VERSION, c.name)]
-        last, earlier = Commit.find(self.dest / COMMIT), self._homes()
+        last = Commit.find(self.dest / COMMIT)
+        earlier = self._homes()
         path = f"{self._new_home(job, earlier)}/files"
         attempts = [home for home in earlier if f"-{job}-" in home.name]
         others = [home for home in earlier if home not in attempts]
@@ -131,7 +133,8 @@ class Drafts:
 
     def take_over(self) -> bool:
         """Rule out the commits that earlier runs did not begin. True if there was one to finish."""
-        void, homes = Journal(moves=[], commit=None, prune=[]), self._homes()
+        void = Journal(moves=[], commit=None, prune=[])
+        homes = self._homes()
         for home in homes:
             if (home / COMMIT).entry():
                 (home / _JOURNAL).create(void.to_bytes())
@@ -183,7 +186,8 @@ class Drafts:
     def _has_arrived(self, commit: Commit) -> bool:
         """A file that someone has deleted from the draft looks as if it had been moved."""
         folder = self.dest / commit.version
-        manifest, run = Manifest.find(folder / MANIFEST), RunRecord.find(folder / RUN)
+        manifest = Manifest.find(folder / MANIFEST)
+        run = RunRecord.find(folder / RUN)
         if not (manifest and run and run.scores.rows == commit.rows):
             return False
         return present(folder, manifest.files).keys() >= manifest.files.keys()
@@ -195,7 +199,8 @@ class Drafts:
     def _upgrade(self, homes: Sequence[Location]) -> bool:
         """Before 0.3 a DEST had one journal and one list of drafts, some of them in place."""
         work = self.dest / WORK
-        journal, listed = Journal.find(work / _JOURNAL), _OldDrafts.find(work / OLD_DRAFTS)
+        journal = Journal.find(work / _JOURNAL)
+        listed = _OldDrafts.find(work / OLD_DRAFTS)
         if journal and journal.commit:
             self._publish(self.dest / self._new_home("upgrade", homes), journal)
             (work / _JOURNAL).remove()

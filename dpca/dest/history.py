@@ -21,7 +21,8 @@ SAMPLED_ROWS = 2000
 WORST_ROWS = 10
 SHOWN_SCORES = 6
 _SHOWN_COLUMNS = 10
-_LONGEST_LABEL, _LONGEST_ID = 32, 48
+_LONGEST_LABEL = 32
+_LONGEST_ID = 48
 _ROWS_PER_CATEGORY = 10
 _FIRST_CELL = 4
 _to_json = json.JSONEncoder(default=str).encode
@@ -137,7 +138,8 @@ class ReportRows:
             keys.update(texts[:1])
         for place, name in enumerate(shown, _FIRST_CELL):
             kind = source.carried.field(name).type
-            are_ids, cells = name in keys or is_identifier(name), [r[place] for r in records]
+            are_ids = name in keys or is_identifier(name)
+            cells = [r[place] for r in records]
             if is_bytes(kind) or (
                 is_text(kind) and _is_free_text(cells, are_ids=are_ids, of_cells=of_cells)
             ):

@@ -65,7 +65,8 @@ def lease(dest: Location, folder: RemoteLocation) -> Iterator[Callable[[], None]
     """
     if not folder.creates_atomically:
         raise _no_create_only(dest)
-    owner, stop = uuid.uuid4().hex, threading.Event()
+    owner = uuid.uuid4().hex
+    stop = threading.Event()
 
     def newest() -> int:
         return max((int(e.name) for e in folder.children() if e.name.isdecimal()), default=0)

@@ -84,7 +84,8 @@ class Line:
 
 @contextmanager
 def logged(dest: Location, command: str) -> Iterator[Line]:
-    line, began = Line(dest, command), time.monotonic()
+    line = Line(dest, command)
+    began = time.monotonic()
     try:
         yield line
     except HeldError as error:

@@ -86,7 +86,8 @@ class ParquetWriter(Writer):
         return pa.Table.from_arrays(columns, schema=schema)
 
     def _file(self, table: pa.Table) -> memoryview:
-        file, metadata = pa.BufferOutputStream(), table.schema.metadata or {}
+        file = pa.BufferOutputStream()
+        metadata = table.schema.metadata or {}
         own = {
             name
             for name, (output, _) in self._columns.items()

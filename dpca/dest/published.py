@@ -148,7 +148,8 @@ class Published:
 
     @cached_property
     def model(self) -> Projection:
-        model, fit = files.read(self.location / MODEL), self.record.fit
+        model = files.read(self.location / MODEL)
+        fit = self.record.fit
         if model.id != self.record.model:
             raise _disagree(self.location / MODEL, self.location / RUN, "that names another model")
         if model.settings is None and fit:  # format 1 has them in run.json

@@ -27,7 +27,8 @@ def open_values(
     folder: Location, stored: ScoresRecord, manifest: Manifest, rows: int, model: Projection
 ) -> Source:
     """The first `rows` rows of the results in `folder`."""
-    present, prefix = {entry.name: entry for entry in folder.files()}, f"{folder.name}/"
+    present = {entry.name: entry for entry in folder.files()}
+    prefix = f"{folder.name}/"
     names = [name.removeprefix(prefix) for name in manifest.files if name.startswith(prefix)]
     if lost := [name for name in names if name not in present]:
         raise InputError(f"{folder / lost[0]} is missing. Restore it, or run the job again.")
@@ -87,7 +88,10 @@ def spread(source: Source, most: int) -> tuple[list[int], Array, dict[str, list[
 
     from dpca.dest.columns import plain_cells, to_parquet
 
-    every, numbers, values, tables = list(readers(source)), [], [], []
+    every = list(readers(source))
+    numbers = []
+    values = []
+    tables = []
     chosen = [every[at] for at in _evenly(len(every), _SPREAD_BLOCKS)]
     step = max(1, source.rows * len(chosen) / len(every) / most)
     for batch in (batch for reader in chosen for batch in reader.batches(carry=True)):

@@ -21,8 +21,11 @@ from dpca.errors import InputError
 from dpca.fs import Location
 from dpca.fs.packing import from_the_future
 
-COMMIT, RUN, MANIFEST = "latest.json", "run.json", "manifest.json"
-MODEL, HISTORY = "model.npz", "history.npz"
+COMMIT = "latest.json"
+RUN = "run.json"
+MANIFEST = "manifest.json"
+MODEL = "model.npz"
+HISTORY = "history.npz"
 VERSION = r"v[1-9]\d{0,17}"
 TABLE = r"(scores|reconstructed)\.delta"
 """It lies beside the versions, which share its files."""
@@ -61,7 +64,8 @@ class Record(Strict):
         if (document := file.read_json()) is None:
             return None
         # Releases before 0.3 wrote no kind.
-        version, kind = document.pop("format", None), document.pop("kind", cls.KIND)
+        version = document.pop("format", None)
+        kind = document.pop("kind", cls.KIND)
         if type(version) is not int or version < 1 or kind != cls.KIND:
             raise InputError(f"{file} is damaged, or was not written by dpca. Check the path.")
         if version > cls.FORMAT:
@@ -70,7 +74,8 @@ class Record(Strict):
             return cls.model_validate(document)
         except ValidationError as error:
             fault = error.errors()[0]
-            where, problem = ".".join(map(str, fault["loc"])), fault["msg"].split(", ", 1)[-1]
+            where = ".".join(map(str, fault["loc"]))
+            problem = fault["msg"].split(", ", 1)[-1]
             raise damaged_file(file, f"{where}: {problem}".removeprefix(": ")) from None
 
     @classmethod
@@ -87,7 +92,8 @@ class Record(Strict):
 
 
 class Commit(Record):
-    KIND, FORMAT = "commit", 2
+    KIND = "commit"
+    FORMAT = 2
     version: Version
     rows: Count
     versions: list[Version]
@@ -155,7 +161,8 @@ class PieceRecord(Strict):
 
 
 class Manifest(Record):
-    KIND, FORMAT = "manifest", 3
+    KIND = "manifest"
+    FORMAT = 3
     files: dict[Inside, Annotated[list[Count], Field(min_length=2, max_length=3)]]
     source: list[list[Any]]
     """The snapshot of the rows that the version covers."""
@@ -261,7 +268,8 @@ class ShownRow(Strict):
 
 
 class RunRecord(Record):
-    KIND, FORMAT = "run", 2
+    KIND = "run"
+    FORMAT = 2
     version: Version
     action: Literal["fit", "project", "append", "reconstruct", "denoise"]
     reason: str = ""

@@ -19,7 +19,8 @@ def verify_version(place: Location) -> int:
         with dest.held():  # completes the commit of a run that was killed during it
             pass
     result = Published.open(place)
-    folder, files = result.location, result.manifest.files
+    folder = result.location
+    files = result.manifest.files
     faults = []
     with (
         ThreadPoolExecutor(8) as pool,

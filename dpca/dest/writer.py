@@ -48,7 +48,8 @@ class Piece:
     def by_partition(self) -> Iterator[tuple[str, Piece]]:
         stop = self.start + len(next(iter(self.values.values())))
         for (first, folder), (last, _) in pairwise([*(self.partitions or [(0, "")]), (stop, "")]):
-            low, high = max(first, self.start), min(last, stop)
+            low = max(first, self.start)
+            high = min(last, stop)
             if low < high:
                 span = slice(low - self.start, high - self.start)
                 values = {name: rows[span] for name, rows in self.values.items()}

@@ -34,7 +34,8 @@ class Written:
     """Of a Delta table: for each its first row, its `rows_by_file` and its `losses`."""
 
     def merge(self, other: Written) -> Written:
-        tally, pieces = merged(self.tally, other.tally), [*self.pieces, *other.pieces]
+        tally = merged(self.tally, other.tally)
+        pieces = [*self.pieces, *other.pieces]
         return Written(self.rows + other.rows, self.files | other.files, tally, pieces)
 
 
@@ -61,8 +62,10 @@ class Writing(Work[Written]):
         return reduce(self.merge, pieces)
 
     def _on_piece(self, reader: Reader, block: Block, rows: Batch) -> Written:
-        values, done = self.writer.room(len(rows.values)), Written(0, {}, None)
-        start, stop = rows.start, rows.start + len(rows.values)
+        values = self.writer.room(len(rows.values))
+        done = Written(0, {}, None)
+        start = rows.start
+        stop = rows.start + len(rows.values)
         cuts = sorted({start, *(cut for cut in self.cuts() if start < cut < stop), stop})
         for low, high in pairwise(cuts):
             out = {name: room[low - start : high - start] for name, room in values.items()}

@@ -59,7 +59,8 @@ class ZarrWriter(Writer):
             to_zarr(column, None)
 
     def write(self, piece: Piece) -> Files:
-        index, files = piece.start // self.piece_rows, dict[str, bytes]()
+        index = piece.start // self.piece_rows
+        files: dict[str, bytes] = {}
         for name, features, _, labels in self.outputs:
             values = piece.values[name].reshape(-1, *features.shape)
             values = values if labels is None else labels.titles(values, "")

@@ -33,7 +33,8 @@ class BlockCache:
         self.carry = carry
         self.blocks: dict[Any, list[Entry]] = {}
         self._files: dict[int, IO[bytes]] = {}  # by thread, since writers of one file take turns
-        self._lock, self._room = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._room = 0
         with suppress(OSError):
             self._room = min(room, shutil.disk_usage(tempfile.gettempdir()).free // 2)
 
@@ -86,7 +87,8 @@ class CachingReader(Reader):
         if self.key in self.cache.blocks:
             yield from map(self.cache.load, self.cache.blocks[self.key])
             return
-        entries, is_last_pass = [], carry  # only the pass that writes carries columns
+        entries = []
+        is_last_pass = carry  # only the pass that writes carries columns
         for batch in self.reader.batches(carry=self.cache.carry):
             entries.append(None if is_last_pass else self.cache.store(batch))
             yield batch

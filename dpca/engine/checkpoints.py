@@ -76,7 +76,8 @@ class Saved:
     """Which results of a pass are saved already, and which are worth saving."""
 
     def __init__(self, tree: Tree, plan: Plan, row_bytes: int, saving: Saving | None) -> None:
-        self._tree, self._saving = tree, saving
+        self._tree = tree
+        self._saving = saving
         self._job = digest(saving and saving.key)
         self._stored = saving.checkpoints.keys() if saving else set()
         self._row_bytes = row_bytes
@@ -98,7 +99,8 @@ class Saved:
         """Saved results stay small beside the data that they spare reading."""
         if self._saving is None:
             return False
-        tree, size = self._tree, self._saving.result_bytes
+        tree = self._tree
+        size = self._saving.result_bytes
         covered = tree.rows(node) * self._row_bytes
         if node == tree.root:
             return size <= max(covered // 4, _SMALL_BYTES)

@@ -45,7 +45,8 @@ class Cluster(Executor):
 
     def __init__(self, given: str | Client | None, patience: float) -> None:
         super().__init__()
-        self._given, self._patience = given, patience
+        self._given = given
+        self._patience = patience
         self._client: Any = None
         self._summons: Any = None
         self._owned = ExitStack()

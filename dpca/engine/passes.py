@@ -122,7 +122,8 @@ class Passes:
             caching = {block: partial(CachingReader, cache, key) for block, key in keys.items()}
             return graph, [Task(None, caching[block], readers[block]) for block in wanted]
 
-        begin, is_stored = partial(self._stage, plan), self.source.location is not None
+        begin = partial(self._stage, plan)
+        is_stored = self.source.location is not None
         return Input(blocks, graph, begin, "rows", 4 * plan.layout.values, is_stored)
 
     def _reduce(

@@ -130,7 +130,8 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         """The predicted peak of the whole run."""
-        needs, tasks = self.footprint, self.workers * self.lanes
+        needs = self.footprint
+        tasks = self.workers * self.lanes
         # Workers share the upper levels of the tree, and only one finishes.
         reducing = tasks * needs.reducing + (tasks + 1) * needs.waiting // 2
         working = max(reducing, needs.finishing, tasks * needs.writing)

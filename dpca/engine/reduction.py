@@ -129,13 +129,17 @@ class _Graphs:
         self, wave: list[Node], stack: list[Any]
     ) -> tuple[dict[Any, Any], list[Any], dict[Any, int]]:
         """The tasks of `wave`, the keys of the results left to merge, and the rows each reads."""
-        tree, saved, shared, token = self.tree, self.saved, self.shared, uuid.uuid4().hex
+        tree = self.tree
+        saved = self.saved
+        shared = self.shared
+        token = uuid.uuid4().hex
         reading = dict.fromkeys(filter(self.is_one_task, wave))
         blocks = [block for node in reading for block in tree.blocks[node.low : node.high]]
         graph, every_reader = self.source.graph(blocks) if blocks else ({}, [])
         waiting: list[Any] = [(f"carried-{token}", place) for place in range(len(stack))]
         graph |= {key: DataNode(key, value) for key, value in zip(waiting, stack, strict=True)}
-        readers, weights = iter(every_reader), {}
+        readers = iter(every_reader)
+        weights = {}
         for place, node in enumerate(wave):
             if node in reading:
                 key = (f"read-{token}", place)
@@ -148,7 +152,8 @@ class _Graphs:
                 graph[key] = Task(key, _load, shared, saved.key(node))
             else:
                 key = (f"merge-{token}", place)
-                second, first = TaskRef(waiting.pop()), TaskRef(waiting.pop())
+                second = TaskRef(waiting.pop())
+                first = TaskRef(waiting.pop())
                 graph[key] = Task(key, _merge, shared, saved.name(node), first, second)
             waiting.append(key)
         return graph, waiting, weights
@@ -170,7 +175,8 @@ Shared = tuple[Work[T], Any]
 
 def _read(shared: Shared[T], steps: list[tuple[str | None, Block | None]], *readers: Reader) -> T:
     """Each step reads its block or, if it has none, merges the last two results."""
-    work, results = shared[0], list[T]()
+    work = shared[0]
+    results: list[T] = []
     blocks = zip(readers, (block for _, block in steps if block is not None), strict=True)
     read = helped_map(lambda pair: work.on_block(*pair), blocks, len(readers))
     with one_blas_thread(), closing(read):

@@ -47,7 +47,8 @@ def make_plan(layout: Layout, demand: Demand, settings: ReadSettings, machine: M
     tasks = max(plan.blocks, batches, plan.footprint.fewest_tasks)
     workers = min(settings.workers or min(machine.cores, affordable), tasks)
     if machine.is_shared:
-        workers, affordable = machine.cores, 0
+        workers = machine.cores
+        affordable = 0
     if workers * plan.worker_bytes > machine.memory:
         raise InputError(
             f"{workers} workers would need {byte_size(workers * plan.worker_bytes)}, and there is "

@@ -20,7 +20,8 @@ _this_thread = threading.local()
 class Pool(ThreadPoolExecutor):
     def __init__(self, size: int) -> None:
         super().__init__(size, "dpca", lambda: setattr(_this_thread, "pool", self))
-        self.size, self._jobs = size, set[Future[Any]]()
+        self.size = size
+        self._jobs: set[Future[Any]] = set()
 
     def submit(self, function: Callable[..., R], /, *args: Any, **options: Any) -> Future[R]:
         self._jobs.add(job := super().submit(function, *args, **options))
@@ -31,7 +32,8 @@ class Pool(ThreadPoolExecutor):
     def joined(self) -> Iterator[None]:
         """With the calling thread at work as one of its own."""
         self._jobs.add(job := Future[None]())
-        before, _this_thread.pool = getattr(_this_thread, "pool", None), self
+        before = getattr(_this_thread, "pool", None)
+        _this_thread.pool = self
         try:
             yield
         finally:
@@ -52,7 +54,8 @@ def helped_map(function: Callable[[T], R], items: Iterable[T], count: int) -> Ge
     if (pool := getattr(_this_thread, "pool", None)) is None or count == 1:
         yield from map(function, items)
         return
-    taking, remaining = threading.Lock(), iter(items)
+    taking = threading.Lock()
+    remaining = iter(items)
     results: deque[Future[R]] = deque()
     helpers: list[Future[None]] = []
 

@@ -31,7 +31,8 @@ class Node(NamedTuple):
 
 class Tree:
     def __init__(self, blocks: Sequence[Block], *, is_chain: bool = False) -> None:
-        self.blocks, self.is_chain = blocks, is_chain
+        self.blocks = blocks
+        self.is_chain = is_chain
         self.root = Node(0, len(blocks), True)
         self._strength = np.fromiter(
             range(len(blocks)) if is_chain else map(_strength, blocks), np.int64, len(blocks)

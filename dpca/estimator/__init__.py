@@ -129,7 +129,8 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
         The estimator counts as fitted once they hold enough rows for `n_components`.
         """
-        before, now = getattr(self, "_statistics", None), self._preparation()
+        before = getattr(self, "_statistics", None)
+        now = self._preparation()
         if before is None and "model_" in self.__dict__:
             raise InputError(
                 "This estimator was copied after fit, which leaves out what adding rows needs. "
@@ -301,7 +302,8 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def _settings(self, rows: int) -> FitSettings:
         if self.recall is not None or self.min_eigenvalue is not None:
             return FitSettings.parse(self._options())
-        wanted, is_counted = self.n_components, not (self.fit_rows or self._names_columns())
+        wanted = self.n_components
+        is_counted = not (self.fit_rows or self._names_columns())
         if isinstance(wanted, bool) or not (wanted in (None, "mle") or isinstance(wanted, Real)):
             raise InputError(f'n_components is {wanted!r}. Give a count, a fraction or "mle".')
         if wanted == "mle" or (wanted is None and not (is_counted and self.missing == "error")):
@@ -332,7 +334,8 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         }
 
     def _adopt(self, model: Projection) -> Self:
-        rows, is_ours = model.n_samples, self.recall is None and self.min_eigenvalue is None
+        rows = model.n_samples
+        is_ours = self.recall is None and self.min_eigenvalue is None
         if is_ours and self.n_components == "mle":
             model = likelihood.likeliest(model)
         elif is_ours and self.n_components in (None, rows) and not self.whiten:

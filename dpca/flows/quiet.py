@@ -19,14 +19,17 @@ _FAILED = re.compile(r"Finished in state Failed\(.*? an exception:? (\w+)")
 def _said_once(record: logging.LogRecord) -> bool:
     """The flow logs the message. Its tasks, the engine and the final states would repeat it."""
     if isinstance(error := record.exc_info and record.exc_info[1], errors.DpcaError):
-        record.msg, record.args, record.exc_info = "%s", (str(error),), None
+        record.msg = "%s"
+        record.args = (str(error),)
+        record.exc_info = None
         if record.name != "prefect.flow_runs" or error.is_logged:
             return False
         error.is_logged = True
         return True
     failed = _FAILED.match(record.getMessage())
     if failed and hasattr(errors, failed[1]):
-        record.msg, record.args = "Finished in state Failed", ()
+        record.msg = "Finished in state Failed"
+        record.args = ()
     return True
 
 

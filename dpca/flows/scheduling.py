@@ -81,7 +81,8 @@ def _free_slot(deployment: Any) -> None:
 
 
 async def _serve(runner: Runner) -> None:
-    loop, serving = asyncio.get_running_loop(), asyncio.create_task(runner.start())
+    loop = asyncio.get_running_loop()
+    serving = asyncio.create_task(runner.start())
     loop.set_exception_handler(_unless_cancelled)
     await asyncio.sleep(0)  # after the runner has set its own handlers
     if threading.current_thread() is threading.main_thread():

@@ -28,7 +28,8 @@ T = TypeVar("T")
 
 DRIFT_EVENT = "dpca.drift.detected"
 RETRY_SECONDS = [5.0, 30.0, 120.0]
-_PROGRESS_SECONDS, _RUNS_SHOWN = 5, 10
+_PROGRESS_SECONDS = 5
+_RUNS_SHOWN = 10
 
 
 def _may_pass(task: object, run: object, state: Any) -> bool:

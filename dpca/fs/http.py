@@ -48,7 +48,8 @@ class _Answer:
             yield data
 
     def first(self, count: int) -> bytes:
-        data, body = bytearray(), self.body()
+        data = bytearray()
+        body = self.body()
         while len(data) < count and (more := next(body, b"")):
             data += more
         return bytes(data[:count])
@@ -71,7 +72,8 @@ class HttpLocation(RemoteLocation):
         headers |= {"Range": f"bytes={span}"} if span else {}
 
         async def get() -> Any:
-            session, url = await fs.set_session(), fs.encode_url(self.path + slash + self._query)
+            session = await fs.set_session()
+            url = fs.encode_url(self.path + slash + self._query)
             return await session.get(url, **{**fs.kwargs, "headers": headers})
 
         response = sync(fs.loop, get)
@@ -94,7 +96,8 @@ class HttpLocation(RemoteLocation):
 
     def _probe(self, fs: Any, span: str) -> Info:
         with self._get(fs, span) as answer:
-            headers, head = answer.response.headers, next(answer.body(), b"")
+            headers = answer.response.headers
+            head = next(answer.body(), b"")
             if self._is_unexpected_page(answer, head):
                 if not self._is_folder(fs, answer):
                     raise ValueError(_NOT_DATA)
@@ -118,7 +121,8 @@ class HttpLocation(RemoteLocation):
 
     def _list(self, fs: Any) -> list[Info]:
         with self._get(fs, slash="/") as answer:
-            head, base = next(answer.body(), b""), urlsplit(str(answer.response.url))
+            head = next(answer.body(), b"")
+            base = urlsplit(str(answer.response.url))
             if not _is_page(answer, head):
                 return []
             page = b"".join([head, *answer.body()]).decode(errors="replace")
@@ -157,7 +161,8 @@ class _Download:
     """A file whose server ignores Range, fetched once instead of once for each part."""
 
     def __init__(self, body: Iterator[bytes]) -> None:
-        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
         self._file.writelines(body)
 

@@ -116,9 +116,11 @@ class Location(ABC):
 
     def could_match(self, folder: Location) -> bool:
         """Whether this place, read as a pattern, would take in what dpca writes to `folder`."""
-        words, others = self.canonical.split("/"), folder.canonical.split("/")
+        words = self.canonical.split("/")
+        others = folder.canonical.split("/")
         if "**" in words:
-            words, last = words[: words.index("**")], words[-1]
+            last = words[-1]
+            words = words[: words.index("**")]
             if not any(fnmatchcase(name, last) for name in ("part-0.parquet", "scores.parquet")):
                 return False
         return len(others) >= len(words) and all(map(fnmatchcase, others, words))

@@ -45,7 +45,8 @@ def stored_as(tag: str, **keys: str) -> Callable[[T], T]:
     """Allow a dataclass to be stored under `tag`, and its fields under their names or `keys`."""
 
     def register(kind: T) -> T:
-        _by_tag[tag], _stored[kind] = kind, (tag, {f.name: f.name for f in fields(kind)} | keys)
+        _by_tag[tag] = kind
+        _stored[kind] = (tag, {f.name: f.name for f in fields(kind)} | keys)
         return kind
 
     return register

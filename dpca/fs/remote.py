@@ -52,7 +52,8 @@ class RemoteLocation(Location):
 
     def __init__(self, fs: Any, path: str, label: str, secrets: tuple[str, ...]) -> None:
         super().__init__(path.rstrip("/"), label)
-        self._connection, self._secrets = Connection(fs), secrets
+        self._connection = Connection(fs)
+        self._secrets = secrets
         self._opening = uuid.uuid4().hex
 
     @property
@@ -301,7 +302,8 @@ def _status(error: Exception) -> int | None:
 
 def _lasting_fault(error: Exception) -> str | None:
     """Advice for a failure that waiting will not mend."""
-    status, kind = _status(error), type(error).__name__
+    status = _status(error)
+    kind = type(error).__name__
     if (
         isinstance(error, PermissionError | ftplib.error_perm)
         or status in (401, 403)

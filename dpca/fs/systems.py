@@ -41,7 +41,8 @@ class AzureLocation(RemoteLocation):
         from azure.core.exceptions import ResourceModifiedError
 
         assert isinstance(target, RemoteLocation)
-        before, data = target._ask("list", target._describe), self.read()
+        before = target._ask("list", target._describe)
+        data = self.read()
 
         def put(fs: Any) -> None:
             assert before is not None

@@ -30,7 +30,8 @@ _KINDS: dict[str, type[RemoteLocation]] = {
 
 
 def locate_url(url: str, options: Mapping[str, Any]) -> RemoteLocation:
-    label, chosen = redact_url(url).rstrip("/"), options_for(url, options)
+    label = redact_url(url).rstrip("/")
+    chosen = options_for(url, options)
     secrets = secrets_of(url, chosen)
     # A library would take the user for the host, and send the rest of the password there.
     if any(re.match(r"[^@]*[/?#]", login) for login in logins(url)):
@@ -41,7 +42,8 @@ def locate_url(url: str, options: Mapping[str, Any]) -> RemoteLocation:
     try:
         fs, path = fsspec.url_to_fs(url, **chosen)
     except Exception as error:
-        reason, advice = scrub(str(error), secrets).rstrip("."), _advice(url, error)
+        reason = scrub(str(error), secrets).rstrip(".")
+        advice = _advice(url, error)
     else:
         protocols = [fs.protocol] if isinstance(fs.protocol, str) else fs.protocol
         kind = next((_KINDS[name] for name in protocols if name in _KINDS), RemoteLocation)

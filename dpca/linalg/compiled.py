@@ -15,7 +15,8 @@ def add_product(
     """Of a CSC matrix: adds its product with `by_column` to `by_row`, or the reverse."""
     for column in range(len(indptr) - 1):
         for at in range(indptr[column], indptr[column + 1]):
-            row, value = rows[at], data[at]
+            row = rows[at]
+            value = data[at]
             if transposed:
                 for vector in range(by_row.shape[1]):
                     by_column[column, vector] += value * by_row[row, vector]

@@ -35,7 +35,8 @@ class Filling:
     def summarized(cls, kind: S, rows: Rows, gaps: Array, tile_rows: int) -> tuple[Filling, S]:
         """Of `rows`, which have so many `gaps` in each column."""
         empty = gaps == len(rows)
-        marked, values = np.flatnonzero((gaps > 0) & ~empty), np.zeros(len(gaps))
+        marked = np.flatnonzero((gaps > 0) & ~empty)
+        values = np.zeros(len(gaps))
         if len(marked) and isinstance(rows.values, np.ndarray):  # else zero is typical
             values[marked] = _typical(rows, marked)
         filling = cls(values, marked, empty)
@@ -45,7 +46,8 @@ class Filling:
         if len(marked):
             # What is far from the mean costs digits when it is taken out again.
             means, better = filling.settled(summary)
-            before, after = summary.squares()[marked], better.squares()[marked]
+            before = summary.squares()[marked]
+            after = better.squares()[marked]
             if np.any(before > _MOST_INFLATION * after):
                 filling = replace(filling, values=means)
                 summary = kind.of(replace(rows, fill=means, gapped=marked), tile_rows)
@@ -53,8 +55,11 @@ class Filling:
 
     def _observed(self, summary: Summary) -> tuple[Array, Array]:
         """The weight of the values that each column has, and their mean."""
-        origin, offset, width = summary.mean.origin, summary.mean.offset, len(self.values)
-        shares, marks = 1.0 * ~self.empty, slice(len(origin) - len(self.marked), None)
+        origin = summary.mean.origin
+        offset = summary.mean.offset
+        width = len(self.values)
+        shares = 1.0 * ~self.empty
+        marks = slice(len(origin) - len(self.marked), None)
         shares[self.marked] = np.maximum((1 - origin[marks]) - offset[marks], 0)
         start = np.where(shares < 1, self.values, origin[:width])
         moved = (origin[:width] - start) + offset[:width]
@@ -62,7 +67,8 @@ class Filling:
 
     def shared(self, own: Summary, other: Filling, others: Summary) -> Filling:
         """For the rows of two summaries together: their means."""
-        (weight, mean), (more, further) = self._observed(own), other._observed(others)
+        weight, mean = self._observed(own)
+        more, further = other._observed(others)
         share = more / np.where(more > 0, weight + more, 1)
         means = np.where(weight > 0, mean + (further - mean) * share, further)
         is_partly_empty = np.flatnonzero(self.empty ^ other.empty)
@@ -81,7 +87,8 @@ class Filling:
 
     def settled(self, summary: S) -> tuple[Array, S]:
         """The means, and the summary of the rows with those in their gaps, and no marks."""
-        means, marked = self._observed(summary)[1], self.marked
+        means = self._observed(summary)[1]
+        marked = self.marked
         filled = summary.refilled(marked, self.values[marked], means[marked])
         return means, filled.rearranged(np.arange(len(summary.mean.origin) - len(marked)))
 

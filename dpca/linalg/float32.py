@@ -11,20 +11,24 @@ from dpca.linalg.products import SUMMED_ROWS, Array, Products
 from dpca.linalg.rows import Mean, Rows
 from dpca.linalg.summaries import Moments
 
-AUDITED_ROWS, AUDIT_EVERY = 2 * SUMMED_ROWS, 128
+AUDITED_ROWS = 2 * SUMMED_ROWS
+AUDIT_EVERY = 128
 """So many rows are audited at a time, about once in that many times as many."""
 _AUDITED_RUNS = 4
 _ROUNDOFF = 2.0**-24
 # A tile's product of two columns is off by up to about so many roundoffs of its own size. Its
 # partial sums are no smaller than if the columns had a correlation of 1/16.
-_ROUNDOFFS, _LEAST_CORRELATION = 2.5, 1 / 16
+_ROUNDOFFS = 2.5
+_LEAST_CORRELATION = 1 / 16
 _SIGMAS = 6
 _AUDIT_MARGIN = 4
 # BLAS adds up some hundreds of terms in a row. At worst each addition rounds the same way.
 _WORST_ROUNDOFFS = 512
 _UNEVEN_ROWS = 4 * 8192
 """Four times the longest tile."""
-_SAMPLED_ROWS, _SPARSE, _DENSE = 256, 16, 64
+_SAMPLED_ROWS = 256
+_SPARSE = 16
+_DENSE = 64
 _SMALLEST_SQUARE = 1e-24
 _SAFE_EXPONENT = 30
 _LAST_EXPONENT = 116
@@ -51,7 +55,8 @@ class Float32Moments(Moments):
 
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
-        origin, count = origin.astype(np.float32), len(rows)
+        origin = origin.astype(np.float32)
+        count = len(rows)
         if not rows.is_plain or _has_few_values(glimpse := rows.glimpse() - origin):
             return cls._in_float64(rows, origin, tile_rows)
         products = rows.gram(origin, tile_rows, units := _units(glimpse))
@@ -71,13 +76,13 @@ class Float32Moments(Moments):
 
     def audited_on(self, rows: Rows) -> Self:
         """With the error that float32 makes on a few runs of the `rows` that it summarizes."""
-        run, origin = (
-            min(len(rows), AUDITED_ROWS) // _AUDITED_RUNS,
-            self.mean.origin.astype(np.float32),
-        )
+        run = min(len(rows), AUDITED_ROWS) // _AUDITED_RUNS
+        origin = self.mean.origin.astype(np.float32)
         if not (run and np.any(self.rounding)):
             return self  # rows that float32 did not round say nothing of the others
-        units, errors, half = _units(rows.glimpse() - origin), [], run * _AUDITED_RUNS // 2
+        units = _units(rows.glimpse() - origin)
+        errors = []
+        half = run * _AUDITED_RUNS // 2
         for tile in rows.runs(_AUDITED_RUNS, run).tiles(origin, half):
             tile /= 1 if units is None else units
             single, exact = (Products.of([t]).centred(half) for t in (tile, tile.astype(float)))
@@ -123,10 +128,12 @@ class Float32Moments(Moments):
         """How far off the sum of squares along each of `directions` (k, d) can be."""
         if not self.audited:
             return np.full(len(directions), np.inf if np.any(self.rounding) else 0)
-        weights, squares = directions**2 * np.sqrt(self.rounding), self.squares()
+        weights = directions**2 * np.sqrt(self.rounding)
+        squares = self.squares()
         size = np.maximum(weights.sum(axis=1), 1e-300)
         shares = weights / size[:, None]
-        chance, times = size * self._deviation(shares), self.count / self.audited
+        chance = size * self._deviation(shares)
+        times = self.count / self.audited
         seen = times * np.abs(np.vecdot(directions @ np.asarray(self.audit), directions))
         # What an audit shows is mostly chance, unless it is too large for that, or repeats.
         tiles = (directions**2 @ squares / size) ** 2

@@ -13,7 +13,8 @@ import numpy as np
 
 from dpca.linalg.products import Array
 
-_BLOCKS_KEPT, _BLOCKS_AT_MOST = 2, 4
+_BLOCKS_KEPT = 2
+_BLOCKS_AT_MOST = 4
 _STRIPE = 4096
 _DEPENDENT = 1e-10
 _RISK = 1e-6
@@ -73,12 +74,14 @@ class Subspace:
 
     def add(self, image: Array) -> None:
         """Take in the block, given the covariance applied to it. It spoils `image`."""
-        known, count = len(self.values), len(self.values) + len(image)
+        known = len(self.values)
+        count = len(self.values) + len(image)
         if count > len(self._room):
             rows = max(count, min(_BLOCKS_AT_MOST * self.size, image.shape[1]))
             self._room = np.empty((rows, image.shape[1]))
             self._room[:known] = self.vectors
-        self._room[known:count], self.vectors = self.block, self._room[:count]
+        self.vectors = self._room[:count]
+        self._room[known:count] = self.block
         del self.block
         projected = np.diag(np.pad(self.values, (0, len(image))))
         projected[known:] = image @ self.vectors.T
@@ -88,7 +91,8 @@ class Subspace:
             self._draw(self.size - len(self.block))
 
         values, rotation = np.linalg.eigh(projected, "L")
-        values, rotation = np.maximum(values[::-1], 0), rotation[:, ::-1]
+        values = np.maximum(values[::-1], 0)
+        rotation = rotation[:, ::-1]
         coupling = rotation[known:].T @ (residuals @ self.block.T)
         starts = self._starts[sum(len(step.starts) for step in self._steps) :] @ self.vectors.T
         self._steps.append(_Step(values, coupling, rotation[known:].copy(), starts @ rotation))
@@ -99,11 +103,13 @@ class Subspace:
             # them for more converged copies would undo the progress at every restart.
             promise = np.where(kept <= self.size, np.inf, self._steps[-1].reach)
             kept = np.sort(np.argsort(-promise, stable=True)[: _BLOCKS_KEPT * self.size])
-        self.values, self.vectors = values[kept], _turned(rotation.T[kept], self.vectors)
+        self.values = values[kept]
+        self.vectors = _turned(rotation.T[kept], self.vectors)
 
     def estimate(self) -> Estimate:
         """Good enough to plan by, but `is_accurate` does not rely on it."""
-        size, reach = self.size, self._steps[-1].reach
+        size = self.size
+        reach = self._steps[-1].reach
         return Estimate(reach[:size], min(float(reach[size]), self._remainder(size)))
 
     def is_accurate(self, count: int, accuracy: float, noise: float) -> bool:

@@ -10,10 +10,12 @@ import numpy as np
 from dpca.linalg.products import Array
 
 NEAREST = 10
-_QUERIES_AT_ONCE, _PAIRS_AT_ONCE = 125, 256
+_QUERIES_AT_ONCE = 125
+_PAIRS_AT_ONCE = 256
 _FOLDS = 16
 """Rows are compared in groups of so many, by the best of each."""
-_TIE, _MARGIN = 1e-5, 1e4
+_TIE = 1e-5
+_MARGIN = 1e4
 
 
 class Search:
@@ -24,7 +26,10 @@ class Search:
 
     def __init__(self, rows: Array, queries: Array, *, parts: int, threads: int, by_product: bool):
         """The true neighbours are the nearest, or `by_product` those of the largest product."""
-        self._rows, self._queries, self._parts, self._threads = rows, queries, parts, threads
+        self._rows = rows
+        self._queries = queries
+        self._parts = parts
+        self._threads = threads
         self._by_product = by_product
         squares = np.vecdot(rows[queries], rows[queries])
         for self._dtype in dict.fromkeys([rows.dtype, np.dtype(np.float64)]):
@@ -50,10 +55,12 @@ class Search:
 
     def _distances(self, queries: Array, places: Array) -> Array:
         """Give the squared distances of pairs or, in a search by product, minus their products."""
-        own, others = self._queries[queries.ravel()], places.ravel()
+        own = self._queries[queries.ravel()]
+        others = places.ravel()
         found = np.empty(len(own), self._rows.dtype)
         for span in (slice(at, at + _PAIRS_AT_ONCE) for at in range(0, len(own), _PAIRS_AT_ONCE)):
-            left, right = self._rows[own[span]], self._rows[others[span]]
+            left = self._rows[own[span]]
+            right = self._rows[others[span]]
             if self._by_product:
                 found[span] = -np.vecdot(left, right)
             else:
@@ -70,7 +77,8 @@ class Search:
             return np.concatenate(list(pool.map(partial(self._search, rows, halves), batches)))
 
     def _search(self, rows: Array, halves: Array | None, queries: Array) -> Array:
-        parts, count = self._parts, len(rows)
+        parts = self._parts
+        count = len(rows)
         columns = max(-(-count // (_FOLDS * parts)), NEAREST)
         closeness = np.empty((len(queries), _FOLDS * columns * parts), rows.dtype)
         np.matmul(rows[queries], rows.T, out=closeness[:, :count])

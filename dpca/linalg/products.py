@@ -32,7 +32,9 @@ class Products(NamedTuple):
     def of(cls, tiles: Iterable[Array], roots: Iterable[Array] | None = None) -> Products:
         """`roots` are those of the weights of each tile's rows, which are scaled in place."""
         scatter: Any = None
-        product, total, squares = None, np.zeros(1), []
+        product = None
+        total = np.zeros(1)
+        squares = []
         every: Iterable[Array | None] = roots or repeat(None)
         for tile, root in zip(tiles, every, strict=False):
             if root is not None:
@@ -61,7 +63,8 @@ class Products(NamedTuple):
 
 
 def _column_sums(tile: Array) -> Array:
-    step, total = SUMMED_ROWS if tile.dtype == np.float32 else len(tile), np.zeros(tile.shape[1])
+    step = SUMMED_ROWS if tile.dtype == np.float32 else len(tile)
+    total = np.zeros(tile.shape[1])
     for some in (tile[start : start + step] for start in range(0, len(tile), step)):
         # `dot` lets go of the GIL, but would copy part of a tile that is stored by column.
         multiply = np.dot if some.flags.forc else np.matmul

@@ -33,7 +33,8 @@ class Marginals:
 
     def counts(self, cuts: Array) -> Counts:
         """The values must be on a scale of about one."""
-        rows, sides = self.values.shape[1], np.hstack([cuts - _MARGIN, cuts + _MARGIN])
+        rows = self.values.shape[1]
+        sides = np.hstack([cuts - _MARGIN, cuts + _MARGIN])
         if rows < 256 and rows * sides.size < 2**24:  # all pairs at once beat a search per column
             are_below = self.values.T.copy()[:, None] < sides.T.copy()
             return Counts(rows, are_below.view(np.uint8).sum(axis=0, dtype=np.uint8).T)

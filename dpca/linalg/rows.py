@@ -213,10 +213,8 @@ class Rows:
 
     def tiles(self, origin: Array, size: int) -> Iterator[Array]:
         """The rows minus `origin`, in its dtype, `size` at a time. Each overwrites the last."""
-        is_by_column, numbers = (
-            self.values.strides[0] < self.values.strides[1],
-            self.values.shape[1],
-        )
+        is_by_column = self.values.strides[0] < self.values.strides[1]
+        numbers = self.values.shape[1]
         # A few rows are quickest taken whole.
         is_by_column &= 8 * len(self) > len(self.values)
         order: Any = "F" if is_by_column else "C"

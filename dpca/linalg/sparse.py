@@ -19,8 +19,12 @@ MANY_LEVELS = 512
 """Beyond so many, rows with levels are multiplied as sparse ones."""
 _DENSE = 0.75
 """A column that is stored less often than this has a mean of under twice its deviation."""
-_COMPILED_WIDTH, _COMPILED_WORK, _STRIP_ROWS = 10_000, 2**24, 2**13
-_TILE_ROWS, _GLIMPSED, _GATHERED = 2**16, 255, 2**20
+_COMPILED_WIDTH = 10_000
+_COMPILED_WORK = 2**24
+_STRIP_ROWS = 2**13
+_TILE_ROWS = 2**16
+_GLIMPSED = 255
+_GATHERED = 2**20
 
 
 def csr(*parts: Any, **options: Any) -> Any:
@@ -83,7 +87,8 @@ class Sparse:
         """SciPy's view of it."""
         kind = np.int32 if max(len(self.data), self.width) < 2**31 else np.int64
         matrix = csr((1, 1))  # its constructor would check the arrays again, and copy slices
-        matrix.data, matrix._shape = self.data, self.shape
+        matrix.data = self.data
+        matrix._shape = self.shape
         matrix.indices, matrix.indptr = (
             a.astype(kind, copy=False) for a in (self.indices, self.indptr)
         )
@@ -123,7 +128,8 @@ class Sparse:
         return np.searchsorted(self.indptr, places, "right") - 1
 
     def row_sums(self, data: Array) -> Array:
-        sums, is_filled = np.zeros(len(self)), np.diff(self.indptr) > 0
+        sums = np.zeros(len(self))
+        is_filled = np.diff(self.indptr) > 0
         sums[is_filled] = (
             np.add.reduceat(data, self.indptr[:-1][is_filled], dtype=float) if len(data) else 0
         )
@@ -134,15 +140,19 @@ class SparseTile:
     """As a `Tile`. Columns that are mostly stored may be far from zero, and are centred apart."""
 
     def __init__(self, places: slice | Array, stored: Sparse, origin: Array, weights: Array | None):
-        self.places, self.weights, self.dtype = places, weights, origin.dtype
+        self.places = places
+        self.weights = weights
+        self.dtype = origin.dtype
         self._total = len(stored) if weights is None else weights.sum()
         counts = self._by_column(stored, None if weights is None else stored.by_value(weights))
         self._heavy = np.flatnonzero(counts > _DENSE * self._total)
-        self._dense, self._origin = np.zeros((len(stored), 0), origin.dtype), origin.copy()
+        self._dense = np.zeros((len(stored), 0), origin.dtype)
+        self._origin = origin.copy()
         if len(self._heavy):
             heavy, stored = _parted(stored, counts > _DENSE * self._total)
             dense = heavy.take(self._heavy).matrix().toarray() - origin[self._heavy]
-            self._dense, self._origin[self._heavy] = dense.astype(origin.dtype), 0
+            self._dense = dense.astype(origin.dtype)
+            self._origin[self._heavy] = 0
         self._light = replace(stored, data=stored.data.astype(origin.dtype, copy=False))
 
     @staticmethod
@@ -163,7 +173,9 @@ class SparseTile:
         return product.T
 
     def column_sums(self) -> tuple[Array, Array]:
-        light, origin, dense = self._light, self._origin.astype(float), self._dense
+        light = self._light
+        origin = self._origin.astype(float)
+        dense = self._dense
         weights = np.ones(len(light)) if self.weights is None else self.weights
         weighted = (
             light.data.astype(float)
@@ -173,11 +185,14 @@ class SparseTile:
         stored, squares = (self._by_column(light, d) for d in (weighted, weighted * light.data))
         total = stored - self._total * origin
         squares = squares - origin * (stored + total)
-        total[self._heavy], squares[self._heavy] = weights @ dense, weights @ np.square(dense)
+        total[self._heavy] = weights @ dense
+        squares[self._heavy] = weights @ np.square(dense)
         return total, squares
 
     def gram(self) -> Products:
-        light, origin, (total, _) = self._light, self._origin, self.column_sums()
+        light = self._light
+        origin = self._origin
+        total, _ = self.column_sums()
         left = (
             light
             if self.weights is None
@@ -209,17 +224,22 @@ class SparseTile:
 
     def furthest(self, left: Array, right: Array, units: Array) -> Array:
         """Among the columns that a row stores, or that most rows do. -1 if there is none."""
-        light, heavy, left = self._light, self._heavy, left.astype(right.dtype)
-        rows, rest = light.by_value(np.arange(len(light))), light.data - self._origin[light.indices]
+        light = self._light
+        heavy = self._heavy
+        left = left.astype(right.dtype)
+        rows = light.by_value(np.arange(len(light)))
+        rest = light.data - self._origin[light.indices]
         step = max(_GATHERED // len(right), 1)
         for span in (slice(start, start + step) for start in range(0, len(rest), step)):
             rest[span] -= np.vecdot(left[rows[span]], right.T[light.indices[span]])
         dense = (self._dense - left @ right[:, heavy]).ravel()
         rows = np.append(rows, np.repeat(np.arange(len(light)), len(heavy)))
         columns = np.append(light.indices, np.tile(heavy, len(light)))
-        sizes, largest = np.abs(np.append(rest, dense)) / units[columns], np.zeros(len(light))
+        sizes = np.abs(np.append(rest, dense)) / units[columns]
+        largest = np.zeros(len(light))
         np.maximum.at(largest, rows, sizes.astype(float))
-        found, is_largest = np.full(len(light), -1), sizes == largest[rows]
+        found = np.full(len(light), -1)
+        is_largest = sizes == largest[rows]
         found[rows[is_largest]] = columns[is_largest]
         return found
 
@@ -227,7 +247,8 @@ class SparseTile:
 def _parted(stored: Sparse, columns: Array) -> tuple[Sparse, Sparse]:
     """With only the values in the `columns` that are marked, and with only the others."""
     is_marked = columns.take(stored.indices)
-    places, stays = np.flatnonzero(is_marked), ~is_marked
+    places = np.flatnonzero(is_marked)
+    stays = ~is_marked
     ends = np.searchsorted(places, stored.indptr)
     return (
         Sparse(stored.data[places], stored.indices[places], ends, stored.width),
@@ -242,14 +263,16 @@ class SparseRows(Rows):
         """All its columns."""
         values: Any = self.values[places]
         values = values if isinstance(values, Sparse) else Sparse.of(csr(values.astype(float)))
-        count, blocks = len(values), []
+        count = len(values)
+        blocks = []
         if self.ones is not None:
             row, column = np.nonzero((ones := self.ones[places]) >= 0)
             blocks.append(
                 csr((np.ones(len(row)), (row, ones[row, column])), shape=(count, self.levels))
             )
         if self.fill is not None:
-            gaps, data = np.flatnonzero(np.isnan(values.data)), values.data.astype(float)
+            gaps = np.flatnonzero(np.isnan(values.data))
+            data = values.data.astype(float)
             data[gaps], values = self.fill[values.indices[gaps]], replace(values, data=data)
             if self.gapped is not None and len(self.gapped):
                 marks = (np.ones(len(gaps)), (values.row_of(gaps), values.indices[gaps]))
@@ -288,16 +311,19 @@ class SparseRows(Rows):
         buffer = np.empty((min(size, len(self)), self.width), origin.dtype)
         for start in range(0, len(self), size):
             stored = self.stored(self._places(start, size))
-            tile, data = buffer[: len(stored)], stored.data
+            tile = buffer[: len(stored)]
+            data = stored.data
             if origin.any():
-                tile[...], data = -origin, data - origin[stored.indices]
+                tile[...] = -origin
+                data = data - origin[stored.indices]
             else:
                 tile.fill(0)
             tile.ravel()[stored.by_value(np.arange(len(tile)) * self.width) + stored.indices] = data
             yield tile
 
     def typical(self) -> Array:
-        stored, origin = self.stored(self.spread(_GLIMPSED).places), np.zeros(self.width)
+        stored = self.stored(self.spread(_GLIMPSED).places)
+        origin = np.zeros(self.width)
         counts = np.bincount(stored.indices, minlength=self.width)
         if len(heavy := np.flatnonzero(counts > _DENSE * len(stored))):
             origin[heavy] = Rows(stored.take(heavy).matrix().toarray()).typical()

@@ -44,7 +44,8 @@ def reaching(variances: Array, total: float, threshold: float, rest: float = 0.0
 
     With no `rest`, one more than there are means that they fall short.
     """
-    cumulative, goal = np.cumsum(variances), (threshold - _THRESHOLD_SLACK) * total
+    cumulative = np.cumsum(variances)
+    goal = (threshold - _THRESHOLD_SLACK) * total
     if (count := int(np.searchsorted(cumulative, goal)) + 1) <= len(variances) or not rest:
         return count
     return len(variances) + math.ceil((goal - float(cumulative[-1])) / rest)
@@ -78,7 +79,8 @@ class Columns:
         weights: Array | None = None,
     ) -> Columns:
         """The columns of `summary`, whose rows were stored as `dtype` and end in the `levels`."""
-        nothing, divisor = np.zeros_like(summary.mean.origin), summary.divisor(ddof)
+        nothing = np.zeros_like(summary.mean.origin)
+        divisor = summary.divisor(ddof)
         origin = summary.mean.moved(nothing)
         variance = np.maximum(summary.squares(), 0) / divisor
         about_zero = variance + origin.origin**2 * (summary.weight / divisor)
@@ -89,7 +91,9 @@ class Columns:
         squares = np.where(np.arange(len(variance), 0, -1) <= levels, about_zero, variance)
         scale = np.sqrt(np.where(constant | (not standardize), 1.0, squares))
         if not center:
-            origin, variance, constant = Mean(nothing, nothing), about_zero, about_zero == 0
+            origin = Mean(nothing, nothing)
+            variance = about_zero
+            constant = about_zero == 0
         if weights is not None:
             scale = np.divide(scale, weights, np.full(len(scale), np.inf), where=weights > 0)
         return cls(dtype, divisor, origin, variance, constant | np.isinf(scale), scale, center)
@@ -128,7 +132,8 @@ class Spectrum:
     @classmethod
     def of(cls, summary: Moments | Triangle, columns: Columns, needed: Needed) -> Spectrum:
         """`needed` is given the shares of the total variance."""
-        varying, whole = columns.varying, columns.total * columns.divisor
+        varying = columns.varying
+        whole = columns.total * columns.divisor
         summary = summary if columns.is_centred else summary.about_zero()
         squares, axes = summary.decompose(
             varying, columns.scale[varying], lambda s: needed(s / whole)

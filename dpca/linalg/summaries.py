@@ -82,7 +82,8 @@ class Summary(ABC):
 
     def about_zero(self) -> Self:
         """With the second moments of the rows as they are, and a mean of zero."""
-        mean, nothing = self.mean.origin + self.mean.offset, np.zeros_like(self.mean.origin)
+        mean = self.mean.origin + self.mean.offset
+        nothing = np.zeros_like(self.mean.origin)
         matrix = self._joined(np.zeros_like(self.matrix[:1]), mean * self.weight**0.5)
         return replace(self, mean=Mean(nothing, nothing), matrix=matrix)
 
@@ -101,8 +102,12 @@ class Summary(ABC):
         """With `new` for `old` in the gaps of `columns`, which as many last columns mark."""
         if not (self.count and len(columns)):
             return self
-        origin, offset, marks = self.mean.origin, self.mean.offset, slice(-len(columns), None)
-        shares, step, moves = origin[marks] + offset[marks], new - old, np.zeros(len(origin))
+        origin = self.mean.origin
+        offset = self.mean.offset
+        marks = slice(-len(columns), None)
+        shares = origin[marks] + offset[marks]
+        step = new - old
+        moves = np.zeros(len(origin))
         moves[columns] = shares * step
         products = self.weight * shares * ((old - origin[columns]) - offset[columns])
         matrix = self._added(columns, marks, step, products)
@@ -147,7 +152,8 @@ class Moments(Summary):
 
     def extrapolated(self, times: float) -> Self:
         """What to expect of `times` as many rows of the same kind."""
-        count, weights = round(self.count * times), [times * each for each in self.weights]
+        count = round(self.count * times)
+        weights = [times * each for each in self.weights]
         return replace(self, count=count, matrix=self.matrix * times, weights=weights)
 
     def decompose(self, columns: Array, scale: Array, needed: Needed) -> tuple[Array, Array]:
@@ -245,7 +251,8 @@ def _preconditioned(rows: Rows, origin: Array, tile_rows: int) -> Array | None:
     if not np.all(np.isfinite(lengths) & (lengths > 0)):
         return None
     _, singular, axes = np.linalg.svd(sample / lengths)
-    forward, gram = axes.T / singular / lengths[:, None], np.zeros_like(axes)
+    forward = axes.T / singular / lengths[:, None]
+    gram = np.zeros_like(axes)
     for _, tile, weights in rows.dense_tiles(origin, tile_rows):
         turned = tile @ forward[1:]
         turned += forward[0]

@@ -19,7 +19,8 @@ M = TypeVar("M", bound=Projection)
 COLUMNS = {"t2": np.float64, "spe": np.float64, "anomalous": np.bool_, "worst_feature": np.int32}
 LIMIT_ROWS = 20_000
 """Limits from so many rows flag 1% of others, give or take 0.07%."""
-_FLAGGED, _TOLERATED = 0.01, 1.3
+_FLAGGED = 0.01
+_TOLERATED = 1.3
 _ROUNDING = {"float32": 1e-5, "float64": 1e-10}
 """Of a squared error, as a share of the total variance."""
 _TIES = 1e-5
@@ -30,7 +31,8 @@ class Misfits:
     """Of a batch, gathered from its tiles. A row that has no scores has NaN."""
 
     def __init__(self, model: Projection, rows: int, *, blames: bool = False) -> None:
-        self._model, variances = model, model.explained_variance
+        self._model = model
+        variances = model.explained_variance
         self._precisions = 1 / np.where(variances > 1e-24 * variances[0], variances, np.inf)
         self.values = np.full((2, rows), np.nan)
         """The squared errors, and T squared."""
@@ -45,7 +47,8 @@ class Misfits:
 
     def add(self, scored: Scored) -> None:
         """It spoils the tile."""
-        model, tile = self._model, scored.tile
+        model = self._model
+        tile = scored.tile
         negligible = np.finfo(tile.dtype).eps ** 2 * np.float64(model.total_variance)
         is_off = np.sum((scored.offset / model.scale) ** 2) > negligible
         with np.errstate(over="ignore", invalid="ignore"):
@@ -117,7 +120,8 @@ class Misfits:
 
     def write(self, out: Mapping[str, Array]) -> int:
         """Fill the `COLUMNS`, and count the rows that are flagged."""
-        (spe, t2), flags = self.values, _flagged(self._model, self.values.T)
+        spe, t2 = self.values
+        flags = _flagged(self._model, self.values.T)
         for name, cells in zip(COLUMNS, (t2, spe, flags, self._worst), strict=True):
             out[name][...] = np.reshape(np.asarray(cells), out[name].shape)
         return int(flags.sum())
@@ -159,7 +163,8 @@ def limited(model: M, sample: Array) -> M:
     if not len(sample):
         return model
     floors = _ROUNDING[model.precision] * model.total_variance, 1e-10
-    descending, most = -np.sort(-sample, axis=0), int(_FLAGGED * len(sample))
+    descending = -np.sort(-sample, axis=0)
+    most = int(_FLAGGED * len(sample))
     for rank in range(most, -1, -1):
         limits = np.clip(descending[rank] * (1 + _TIES), floors, np.finfo(float).max)
         if np.any(sample > limits, axis=1).sum() <= most:

@@ -71,7 +71,8 @@ def _is_plain_row(model: Projection, rows: Any) -> bool:
 
 def _as_one_row(model: Projection, rows: Any) -> Any:
     """A sparse vector, a pandas Series or a single map as a source of one row. Else None."""
-    width, shape = len(model.inputs) + len(model.categories), model.all_inputs.shape
+    width = len(model.inputs) + len(model.categories)
+    shape = model.all_inputs.shape
     if hasattr(rows, "tocsr") and rows.ndim == 1:
         return rows.reshape(1, -1)
     if hasattr(rows, "expand_dims") and width > 1:
@@ -117,7 +118,8 @@ def _fill(
     advance: Callable[[int], None] = lambda rows: None,
 ) -> None:
     """With the scores of the rows from `first` on."""
-    unseen, clipped = np.zeros(len(model.categories), int), 0
+    unseen = np.zeros(len(model.categories), int)
+    clipped = 0
     for reader in sources:
         for batch in reader.batches(carry=False):
             out = scores[batch.start - first :][: len(batch.values)]

@@ -20,7 +20,8 @@ SMALLEST_DRIFT = 0.15
 """The least distance that counts, however many rows show it."""
 GROSS_DRIFT = 0.75
 """The same for one place, where nothing shows how much places usually differ."""
-_MOST_RESPONSIBLE, _MOST_NAMED = 5, 100
+_MOST_RESPONSIBLE = 5
+_MOST_NAMED = 100
 _NEGLIGIBLE = 1e-12
 _FEWEST_MIXED = 8
 MOST_PROFILED = 1024
@@ -85,7 +86,8 @@ class Sampler:
 def _measures(model: Projection, rows: Rows, optimism: float) -> Array:
     """Per row: the profiled features and the scores in standard deviations, then the share left
     unexplained, then that share less `optimism`."""
-    which, floor = model.profiled, _NEGLIGIBLE * model.total_variance
+    which = model.profiled
+    floor = _NEGLIGIBLE * model.total_variance
     misfits, scores = misfits_of(model, rows)
     unexplained = 1 - np.vecdot(scores, scores) / (misfits.lengths + floor)
     features = next(rows.columns(which).tiles(model.feature_mean[which], len(rows)))
@@ -143,11 +145,14 @@ class Summing:
     """Gathers the `Sums` of a batch from its tiles."""
 
     def __init__(self, model: Projection) -> None:
-        self._model, self._complete, self._retained = model, 0, np.zeros(model.n_components)
+        self._model = model
+        self._complete = 0
+        self._retained = np.zeros(model.n_components)
         self._features, self._squares = np.zeros((2, model.n_features))
 
     def add(self, scored: Scored) -> None:
-        count, offset = len(scored.squared_scores), scored.offset
+        count = len(scored.squared_scores)
+        offset = scored.offset
         total, squares = scored.tile.column_sums()
         self._complete += count
         self._retained += scored.squares
@@ -155,7 +160,8 @@ class Summing:
         self._squares += squares - offset * (2 * total - count * offset)
 
     def of(self, prepared: Prepared) -> Sums:
-        values, gaps = prepared.rows.values, prepared.gaps.copy()
+        values = prepared.rows.values
+        gaps = prepared.gaps.copy()
         gaps[values.shape[1] :] += np.array(prepared.unseen, int)
         gaps = gaps[self._model.input_of]
         if isinstance(values, Sparse):
@@ -215,13 +221,15 @@ def judge(
 
     `at_fault` are those of them that have drifted, which lie in `places`.
     """
-    sums, blamed = batch.sums, at_fault or batch
+    sums = batch.sums
+    blamed = at_fault or batch
     excess = _excess(model, blamed)
     if not at_fault:  # what the batch seems to show may have been explained
         excess = np.maximum(np.minimum(excess, 1), _distances(model, since_fit))
     shift, spread = _mean_and_spread(model, blamed.sums)
     total = np.sum((sums.squares / model.scale**2)[~model.empty])
-    floor, deviation = _NEGLIGIBLE * model.total_variance, _deviation(model)
+    floor = _NEGLIGIBLE * model.total_variance
+    deviation = _deviation(model)
     scores = np.zeros(model.n_features)
     scores[model.profiled] = excess[: len(model.profiled)]
     worst = np.argsort(-scores, kind="stable")
@@ -270,7 +278,8 @@ def _excess(
     least: float = SMALLEST_DRIFT,
 ) -> Array:
     """Each measure's distance from the fit, as a multiple of what chance could explain."""
-    sums, width = seen.sums, len(model.profiled)
+    sums = seen.sums
+    width = len(model.profiled)
     excess = _distances(model, seen.counts, among, [r.counts for r in usual if r.counts], least)
     rows = min(sums.rows, model.profile_rows)
     missing = _beyond(seen.missing, [model.feature_missing, *(r.missing for r in usual)])
@@ -299,7 +308,8 @@ def _distances(
     if counts is None:
         return np.zeros(len(model.profile_cuts))
     gap = _beyond(counts.shares, [known.shares for known in (model.profile, *usual)])
-    distance, limits = kuiper(gap), np.full(len(gap), _limit(model, counts.rows, among, least))
+    distance = kuiper(gap)
+    limits = np.full(len(gap), _limit(model, counts.rows, among, least))
     # Scores are distributed differently in the rows that were fitted, the more so the fewer.
     varying = np.sum(~(model.constant | model.empty))
     if model.profile_features is not None:  # most features are too rare to matter
@@ -317,7 +327,8 @@ def _distances(
 def _zeros_at_fit(model: Projection) -> float:
     """At most this share of its rows were all zeros: each measure has them between two cuts."""
     zero = Marginals.of(_measures(model, Rows(np.zeros((1, model.n_features))), 0))
-    is_below, shares = zero.counts(model.profile_cuts).below > 0, model.profile.shares
+    is_below = zero.counts(model.profile_cuts).below > 0
+    shares = model.profile.shares
     between = np.where(is_below, shares, 1).min(axis=1) - np.where(is_below, 0, shares).max(axis=1)
     return float(
         between[: np.sum(model.profiled < len(model.inputs)) if model.categories else -2].min(

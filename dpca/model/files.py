@@ -88,7 +88,8 @@ def _require(is_sound: object, name: str) -> None:
 
 
 def _validated(stored: Mapping[str, Array]) -> Projection:
-    sizes, stored = dict[str, int](), {"feature_mean": stored["mean"], **stored}
+    sizes: dict[str, int] = {}
+    stored = {"feature_mean": stored["mean"], **stored}
     for (kinds, dims), names in _ARRAYS.items():
         for name in (name for name in names.split() if name in stored or name not in _OPTIONAL):
             array = stored[name]
@@ -179,7 +180,8 @@ def save(model: Projection, file: Location) -> str | None:
 
 def write(file: Location, data: bytes, suffix: str, *, keeps: bool) -> str | None:
     """If it `keeps` what was there, that is under the name returned."""
-    backup, stem = None, file.name.removesuffix(suffix)
+    backup = None
+    stem = file.name.removesuffix(suffix)
     if keeps:
         backups = (file.parent / f"{stem}.v{number}{suffix}" for number in itertools.count(1))
         backup = next(backup for backup in backups if backup.entry() is None)

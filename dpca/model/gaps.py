@@ -48,7 +48,8 @@ class Gaps:
 
 class _SparseGaps(Gaps):
     def __init__(self, values: Sparse, more: Sequence[Array], present: Array) -> None:
-        self._whole, self._width = values.absent_rows & present, values.width + len(more)
+        self._whole = values.absent_rows & present
+        self._width = values.width + len(more)
         places = np.flatnonzero(np.isnan(values.data))
         found = [np.flatnonzero(mask) for mask in more]
         rows = np.concatenate([values.row_of(places), *found])
@@ -56,13 +57,15 @@ class _SparseGaps(Gaps):
         columns = np.append(values.indices[places], others)
         is_counted_with_its_row = self._whole[rows] & (columns < values.width)
         counts = present[rows] & ~is_counted_with_its_row
-        self._rows, self._columns = rows[counts], columns[counts].astype(np.intp)
+        self._rows = rows[counts]
+        self._columns = columns[counts].astype(np.intp)
         self.counts = np.bincount(self._columns, minlength=self._width)
         self.counts[: values.width] += self._whole.sum()
 
     def _per_row(self, ignored: Array) -> Array:
         counts = ~np.isin(self._columns, ignored)
-        self._rows, self._columns = self._rows[counts], self._columns[counts]
+        self._rows = self._rows[counts]
+        self._columns = self._columns[counts]
         return np.bincount(self._rows, minlength=len(self._whole))
 
     def in_all(self, ignored: Array) -> Array:

@@ -48,14 +48,16 @@ class Coded(NamedTuple):
         from dpca.sources.arrow import as_text, is_text, is_valid, to_numpy, unwrapped
 
         cells = column.combine_chunks()
-        is_uuid, cells = cells.type == pa.uuid(), unwrapped(cells)
+        is_uuid = cells.type == pa.uuid()
+        cells = unwrapped(cells)
         cells = cells if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
         is_level = is_valid(distinct := cells.dictionary).copy()
         if pa.types.is_floating(distinct.type):
             is_level &= ~np.isnan(to_numpy(distinct))
         elif is_text(distinct.type):
             is_level &= to_numpy(pc.binary_length(pc.utf8_trim_whitespace(as_text(distinct)))) > 0
-        count, codes = len(distinct), to_numpy(cells.indices)
+        count = len(distinct)
+        codes = to_numpy(cells.indices)
         numbers = np.append(np.where(is_level, np.arange(count), count), count)
         codes = np.where(is_valid(cells), codes, np.int64(-1)) if cells.null_count else codes
         return cls(numbers[codes], pa.uuid().wrap_array(distinct) if is_uuid else distinct)
@@ -82,14 +84,17 @@ def encoded(
     columns: Sequence[Coded], rows: Array | slice, known: Levels | None
 ) -> tuple[Array, Levels]:
     """For each cell of `rows` its place among all the levels, or -1; and those levels."""
-    ones, found, first = np.empty((len(columns[0].codes), len(columns)), np.int32), [], 0
+    ones = np.empty((len(columns[0].codes), len(columns)), np.int32)
+    found = []
+    first = 0
     for number, column in enumerate(columns):
         used = column.used(rows)
         found.append(levels := in_order(used.values()) if known is None else known[number])
         places = {level: place for place, level in enumerate(levels, first)}
         table = np.full(len(column.distinct) + 1, -1, np.int32)
         table[list(used)] = [places.get(text, -1) for text in used.values()]
-        ones[:, number], first = table[column.codes], first + len(levels)
+        ones[:, number] = table[column.codes]
+        first = first + len(levels)
     return ones, found
 
 

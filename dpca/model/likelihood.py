@@ -36,7 +36,8 @@ def covariance(model: Fitted, power: int = 1) -> Array:
 
 def log_likelihoods(model: Fitted, t2: Array, spe: Array) -> Array:
     """Of rows with those distances along the components and from them."""
-    noise, rest = _noise(model), model.n_features - model.n_components
+    noise = _noise(model)
+    rest = model.n_features - model.n_components
     spread = np.log(model.explained_variance).sum() + 2 * np.log(model.scale).sum()
     beyond = spe / noise + rest * np.log(noise) if rest else 0
     return np.asarray(-(t2 + beyond + spread + model.n_features * np.log(2 * np.pi)) / 2)
@@ -44,7 +45,9 @@ def log_likelihoods(model: Fitted, t2: Array, spe: Array) -> Array:
 
 def likeliest(model: M) -> M:
     """Cut to the size with the most evidence, by Minka's Laplace approximation (2000)."""
-    n, d, values = model.n_samples, model.n_features, model.spectrum
+    n = model.n_samples
+    d = model.n_features
+    values = model.spectrum
     if n < d or len(values) < min(n - 1, int(np.sum(~(model.constant | model.empty)))):
         raise InputError(
             'n_components="mle" needs at least as many rows as features, and an exact solver. '
@@ -52,13 +55,18 @@ def likeliest(model: M) -> M:
         )
     # Relative to the largest, so that the floor against rounding has no unit.
     values = np.maximum(np.pad(values, (0, d - len(values))) / values[0], 1e-15)
-    evidence, logs, gaps, within = [], np.cumsum(np.log(values)), 0.0, 0.0
+    evidence = []
+    logs = np.cumsum(np.log(values))
+    gaps = 0.0
+    within = 0.0
     halves = (d - np.arange(d)) / 2
     log_gammas = np.array([math.lgamma(half) for half in halves])
     priors = np.cumsum(log_gammas - halves * np.log(np.pi) - np.log(2))
     with np.errstate(divide="ignore", invalid="ignore"):
         for k in range(1, min(model.n_components, d - 1) + 1):
-            kept, noise, pairs = values[:k], values[k:].mean(), d * k - k * (k + 1) / 2
+            kept = values[:k]
+            noise = values[k:].mean()
+            pairs = d * k - k * (k + 1) / 2
             gaps += np.log(kept[-1] - values[k:]).sum()
             within += np.log(1 / kept[-1] - 1 / kept[:-1]).sum()
             across = (d - k) * np.log(1 / noise - 1 / kept).sum()
@@ -71,7 +79,8 @@ def likeliest(model: M) -> M:
 
 
 def _noise(model: Fitted) -> float:
-    noise, is_whole = noise_variance(model), model.n_components == model.n_features
+    noise = noise_variance(model)
+    is_whole = model.n_components == model.n_features
     least = model.explained_variance[-1] if is_whole else noise
     if least <= 1e-14 * model.total_variance or np.any(np.isinf(model.scale) | model.empty):
         raise InputError(

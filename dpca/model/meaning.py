@@ -16,7 +16,8 @@ _LEADING = 5
 _SHOWN_FEATURES = 24
 _MOST_ROTATED_FEATURES = 2000
 _OTHER_UNITS = 100
-_UNIT_LENGTH, _FEWEST_EMBEDDED = 2e-3, 8
+_UNIT_LENGTH = 2e-3
+_FEWEST_EMBEDDED = 8
 _MOST_EMBEDDED = 8192
 
 
@@ -93,10 +94,12 @@ def _on_units(model: Projection) -> str | None:
         or model.n_features < 2
     ):
         return None
-    variances, name = model.feature_variance, model.features.title
+    variances = model.feature_variance
+    name = model.features.title
     if not variances.any():
         return None
-    shares, largest = variances / variances.sum(), int(variances.argmax())
+    shares = variances / variances.sum()
+    largest = int(variances.argmax())
     advice = "If the features have different units, use `standardize=True`"
     if shares[largest] >= (0.9 if model.n_features > 2 else 0.99):  # of two, one often holds most
         column = model.features.describe(largest).removeprefix("column ")
@@ -148,7 +151,8 @@ def factor_variances(model: Projection, rotation: Array) -> Array:
 
 
 def _factors(model: Projection) -> dict[str, Any]:
-    shown, correlations = telling_features(model), model.correlations
+    shown = telling_features(model)
+    correlations = model.correlations
     # Evenly spaced features decide the rotation as well as all of a very wide source do.
     spaced = range(0, model.n_features, -(-model.n_features // _MOST_ROTATED_FEATURES))
     unrotated = correlations[:MOST_FACTORS, list(dict.fromkeys([*shown, *spaced]))].T

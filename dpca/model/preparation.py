@@ -78,13 +78,16 @@ class Preparation:
 
     def prepare(self, batch: Batch, place: Place, chosen: Array | None = None) -> Prepared:
         """`chosen` (n,) is a mask of the rows to look at, or their weights."""
-        values, side, width = self._numbers(batch), batch.side, len(self.features)
+        values = self._numbers(batch)
+        side = batch.side
+        width = len(self.features)
         present = np.ones(len(values), bool) if chosen is None else chosen > 0
         self._reject_extremes(values, present, lambda row: place(batch.start + row))
         if batch.dropped is not None and self.missing != "mean":
             present &= ~batch.dropped
         columns = [Coded.of(side.column(at)) for at in range(len(self.categorical))] if side else []
-        gaps, count = Gaps.of(values, [c.is_missing for c in columns], present), int(present.sum())
+        gaps = Gaps.of(values, [c.is_missing for c in columns], present)
+        count = int(present.sum())
         empty = np.flatnonzero(gaps.counts[:width] == count if self.empty is None else self.empty)
         # With nothing to go by, there is nothing to fill in.
         lacking = gaps.in_all(empty) if self.missing == "mean" else gaps.in_any(empty)
@@ -99,7 +102,8 @@ class Preparation:
             raise self.missing_value(
                 place(batch.start + row), gaps.first(row), is_whole=bool(is_whole)
             )
-        keep, fill = _places(present & ~lacking), self.fill if gaps.counts[:width].any() else None
+        keep = _places(present & ~lacking)
+        fill = self.fill if gaps.counts[:width].any() else None
         if not columns:
             return Prepared(rows_of(values, keep, fill, _weights(chosen)), count, gaps.counts)
         counting = slice(None) if keep is None else keep

@@ -57,11 +57,16 @@ class Projecting:
     """And the rows that were multiplied, but have too little of what counts to keep a score."""
 
     def __init__(self, model: Projection, batch: Batch, out: Array, missing: str, place: Place):
-        self._model, self._batch, self._out = model, batch, out
-        self._missing, self._place = missing, place
+        self._model = model
+        self._batch = batch
+        self._out = out
+        self._missing = missing
+        self._place = place
 
     def __iter__(self) -> Iterator[Scored]:
-        model, out, done = self._model, self._out, 0
+        model = self._model
+        out = self._out
+        done = 0
         largest = min(LARGEST, float(np.finfo(out.dtype).max))
         preparation = model.preparation(self._missing, largest / model.n_features)
         if unchecked := preparation.unchecked(self._batch):
@@ -73,7 +78,8 @@ class Projecting:
                 yield scored
         if done < len(out):
             self.prepared = preparation.prepare(self._batch, self._place)
-            rows, out[done:] = self.prepared.rows, np.nan
+            rows = self.prepared.rows
+            out[done:] = np.nan
             yield from model.scored(replace(rows, keep=rows.places[done:]) if done else rows, out)
             if self._missing == "mean":
                 self.faint = faint_rows(model, rows)
@@ -172,7 +178,8 @@ class Projection(Fitted):
                 if not 1e-24 < squares.min(initial=1) <= squares.max(initial=1) < 1e24:
                     return None
             if self.whiten or self.cosine:
-                scores, shift = self.finished(np.subtract(scores, shift, out=scores)), np.zeros(1)
+                scores = self.finished(np.subtract(scores, shift, out=scores))
+                shift = np.zeros(1)
             scores = np.subtract(scores, shift, out=scores if out is None else out)
             scores = scores.astype(values.dtype, copy=False)
             return scores if float(np.vdot(scores, scores)) < LARGEST else None
@@ -182,7 +189,8 @@ class Projection(Fitted):
         is_enough = self.precision == "float32" and is_single(out.dtype)
         kind = np.float32 if is_enough else np.float64
         mean = np.where(np.isinf(self.scale), self.feature_mean, self.mean)
-        axes, mean = self._inverse[kind], np.where(self.empty, np.nan, mean)
+        axes = self._inverse[kind]
+        mean = np.where(self.empty, np.nan, mean)
         origin = mean.astype(kind)
         offset = (mean - origin + self.mean_residual).astype(kind)
         step = max(cached_tile_rows(self.n_features), 256)

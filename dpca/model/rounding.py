@@ -12,7 +12,8 @@ from dpca.model.fitted import Fitted
 from dpca.model.preparation import Place
 from dpca.sources import Batch
 
-LARGEST_INT8, MISSING_INT8 = 127, -128
+LARGEST_INT8 = 127
+MISSING_INT8 = -128
 _SMALLEST_FLOAT16 = 2.0**-14
 
 
@@ -30,7 +31,9 @@ class Storing:
     """Room for the `scores` of a batch, which `finish` brings to `out`."""
 
     def __init__(self, model: Fitted, batch: Batch, out: Array, place: Place) -> None:
-        self._model, self._out, self._place = model, out, lambda row: place(batch.start + row)
+        self._model = model
+        self._out = out
+        self._place = lambda row: place(batch.start + row)
         kind = float_dtype(batch.values.dtype)
         self.scores = np.empty_like(out, kind) if is_short(out.dtype) else out
 

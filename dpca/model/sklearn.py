@@ -59,7 +59,8 @@ def to_sklearn(model: Projection) -> Any:
     # The scaler centres, since PCA would subtract the mean only after multiplying.
     scaler = StandardScaler()
     scaler.__dict__.update(mean_=model.mean.copy(), scale_=model.scale.copy(), var_=model.scale**2)
-    scaler.n_features_in_, scaler.n_samples_seen_ = model.n_features, model.n_samples
+    scaler.n_features_in_ = model.n_features
+    scaler.n_samples_seen_ = model.n_samples
     first = [*_masking(model), *_preparing(model)]
     if model.feature_names and not first:
         scaler.feature_names_in_ = np.array(model.feature_names, object)

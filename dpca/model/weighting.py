@@ -19,7 +19,8 @@ Given = str | Labelled | Mapping[str, float] | Sequence[float]
 
 def input_weights(given: Given, source: Described) -> Array:
     """Give a weight to each numeric feature, and then to each categorical column."""
-    features, categorical = source.features, source.side.categorical
+    features = source.features
+    categorical = source.side.categorical
     if isinstance(given, str):
         weights = np.append(_by_latitude(source), np.ones(len(categorical)))
     elif isinstance(given, Mapping):
@@ -48,7 +49,8 @@ def _by_name(given: Mapping[str, float], names: Sequence[str], source: Described
     for place, name in enumerate(names):
         for word in {name, column_of(name), name.rpartition(f"{VARIABLE}=")[2].partition(",")[0]}:
             places.setdefault(word, []).append(place)
-    weights, known = np.ones(len(names)), list(places)
+    weights = np.ones(len(names))
+    known = list(places)
     for word, weight in given.items():
         exact = [word] if word in places else None
         for name in exact or find_names([word], known, "`feature_weights`", source.label):

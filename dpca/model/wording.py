@@ -7,7 +7,10 @@ from typing import Any
 
 from dpca.errors import counted, listed
 
-_STUCK, _MOVED, _WIDER, _MISSING = 0.01, 0.2, 1.25, 0.1
+_STUCK = 0.01
+_MOVED = 0.2
+_WIDER = 1.25
+_MISSING = 0.1
 _OTHER_DIRECTION = 45
 
 
@@ -43,11 +46,14 @@ def of_drift(
 
 
 def _change(feature: Mapping[str, float], is_level: bool) -> str:
-    missing, before = feature["missing"], feature["missing_at_fit"]
+    missing = feature["missing"]
+    before = feature["missing_at_fit"]
     if abs(missing - before) > _MISSING:
         what = "its column is missing or has a new level" if is_level else "missing"
         return f"{what} in {missing:.0%} of rows, against {before:.0%}"
-    shift, spread, words = feature["mean_shift"], feature["spread_ratio"], []
+    shift = feature["mean_shift"]
+    spread = feature["spread_ratio"]
+    words = []
     if spread < _STUCK:
         words.append("stuck at one value")
     elif not 1 / _WIDER < spread < _WIDER:
@@ -88,7 +94,8 @@ def of_clipping(count: int) -> str:
 
 
 def of_turning(change: Mapping[str, Any]) -> str:
-    degrees, before = change["degrees_turned"], counted(change["components_before"], "component")
+    degrees = change["degrees_turned"]
+    before = counted(change["components_before"], "component")
     turned = [f"pc{n + 1}" for n, angle in enumerate(degrees) if angle > _OTHER_DIRECTION]
     if not turned:
         return f"The previous model had {before}. They have turned by at most {max(degrees):.1f}°."

@@ -46,7 +46,8 @@ def of_rows(
     weights: Array | None = None,
 ) -> Any:
     """The scores of `rows`, times any `weights`, as columns with those `names`."""
-    library, scores = _library(rows), applying.transform(model, rows, options)
+    library = _library(rows)
+    scores = applying.transform(model, rows, options)
     scores = scores if weights is None else scores @ weights
     if scores.ndim == 1:
         return frame([scores], columns=names).iloc[0].rename(getattr(rows, "name", None))
@@ -90,7 +91,8 @@ def _of_partition(rows: Any, arguments: tuple[Any, ...], empty: Any) -> Any:
 def of_scores(model: Projection, scores: Any, rows: Any) -> Any:
     """The `rows` that were made from `scores`."""
     scores = applying.in_order(model, scores)
-    library, rows = _library(scores), _sized(rows).reshape(-1, model.n_features)
+    library = _library(scores)
+    rows = _sized(rows).reshape(-1, model.n_features)
     index = scores.index if library == "pandas" and len(scores) == len(rows) else None
     if not (library in ("xarray", "dask") or model.feature_dims or len(model.feature_shape) > 1):
         is_numbered = list(model.feature_names or ()) == list(map(str, range(model.n_features)))
@@ -119,6 +121,7 @@ def over_features(model: Projection, values: Any, first: str) -> Any:
     dims = features.dims or [f"dim_{axis + 1}" for axis in range(len(features.shape))]
     coords = {d: (d, labels, features.attributes_of(d)) for d, labels in features.labels().items()}
     if features.names and not features.dims and len(dims) == 1:
-        dims, coords = ["feature"], {"feature": ("feature", np.array(features.names), {})}
+        dims = ["feature"]
+        coords = {"feature": ("feature", np.array(features.names), {})}
     decoded = xr.decode_cf(xr.Dataset(coords=coords)).coords
     return xr.DataArray(values.reshape(-1, *features.shape), decoded, (first, *dims))

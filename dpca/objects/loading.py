@@ -44,7 +44,8 @@ def _plainly_current(dest: Location) -> Projection | None:
         if commit.get("format") == 2 and re.fullmatch(
             r"v\d+", version := str(commit.get("version"))
         ):
-            model, run = files.read(dest / version / "model.npz"), dest / version / "run.json"
+            model = files.read(dest / version / "model.npz")
+            run = dest / version / "run.json"
             if model.settings and model.id == (run.read_json() or {}).get("model"):
                 return model
     return None

@@ -146,7 +146,8 @@ class Model(Arrays):
 
         The keywords are those of `transform`.
         """
-        model, rotation = self._projection, self._rotation(count)
+        model = self._projection
+        rotation = self._rotation(count)
         deviations = np.sqrt(self.explained_variance[: len(rotation)])
         if not self.center or deviations[-1] <= 1e-12 * deviations[0]:
             raise InputError(

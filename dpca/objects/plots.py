@@ -66,10 +66,8 @@ class ResultPlots(ModelPlots):
     def scores(self, x: int | str = 1, y: int | str = 2, color: str | None = None) -> go.Figure:
         """The rows on components `x` and `y`, coloured by a carried column, or by the best."""
         pair = self._pair(x) if (self._model.n_components, y) == (1, 2) else self._pair(x, y)
-        figure, choices = (
-            points.scatter(self._model, self._points, pair),
-            colourings(self._points),
-        )
+        figure = points.scatter(self._model, self._points, pair)
+        choices = colourings(self._points)
         if color is None:
             color, groups = next(iter(choices.items()))
         elif not isinstance(color, str):

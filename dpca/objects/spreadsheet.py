@@ -13,7 +13,9 @@ from dpca.errors import InputError
 from dpca.objects.model import Model, projection_of
 from dpca.objects.result import Result, holding
 
-_MOST_ROWS, _MOST_COLUMNS, _MOST_CELLS = 2**20 - 1, 2**14, 50_000_000
+_MOST_ROWS = 2**20 - 1
+_MOST_COLUMNS = 2**14
+_MOST_CELLS = 50_000_000
 # Also after a semicolon, a tab or a line break, at which some spreadsheets start a new cell.
 _FORMULA = r"(^|[;\t\r\n])([\s\"]*[-+=@])"
 
@@ -28,7 +30,8 @@ def of_scores(result: Result) -> bytes:
 
 def of_loadings(model: Model) -> bytes:
     _check_size(model.n_features, model.n_components + 1, "loadings")
-    frame, title = model.loadings(), projection_of(model).features.title
+    frame = model.loadings()
+    title = projection_of(model).features.title
     frame.insert(0, "feature", list(map(title, range(model.n_features))))
     return _to_bytes(frame)
 

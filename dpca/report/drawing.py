@@ -15,7 +15,10 @@ from dpca.model import Projection
 
 Figure = dict[str, Any]
 
-BLUE, ORANGE, GREY, DARK = "#2f6db5", "#d9730d", "#c3cad4", "#59636e"
+BLUE = "#2f6db5"
+ORANGE = "#d9730d"
+GREY = "#c3cad4"
+DARK = "#59636e"
 ABOVE = {"orientation": "h", "y": 1, "yanchor": "bottom", "itemsizing": "constant"}
 COLOUR_BAR: Figure = {"thickness": 10, "outlinewidth": 0}
 _AXIS = {"automargin": True, "gridcolor": "#edf0f3", "zerolinecolor": "#d5dae0"}

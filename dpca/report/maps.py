@@ -14,13 +14,16 @@ from dpca.sources import Features
 
 _DIVERGING = [[0, "#1f5fa8"], [0.5, "#f7f7f5"], [1, "#b2402c"]]
 _BLANK = "#d9dde2"
-_MOST_IMAGES, _MOST_MAPS, _MOST_LINES = 12, 6, 3
+_MOST_IMAGES = 12
+_MOST_MAPS = 6
+_MOST_LINES = 3
 _PICTURE_SIDE = 96
 
 
 def _upright(components: Array, features: Features) -> tuple[Array, list[Array]]:
     """As images, whose first row is the top; and of a map, its latitudes and longitudes."""
-    shape, dims = features.shape, features.dims or ("",) * len(features.shape)
+    shape = features.shape
+    dims = features.dims or ("",) * len(features.shape)
     by_size = sorted(range(len(shape)), key=lambda axis: (shape[axis], -axis), reverse=True)
     north, east = (
         next((a for a in by_size if shape[a] > 1 and word in dims[a].lower()), None)
@@ -56,7 +59,8 @@ def pictures(model: Projection) -> Figure:
     data: list[Figure] = []
     layout: Figure = {"annotations": [], "plot_bgcolor": _BLANK}
     for index, grid in enumerate(grids):
-        n, limit = str(index + 1) if index else "", np.nanmax(np.abs(grid), initial=1e-12)
+        n = str(index + 1) if index else ""
+        limit = np.nanmax(np.abs(grid), initial=1e-12)
         trace = {"type": "heatmap", "z": short(np.round(grid / limit, 2)), "coloraxis": "coloraxis"}
         if degrees:
             trace |= {"y": degrees[0][::down].tolist(), "x": degrees[1][::across].tolist()}
@@ -85,11 +89,9 @@ def _with_panel(layout: Figure, n: str, title: str, *, is_map: bool) -> Figure:
 
 def _in_columns(count: int, columns: int, height: float, has_axes: bool) -> Figure:
     """For `count` panels of about that `height`."""
-    lines, height, gap = (
-        math.ceil(count / columns),
-        min(max(0.9 * height, 60), 340),
-        34 + 30 * has_axes,
-    )
+    lines = math.ceil(count / columns)
+    height = min(max(0.9 * height, 60), 340)
+    gap = 34 + 30 * has_axes
     grid = {"rows": lines, "columns": min(count, columns), "pattern": "independent"}
     return {
         "height": round((height + gap) * lines) + 50,

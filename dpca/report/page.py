@@ -23,7 +23,8 @@ from dpca.report import curves, maps, points
 from dpca.report.colouring import colourings
 from dpca.report.drawing import TEMPLATE
 
-_MOST_NUMBERED, _LEADING_GENES = 32, 8
+_MOST_NUMBERED = 32
+_LEADING_GENES = 8
 _LIBRARY = b"/* plotly.js */"
 
 
@@ -79,7 +80,8 @@ def _kind(model: Projection, run: Mapping[str, Any], shown: points.Points) -> st
 
 
 def _figures(model: Projection, kind: str, shown: points.Points, recall: Any) -> dict[str, Any]:
-    count, has_rows = shown.scores.shape[1], bool(shown.rows)
+    count = shown.scores.shape[1]
+    has_rows = bool(shown.rows)
     has_scatter = has_rows and not (kind == "field" and shown.times)
     has_plane = count > 1 and model.explained_variance[1] > 0
     drawn = {
@@ -122,9 +124,12 @@ def _ends(model: Projection) -> list[list[list[str]]]:
 
 def render(model: Projection, run: Mapping[str, Any], sample: Sequence[Mapping[str, Any]]) -> bytes:
     """`run` is the version's record, and `sample` some of its rows."""
-    facts, shown = explain(model), points.Points.of(sample)
+    facts = explain(model)
+    shown = points.Points.of(sample)
     figures = _figures(model, kind := _kind(model, run, shown), shown, facts["recall"])
-    rows, source, scores = run["source"]["rows"], run["source"], run["scores"]
+    rows = run["source"]["rows"]
+    source = run["source"]
+    scores = run["scores"]
     page = _template("report.html").render(
         kind=kind,
         run=run,

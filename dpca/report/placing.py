@@ -9,7 +9,8 @@ import numpy as np
 from dpca.linalg import Array
 from dpca.report.drawing import GREY, Figure, label
 
-_LETTER, _LINE = 6.6, 14
+_LETTER = 6.6
+_LINE = 14
 """Pixels, at most, in a font of 11."""
 _ANGLES = np.radians([0, 30, -30, 60, -60, 90, -90, 120, -120, 150, -150, 180])
 
@@ -21,12 +22,12 @@ def placed(
 
     A name goes outward, at the first of `gaps` that has room. One that finds none is left out.
     """
-    centres, halves, found = pixels, np.full(pixels.shape, 3.0), []
+    centres = pixels
+    halves = np.full(pixels.shape, 3.0)
+    found = []
     for at, name in enumerate(names):
-        half, angles = (
-            np.array([len(name) * _LETTER, _LINE]) / 2,
-            np.arctan2(*pixels[at, ::-1]) + _ANGLES,
-        )
+        half = np.array([len(name) * _LETTER, _LINE]) / 2
+        angles = np.arctan2(*pixels[at, ::-1]) + _ANGLES
         ways = np.column_stack([np.cos(angles), np.sin(angles)])
         edge = ways / np.abs(ways).max(axis=1, keepdims=True)
         shifts = np.concatenate([edge * (half + gap) for gap in gaps])
@@ -36,8 +37,10 @@ def placed(
             free := np.flatnonzero(is_apart & np.all(np.abs(spots) + half <= box / 2, axis=1))
         ):
             continue
-        centres, halves = np.vstack([centres, spots[free[0]]]), np.vstack([halves, half])
-        (x, y), (right, up) = points[at].tolist(), shifts[free[0]].round().tolist()
+        centres = np.vstack([centres, spots[free[0]]])
+        halves = np.vstack([halves, half])
+        x, y = points[at].tolist()
+        right, up = shifts[free[0]].round().tolist()
         is_far = free[0] >= len(_ANGLES)
         line = {"arrowcolor": GREY if is_far else "rgba(0,0,0,0)", "arrowwidth": 1, "arrowhead": 0}
         text = {"text": label(name), "font": {"size": 11, "color": colour}, "borderpad": 0}

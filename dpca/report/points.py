@@ -26,7 +26,8 @@ from dpca.report.drawing import (
 from dpca.report.placing import placed
 from dpca.sources.names import MOST_NAMED_ROWS, is_time
 
-_ARROWS, _MOST_SERIES = 12, 6
+_ARROWS = 12
+_MOST_SERIES = 6
 _BOXES = {"layout": np.array([640, 480]), "narrow": np.array([300, 330])}
 """Pixels of a plot with names: in the least width at which it is shown."""
 _MARGIN = {"l": 50, "r": 10, "t": 10, "b": 40, "autoexpand": False}
@@ -102,7 +103,8 @@ def scatter(model: Projection, points: Points, pair: Sequence[int] = (0, 1)) -> 
         "narrow": layout | {"legend": below},
     }
     if points.names:
-        middle, span = (at.max(axis=0) + at.min(axis=0)) / 2, 1.25 * np.ptp(at, axis=0)
+        middle = (at.max(axis=0) + at.min(axis=0)) / 2
+        span = 1.25 * np.ptp(at, axis=0)
         figure = _with_names(
             titles, at, points.names, middle, np.where(span > 0, span, 1), (4, 14, 28), DARK
         )
@@ -134,7 +136,8 @@ def _with_names(
     is_square: bool = False,
 ) -> Figure:
     """The layouts of a plot of that `span` about its `middle`. The outermost are named first."""
-    layouts, order = {}, np.argsort(-np.hypot(*((at - middle) / span).T), kind="stable")
+    layouts = {}
+    order = np.argsort(-np.hypot(*((at - middle) / span).T), kind="stable")
     for key, box in _BOXES.items():
         reach = span * box / box.min() if is_square else span
         shown = [shortened(names[index], 32 if key == "layout" else 20) for index in order]
@@ -155,7 +158,8 @@ def _with_names(
 
 def biplot(model: Projection, points: Points | None, pair: Sequence[int] = (0, 1)) -> Figure:
     """Scores in standard deviations, under the features' correlations drawn three times as long."""
-    both, data = list(pair), []
+    both = list(pair)
+    data = []
     if points is not None and len(points.rows):
         x, y = (
             points.scores[:, both]
@@ -176,7 +180,8 @@ def biplot(model: Projection, points: Points | None, pair: Sequence[int] = (0, 1
         head = {"symbol": "arrow", "angleref": "previous", "size": [0, 10]}
         style = {"line": {"color": ORANGE, "width": 1.5}, "marker": head}
         data.append(trace | style | {"hovertext": label(name), "hoverinfo": "text"})
-    span, titles = np.full(2, 2.5 * length), [title_of(model, index) for index in both]
+    span = np.full(2, 2.5 * length)
+    titles = [title_of(model, index) for index in both]
     layouts = _with_names(
         titles,
         arrows[longest],
@@ -194,11 +199,13 @@ def biplot(model: Projection, points: Points | None, pair: Sequence[int] = (0, 1
 
 def series(model: Projection, points: Points) -> Figure:
     """The first scores against a carried time, or else the row number."""
-    cells, count = points.times or points.rows, min(points.scores.shape[1], _MOST_SERIES)
+    cells = points.times or points.rows
+    count = min(points.scores.shape[1], _MOST_SERIES)
     order = sorted((at for at, cell in enumerate(cells) if cell is not None), key=cells.__getitem__)
     line: Figure = {"type": "scatter", "mode": "lines", "line": {"color": BLUE, "width": 1}}
     line["x"] = [c if isinstance(c := cells[at], int | float) else label(c) for at in order]
-    data, layout = [], {"grid": {"rows": count, "columns": 1}, "showlegend": False}
+    data = []
+    layout = {"grid": {"rows": count, "columns": 1}, "showlegend": False}
     for at in range(count):
         n = str(at + 1) if at else ""
         data.append(

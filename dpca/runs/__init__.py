@@ -56,7 +56,8 @@ def reduce(data: Any, dest: Location, settings: Settings, line: Line) -> Publish
                 decision, action="fit", reason=reason, same_scores=False, kept=None, is_judged=False
             )
             return _refit(run, refit, verdict)
-        checks, fit = check(run, projected), run.previous.record.fit
+        checks = check(run, projected)
+        fit = run.previous.record.fit
         if fit and decision.fits_the_same:
             fit = fit.model_copy(update={"fingerprint": run.source.fingerprint})
         return publish(run, decision, projected, checks=checks, fit=fit)
@@ -95,12 +96,15 @@ def _unchanged(run: Run, decision: Decision) -> Published:
 
 def _refit(run: Run, decision: Decision, verdict: dict[str, Any] | None) -> Published:
     """`verdict` is that of the last model on the new rows, if they were judged."""
-    earlier, settings = decision.model, decision.settings
+    earlier = decision.model
+    settings = decision.settings
     facts = {"drift_before_refit": verdict} if verdict else {}
     run.line.add(verdict=verdict and verdict["verdict"])
 
     def project_and_publish(fit: fitting.Fit) -> Published:
-        model, plan, selection = fit.model, fit.solver.plan, fit.solver.selection
+        model = fit.model
+        plan = fit.solver.plan
+        selection = fit.solver.selection
 
         def project(model: Projection) -> projecting.Projected:
             return projecting.project(run, replace(decision, model=model), plan, selection)
@@ -155,7 +159,8 @@ def transform(
         gates.before_work(run, decision)
         return _project_unless_held(run, decision)
 
-    model, remembered = _unless_pinned(model, dest), Destination(dest).remembered
+    model = _unless_pinned(model, dest)
+    remembered = Destination(dest).remembered
     settings = settings.parse(model.habits, settings.given())
     opening = partial(open_source, data, settings, model.expected, remembered)
     return _with_model(opening, dest, model, settings, "scores", project, line)

@@ -21,7 +21,8 @@ def check(run: Run, projected: Projected, solver: Solver | None = None) -> dict[
 
     def work() -> dict[str, Any]:
         run.check_source()
-        source, written = run.source, projected.written
+        source = run.source
+        written = projected.written
         expected = source.rows - projected.old_rows
         try:
             if written.rows != expected:
@@ -45,8 +46,10 @@ def _check_variances(
     if scores.rows != model.n_samples:
         raise _failed(source, f"it had {model.n_samples:,} complete rows, then {scores.rows:,}")
     divisor = scores.weight * (1 - model.ddof / (model.effective_samples or model.n_samples))
-    claimed, measured = model.explained_variance, scores.squares / divisor
-    accuracy, noise = solver.accuracy(source), _noise(model)
+    claimed = model.explained_variance
+    measured = scores.squares / divisor
+    accuracy = solver.accuracy(source)
+    noise = _noise(model)
     allowed = accuracy * claimed + noise * (2 * np.sqrt(claimed) + noise)
     error = np.abs(measured - claimed)
     if not np.all(error <= allowed):

@@ -25,7 +25,8 @@ def last_of(result: Published | None) -> Last | None:
 
 def decision_for(run: Run, settings: WriteSettings, model: Projection | None) -> Decision:
     """It leaves the run's source with its columns and rows in the order that the decision needs."""
-    previous, last = run.previous, last_of(run.previous)
+    previous = run.previous
+    last = last_of(run.previous)
     if previous and last:
         previous.check_records()
         last = replace(last, is_whole=previous.is_whole())
@@ -49,13 +50,15 @@ def decision_for(run: Run, settings: WriteSettings, model: Projection | None) ->
         hoped = replace(tonight, fits_the_same=True)
         kept_model = decide(last, hoped, settings, model)
         if kept_model.action != "fit" and _fits_the_same(run, previous, settings):
-            tonight, decision = hoped, kept_model
+            tonight = hoped
+            decision = kept_model
     if not (previous and decision.model and decision.same_scores and previous.stem == "scores"):
         return decision
     may_keep_files = decision.action == "project" and previous.format == "delta"
     if not (decision.action == "append" or may_keep_files):
         return decision
-    old, columns = previous.manifest.source, decision.model.n_components
+    old = previous.manifest.source
+    columns = decision.model.n_components
     plan = projection_plan(run, settings, columns)
     if previous.format == "delta":  # its files are in no order, so any of them can stay
         shifts = source.shifts(old, run.is_unchanged(old, plan))
@@ -71,10 +74,13 @@ def decision_for(run: Run, settings: WriteSettings, model: Projection | None) ->
 
 def _fits_the_same(run: Run, previous: Published, settings: WriteSettings) -> bool:
     """Whether no row that meets the condition has come, gone or changed since a fit that stood."""
-    source, fit, was = run.source, previous.record.fit, previous.record.source
+    source = run.source
+    fit = previous.record.fit
+    was = previous.record.source
     if not (fit and fit.fingerprint == was.fingerprint and was.meaning == source.meaning):
         return False
-    old, edges = previous.manifest.source, np.array([0, source.rows])
+    old = previous.manifest.source
+    edges = np.array([0, source.rows])
     is_unchanged = run.is_unchanged(old, projection_plan(run, settings, 1))
     if not (is_unchanged or source.is_table):  # its neighbours may be what has changed
         return False

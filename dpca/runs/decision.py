@@ -131,7 +131,8 @@ def _decide(
             f"The columns of {source.label} are not those of {last.label}: it {problem}. "
             "Restore them, choose the features with `columns` or `exclude`, or use a new DEST."
         )
-    fit, names = last.record.fit, differences(last.model, settings)
+    fit = last.record.fit
+    names = differences(last.model, settings)
     changed = _changed(
         names,
         settings.public(),
@@ -185,7 +186,8 @@ def differences(model: Projection, settings: Settings) -> list[str]:
     for name in SELECTION:
         own[name] = own[name] if wanted[name] else None
     if settings.recall:  # which was measured in that type
-        own["dtype"], wanted["dtype"] = model.dtype, settings.dtype
+        own["dtype"] = model.dtype
+        wanted["dtype"] = settings.dtype
     return [
         name
         for name, value in wanted.items()
@@ -217,7 +219,8 @@ def _refit_for(changed: Mapping[str, str], settings: Settings, last: Last) -> st
 
 
 def _why_stale(last: Last, source: Tonight, settings: Settings) -> str:
-    record, fit = last.record, last.record.fit
+    record = last.record
+    fit = last.record.fit
     if settings.anomaly and last.model.t2_limit is None and settings.refit != "never":
         return f"The model of {record.version} has no limits for anomalies."
     if settings.refit != "always":
@@ -244,7 +247,8 @@ def _projecting(
 ) -> Decision:
     if last is None:
         return Decision("project", "Nothing is published yet.", settings, model)
-    record, version = last.record, last.record.version
+    record = last.record
+    version = last.record.version
     now = settings.public() | {"format": settings.format or source.usual_format}
     before = {"anomaly": False, "dtype": None} | record.settings | {"format": record.scores.format}
     changed = _changed(SCORE_OPTIONS, now, before)

@@ -23,7 +23,9 @@ from dpca.sources import Layout, Source
 
 T = TypeVar("T")
 
-_PROBED_ROWS, _DISTINCT, _FEWEST_IDS = 8192, 0.9, 500
+_PROBED_ROWS = 8192
+_DISTINCT = 0.9
+_FEWEST_IDS = 500
 _THREADS_PAY_FROM_FEATURES = 500
 """In the decomposition, which runs here and not on the workers."""
 
@@ -38,7 +40,8 @@ class Fit:
 
 def solvers_for(run: Run, settings: FitSettings, needs: Needs, found: int = 0) -> list[Solver]:
     """`found` are the levels that a pass has already met."""
-    source, width = run.opened, len(run.opened.features)
+    source = run.opened
+    width = len(run.opened.features)
     solvers.check_shape(
         source, settings, source.rows, math.inf if source.side.categorical else width
     )
@@ -50,7 +53,8 @@ def solvers_for(run: Run, settings: FitSettings, needs: Needs, found: int = 0) -
 
 def _with_levels(source: Source, settings: FitSettings, least: int) -> Layout:
     """As many as its first rows have. A column of ids is refused here."""
-    side, width = source.side, len(source.features)
+    side = source.side
+    width = len(source.features)
     rows = min(_PROBED_ROWS, source.rows, 2**24 // source.layout.row_bytes + 1)
     first = next(source.reader(0, rows, rows).batches(carry=False)).side
     assert first is not None
@@ -85,7 +89,8 @@ def fit(
     run.begin(first.plan)
 
     def work(solver: Solver, is_last: bool) -> Fit:
-        passes, writes = run.passes, run.passes.summaries is not None
+        passes = run.passes
+        writes = run.passes.summaries is not None
         if earlier and solver is first and not solver.is_incremental:
             monitor().note(f"This refit reads all the rows again: {solver.name} keeps no summary.")
         selection: Selection = passes.once(

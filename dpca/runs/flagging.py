@@ -34,7 +34,8 @@ def project_with_flags(
 
 
 def _limited(passes: Passes, model: Projection, solver: Solver) -> Projection:
-    selection, plan = solver.selection, solver.plan.unchained()
+    selection = solver.selection
+    plan = solver.plan.unchained()
     if selection.counts is None:
         selection = in_cells(passes, solver.settings, selection, LIMIT_ROWS)
     # Rows that are left out for their gaps or their weight would thin the sample.
@@ -50,7 +51,8 @@ class _Sampling(Work[Array]):
     selection: Selection
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Array:
-        model, chosen = self.model, self.selection.chosen(batch, reader.place)
+        model = self.model
+        chosen = self.selection.chosen(batch, reader.place)
         rows = model.preparation(model.missing).prepare(batch, reader.place, chosen).rows
         return anomalies.observed_misfits(model, rows)
 

@@ -25,7 +25,8 @@ _SAMPLED_BLOCKS = 5
 def before_work(run: Run, decision: Decision) -> dict[str, Any] | None:
     """If the new rows had to be judged before a refit, the verdict on them."""
     refuse_shrunk(run, decision)
-    model, settings = decision.model, decision.settings
+    model = decision.model
+    settings = decision.settings
     if model is None or not model.profile_rows:
         if settings.hold_on_drift and (model or run.previous):
             cause = "has no profile of its rows" if model else "has other features"
@@ -77,7 +78,9 @@ def _held(run: Run, finding: str, verdict: Mapping[str, Any]) -> HeldError:
 
 
 def refuse_shrunk(run: Run, decision: Decision) -> None:
-    previous, source, allowed = run.previous, run.source, decision.settings.max_loss
+    previous = run.previous
+    source = run.source
+    allowed = decision.settings.max_loss
     if previous is None or (loss := (previous.rows - source.rows) / previous.rows) <= allowed:
         return
     # Reconstructed rows cannot be searched for those of the source, so any loss of them counts.

@@ -34,7 +34,8 @@ class Finding(NamedTuple):
 
 def new_rows(run: Run, plan: Plan) -> list[int]:
     """The starts and stops, in turn, of those that the current version has not seen."""
-    previous, source = run.previous, run.source
+    previous = run.previous
+    source = run.source
     if not (previous and source.fingerprint and previous.record.source.meaning == source.meaning):
         return [0, source.rows]
     return source.unseen(old := previous.manifest.source, run.is_unchanged(old, plan))
@@ -68,7 +69,8 @@ class Judge:
     def of(
         cls, run: Run, model: Projection, settings: WriteSettings, plan: Plan, runs: Sequence[int]
     ) -> Judge:
-        source, previous = run.source, run.previous
+        source = run.source
+        previous = run.previous
         spans = spans_of(source, runs)
         may_be_old = previous is not None and Place(spans).rows > source.rows - previous.rows
         if previous and may_be_old:
@@ -77,7 +79,8 @@ class Judge:
         return cls(run, model, settings, plan, runs, places, may_be_old)
 
     def read(self, label: str, places: Sequence[Place]) -> Watched:
-        passes, watch = self.run.passes, Watch.of(places)
+        passes = self.run.passes
+        watch = Watch.of(places)
         blocks = passes.source.blocks(sorted({*self.plan.edges, *watch.edges}))
         blocks = [block for block in blocks if watch.number_at(block.start) is not None]
         work = Watching(self.model, self.settings.missing, watch)

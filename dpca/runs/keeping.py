@@ -21,7 +21,9 @@ class Kept:
     @classmethod
     def of(cls, pieces: Sequence[PieceRecord], shifts: Sequence[Shift]) -> Kept:
         """Those of the last version's `pieces` whose rows are all still there, and together."""
-        kept, own, start = {}, [], 0
+        kept = {}
+        own = []
+        start = 0
         for piece in pieces:
             first, last = (moved(row, shifts) for row in (start, start + piece.rows - 1))
             is_within = _covering(start, shifts) is _covering(start + piece.rows - 1, shifts)

@@ -50,8 +50,10 @@ class Measured:
         """The share of its variance, about its own mean, that `model` retains."""
         if not len(self.population):
             return None
-        (rows, weight, whole, lost), total = self.population[:4], self.population[4:] * model.center
-        offset, along = total @ total / weight, np.sum((model.components @ total) ** 2) / weight
+        rows, weight, whole, lost = self.population[:4]
+        total = self.population[4:] * model.center
+        offset = total @ total / weight
+        along = np.sum((model.components @ total) ** 2) / weight
         return {"rows": int(rows), "retained": float((whole - lost - along) / (whole - offset))}
 
 
@@ -59,17 +61,21 @@ class Measuring:
     """Gathers what is `Measured` of a batch from its tiles."""
 
     def __init__(self, model: Projection, selection: Selection, batch: Batch, place: Place) -> None:
-        self._model, weights = model, selection.weights(batch, place)
-        self._chosen, self._population = selection.among(weights, batch), None
+        self._model = model
+        weights = selection.weights(batch, place)
+        self._chosen = selection.among(weights, batch)
+        self._population = None
         self._rows = model.n_samples
         if selection.shares is not None:
             self._rows = selection.matching or 1
             self._population = np.ones(len(batch.values)) if weights is None else 1.0 * weights
-        self._squares, self._total = np.zeros(model.n_components), np.zeros(model.n_features)
+        self._squares = np.zeros(model.n_components)
+        self._total = np.zeros(model.n_features)
 
     def add(self, scored: Scored) -> None:
         """After `Misfits.add`, which leaves the tile centred and scaled."""
-        places, chosen = scored.tile.places, self._chosen
+        places = scored.tile.places
+        chosen = self._chosen
         self._squares += (
             scored.squares if chosen is None else chosen[places] @ scored.squared_scores
         )
@@ -78,7 +84,9 @@ class Measuring:
             self._total += scored.tile.transposed_times(weights)[0]
 
     def of(self, rows: Rows, misfits: Misfits, seed: int) -> Measured:
-        model, complete, sums = self._model, misfits.complete, np.zeros(0)
+        model = self._model
+        complete = misfits.complete
+        sums = np.zeros(0)
         fitted = complete if self._chosen is None else complete[self._chosen[complete] > 0]
         sampler = drift.Sampler(drift.sample_rows(len(model.profiled)) / model.n_samples, True)
         # A sample of a sorted source can miss its tails.
@@ -86,7 +94,8 @@ class Measuring:
         nothing = Sample.empty(LIMIT_ROWS, self._rows)
         tickets, picks = nothing.draw(len(like), seed + 1)
         if self._population is not None:
-            weights, errors = self._population[complete], misfits.values[0][complete]
+            weights = self._population[complete]
+            errors = misfits.values[0][complete]
             squares = weights @ misfits.lengths[complete], weights @ errors
             sums = np.array([np.count_nonzero(weights), weights.sum(), *squares, *self._total])
         misfits.discount_gaps(rows, like[picks])

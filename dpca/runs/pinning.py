@@ -25,12 +25,14 @@ def rollback(
     location: Location, to: str | None, storage_options: Mapping[str, Any], line: Line
 ) -> Published:
     # As the user saw it: taking hold may complete the commit of a run that was killed.
-    seen, dest = _commit_of(location), Destination(location)
+    seen = _commit_of(location)
+    dest = Destination(location)
     version = (
         _previous(location, seen) if to is None else f"v{to}" if to.isdecimal() else to.lower()
     )
     with dest.held():
-        current, target = Published.open(location), Published.open(location, version)
+        current = Published.open(location)
+        target = Published.open(location, version)
         line.add_current(current)
         _check(target, current)
         is_safe = _has_no_other_rows(target, current)

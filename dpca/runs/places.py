@@ -10,8 +10,10 @@ import numpy as np
 
 from dpca.sources import Source, Span
 
-_FEWEST_ROWS, _OTHER_PLACES = 16, 16
-_BAND_ROWS, _MOST_BANDS = 256, 32
+_FEWEST_ROWS = 16
+_OTHER_PLACES = 16
+_BAND_ROWS = 256
+_MOST_BANDS = 32
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Place:
 
     @property
     def name(self) -> str:
-        first, last = self.spans[0], self.spans[-1]
+        first = self.spans[0]
+        last = self.spans[-1]
         if not first.file:
             return f"rows {first.start:,} to {last.stop - 1:,}"
         if first.file == last.file:
@@ -88,7 +91,8 @@ def counterparts(
     folders = [set(place.partition.split("/")) - {""} for place in suspects]
     wanted = set().union(*folders)
     alike = {frozenset(wanted.intersection(span.partition.split("/"))): span for span in old}
-    chosen, known = {span for shared, span in alike.items() if shared}, set().union(*alike)
+    chosen = {span for shared, span in alike.items() if shared}
+    known = set().union(*alike)
     if not (are_alike := all(own & known for own in folders)):
         chosen |= {old[at] for at in np.linspace(0, len(old) - 1, _OTHER_PLACES).astype(int)}
     rows = min(max(_BAND_ROWS, *(place.rows for place in suspects)), most_rows)

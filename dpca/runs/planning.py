@@ -28,11 +28,13 @@ def plan(data: Any, dest: Location | None, settings: Settings) -> dict[str, Any]
             run.previous = Published.find(dest)
         decision = decision_for(run, settings, None)
         if decision.model and decision.action != "fit":
-            solver, chosen = None, projection_plan(run, settings, decision.model.n_components)
+            solver = None
+            chosen = projection_plan(run, settings, decision.model.n_components)
             passes = int(decision.action != "up to date")
         else:
             solver = solvers_for(run, decision.settings, decision.needs)[0]
-            chosen, passes = solver.plan, solver.passes + 1
+            chosen = solver.plan
+            passes = solver.passes + 1
     reason = decision.reason + " A refit follows if the rows have drifted." * decision.may_refit
     if settings.hold_on_drift and decision.model and decision.action != "up to date":
         reason += " The new rows are judged first, and held if they have drifted."

@@ -81,21 +81,25 @@ def project(
 
 
 def _project(run: Run, decision: Decision, plan: Plan, selection: Selection | None) -> Projected:
-    source, model, action = run.source, decision.model, decision.action
+    source = run.source
+    model = decision.model
+    action = decision.action
     assert model is not None
     # The version's own copy projects queries as its scores were.
     decision = replace(decision, model=(model := replace(model, dtype=decision.settings.dtype)))
     standing = run.previous if decision.same_scores else None
     base = standing if action == "append" else None
     # Rows that were judged on earlier nights would hide the drift of tonight's.
-    judged, watched = run.previous if decision.is_judged else None, [0, source.rows]
+    judged = run.previous if decision.is_judged else None
+    watched = [0, source.rows]
     if judged:
         old = judged.manifest.source
         watched = source.unseen(old, bool(base) or (not standing and run.is_unchanged(old, plan)))
     watched = watched if model.profile_rows else []
     judge = Judge.of(run, model, decision.settings, plan, watched)
     watch = Watch.of(judge.places)
-    no_rows, earlier = ReportRows.empty(source.rows), judged and History.of(judged)
+    no_rows = ReportRows.empty(source.rows)
+    earlier = judged and History.of(judged)
     before = (base and earlier) or History(0, 0, 0, no_rows, None, shown_columns(source))
     if (kept := decision.kept) and earlier and kept.rows:
         before = replace(
@@ -104,7 +108,8 @@ def _project(run: Run, decision: Decision, plan: Plan, selection: Selection | No
             dropped=sum(piece.dropped for piece in kept.pieces.values()),
             report_rows=earlier.report_rows.renumbered(partial(moved, shifts=kept.shifts)),
         )
-    shown, missing = before.shown or [], decision.settings.missing
+    shown = before.shown or []
+    missing = decision.settings.missing
 
     def work(writer: Writer, first_new: int) -> Writing:
         return Scoring(writer, first_new, model, missing, watch, selection, no_rows, shown)
@@ -137,7 +142,9 @@ def _project(run: Run, decision: Decision, plan: Plan, selection: Selection | No
 
 
 def reconstruct(run: Run, decision: Decision) -> Projected:
-    model, settings, from_scores = decision.model, decision.settings, holds_scores(run.source)
+    model = decision.model
+    settings = decision.settings
+    from_scores = holds_scores(run.source)
     assert model is not None
     stored = run.source.dtype if from_scores else None
 
@@ -167,9 +174,13 @@ def _write(
     outputs: Sequence[Output],
     work: Callable[[Writer, int], Writing],
 ) -> Projected:
-    passes, source, output = run.passes, run.source, outputs[0]
+    passes = run.passes
+    source = run.source
+    output = outputs[0]
     are_scores = output.name == "scores"
-    settings, model, kept = decision.settings, decision.model, decision.kept
+    settings = decision.settings
+    model = decision.model
+    kept = decision.kept
     assert model is not None
     first_new = base.rows if base and not kept else 0
     lacking = kept.lacking(source.rows) if kept else [first_new, source.rows]
@@ -211,7 +222,8 @@ def _write(
     # No stored chunk may lie in two batches of a table.
     batch_rows = max(plan.batch_rows // writer.chunk_rows, 1) * writer.chunk_rows
     plan = replace(plan, batch_rows=batch_rows if source.is_table else plan.batch_rows)
-    label, plan = "Projecting" if are_scores else "Reconstructing", plan.unchained()
+    label = "Projecting" if are_scores else "Reconstructing"
+    plan = plan.unchained()
     reduced = passes.over_rows(label, work(writer, first_new), plan, blocks, saving)
     passes.rows_read["scores"] += reduced.read
     return Projected(action, model, draft, writer, reduced.value, base, kept)

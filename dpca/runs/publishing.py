@@ -38,7 +38,10 @@ def publish(run: Run, decision: Decision, projected: Projected, **facts: Any) ->
 def _publish(
     run: Run, settings: WriteSettings, projected: Projected, facts: dict[str, Any]
 ) -> Published:
-    draft, base, source, model = projected.draft, projected.base, run.source, projected.model
+    draft = projected.draft
+    base = projected.base
+    source = run.source
+    model = projected.model
     if not draft.files:  # a retry must not rewrite what may be committed already
         files = projected.written.files | projected.writer.finish(source.rows)
         records = {} if base else {MODEL: to_bytes(model)}
@@ -91,7 +94,10 @@ def _absent_levels(projected: Projected) -> list[int]:
 
 
 def _record(run: Run, settings: WriteSettings, projected: Projected) -> dict[str, Any]:
-    source, model, writer, passes = run.source, projected.model, projected.writer, run.passes
+    source = run.source
+    model = projected.model
+    writer = projected.writer
+    passes = run.passes
     counts: dict[str, Any] = {}
     if tally := projected.written.tally:
         unseen = {

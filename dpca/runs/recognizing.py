@@ -17,7 +17,8 @@ from dpca.settings import WriteSettings
 from dpca.solvers import plan_projecting
 from dpca.sources import Batch, Block, Reader
 
-_SAMPLED_ROWS, _SCORES = 256, 8
+_SAMPLED_ROWS = 256
+_SCORES = 8
 
 
 class Found(NamedTuple):
@@ -51,12 +52,14 @@ def find(
     """
     from scipy.spatial import KDTree
 
-    previous, source = run.previous, run.source
+    previous = run.previous
+    source = run.source
     if not previous or feature_changes(source.features, source.side, previous.model):
         return []
     if not previous.has_its_files():
         return []
-    model, executor = previous.model, run.passes.executor
+    model = previous.model
+    executor = run.passes.executor
     rows = Passes(source.conformed(model.inputs), executor, scratch=run.passes.scratch)
     ends = ([start, min(stop, start + plan.batch_rows)] for start, stop in starts)
     blocks = [rows.source.blocks(edges)[0] for edges in ends]
@@ -68,10 +71,8 @@ def find(
     stored = Passes(previous.values_source(), executor)
     tolerance = 1e-4 if stored.source.layout.is_single or source.layout.is_single else 1e-9
     reading = plan_projecting(stored.source.layout, 1, settings, executor.machine())
-    searching, blocks = (
-        _Searching(model, sampling.stored, KDTree(distinct), tolerance),
-        stored.source.blocks(reading.edges),
-    )
+    searching = _Searching(model, sampling.stored, KDTree(distinct), tolerance)
+    blocks = stored.source.blocks(reading.edges)
     matches = stored.over_rows("Comparing", searching, reading, blocks, None).value
     each = np.split(which.ravel(), np.cumsum([len(sample) for sample in samples])[:-1])
     return [Found.of(matches[np.unique(own)], len(own)) for own in each]

@@ -93,8 +93,10 @@ class Run:
         self.line = line
         line.add(source_version=self.source.version, source_rows=self.source.rows)
         self.look_at(location, settings)
-        dest, passes = self.dest, self.passes
-        passes.summaries, passes.scratch = dest.summaries, dest.scratch
+        dest = self.dest
+        passes = self.passes
+        passes.summaries = dest.summaries
+        passes.scratch = dest.scratch
         self._probe_files["DEST"] = dest.probe_file
         # The workers stop before the DEST is let go.
         with dest.held(), closing(passes.executor):

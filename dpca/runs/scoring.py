@@ -74,7 +74,9 @@ class Scoring(Writing):
         self, reader: Reader, block: Block, batch: Batch, out: Mapping[str, Array]
     ) -> Tally:
         storing = rounding.Storing(self.model, batch, out["scores"], reader.place)
-        model, scores, flags = self.model, storing.scores, "anomalous" in out
+        model = self.model
+        scores = storing.scores
+        flags = "anomalous" in out
         sums = Summing(model) if self.watch.number_at(batch.start) is not None else None
         misfits = Misfits(model, len(scores), blames=flags)
         fit = Measuring(model, self.selection, batch, reader.place) if self.selection else None
@@ -144,11 +146,13 @@ class Reconstructing(Writing):
             scores = self.model.scores_of(batch, self.missing, reader.place, np.dtype(np.float64))
         if not self.model.categories:
             return self.model.reconstruct(scores, out["reconstructed"])
-        first, rows = len(self.model.inputs), np.empty((len(scores), self.model.n_features))
+        first = len(self.model.inputs)
+        rows = np.empty((len(scores), self.model.n_features))
         self.model.reconstruct(scores, rows)
         out["reconstructed"][...] = rows[:, :first]
         for name, levels in self.model.categories.items():
-            shares, first = rows[:, first : first + len(levels)], first + len(levels)
+            shares = rows[:, first : first + len(levels)]
+            first = first + len(levels)
             if name in out:
                 out[name][:, 0] = np.where(np.isnan(shares[:, 0]), -1, shares.argmax(axis=1))
         return None

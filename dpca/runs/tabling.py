@@ -28,7 +28,9 @@ class Tabled(NamedTuple):
 
 
 def draft_commit(run: Run, projected: Projected) -> Tabled:
-    writer, draft, dest = projected.writer, projected.draft, run.dest.location
+    writer = projected.writer
+    draft = projected.draft
+    dest = run.dest.location
     by_row = dict(projected.kept.pieces) if projected.kept else {}
     last = run.previous.manifest.files if run.previous else {}
     kept = {name: last[name] for piece in by_row.values() for name in piece.files}
@@ -37,7 +39,8 @@ def draft_commit(run: Run, projected: Projected) -> Tabled:
     since = run.source.rows if draft.is_append else 0
     for row, files, gaps, dropped in projected.written.pieces:
         by_row[row] = PieceRecord(files=files, gaps=gaps, dropped=dropped, since=since)
-    pieces, signatures = [by_row[row] for row in sorted(by_row)], kept | projected.written.files
+    pieces = [by_row[row] for row in sorted(by_row)]
+    signatures = kept | projected.written.files
 
     first = next(iter(signatures))
     stored = staged_part((dest if first in kept else draft.folder) / first)["schema"]
@@ -50,7 +53,8 @@ def draft_commit(run: Run, projected: Projected) -> Tabled:
 
 def draft_return(target: Published, draft: Draft) -> str:
     """The commit that brings back the files of an earlier version: its name in `draft`."""
-    manifest, about = target.manifest, _about(target.record.model, draft)
+    manifest = target.manifest
+    about = _about(target.record.model, draft)
     assert manifest.table_schema is not None
     contents = Contents(_files(manifest.pieces, manifest.files), manifest.table_schema, about)
     return _put(target.values_location, draft, contents, is_append=False)[1]

@@ -62,7 +62,8 @@ class Watch:
         self, model: Projection, start: int, rows: Rows, complete: Array, sums: Sums, seed: int
     ) -> Watched:
         """`rows` lie in one place from `start` on, and `complete` are those that have scores."""
-        number, width = self.number_at(start), len(model.profiled)
+        number = self.number_at(start)
+        width = len(model.profiled)
         assert number is not None
 
         def sample(share: float, seed: int) -> Marginals | None:
@@ -84,13 +85,16 @@ class Watching(Work[Watched]):
     watch: Watch
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Watched:
-        model, values = self.model, batch.values
+        model = self.model
+        values = batch.values
         scores = np.empty((len(values), model.n_components), float_dtype(values.dtype))
         sums = drift.Summing(model)
         for scored in (projecting := Projecting(model, batch, scores, self.missing, reader.place)):
             sums.add(scored)
-        complete, seed = np.flatnonzero(~np.isnan(scores[:, 0])), seed_of(block, batch, 1)
-        rows, found = projecting.prepared.rows, sums.of(projecting.prepared)
+        complete = np.flatnonzero(~np.isnan(scores[:, 0]))
+        seed = seed_of(block, batch, 1)
+        rows = projecting.prepared.rows
+        found = sums.of(projecting.prepared)
         return self.watch.of_rows(model, batch.start, rows, complete, found, seed)
 
     def merge(self, first: Watched, second: Watched) -> Watched:

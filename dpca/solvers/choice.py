@@ -47,7 +47,8 @@ def candidates(
             f"`{settings.selection}` needs all the components, which the {settings.solver} solver "
             "does not find. Leave out `solver`, or give `components`."
         )
-    solvers, refusals = [], {}
+    solvers = []
+    refusals = {}
     for kind in kinds:
         try:
             solvers.append(kind.planned(layout, settings, machine))
@@ -59,7 +60,8 @@ def candidates(
     # An iterative result is less accurate, so it has to be much cheaper, or the only one that fits.
     handicap = 2 if layout.width > VERY_WIDE else math.inf
     solvers.sort(key=lambda solver: solver.cost() * (1 if solver.is_exact else handicap))
-    first, rest = solvers[0], [solver for solver in solvers[1:] if solver.is_exact]
+    first = solvers[0]
+    rest = [solver for solver in solvers[1:] if solver.is_exact]
     for place, solver in enumerate(rest):
         if solver.name == needs.solver:
             return [replace(solver, reason="the last fit needed it"), *rest[place + 1 :]]
@@ -87,11 +89,15 @@ def falling_back(solvers: Sequence[Solver], attempt: Callable[[Solver, bool], T]
         try:
             return attempt(solver, not (solver.float32 or rest))
         except Shortfall as error:
-            reason, advice, of_float32 = error.reason, error.advice, error.of_float32
+            reason = error.reason
+            advice = error.advice
+            of_float32 = error.of_float32
         if of_float32 and solver.float32:
-            solver, change = replace(solver, float32=False), "float64"
+            solver = replace(solver, float32=False)
+            change = "float64"
         elif rest:
-            solver, change = replace(rest.pop(0), reason=reason), None
+            solver = replace(rest.pop(0), reason=reason)
+            change = None
         else:
             raise AccuracyError(f"In {label}, {reason}. {advice}")
         monitor().note(f"Falling back to {change or solver.name}: {reason}.")

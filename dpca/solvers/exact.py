@@ -28,7 +28,9 @@ FLOAT32_FROM_VALUES = 2**25
 """Below this many values, float32 would save too little beside reading them."""
 _FLOAT32_ROUNDOFF = 2.0**-24
 _SIGMAS = 4
-_BLOCKS_PER_SAMPLED, _FEWEST_SAMPLED, _MOST_SAMPLED = 64, 4, 16
+_BLOCKS_PER_SAMPLED = 64
+_FEWEST_SAMPLED = 4
+_MOST_SAMPLED = 16
 
 
 class OnePass(Solver):
@@ -46,7 +48,8 @@ class OnePass(Solver):
         )
 
     def decompose(self, statistics: Statistics, source: Described) -> Solution:
-        columns, summary = columns_of(statistics, source, self.settings), statistics.settled[1]
+        columns = columns_of(statistics, source, self.settings)
+        summary = statistics.settled[1]
         assert isinstance(summary, Moments | Triangle)
         spectrum = Spectrum.of(summary, columns, self.axes_needed)
         solution = Solution(statistics, spectrum, self.select(spectrum))
@@ -61,14 +64,18 @@ class OnePass(Solver):
 
 
 class Tsqr(OnePass):
-    name, summary = "tsqr", Triangle
+    name = "tsqr"
+    summary = Triangle
 
     def cost(self) -> float:
-        (n, d), small = self.shape, min(self.shape)
+        n, d = self.shape
+        small = min(self.shape)
         return self.read_cost + 8 * n * d * small + 25 * small**2 * d
 
     def footprint(self) -> Footprint:
-        n, d, levels = self.shape[0], self.summarized_width, self.plan.levels
+        n = self.shape[0]
+        d = self.summarized_width
+        levels = self.plan.levels
         return self.footprint_of(8 * d * min(n, d), 4, 8, min(levels, 1) if n < d else levels)
 
     @property
@@ -77,7 +84,8 @@ class Tsqr(OnePass):
 
 
 class Covariance(OnePass):
-    name, summary = "covariance", Moments
+    name = "covariance"
+    summary = Moments
 
     @classmethod
     def suits(cls, layout: Layout) -> bool:
@@ -91,10 +99,8 @@ class Covariance(OnePass):
 
     def footprint(self) -> Footprint:
         more = 1.5 if self.float32 else 1
-        size, is_aligned = (
-            int(8 * self.summarized_width**2 * more),
-            self.summarized_width > self.plan.layout.features,
-        )
+        size = int(8 * self.summarized_width**2 * more)
+        is_aligned = self.summarized_width > self.plan.layout.features
         return self.footprint_of(size, more, 7 if is_aligned else 4, self.plan.levels)
 
     @property
@@ -111,7 +117,8 @@ class Covariance(OnePass):
 
     def solve(self, passes: Passes) -> Solution:
         solution = super().solve(passes)
-        spectrum, count = solution.spectrum, solution.count
+        spectrum = solution.spectrum
+        count = solution.count
         if self.settings.threshold != 1 or count == len(spectrum.variances):
             return solution
         centring = Centring.of(self, passes, solution.statistics, spectrum.columns)
@@ -128,8 +135,11 @@ class Covariance(OnePass):
     def _require_float32_is_enough(
         self, summary: Float32Moments, solution: Solution, accuracy: float
     ) -> None:
-        spectrum, count, settings = solution.spectrum, solution.count, self.settings
-        columns, kept = spectrum.columns, spectrum.variances[:count]
+        spectrum = solution.spectrum
+        count = solution.count
+        settings = self.settings
+        columns = spectrum.columns
+        kept = spectrum.variances[:count]
         directions = columns.widened(spectrum.axes[:count]) / columns.scale
         doubt = summary.doubt(directions) / columns.divisor
         if settings.cosine:

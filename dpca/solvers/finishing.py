@@ -40,7 +40,8 @@ def add_rows(
     passes: Passes, settings: FitSettings, before: Statistics | None, weights: Array | None
 ) -> tuple[Statistics, Callable[[], Projection | None]]:
     """Add the source's rows to `before`. The decomposition waits until the model is asked for."""
-    source, kind = passes.source, Triangle if before is None else type(before.summary)
+    source = passes.source
+    kind = Triangle if before is None else type(before.summary)
     able = next((each for each in (Tsqr, Covariance) if issubclass(kind, each.summary)), None)
     if able is None or settings.fit_rows or settings.recall:
         raise InputError(
@@ -75,7 +76,8 @@ def add_rows(
 
 def _model_so_far(solver: OnePass, statistics: Statistics, seen: Described) -> Projection | None:
     """None while the rows are too few for one."""
-    summary, settings = statistics.summary, solver.settings
+    summary = statistics.summary
+    settings = solver.settings
     fewest = max((settings.components or 1) + settings.is_centred, settings.ddof + 1, 2)
     if summary.count < fewest or (settings.is_centred and not summary.squares().any()):
         return None
@@ -94,15 +96,20 @@ def finished_model(
     solution: Solution, solver: Solver, source: Described, previous: Projection | None
 ) -> Projection:
     """Its signs follow `previous`."""
-    statistics, spectrum, count = solution.statistics, solution.spectrum, solution.count
+    statistics = solution.statistics
+    spectrum = solution.spectrum
+    count = solution.count
     settings = solver.settings
     if settings.whiten and count > (rank := spectrum.rank):
         raise InputError(
             f"{source.label} has rank {rank}, so whitening {count} components would blow "
             f"rounding noise up into features. Use `components={rank}`, or drop `whiten`."
         )
-    columns, features = spectrum.columns, _with_levels(source, statistics)
-    (means, summary), mean, levels = statistics.settled, columns.origin, statistics.levels
+    columns = spectrum.columns
+    features = _with_levels(source, statistics)
+    means, summary = statistics.settled
+    mean = columns.origin
+    levels = statistics.levels
     empty = np.append(statistics.empty, np.zeros(len(features) - len(source.features), bool))
     gaps = statistics.by_feature(statistics.gaps)
     variances, components = spectrum.leading(count, spare=columns.constant & ~empty)
@@ -180,7 +187,8 @@ def with_sample(model: Projection, statistics: Statistics) -> Projection:
     sample = statistics.sample
     if not len(sample.tickets):
         return model
-    width, categories = len(model.inputs), len(model.categories)
+    width = len(model.inputs)
+    categories = len(model.categories)
     rows = unpacked(sample.values, model.feature_mean[:width], categories, model.n_features - width)
     few = rows.only(np.argsort(sample.tickets)[: drift.sample_rows(len(model.profiled))])
     model = anomalies.limited(model, anomalies.observed_misfits(model, rows))

@@ -43,7 +43,8 @@ class Gram(WideSolver):
     def footprint(self) -> Footprint | None:
         if self.capacity < (self.settings.components or 1):
             return None
-        n, levels = self.shape[0], math.ceil(self.shape[0] / self.plan.batch_rows).bit_length()
+        n = self.shape[0]
+        levels = math.ceil(self.shape[0] / self.plan.batch_rows).bit_length()
         working = max(8 * n * (self._step + 4 * n), (levels + 3) * self.product_bytes)
         return self.projecting()._replace(
             result=8 * n * n,
@@ -53,18 +54,22 @@ class Gram(WideSolver):
         )
 
     def solve_surveyed(self, statistics: Statistics, operator: Operator) -> Solution:
-        passes, centring, columns = operator.passes, operator.centring, operator.columns
+        passes = operator.passes
+        centring = operator.centring
+        columns = operator.columns
         source = passes.source
         key = [centring.key, source.fingerprint, *self.selection.key(source)]
         saving = passes.saving(passes.summaries, key, self.plan.footprint.result, lasting=True)
         pairing = _Pairing(centring, source.rows)
-        blocks, firsts = self.blocks(passes), range(0, len(columns.scale), self._step)
+        blocks = self.blocks(passes)
+        firsts = range(0, len(columns.scale), self._step)
         products = passes.over_columns("Pairing", pairing, self.plan, blocks, firsts, saving)
         whole = columns.total * columns.divisor
         squares, left = eigenpairs(products, lambda squares: self.axes_needed(squares / whole))
 
         most = min(statistics.summary.count - columns.is_centred, len(columns.varying))
-        squares, left = squares[:most], left.T
+        squares = squares[:most]
+        left = left.T
         no_axes = np.zeros((0, len(columns.varying)))
         spectrum = Spectrum(columns, squares / columns.divisor, no_axes, ROUNDING * columns.total)
         count = min(self.select(spectrum), most)
@@ -78,7 +83,8 @@ class Gram(WideSolver):
         for first in range(0, count, self.vectors_per_pass):
             span = slice(first, first + self.vectors_per_pass)
             work = Multiplying(centring, np.float64, left=np.ascontiguousarray(left[:, span]))
-            own, size = [key, digest(work.left).hex()], axes[span].nbytes
+            own = [key, digest(work.left).hex()]
+            size = axes[span].nbytes
             product = self.reduce(passes, "Loadings", work, own, size, keep=False)
             axes[span] = columns.narrowed(product * centring.weights)
         axes /= np.linalg.norm(axes, axis=1, keepdims=True)
@@ -94,7 +100,8 @@ class _Pairing(Adding):
     rows: int
 
     def on_block(self, reader: Reader, block: Block) -> Array:
-        mean, span = self.centring.mean, slice(block.start, block.stop)
+        mean = self.centring.mean
+        span = slice(block.start, block.stop)
         scaled = np.zeros((self.rows, block.stop - block.start))
         for batch in reader.batches(carry=False):
             rows = self.centring.rows(reader, batch).columns(np.arange(block.start, block.stop))

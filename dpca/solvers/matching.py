@@ -17,7 +17,8 @@ from dpca.sources import Block, Condition, Reader
 
 
 def select(passes: Passes, settings: FitSettings, given: Array | None = None) -> Selection:
-    source, rows = passes.source, settings.fit_rows
+    source = passes.source
+    rows = settings.fit_rows
     if not (rows or source.side.condition):
         return Selection(source.side, given)
     selection = in_cells(passes, settings, Selection(source.side, given), rows)
@@ -58,7 +59,8 @@ def count_matches(
 
     With `weighted`, they must also weigh something.
     """
-    source, counts = passes.source.for_condition(), np.zeros(len(edges) - 1, np.int64)
+    source = passes.source.for_condition()
+    counts = np.zeros(len(edges) - 1, np.int64)
     plan = plan_projecting(source.layout, 1, settings, passes.executor.machine())
     if blocks := source.blocks_within(plan.edges, runs):
         own = Passes(source, passes.executor, scratch=passes.scratch)

@@ -33,7 +33,8 @@ class Centring:
 
     @classmethod
     def of(cls, solver: Solver, passes: Passes, found: Statistics, columns: Columns) -> Centring:
-        preparation, selection = solver.preparation(passes.source), solver.selection
+        preparation = solver.preparation(passes.source)
+        selection = solver.selection
         fill = found.settled[0][: len(found.empty)] if found.filling else preparation.fill
         is_plain = preparation.is_plain and not selection.is_weighted
         return cls(
@@ -78,7 +79,8 @@ class Multiplying(Adding):
     left: Array | None = None
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Array:
-        centring, mean = self.centring, self.centring.mean
+        centring = self.centring
+        mean = self.centring.mean
         origin = mean.origin.astype(self.dtype)
         # What the origin misses of the mean is taken out of the products instead of the rows.
         offset = (mean.origin - origin) + mean.offset
@@ -119,7 +121,8 @@ class Operator:
         wide: Array = np.empty((len(vectors), len(self.centring.weights)), dtype, order)
         np.multiply(self.columns.widened(vectors), self.centring.weights, out=wide)
         fingerprint = digest(wide.ravel("K")).hex() if self.passes.summaries else None
-        work, key = Multiplying(self.centring, dtype, wide), [fingerprint, self.centring.key]
+        work = Multiplying(self.centring, dtype, wide)
+        key = [fingerprint, self.centring.key]
         product = self.solver.reduce(self.passes, label, work, key, vectors.nbytes, keep=False)
         factors = self.centring.weights / self.columns.divisor
         return self.columns.narrowed(np.multiply(product, factors, order="C"))
@@ -129,7 +132,8 @@ class Operator:
 
         Squaring cannot tell a very small component from none, but projecting onto it can.
         """
-        axes, total = spectrum.axes[first:], self.columns.total
+        axes = spectrum.axes[first:]
+        total = self.columns.total
         measured = np.vecdot(axes, self.times(axes, "Checking the rank"))
         variances = np.concatenate([spectrum.variances[:first], np.maximum(measured, 0)])
         checked = Spectrum(self.columns, variances, spectrum.axes, _NULL * total)

@@ -29,7 +29,8 @@ _FLOAT32_RANGE = 1e10
 
 
 class Randomized(WideSolver):
-    name, is_exact = "randomized", False
+    name = "randomized"
+    is_exact = False
 
     @classmethod
     def suits(cls, layout: Layout) -> bool:
@@ -43,7 +44,8 @@ class Randomized(WideSolver):
         return _ACCURACY
 
     def cost(self) -> float:
-        (n, d), count = self.shape, self.settings.components
+        n, d = self.shape
+        count = self.settings.components
         vectors, passes = (count + 16, 7) if count else (128, 12)
         layout = self.plan.layout
         values = n * layout.values * _SPARSE_TIMES + 10 * d * vectors if layout.is_sparse else n * d
@@ -51,10 +53,13 @@ class Randomized(WideSolver):
         return self.read_cost + passes * (self.read_cost + products)
 
     def footprint(self) -> Footprint | None:
-        count, width, size = self.settings.components or 1, self.shape[1], self.product_bytes
+        count = self.settings.components or 1
+        width = self.shape[1]
+        size = self.product_bytes
         if self.capacity < count + min(8, width - count):
             return None
-        base, subspace = self.projecting(), SUBSPACE_COPIES * self.block_size(self.most_components)
+        base = self.projecting()
+        subspace = SUBSPACE_COPIES * self.block_size(self.most_components)
         return base._replace(
             held=max(base.held, 8 * width * subspace),
             result=size,
@@ -76,7 +81,8 @@ class Randomized(WideSolver):
             raise Shortfall("the kept variances span too much for float32", of_float32=True)
 
         # Asked for everything, it must also show that what comes next is nothing.
-        shown, noise = count + _PROBES * (self.settings.threshold == 1), _NOISE * columns.total
+        shown = count + _PROBES * (self.settings.threshold == 1)
+        noise = _NOISE * columns.total
         spectrum = Spectrum(columns, subspace.values[:shown], subspace.vectors[:shown], noise)
         real = min(spectrum.rank, count)
         self.require_resolved(spectrum, real, operator.passes.source)
@@ -86,15 +92,20 @@ class Randomized(WideSolver):
 
     def _iterate(self, operator: Operator) -> tuple[Subspace, int]:
         """Grow a subspace until it gives the kept variances, and count those."""
-        settings, numbers = self.settings, itertools.count(1)
-        width, total = len(operator.columns.varying), operator.columns.total
-        subspace, size = Subspace(width, total), 0
+        settings = self.settings
+        numbers = itertools.count(1)
+        width = len(operator.columns.varying)
+        total = operator.columns.total
+        subspace = Subspace(width, total)
+        size = 0
         subspace.widen(self.block_size(settings.components or _FIRST_GUESS))
         while True:
             subspace.add(
                 reduce(partial(np.append, axis=0), self._images(operator, subspace.block, numbers))
             )
-            values, size, is_fresh = subspace.values, subspace.size, size < subspace.size
+            is_fresh = size < subspace.size
+            size = subspace.size
+            values = subspace.values
             count = min(settings.components or reaching(values, total, settings.share), width)
             if len(values) == width:
                 return subspace, count

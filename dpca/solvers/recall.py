@@ -22,7 +22,9 @@ from dpca.solvers.selection import Selection
 from dpca.solvers.solver import RECALL_BYTES, Solution, Solver
 from dpca.sources import Batch, Block, Reader
 
-_QUERIES, _FEWEST_ROWS, _MOST_ROWS = 1000, 5 * NEAREST, 100_000
+_QUERIES = 1000
+_FEWEST_ROWS = 5 * NEAREST
+_MOST_ROWS = 100_000
 _ROWS_PER_FEATURE = 5
 """With fewer, the components suit the fitted rows so well that recall is overstated by 0.01."""
 _PARTS = 16
@@ -41,9 +43,12 @@ class _Point(NamedTuple):
 
 def by_recall(passes: Passes, solver: Solver, solution: Solution) -> Solution:
     """With the fewest components that reach the target, and the measurements."""
-    settings, source, rank = solver.settings, passes.source, solution.spectrum.rank
+    settings = solver.settings
+    source = passes.source
+    rank = solution.spectrum.rank
     whole = finished_model(replace(solution, count=rank), solver, source, None)
-    dtype, target = np.dtype(settings.dtype or float_dtype(source.dtype)), settings.recall
+    dtype = np.dtype(settings.dtype or float_dtype(source.dtype))
+    target = settings.recall
     assert target is not None
     rows, share = _sample(passes, solver, whole)
     with one_blas_thread(), monitor().progress("Searching", len(rows)) as advance:
@@ -88,7 +93,9 @@ class _Curve:
     def __init__(
         self, model: Projection, rows: Array, share: float, dtype: np.dtype[Any], threads: int
     ):
-        self._model, self._rows, self._dtype = model, rows, dtype
+        self._model = model
+        self._rows = rows
+        self._dtype = dtype
         self._steps = -math.log(share, _PARTS)
         self.points: dict[int, _Point] = {}
         self.queries = min(_QUERIES, len(rows))
@@ -99,14 +106,17 @@ class _Curve:
 
     def reaching(self, target: float) -> int | None:
         """To within a hundredth, since each trial is a search."""
-        low, most = 0, self._model.n_components
+        low = 0
+        most = self._model.n_components
         high = min(max(most // 16, 2), most)
         while self._at(high) < target:
             if high == most:
                 return None
-            low, high = high, min(2 * high, most)
+            low = high
+            high = min(2 * high, most)
         while (gap := high - low) > max(1, high // 100):
-            below, above = self._at(low) if low else 0, self._at(high)
+            below = self._at(low) if low else 0
+            above = self._at(high)
             share = np.clip((target - below) / (above - below), 0.2, 0.8)
             middle = int(np.clip(round(low + share * gap), low + 1, high - 1))
             low, high = (middle, high) if self._at(middle) < target else (low, middle)
@@ -125,7 +135,8 @@ class _Curve:
     def _point(self, count: int, among_all: Array, among_part: Array) -> _Point:
         """Where neighbours are lost as the sample grows, it expects that to go on at the same rate.
         Where they are gained it does not count on more."""
-        missed, missed_before = 1 - among_all.mean(), 1 - among_part.mean()
+        missed = 1 - among_all.mean()
+        missed_before = 1 - among_part.mean()
         growth = max((missed + 1e-3) / (missed_before + 1e-3), 1) ** self._steps
         odds = growth * missed / max(1 - missed, 1e-9)
         each = among_all + (among_all - among_part) * self._steps
@@ -141,7 +152,9 @@ def _sample(passes: Passes, solver: Solver, model: Projection) -> tuple[Array, f
 
     A query with copies in the sample would not be held out.
     """
-    source, plan, dtype = passes.source, solver.plan.unchained(), float_dtype(passes.source.dtype)
+    source = passes.source
+    plan = solver.plan.unchained()
+    dtype = float_dtype(passes.source.dtype)
     wanted = min(RECALL_BYTES // (dtype.itemsize * model.n_features), _MOST_ROWS)
     edges = np.array(source.layout.cells(wanted // _STRETCHES))
     selection = Selection(edges=edges, counts=np.diff(edges)).sample(wanted)
@@ -150,7 +163,8 @@ def _sample(passes: Passes, solver: Solver, model: Projection) -> tuple[Array, f
     found = passes.over_sample(work, plan, selection.blocks(source, plan))
     keys = np.concatenate([keys for keys, _ in found])
     is_first = np.isin(np.arange(len(keys)), np.unique(keys, return_index=True)[1])
-    rows, start = np.empty((int(is_first.sum()), model.n_features), dtype), 0
+    rows = np.empty((int(is_first.sum()), model.n_features), dtype)
+    start = 0
     if len(rows) < max(len(keys) / 2, _FEWEST_ROWS):
         _require(source.label, model, len(rows), "distinct row")
     while found:  # so that there are never two copies
@@ -187,7 +201,8 @@ class _Sampling(Work[_Sample]):
     dtype: np.dtype[Any]
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> _Sample:
-        model, chosen = self.model, self.selection.chosen(batch, reader.place)
+        model = self.model
+        chosen = self.selection.chosen(batch, reader.place)
         rows = model.preparation(model.missing).prepare(batch, reader.place, chosen).rows
         scores = np.empty((len(batch.values), model.n_components), self.dtype)
         deque(model.scored(rows, scores), maxlen=0)

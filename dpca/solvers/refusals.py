@@ -54,7 +54,8 @@ def _check_loss(statistics: Statistics, source: Described, settings: FitSettings
     lost = rows - statistics.summary.count
     if statistics.summary.count < 2 or lost / rows <= settings.max_loss:
         return
-    gaps, width = statistics.gaps.copy(), len(source.features)
+    gaps = statistics.gaps.copy()
+    width = len(source.features)
     gaps[:width][statistics.empty] = 0
     advice = "Check the job that writes it"
     if settings.missing == "drop" and gaps.any():
@@ -90,8 +91,10 @@ def _check_weights(summary: Summary, source: Described, ddof: int) -> None:
 
 def columns_of(statistics: Statistics, source: Described, settings: FitSettings) -> Columns:
     """The columns, unless they can have no components."""
-    summary, empty = statistics.settled[1], statistics.empty
-    chosen, more = source.rows - statistics.passed_over, levels.count(statistics.levels)
+    summary = statistics.settled[1]
+    empty = statistics.empty
+    chosen = source.rows - statistics.passed_over
+    more = levels.count(statistics.levels)
     if empty.all() and chosen and not statistics.levels:
         raise InputError(
             f"{source.label} has no values: all are missing. Check the job that writes it."

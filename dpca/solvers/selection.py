@@ -15,7 +15,8 @@ from dpca.sources import Batch, Block, Side, Source
 _HEAVIEST = 1e15
 _MOST_READ = 1.5
 """Times the sample, for the sake of spreading it over `STRATA`."""
-STRATA, FEWEST_STRATA = 64, 16
+STRATA = 64
+FEWEST_STRATA = 16
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Selection:
 
     def key(self, source: Source) -> list[object]:
         """What saved results depend on. Nothing, if all rows count alike."""
-        side, sample = self.side, None if self.shares is None else self.shares.sum()
+        side = self.side
+        sample = None if self.shares is None else self.shares.sum()
         if side.condition is None and side.weights is None and sample is None:
             return []
         condition = side.condition and side.condition.identity
@@ -54,7 +56,8 @@ class Selection:
         weights = self._stored(batch) if self.given is None else self.given[batch.start :]
         weights = np.where(True if meets is None else meets, weights[: len(batch.values)], 0.0)
         if len(wrong := np.flatnonzero(~((weights >= 0) & (weights <= _HEAVIEST)))):
-            weight, where = weights[wrong[0]], place(batch.start + int(wrong[0]))
+            weight = weights[wrong[0]]
+            where = place(batch.start + int(wrong[0]))
             column = f", column {self.side.weights!r}," * (self.given is None)
             raise InputError(
                 f"The weight at {where}{column} is {'missing' if np.isnan(weight) else weight}. "
@@ -92,18 +95,21 @@ class Selection:
     def sample(self, rows: int, fewest: int = FEWEST_STRATA) -> Selection:
         """About so many rows, each with the same chance, from at least so many cells."""
         assert self.counts is not None
-        counts, total = self.counts, self.counts.sum()
+        counts = self.counts
+        total = self.counts.sum()
         if (share := rows / total) >= 1:
             return replace(self, shares=None)
         needed = share * total / np.average(counts, weights=counts)
         strata = np.clip(_MOST_READ * needed, fewest, STRATA)
         chances = np.clip(counts * strata / total, share, 1) * (counts > 0)
         # Every so many in turn, but for a local shuffle: partitions come round in a cycle.
-        random, cells = np.random.default_rng(0), np.flatnonzero(counts)
+        random = np.random.default_rng(0)
+        cells = np.flatnonzero(counts)
         jitter = 2 * len(cells) / chances.sum() * random.random(len(cells))
         cells = cells[np.argsort(np.arange(len(cells)) + jitter)]
         points = np.floor(np.cumsum(np.append(random.random(), chances[cells])))
-        shares, taken = np.zeros(len(counts)), cells[np.diff(points) > 0]
+        shares = np.zeros(len(counts))
+        taken = cells[np.diff(points) > 0]
         shares[taken] = share / chances[taken]
         return replace(self, shares=shares)
 

@@ -36,7 +36,8 @@ from dpca.sources import Block, Described, Layout, digest
 
 T = TypeVar("T")
 
-WIDE, VERY_WIDE = 1000, 4096
+WIDE = 1000
+VERY_WIDE = 4096
 WHOLE_SPECTRUM = ("min_eigenvalue", "recall")
 """The selections that look at more components than they keep."""
 RECALL_BYTES = 2**27
@@ -50,7 +51,9 @@ class Shortfall(Exception):
     """This solver cannot keep the promise on these rows. Another may, or this one in float64."""
 
     def __init__(self, reason: str, advice: str = "", *, of_float32: bool = False) -> None:
-        self.reason, self.advice, self.of_float32 = reason, advice, of_float32
+        self.reason = reason
+        self.advice = advice
+        self.of_float32 = of_float32
 
 
 @dataclass(frozen=True)
@@ -157,7 +160,8 @@ class Solver(ABC):
         return 8 * min(self.tile_rows, self.shape[0]) * self.summarized_width
 
     def projecting(self) -> Footprint:
-        needs, (rows, width) = _projecting(self.plan, self.most_components), self.shape
+        needs = _projecting(self.plan, self.most_components)
+        rows, width = self.shape
         searched = 3 * min(RECALL_BYTES, 8 * rows * width) * bool(self.settings.recall)
         return needs._replace(held=needs.held + searched)
 
@@ -180,12 +184,14 @@ class Solver(ABC):
         )
 
     def summarizing(self, passes: Passes, kind: type[Summary], rows_before: int = 0) -> Summarizing:
-        settings, selection = self.settings, self.selection
+        settings = self.settings
+        selection = self.selection
         rows = min(selection.matching or self.shape[0], settings.fit_rows or math.inf) + rows_before
         may_lose = selection.side.names or selection.is_weighted
         drops = may_lose or "drop" in (settings.missing, settings.absent_chunks)
         sample = Sample.empty(self.sample_size, 1 if drops else int(rows))
-        nothing, preparation = kind.empty(self.shape[1]), self.preparation(passes.source)
+        nothing = kind.empty(self.shape[1])
+        preparation = self.preparation(passes.source)
         # Several audits even of few rows, unless they are so wide that each is dear.
         spacing = int(min(max(rows // 4, 128 * self.shape[1]), AUDIT_EVERY * AUDITED_ROWS))
         return Summarizing(
@@ -207,7 +213,8 @@ class Solver(ABC):
 
     def key(self, passes: Passes, own: object) -> list[object]:
         """All that decides the results of a pass, apart from its rows."""
-        source, plan = passes.source, self.plan
+        source = passes.source
+        plan = self.plan
         chosen = [
             *self.selection.key(source),
             *(name for name in ("log1p", "cosine") if getattr(self.settings, name)),
@@ -265,10 +272,12 @@ def plan_projecting(layout: Layout, columns: int, settings: ReadSettings, machin
 
 
 def _projecting(plan: Plan, columns: int) -> Footprint:
-    rows, width = plan.layout.rows, max(plan.layout.width, 1)
+    rows = plan.layout.rows
+    width = max(plan.layout.width, 1)
     tile = width * min(cached_tile_rows(width), plan.rows_at_once)
     sampled = 3 * min(sample_rows(width), rows) // 2
     if plan.layout.is_sparse:
-        tile, sampled = 8 * width, min(sampled, 2**22 // width)
+        tile = 8 * width
+        sampled = min(sampled, 2**22 // width)
     writing = 24 * plan.piece_rows(columns) * columns + 16 * tile
     return Footprint(writing=writing, held=8 * width * max(6 * columns, sampled))

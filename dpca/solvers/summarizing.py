@@ -74,18 +74,21 @@ class Statistics:
     @cached_property
     def settled(self) -> tuple[Array, Summary]:
         """The mean of each feature, and the summary of the features alone."""
-        fill, summary = np.zeros(0), self.summary
+        fill = np.zeros(0)
+        summary = self.summary
         if self.filling and summary.count:
             fill, summary = self.filling.settled(summary)
         return np.append(fill, (summary.mean.origin + summary.mean.offset)[len(fill) :]), summary
 
     def aligned(self, wanted: Levels, filling: Filling | None) -> Statistics:
         """With those levels and that filling, so that it can merge with others that have them."""
-        width, places = len(self.empty), np.array(levels.places_of(wanted, self.levels), int)
+        width = len(self.empty)
+        places = np.array(levels.places_of(wanted, self.levels), int)
         places = np.append(np.arange(width), np.where(places < 0, -1, places + width))
         sample = self.sample
         if wanted and wanted != self.levels and len(sample.tickets):
-            values, ones = sample.values.copy(), slice(-len(wanted), None)
+            values = sample.values.copy()
+            ones = slice(-len(wanted), None)
             moved = np.array(levels.places_of(self.levels, wanted))
             values[:, ones] = moved[values[:, ones].astype(int)]
             sample = sample.holding(sample.tickets, values)
@@ -135,7 +138,8 @@ class Summarizing(Work[Statistics]):
             found = self._summarized(
                 prepared := self.preparation.prepare(batch, reader.place, chosen)
             )
-        (filling, summary), (rows, present, gaps, *_) = found, prepared
+        filling, summary = found
+        rows, present, gaps, *_ = prepared
         seed = seed_of(block, batch, -self.seed)
         is_first = batch.start == block.start and block.is_first
         is_drawn = seed % self.audit_spacing < len(rows)
@@ -165,7 +169,8 @@ class Summarizing(Work[Statistics]):
             rows = first.rows + second.rows
             present = rows - (first.gaps + second.gaps)[: len(empty)]
             refuse_alternating(self.preparation.features, present, rows)
-        first, second = self._given(empty, first), self._given(empty, second)
+        first = self._given(empty, first)
+        second = self._given(empty, second)
         if first.summary.count and second.summary.count and (first.levels or first.filling):
             pairs = zip(first.levels, second.levels, strict=True)
             both = [
@@ -177,7 +182,8 @@ class Summarizing(Work[Statistics]):
                 and second.filling
                 and first.filling.shared(first.summary, second.filling, second.summary)
             )
-            first, second = first.aligned(both, filling), second.aligned(both, filling)
+            first = first.aligned(both, filling)
+            second = second.aligned(both, filling)
         return replace(
             first if first.summary.count else second,
             rows=first.rows + second.rows,

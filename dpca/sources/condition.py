@@ -129,7 +129,8 @@ class Condition:
 
         from dpca.sources.arrow import is_text, null_where
 
-        groups, columns = len(next(iter(bounds.values()))[0]), {}
+        groups = len(next(iter(bounds.values()))[0])
+        columns = {}
         for alias, name, how in self._columns():
             ends = bounds.get(name) or [pa.nulls(groups)] * 2
             if how and is_text(ends[0].type):  # text is in another order
@@ -346,7 +347,8 @@ def _readings(root: Node) -> list[tuple[Node, str]]:
 def _compared_as(node: Node) -> str:
     parts = list(_walk([each for each in _operands(node) if not any(map(_column, _walk(each)))]))
     literals = [each["literal"] for each in parts if "literal" in each]
-    kinds, texts = {each["kind"] for each in literals}, [each.get("text", "") for each in literals]
+    kinds = {each["kind"] for each in literals}
+    texts = [each.get("text", "") for each in literals]
     is_ordered = "THAN" in node["type"] or "BETWEEN" in node["type"]
 
     def has(pattern: str) -> bool:

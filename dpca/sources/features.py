@@ -117,7 +117,8 @@ class Features:
 
     def by_column(self) -> dict[str, Column]:
         """The names as columns of a table: a run of `x[0]`, `x[1]`, ... is the vector `x`."""
-        columns, start = {}, 0
+        columns = {}
+        start = 0
         for column, run in itertools.groupby(map(self.name, range(len(self))), column_of):
             names = list(run)
             shape = tuple(int(last) + 1 for last in re.findall(r"\d+", names[-1][len(column) :]))

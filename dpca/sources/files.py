@@ -171,9 +171,11 @@ def _find(location: Location) -> tuple[Location, list[Entry], set[str], bool]:
     """The root, the files, the names of all that was met on the way, and whether it is a folder."""
     if (entry := location.entry()) is not None and not entry.is_folder:
         return location.parent, [entry._replace(name=location.name)], set(), False
-    root, words = location, list[str]()
+    root = location
+    words: list[str] = []
     while entry is None and is_pattern(root):
-        root, words = root.parent, [root.name, *words]
+        words = [root.name, *words]
+        root = root.parent
     listed = _walk(root, words) if entry or words else []
     found = [e for e in listed if not e.is_folder and _matches(e.name.split("/"), words)]
     if not (found or entry):
@@ -185,7 +187,8 @@ def _find(location: Location) -> tuple[Location, list[Entry], set[str], bool]:
 
 def _walk(root: Location, words: Sequence[str]) -> list[Entry]:
     """All that a pattern could match. Libraries' globs pass over a folder that they cannot list."""
-    found, folders = [], [""]
+    found = []
+    folders = [""]
     for word in [*words, "**"]:
         places = [root / folder if folder else root for folder in folders]
         listings = root.each(_files if word == "**" else type(root).children, places)

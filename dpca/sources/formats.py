@@ -72,7 +72,8 @@ def has_log(data: Any) -> bool:
     return _is_delta_object(data) or _is_iceberg_object(data)
 
 
-_is_delta_object, _is_iceberg_object = _has("get_add_actions"), _has("current_snapshot")
+_is_delta_object = _has("get_add_actions")
+_is_iceberg_object = _has("current_snapshot")
 
 
 def is_lazy(data: Any) -> bool:

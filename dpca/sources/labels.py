@@ -196,7 +196,9 @@ def _unit_terms(unit: str) -> list[str]:
 
 def made_unique(names: Sequence[str]) -> list[str]:
     """Number the names that repeat, as AnnData does: a second TP53 is TP53-1."""
-    taken, repeats, found = set(names), Counter[str](), []
+    taken = set(names)
+    repeats = Counter[str]()
+    found = []
     for name in names:
         unique = name
         while name in repeats and unique in taken:

@@ -12,7 +12,8 @@ import numpy as np
 
 from dpca.linalg import MANY_LEVELS
 
-_MOST_FILES, _FEWEST_BLOCKS = 512, 16
+_MOST_FILES = 512
+_FEWEST_BLOCKS = 16
 """A block of small files is read again when one is added, so it is a small share of them all."""
 _CELL_BITS = 16
 
@@ -101,11 +102,13 @@ class Layout:
         if self.ranks is None:
             yield from files
             return
-        runs, ranks = [(0, len(files))], np.asarray(self.ranks)
+        runs = [(0, len(files))]
+        ranks = np.asarray(self.ranks)
         most_files = min(2 ** (len(files) // _FEWEST_BLOCKS).bit_length() // 2, _MOST_FILES)
         while runs:
             low, high = runs.pop()
-            start, stop = files[low][0], files[high - 1][-1]
+            start = files[low][0]
+            stop = files[high - 1][-1]
             if high - low == 1:
                 yield files[low]
             elif stop - start <= most and high - low <= most_files:

@@ -32,7 +32,8 @@ def lazily(
     import dask.array as da
     from dask.task_spec import DataNode, Task
 
-    rows, name = _batch_rows(source), f"dpca-{uuid.uuid4().hex}"
+    rows = _batch_rows(source)
+    name = f"dpca-{uuid.uuid4().hex}"
     graph, nodes = source.graph(source.blocks(edges := source.layout.edges(rows)), rows)
     for at, (node, span) in enumerate(zip(nodes, pairwise(edges), strict=True)):
         graph[name, at, 0] = Task((name, at, 0), convert, node, DataNode(None, range(*span)))

@@ -89,7 +89,8 @@ def _above(root: Location, files: Collection[str]) -> list[Location]:
     found: dict[str, Location] = {}
     for folder in starts:
         while folder.path and folder.path not in found:
-            found[folder.path], folder = folder, folder.parent
+            found[folder.path] = folder
+            folder = folder.parent
     return list(found.values())
 
 
@@ -107,7 +108,8 @@ def _refuse_uncommitted(
     source: Location, root: Location, files: Collection[str], seen: Collection[str]
 ) -> None:
     """Databricks marks each write, and leaves the files that it replaced until a vacuum."""
-    folders, files = set(map(posixpath.dirname, files)), set(files)
+    folders = set(map(posixpath.dirname, files))
+    files = set(files)
     for name in seen:
         folder, marker = posixpath.split(name)
         if folder not in folders or not marker.startswith(("_started_", "_committed_")):

@@ -84,7 +84,8 @@ class Side:
     def for_condition(self) -> Side:
         import pyarrow as pa
 
-        side, schema = replace(self, categorical=()), self.schema
+        side = replace(self, categorical=())
+        schema = self.schema
         assert schema is not None
         return replace(side, schema=pa.schema(map(schema.field, side.names)))
 

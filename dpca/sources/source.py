@@ -32,7 +32,8 @@ LOG_VERSION = "\0version"
 """Stands in a snapshot like the name of a file."""
 
 _MOST_LISTED = 10**5
-_SPAN_ROWS, _MOST_SPANS = 64, 64
+_SPAN_ROWS = 64
+_MOST_SPANS = 64
 
 Snapshot = Sequence[Sequence[Any]]
 """Plain values by which a source knows the rows that it once had: an entry a file or an array."""

@@ -16,7 +16,9 @@ from dpca.model.projection import Projection
 from dpca.model.rounding import LARGEST_INT8, MISSING_INT8
 from dpca.version import __version__
 
-_OPERATORS, _ML_OPERATORS, _IR_VERSION = 20, 3, 9
+_OPERATORS = 20
+_ML_OPERATORS = 3
+_IR_VERSION = 9
 _MOST_BYTES = 2**31 - 2**26
 
 
@@ -24,7 +26,9 @@ class _Graph:
     """Each call adds an operator and names its result. Arrays and numbers become constants."""
 
     def __init__(self, kind: np.dtype[Any]) -> None:
-        self.kind, self.nodes, self.constants = kind, list[Any](), list[Any]()
+        self.kind = kind
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
 
     def __call__(self, operator: str, *operands: str | float | Array, **attributes: Any) -> str:
         names = [each if isinstance(each, str) else self._constant(each) for each in operands]
@@ -34,10 +38,8 @@ class _Graph:
 
     def _constant(self, value: float | Array) -> str:
         is_exact = isinstance(value, np.ndarray) and value.dtype.kind != "f"
-        array, name = (
-            np.asarray(value, None if is_exact else self.kind),
-            f"dpca/{len(self.constants)}",
-        )
+        array = np.asarray(value, None if is_exact else self.kind)
+        name = f"dpca/{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(array, name))
         return name
 
@@ -57,7 +59,8 @@ def to_bytes(model: Projection) -> bytes:
         raise InputError("ONNX files end at 2GB, and this model is larger. Keep fewer components.")
     given = float_dtype(np.dtype(model.source_dtype))
     is_enough = model.precision == "float32" and not (model.log1p or model.normalize_total)
-    graph, stored = _Graph(np.dtype(np.float32 if is_enough else float)), model.dtype or given
+    graph = _Graph(np.dtype(np.float32 if is_enough else float))
+    stored = model.dtype or given
     scores = _stored(graph, model, _scores(graph, model), np.dtype(stored))
     graph.nodes.append(helper.make_node("Identity", [scores], ["scores"]))
 
@@ -91,17 +94,18 @@ def _input(column: str) -> str:
 
 def _scores(graph: _Graph, model: Projection) -> str:
     """NaN for a row that dpca would leave out or refuse."""
-    weights, first = score_weights(model).T, len(model.inputs)
+    weights = score_weights(model).T
+    first = len(model.inputs)
     origin = np.where(np.arange(model.n_features) < first, model.mean, 0).astype(graph.kind)
-    terms, known = [], []
+    terms = []
+    known = []
     if first:
         values, present, is_faint = _numbers(graph, model)
-        terms, known = (
-            [graph("MatMul", graph("Sub", values, origin[:first]), weights[:first])],
-            [present],
-        )
+        terms = [graph("MatMul", graph("Sub", values, origin[:first]), weights[:first])]
+        known = [present]
     for column, levels in model.categories.items():
-        own, first = weights[first : first + len(levels)], first + len(levels)
+        own = weights[first : first + len(levels)]
+        first = first + len(levels)
         texts = list(dict.fromkeys([*levels, MISSING_LEVEL]))
         # After its levels come one for any that is new, and one for a missing value.
         gap = own[-1] if levels[-1] == MISSING_LEVEL else 0 if model.missing == "mean" else np.nan
@@ -126,7 +130,8 @@ def _scores(graph: _Graph, model: Projection) -> str:
 
 def _numbers(graph: _Graph, model: Projection) -> tuple[str, str, str]:
     """Give the prepared numbers, how many each row had, and whether those say too little."""
-    values, numbers = graph.cast("features", graph.kind), slice(len(model.inputs))
+    values = graph.cast("features", graph.kind)
+    numbers = slice(len(model.inputs))
     if total := model.normalize_total:
         sums = graph.by_row("ReduceSum", graph("Where", graph("IsNaN", values), 0.0, values))
         values = graph(

@@ -54,9 +54,15 @@ class Derived(Stored):
         *columns: Stored,
         whole: Stored | None = None,
     ) -> None:
-        first, self._columns, self._whole, self._function = columns[0], columns, whole, function
-        self.label, self.shape, self.chunks = first.label, first.shape, first.chunks
-        self.dtype, self.location = dtype, first.location
+        first = columns[0]
+        self._columns = columns
+        self._whole = whole
+        self._function = function
+        self.label = first.label
+        self.shape = first.shape
+        self.chunks = first.chunks
+        self.dtype = dtype
+        self.location = first.location
         others = [*columns[1:], *filter(None, [whole])]
         self.identity = [first.identity, *([a.identity, a.stamps(0).tolist()] for a in others)]
 
@@ -86,8 +92,11 @@ class _Columns(Joined):
 
     def __init__(self, matrix: Stored, columns: Array) -> None:
         super().__init__([Part(matrix, 0, order=columns)])
-        self.label, self.location, self.identity = matrix.label, matrix.location, matrix.identity
-        self.shape, self.chunks = (matrix.shape[0], len(columns)), matrix.chunks
+        self.label = matrix.label
+        self.location = matrix.location
+        self.identity = matrix.identity
+        self.shape = (matrix.shape[0], len(columns))
+        self.chunks = matrix.chunks
 
     def stored(self, axis: int) -> int | None:
         return self.parts[0].array.stored(axis)
@@ -116,7 +125,8 @@ def tenx_matrix(
     if genes and (kinds := parts.get("features/feature_type")):
         wanted = np.flatnonzero(_texts(kinds.whole()) == "Gene Expression")
         if 0 < len(wanted) < matrix.shape[1]:  # antibodies and guides are counted on other scales
-            matrix, genes = _Columns(matrix, wanted), InMemory(genes.whole()[wanted], genes.label)
+            matrix = _Columns(matrix, wanted)
+            genes = InMemory(genes.whole()[wanted], genes.label)
     return labelled(matrix, Derived(_texts, np.dtype(object), parts["barcodes"]), {}, genes, {})
 
 

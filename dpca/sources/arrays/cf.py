@@ -152,7 +152,9 @@ def _as_stored(mark: Any, stored: np.dtype[Any], other_sign: bool) -> Any:
         return mark if abs(float(mark)) <= float(np.finfo(stored).max) or np.isinf(mark) else None
     if not float(mark).is_integer():
         return None
-    low, high, span = np.iinfo(stored).min, np.iinfo(stored).max, 2 ** (8 * stored.itemsize)
+    low = np.iinfo(stored).min
+    high = np.iinfo(stored).max
+    span = 2 ** (8 * stored.itemsize)
     if low <= int(mark) <= high:
         return mark
     return (int(mark) - low) % span + low if other_sign and -span // 2 <= int(mark) < span else None
@@ -173,7 +175,8 @@ def _valid_range(
     if not (given := low + high):
         return None
     edges = np.array([*(low or [-np.inf]), *(high or [np.inf])], float)
-    scale, offset = attributes.get("scale_factor"), attributes.get("add_offset")
+    scale = attributes.get("scale_factor")
+    offset = attributes.get("add_offset")
     if stored.kind != "f" and (scale or offset) and isinstance(given[0], np.floating):
         # Floats cannot be of the packed type, so they are in the unpacked units.
         edges = np.sort(np.rint((edges - (offset or 0)) / (scale or 1)))

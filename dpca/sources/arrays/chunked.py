@@ -20,7 +20,8 @@ from dpca.sources.source import wide_float
 Index = tuple[int, ...]
 """How many chunks that begin in a slab are absent, and the mask of the rows dropped for that."""
 
-_slab, _chunk = Scratch(), Scratch()
+_slab = Scratch()
+_chunk = Scratch()
 
 
 class Chunks(Protocol):
@@ -67,7 +68,8 @@ class ChunkedArray(Stored):
         grid = [
             range(lo // n, -(-hi // n)) for (lo, hi), n in zip(bounds, self.chunks, strict=True)
         ]
-        dropped, absent = np.zeros(out.shape[axis], bool), 0
+        dropped = np.zeros(out.shape[axis], bool)
+        absent = 0
         for index, data in self._files.fetch(list(itertools.product(*grid))):
             in_out, in_chunk = _overlap(index, self.chunks, bounds)
             target = out[in_out]
@@ -131,10 +133,12 @@ def _overlap(
     index: Index, chunks: Index, bounds: list[tuple[int, int]]
 ) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
     """What chunk `index` and the box `bounds` share, as slices of the box and of the chunk."""
-    in_box, in_chunk = [], []
+    in_box = []
+    in_chunk = []
     for number, size, (low, high) in zip(index, chunks, bounds, strict=True):
         corner = number * size
-        first, last = max(corner, low), min(corner + size, high)
+        first = max(corner, low)
+        last = min(corner + size, high)
         in_box.append(slice(first - low, last - low))
         in_chunk.append(slice(first - corner, last - corner))
     return tuple(in_box), tuple(in_chunk)

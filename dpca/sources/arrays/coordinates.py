@@ -40,7 +40,9 @@ def features_of(array: Stored, axis: int, others: Mapping[str, Stored], decode: 
     if not (array.dims and shape):
         return Features(shape or (1,), units=units)
     dims = array.dims[:axis] + array.dims[axis + 1 :]
-    coords, attributes, labels = {}, {}, {}
+    coords = {}
+    attributes = {}
+    labels = {}
     for dim, coordinate in coordinates_along(dims, shape, others).items():
         values = coordinate.whole()
         attributes[dim] = own_attributes(coordinate.attributes)
@@ -122,7 +124,8 @@ def _text(value: object) -> str:
 
 def arrays_beside(array: Stored, axis: int, others: Mapping[str, Stored]) -> dict[str, Stored]:
     """The arrays that are meant to have one value per row."""
-    dim, rows = array.dims[axis] if array.dims else None, array.shape[axis]
+    dim = array.dims[axis] if array.dims else None
+    rows = array.shape[axis]
     return {
         name: other
         for name, other in others.items()
@@ -137,7 +140,8 @@ def carried_arrays(
     settings: ReadSettings,
     excluded: Collection[str],
 ) -> dict[str, Stored]:
-    found, rows = dict(beside), array.shape[axis]
+    found = dict(beside)
+    rows = array.shape[axis]
     if settings.keep is not None:
         kept = {*find_names(settings.keep, list(beside), "`keep`", array.label), *excluded}
         kept.update((array.dims or ())[axis : axis + 1], filter(is_identifier, beside))

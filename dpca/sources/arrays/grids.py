@@ -45,7 +45,8 @@ def axes_of_array(array: Stored, axis: int | None, others: Mapping[str, Stored])
         return [Axis(None, array.shape[at]) for at in kept]
     axes = []
     for at in kept:
-        dim, size = array.dims[at], array.shape[at]
+        dim = array.dims[at]
+        size = array.shape[at]
         if coordinate := coordinates_along([dim], [size], others).get(dim):
             values = coordinate.whole()
             axes.append(

@@ -20,7 +20,8 @@ from dpca.sources.arrays.stored import Absence, Copy, Stored, absence_of
 from dpca.sources.features import VARIABLE, Features
 from dpca.sources.source import digest
 
-_files, _variables = Scratch(), Scratch()
+_files = Scratch()
+_variables = Scratch()
 
 
 @dataclass(frozen=True)
@@ -103,15 +104,19 @@ class JoinedSlab:
 
     def __call__(self) -> Array:
         if len(self.reads) == 1 and not self.side_by_side:
-            values, self.absence = self.reads[0](), absence_of(self.reads[0])
+            values = self.reads[0]()
+            self.absence = absence_of(self.reads[0])
             return values.astype(self.dtype, copy=False).reshape(self.shape)
         if self.dtype.hasobject:
             out = np.empty(self.shape, self.dtype)
         else:  # two buffers, since one kind of slab may be read through the other
             out = (_variables if self.side_by_side else _files).array(self.shape, self.dtype)
-        absent, dropped, row = 0, np.zeros(len(out), bool), 0
+        absent = 0
+        dropped = np.zeros(len(out), bool)
+        row = 0
         for at, read in enumerate(self.reads):
-            values, (count, lost) = read(), absence_of(read)
+            values = read()
+            count, lost = absence_of(read)
             if self.side_by_side:
                 rows = slice(None)
                 out[:, at] = values
@@ -129,9 +134,11 @@ class JoinedSlab:
 
 class Joined(Stored):
     def __init__(self, parts: Sequence[Part]) -> None:
-        first, self.parts = parts[0].array, parts
+        first = parts[0].array
+        self.parts = parts
         self.dtype = np.result_type(*{part.dtype for part in parts})
-        self.probe_file, self.reading = first.probe_file, max(p.array.reading for p in parts)
+        self.probe_file = first.probe_file
+        self.reading = max(p.array.reading for p in parts)
         self.attributes = (
             without_packing(first.attributes) if parts[0].packing else first.attributes
         )
@@ -181,15 +188,19 @@ class _Copies:
         for span in spans:
             for at, part in self._wanted(*span):
                 own.setdefault(at, []).append(part.own(*span))
-        copies, parts, tasks = dict(self.copies), list(self.array.parts), []
+        copies = dict(self.copies)
+        parts = list(self.array.parts)
+        tasks = []
         for at, rows in own.items():
-            part, folder = self.original.parts[at], self.folder / str(at)
+            part = self.original.parts[at]
+            folder = self.folder / str(at)
             begun = copies.get(at) or part.array.copy_in(folder, part.axis, self.batch_rows)
             copies[at], more = begun.extended(rows)
             parts[at] = replace(part, array=copies[at].array)
             tasks += more
         array = copy.copy(self.array)
-        array.parts, array.probe_file = parts, self.folder / "begun"
+        array.parts = parts
+        array.probe_file = self.folder / "begun"
         return replace(self, array=array, copies=copies), tasks
 
 
@@ -202,7 +213,9 @@ class Variables(Joined):
     """Several on one grid, side by side. The samples are its first axis."""
 
     def __init__(self, arrays: Mapping[str, Stored], axis: int) -> None:
-        first, self._arrays, self._axis = next(iter(arrays.values())), dict(arrays), axis
+        first = next(iter(arrays.values()))
+        self._arrays = dict(arrays)
+        self._axis = axis
         for array in arrays.values():
             is_alike = array.shape == first.shape and array.dims == first.dims
             if not is_alike or array.dtype.kind not in "biuf":
@@ -218,9 +231,11 @@ class Variables(Joined):
         def arranged(along: tuple[Any, ...], added: Any) -> tuple[Any, ...]:
             return along[axis], added, *along[:axis], *along[axis + 1 :]
 
-        self.shape, self.dims = arranged(first.shape, len(arrays)), arranged(dims, VARIABLE)
+        self.shape = arranged(first.shape, len(arrays))
+        self.dims = arranged(dims, VARIABLE)
         self.chunks = arranged(max((a.chunks for a in arrays.values()), key=lambda c: c[axis]), 1)
-        self.label, self.location = f"{first.label} with {', '.join([*arrays][1:])}", first.location
+        self.label = f"{first.label} with {', '.join([*arrays][1:])}"
+        self.location = first.location
         self.identity = {name: array.identity for name, array in arrays.items()}
 
     def units_by_variable(self) -> dict[str, str]:

@@ -95,7 +95,9 @@ def _stored_values(array: Stored, features: Features) -> Array:
 def _as_fitted(source: Source, expected: Expected) -> Mask | None:
     if expected.mask is None or expected.unmasked is None:
         return None
-    own, fitted, is_for_model = source.features, expected.unmasked, expected.is_for_model
+    own = source.features
+    fitted = expected.unmasked
+    is_for_model = expected.is_for_model
     if is_for_model and not expected.has_totals:
         if (own.names and fitted.names) or len(own) == len(expected.features) < len(fitted):
             return None

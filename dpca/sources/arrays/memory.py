@@ -31,8 +31,10 @@ class InMemory(Stored):
     """Anything that slices like a NumPy array, and so may be lazy."""
 
     def __init__(self, values: Any, label: str) -> None:
-        self.values, self.label = values, label
-        self.shape, self.dtype = tuple(values.shape), _widened(values.dtype)
+        self.values = values
+        self.label = label
+        self.shape = tuple(values.shape)
+        self.dtype = _widened(values.dtype)
         self.chunks = (1,) * len(self.shape)
         self.in_memory = isinstance(values, np.ndarray)
         self.may_gain_nan = np.ma.isMaskedArray(values)
@@ -129,7 +131,8 @@ class DaskArray(InMemory):
         edges = sorted({0, self.shape[axis], *(row for b in blocks for row in (b.start, b.stop))})
         chunks = (tuple(np.diff(edges).tolist()), *[-1] * (len(self.shape) - 1))
         rows = da.moveaxis(self.values, axis, 0) if axis else self.values
-        rows, places = rows.rechunk(chunks), [block.start for block in blocks]
+        rows = rows.rechunk(chunks)
+        places = [block.start for block in blocks]
         (wanted,) = optimize(rows.blocks[np.searchsorted(edges, places).tolist()])
         return dict(wanted.__dask_graph__()), list(flatten(wanted.__dask_keys__()))
 

@@ -30,7 +30,9 @@ T = TypeVar("T")
 _TYPES = dict(
     enumerate(["i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8"], 1)
 )
-_LONGEST_ITEM, _NEAR, _SPAN_BYTES = 10**7, 2**14, 2**22
+_LONGEST_ITEM = 10**7
+_NEAR = 2**14
+_SPAN_BYTES = 2**22
 
 _records = Scratch()
 
@@ -86,19 +88,22 @@ class _Header:
 
     def _variable(self) -> tuple[list[int], dict[str, Any], np.dtype[Any], int]:
         dims = [self._number() for _ in range(self._number())]
-        attributes, kind = self._named(self._attribute), np.dtype(_TYPES[self._number(4)])
+        attributes = self._named(self._attribute)
+        kind = np.dtype(_TYPES[self._number(4)])
         self._number()  # its size, which is wrong beyond 4 GB
         return dims, attributes, kind, self._number(self._offset_bytes)
 
     def arrays(self, file: Location) -> dict[str, RawArray]:
-        records, dims = self._number(), list(self._named(self._number).items())
+        records = self._number()
+        dims = list(self._named(self._number).items())
         self._named(self._attribute)
         arrays: dict[str, RawArray] = {}
         for name, (numbers, attributes, kind, start) in self._named(self._variable).items():
             shape = tuple(dims[number][1] or records for number in numbers)
             grows = bool(numbers) and not dims[numbers[0]][1]
             array = (_Records if grows else RawArray)(file, f"{name} of {file}", start, shape, kind)
-            arrays[name], array.dims = array, tuple(dims[number][0] for number in numbers)
+            arrays[name] = array
+            array.dims = tuple(dims[number][0] for number in numbers)
             array.attributes = attributes
         growing = [array for array in arrays.values() if isinstance(array, _Records)]
         stride = sum(array.size + -array.size % 4 * (len(growing) > 1) for array in growing)
@@ -129,7 +134,8 @@ class _Records(RawArray):
                 one = RawArray(self.location, self.label, first, self.shape[1:], self.dtype)
                 out[:, record] = one.slab(axis - 1, start, stop)()
             return out
-        rows, stride = out.reshape(len(out), -1).view(np.uint8), self.stride
+        rows = out.reshape(len(out), -1).view(np.uint8)
+        stride = self.stride
         step = max(_SPAN_BYTES // stride, 1) if stride - self.size < _NEAR else 1
         firsts = range(0, len(rows), step)
         places = [self._start + (start + first) * stride for first in firsts]

@@ -48,10 +48,8 @@ def header(data: bytes, label: str) -> dict[str, Any]:
 
 
 def _arrays(file: Location) -> dict[str, Stored]:
-    array, entry = (
-        RawArray(file, **header(file.read(0, HEADER_BYTES) or b"", str(file))),
-        file.entry(),
-    )
+    array = RawArray(file, **header(file.read(0, HEADER_BYTES) or b"", str(file)))
+    entry = file.entry()
     if entry and not array.dtype.hasobject:
         array.check_within(entry.size)
     array.identity = [array.dtype.str, *identity_of(file, entry)]

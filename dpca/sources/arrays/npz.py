@@ -28,7 +28,8 @@ from dpca.sources.features import Expected
 from dpca.sources.files import Listing
 from dpca.sources.layout import Reading
 
-_STEP_BYTES, _MOST_MARKS = 2**18, 256
+_STEP_BYTES = 2**18
+_MOST_MARKS = 256
 
 _unpacked = Scratch()
 
@@ -61,12 +62,15 @@ class _Inflating:
     """A deflated stream has no index, so each process makes one as it goes."""
 
     def __init__(self, member: _Member) -> None:
-        self._member, self._lock = member, threading.Lock()
+        self._member = member
+        self._lock = threading.Lock()
         self._marks = [_Mark(0, member.start, 0, zlib.decompressobj(-zlib.MAX_WBITS))]
         self._spacing = (member.stop - member.start) // _MOST_MARKS
 
     def read(self, first: int, size: int) -> Bytes:
-        member, marks, out = self._member, self._marks, _unpacked.take(size).data
+        member = self._member
+        marks = self._marks
+        out = _unpacked.take(size).data
         position, at, checksum, state = marks[bisect_right(marks, first, key=lambda m: m[0]) - 1]
         state = state.copy()
         while position < first + size and at < member.stop:
@@ -76,7 +80,8 @@ class _Inflating:
                 data = state.decompress(packed[step : step + 2**14])
                 wanted = data[max(first - position, 0) : max(first + size - position, 0)]
                 out[max(position - first, 0) :][: len(wanted)] = wanted
-                position, checksum = position + len(data), zlib.crc32(data, checksum)
+                position = position + len(data)
+                checksum = zlib.crc32(data, checksum)
             with self._lock:
                 if marks[-1].stored + self._spacing < at < member.stop:
                     marks.append(_Mark(position, at, checksum, state.copy()))
@@ -145,19 +150,20 @@ def _sparse(file: Location, entry: Entry, arrays: dict[str, Stored]) -> Stored:
     except NPZ_ERRORS as error:
         raise broken(str(file), str(error)) from None
     matrix = SparseInMemory(loaded, str(file))
-    matrix.location, matrix.probe_file, matrix.identity = file, file, arrays["data"].identity
+    matrix.location = file
+    matrix.probe_file = file
+    matrix.identity = arrays["data"].identity
     return matrix
 
 
 def _array(info: zipfile.ZipInfo, member: _Member, known: dict[str, Any]) -> RawArray:
     array: RawArray
     if info.compress_type == zipfile.ZIP_STORED:
-        array, size = (
-            RawArray(member.file, **known | {"start": member.start + known["start"]}),
-            member.stop,
-        )
+        array = RawArray(member.file, **known | {"start": member.start + known["start"]})
+        size = member.stop
     elif info.compress_type == zipfile.ZIP_DEFLATED:
-        array, size = _Deflated(member.file, **known), info.file_size
+        array = _Deflated(member.file, **known)
+        size = info.file_size
         array.member = member
     else:
         raise member.damaged("it is not compressed as NumPy does it")

@@ -15,7 +15,8 @@ from dpca.linalg import Array
 from dpca.sources.arrays.stored import Stored
 from dpca.sources.source import digest
 
-_SAMPLES, _SAMPLE_BYTES = 32, 4096
+_SAMPLES = 32
+_SAMPLE_BYTES = 4096
 
 _slab = Scratch()
 
@@ -42,9 +43,15 @@ class RawArray(Stored):
         *,
         fortran: bool = False,
     ) -> None:
-        self.location, self.probe_file, self.label = file, file, label
-        self.shape, self.dtype, self.chunks = shape, dtype, (1,) * len(shape)
-        self._start, self._stored, self._fortran = start, dtype, fortran
+        self.location = file
+        self.probe_file = file
+        self.label = label
+        self.shape = shape
+        self.dtype = dtype
+        self.chunks = (1,) * len(shape)
+        self._start = start
+        self._stored = dtype
+        self._fortran = fortran
 
     @property
     def is_pickled(self) -> bool:
@@ -69,7 +76,8 @@ class RawArray(Stored):
         shape = self.shape[::-1] if self._fortran else self.shape
         along = len(shape) - 1 - axis if self._fortran else axis
         step = math.prod(shape[along + 1 :]) * self._stored.itemsize
-        runs, run_bytes = math.prod(shape[:along]), (stop - start) * step
+        runs = math.prod(shape[:along])
+        run_bytes = (stop - start) * step
         firsts = [self._start + (run * shape[along] + start) * step for run in range(runs)]
         out = _slab.take(runs * run_bytes).reshape(runs, run_bytes)
         for run, data in enumerate(self._ranges(firsts, run_bytes)):

@@ -49,14 +49,18 @@ class _Bfloat16(RawArray):
 
 
 def _arrays(file: Location) -> dict[str, Stored]:
-    entry, length = file.entry(), int.from_bytes(file.read(0, 8) or b"", "little")
-    arrays, identity = dict[str, Stored](), identity_of(file, entry)
+    entry = file.entry()
+    length = int.from_bytes(file.read(0, 8) or b"", "little")
+    arrays: dict[str, Stored] = {}
+    identity = identity_of(file, entry)
     try:
         tensors = dict(json.loads((length < _LONGEST_HEADER and file.read(8, 8 + length)) or b""))
         tensors.pop("__metadata__", None)
         for name, tensor in tensors.items():
-            label, shape = f"tensor {name!r} of {file}", tuple(map(int, tensor["shape"]))
-            (first, last), kind = map(int, tensor["data_offsets"]), tensor["dtype"]
+            label = f"tensor {name!r} of {file}"
+            shape = tuple(map(int, tensor["shape"]))
+            first, last = map(int, tensor["data_offsets"])
+            kind = tensor["dtype"]
             if kind not in _TYPES:
                 problem = (
                     f"holds {kind} values. Save it as BF16, F16 or F32, with any scale applied."
@@ -71,7 +75,8 @@ def _arrays(file: Location) -> dict[str, Stored]:
             )
             array.check_within(entry.size if entry else 0)
             array.dtype = np.dtype(np.float32) if kind == "BF16" else dtype
-            arrays[name], array.identity = array, [name, kind, *identity]
+            arrays[name] = array
+            array.identity = [name, kind, *identity]
     except InputError:
         raise
     except (ValueError, TypeError, LookupError, RecursionError, OverflowError):

@@ -32,7 +32,8 @@ Contents = Callable[[Location], Mapping[str, Stored]]
 """The arrays in a file, by name. One that has no name holds the features."""
 
 FILE_COLUMN = "file"
-_STAMPED_ROWS, _STAMPED_VALUES = 1024, 2**22
+_STAMPED_ROWS = 1024
+_STAMPED_VALUES = 2**22
 
 
 def open_files(
@@ -181,7 +182,8 @@ class Shards(Joined):
 
     def __init__(self, location: Location, name: str, parts: Sequence[Part]) -> None:
         super().__init__([part for part in parts if part.stop > part.start] or parts)
-        first, axis = parts[0].array, parts[0].axis
+        first = parts[0].array
+        axis = parts[0].axis
         self.location = location
         self.label = f"{name} of {location}" if name else str(location)
         self._row = first.shape[:axis] + first.shape[axis + 1 :]

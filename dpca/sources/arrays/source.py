@@ -53,7 +53,8 @@ class ArraySource(Source):
     totals: Totals | None = None
 
     def masked(self, mask: Mask) -> Self:
-        whole, used = self.conformed(mask.of), np.flatnonzero(mask.flags).tolist()
+        whole = self.conformed(mask.of)
+        used = np.flatnonzero(mask.flags).tolist()
         source = whole.narrowed(used, mask.of.subset(used))
         # What is left of a row is far quicker to read from a cache.
         reading = Reading.SLOW if 4 * len(used) < len(mask.of) else source.layout.reading
@@ -209,7 +210,8 @@ def array_source(
 ) -> ArraySource:
     """One array, or several by name. `others` are its neighbours, coordinates among them."""
     arrays = {"": chosen} if isinstance(chosen, Stored) else chosen
-    array, others = next(iter(arrays.values())), others or {}
+    array = next(iter(arrays.values()))
+    others = others or {}
     if array.dtype.kind not in "biuf":
         raise InputError(
             f"{array.label} holds {array.dtype} values, and PCA needs real numbers. Convert them."
@@ -217,9 +219,11 @@ def array_source(
     check_limit(array.label, len(array.shape), "dimensions", "Flatten its rows")
     axis = sample_axis(array, settings, expected)
     if len(arrays) > 1:
-        array, axis = Variables(arrays, axis), 0
+        array = Variables(arrays, axis)
+        axis = 0
         others = {**others, VARIABLE: Labels(list(arrays))}
-    rows, stored = array.shape[axis], array.stored(axis)
+    rows = array.shape[axis]
+    stored = array.stored(axis)
     check_matrix(array.label, rows, math.prod(array.shape[:axis] + array.shape[axis + 1 :]), stored)
     features = features_of(array, axis, others, decode=not (expected and expected.has_raw_names))
     if expected and not expected.has_raw_names:
@@ -328,7 +332,8 @@ def _choose(
 def sample_axis(array: Stored, settings: ReadSettings, expected: Expected | None) -> int:
     if not array.shape:
         raise InputError(f"{array.label} is a single number. PCA needs rows of features.")
-    dims, numbers = array.dims or (), [str(axis) for axis in range(len(array.shape))]
+    dims = array.dims or ()
+    numbers = [str(axis) for axis in range(len(array.shape))]
     if settings.features_in_rows:
         return len(numbers) - 1
     if settings.sample_dim is not None:

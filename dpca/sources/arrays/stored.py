@@ -157,8 +157,11 @@ class Labels(Stored):
     """A coordinate that is not stored as such."""
 
     def __init__(self, names: Sequence[str], *, by_position: bool = False) -> None:
-        self._names, self.by_position = np.array(names, object), by_position
-        self.shape, self.dtype, self.dims = self._names.shape, self._names.dtype, ("",)
+        self._names = np.array(names, object)
+        self.by_position = by_position
+        self.shape = self._names.shape
+        self.dtype = self._names.dtype
+        self.dims = ("",)
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
         return self._names[start:stop].copy

@@ -155,7 +155,8 @@ class DaskSource(TableSource):
         from dask.base import optimize
         from dask.task_spec import Task, TaskRef
 
-        nodes, wanted = [], dict[Any, Any]()
+        nodes = []
+        wanted: dict[Any, Any] = {}
         for block in blocks:
             reader: Any = self.reader(block.start, block.stop, batch_rows)
             delayed = {part.delayed.key: part.delayed for _, part in reader.parts}
@@ -211,10 +212,12 @@ def _fragments(dataset: Any) -> list[Fragment] | None:
         fragments = list(dataset.get_fragments())
     except ValueError:  # it has a filter
         return None
-    reading, parts = ds.ParquetFileFormat(coerce_int96_timestamp_unit="us"), []
+    reading = ds.ParquetFileFormat(coerce_int96_timestamp_unit="us")
+    parts = []
     schemas: dict[pa.Schema, pa.Schema] = {}
     for given in fragments:
-        schema, groups = dataset.schema, [group.id for group in given.row_groups]
+        schema = dataset.schema
+        groups = [group.id for group in given.row_groups]
         for index in map(
             schema.get_field_index, {*int96_columns(given.metadata)} & {*schema.names}
         ):

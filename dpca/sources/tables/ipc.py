@@ -139,7 +139,8 @@ def open_ipc(listing: Listing, settings: ReadSettings, expected: Expected | None
 
 def _as_saved(listing: Listing) -> Listing:
     """datasets lists its files, and keeps the results of `map` and `filter` beside them."""
-    root, files = listing.root, list[Entry]()
+    root = listing.root
+    files: list[Entry] = []
     if listing.is_one_file:
         return listing
     splits = list(((root / "dataset_dict.json").read_json() or {}).get("splits") or ())

@@ -13,7 +13,8 @@ from dpca.sources.tables.measures import could_be_ids, may_count_rows
 from dpca.sources.tables.table import PROBE_ROWS, Part
 from dpca.sources.tables.vectors import Shape, usual_shape, without_blanks
 
-_SEARCHED_PARTS, _SEARCHED_ROWS = 4, 2**16
+_SEARCHED_PARTS = 4
+_SEARCHED_ROWS = 2**16
 """How far to look for the first value of a column that may have none."""
 _PROBED_COLUMNS = 32
 _MOST_PROBES = 16

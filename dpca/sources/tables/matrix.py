@@ -37,10 +37,13 @@ class Matrix:
     """Room for `rows` rows of the columns in `shapes`, side by side, with NaN for null."""
 
     def __init__(self, rows: int, shapes: Mapping[str, Shape], dtype: np.dtype[Any]) -> None:
-        self._rows, self._shapes, self._dtype = rows, shapes, dtype
+        self._rows = rows
+        self._shapes = shapes
+        self._dtype = dtype
         self._has_vectors = any(shapes.values())
         self._values: Array | None = None
-        self._schema, self._types = pa.schema([]), set[pa.DataType]()
+        self._schema = pa.schema([])
+        self._types: set[pa.DataType] = set()
         self.filled = 0
 
     @property
@@ -49,7 +52,8 @@ class Matrix:
 
     def add(self, batch: pa.RecordBatch, place: Callable[[int], str]) -> None:
         """`place` describes a row of the matrix."""
-        first, self.filled = self.filled, self.filled + len(batch)
+        first = self.filled
+        self.filled = self.filled + len(batch)
         if not self._shapes:
             return
         columns = self._at_once(batch)
@@ -78,7 +82,8 @@ class Matrix:
         if len(self._shapes) == 1 or self._has_vectors:
             return []
         if not (cells := batch.select(list(self._shapes))).schema.equals(self._schema):
-            self._schema, self._types = cells.schema, set(cells.schema.types)
+            self._schema = cells.schema
+            self._types = set(cells.schema.types)
         if not self._types <= _PLAIN:
             return []
         values = cells.to_tensor(null_to_nan=True, row_major=False).to_numpy()
@@ -95,7 +100,8 @@ class Matrix:
         elif dtype != self._values.dtype:  # a null or a long integer has turned up
             wider = np.result_type(dtype, wide_float(self._values[:filled]), self._values)
             if wider != self._values.dtype:
-                earlier, self._values = self._values, np.empty_like(self._values, wider)
+                earlier = self._values
+                self._values = np.empty_like(self._values, wider)
                 self._values[:filled] = earlier[:filled]
 
 
@@ -103,7 +109,8 @@ class SparseMatrix:
     """As a `Matrix`, of one column of Spark's vectors."""
 
     def __init__(self, rows: int, shapes: Mapping[str, Shape], dtype: np.dtype[Any]) -> None:
-        ((self._name, (self._width,)),), self._pieces = shapes.items(), list[Sparse]()
+        ((self._name, (self._width,)),) = shapes.items()
+        self._pieces: list[Sparse] = []
         self.filled = 0
 
     @property
@@ -111,7 +118,8 @@ class SparseMatrix:
         return Sparse.joined(self._pieces)
 
     def add(self, batch: pa.RecordBatch, place: Callable[[int], str]) -> None:
-        column, first = without_blanks(batch.column(self._name)), self.filled
+        column = without_blanks(batch.column(self._name))
+        first = self.filled
         with _locating(column, self._name, lambda row: place(first + row)):
             rows = spark_rows(column.drop_null(), self._width)
         present = is_valid(column)
@@ -151,5 +159,6 @@ def _values_of(
     rows = is_valid(column)
     spread = np.zeros((len(column), width), values.dtype)
     spread_present = np.zeros(spread.shape, bool)
-    spread[rows], spread_present[rows] = values, True if present is None else present
+    spread[rows] = values
+    spread_present[rows] = True if present is None else present
     return spread, spread_present

@@ -40,7 +40,8 @@ _SMALL_CHUNK_BYTES = 2**12
 _BUFFER_BYTES = 8 * 2**20
 _PAGE_BYTES = 2 * 2**20
 _HELD_BYTES = 32 * 2**20
-_FEW_COLUMNS, _MOST_RUNS = 8, 64
+_FEW_COLUMNS = 8
+_MOST_RUNS = 64
 _MOST_METADATA = 256
 
 
@@ -57,7 +58,8 @@ class ParquetFile:
     @contextmanager
     def opened(self, *, whole: bool = False, **options: Any) -> Iterator[pq.ParquetReader]:
         """Through the reader behind Arrow's ParquetFile, which is slow to open a small file."""
-        location, reader = self.location, pq.ParquetReader()
+        location = self.location
+        reader = pq.ParquetReader()
         try:
             handle: Any
             if not location.is_remote:
@@ -115,7 +117,8 @@ class ParquetPart(Part):
         (chunk,) = self._chunks([column], group).values()
         with suppress(OverflowError, ValueError):  # a date that Python does not have
             if (found := chunk.statistics) and found.has_min_max:
-                low, high = found.min, found.max
+                low = found.min
+                high = found.max
                 return None if isinstance(low, bytes) else (low, high)
         return None
 
@@ -135,7 +138,8 @@ class ParquetPart(Part):
     def _batches(
         self, columns: Sequence[str], groups: Sequence[int], rows: int
     ) -> Iterator[pa.RecordBatch]:
-        leaves, options = self._leaves(columns), dict[str, Any]()
+        leaves = self._leaves(columns)
+        options: dict[str, Any] = {}
         if self.file.is_small:  # its footer is not worth keeping, nor a request of its own
             options = {"whole": True}
         # From a server, a few large requests beat one for each page of each column.
@@ -258,7 +262,8 @@ _schemas = _Schemas()
 def parquet_part(file: ParquetFile) -> dict[str, Any]:
     """The fields of a `ParquetPart` that its footer gives."""
     with file.opened(metadata=None if file.is_small else _footer(file)) as opened:
-        footer, (schema, leaves, texts) = opened.metadata, _schemas.of(opened)
+        footer = opened.metadata
+        schema, leaves, texts = _schemas.of(opened)
     groups = list(map(footer.row_group, range(footer.num_row_groups)))
     edges = [0, *itertools.accumulate(group.num_rows for group in groups)]
     sizes = [

@@ -52,7 +52,8 @@ class TableReader(Reader):
     def batches(self, *, carry: bool) -> Iterator[Batch]:
         schemas = self.carried if carry else None, self.side
         names = [field.name for schema in schemas for field in schema or ()]
-        slices, cells = self._slices([*dict.fromkeys([*self.shapes, *names])]), None
+        slices = self._slices([*dict.fromkeys([*self.shapes, *names])])
+        cells = None
         for start in range(self.start, self.stop, self.batch_rows):
             rows = min(self.batch_rows, self.stop - start)
             matrix: Any = (SparseMatrix if self.is_sparse else Matrix)(
@@ -63,7 +64,8 @@ class TableReader(Reader):
             while matrix.filled < rows:
                 if not cells:
                     part, cells = next(slices)
-                taken, cells = cells[: rows - matrix.filled], cells[rows - matrix.filled :]
+                taken = cells[: rows - matrix.filled]
+                cells = cells[rows - matrix.filled :]
                 if not partitions or partitions[-1][1] != part.partition:
                     partitions.append((start + matrix.filled, part.partition))
                 matrix.add(taken, partial(self._place_after, start))
@@ -154,14 +156,17 @@ def _typed(values: Sequence[object], kind: pa.DataType) -> pa.Array:
 def _joined(slices: Iterable[Slice]) -> Iterator[Slice]:
     """Those of small files that are alike become one, which is converted as quickly as each."""
     for _, group in groupby(slices, lambda pair: (id(pair[0].schema), pair[0].partition)):
-        waiting, size, most = list[pa.RecordBatch](), 0, None
+        waiting: list[pa.RecordBatch] = []
+        size = 0
+        most = None
         for part, cells in group:
             if most is None:  # each file numbers its categories in its own way
                 most = 0 if "dictionary<" in str(cells.schema.types) else _JOINED_BYTES
             waiting.append(cells)
             if (size := size + cells.get_total_buffer_size()) >= most:
                 yield part, pa.concat_batches(waiting) if len(waiting) > 1 else cells
-                waiting, size = [], 0
+                waiting = []
+                size = 0
         if waiting:
             yield part, pa.concat_batches(waiting) if len(waiting) > 1 else cells
 

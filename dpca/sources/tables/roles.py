@@ -211,7 +211,9 @@ class _Defaults:
     @cached_property
     def reasons(self) -> dict[str, str]:
         """For each column that looks numeric, why it would not be a feature."""
-        reasons, numeric, features = {}, set(self._numeric), set(self.features)
+        reasons = {}
+        numeric = set(self._numeric)
+        features = set(self.features)
         for name, kind in self.columns.types.items():
             if name in features:
                 reasons[name] = "not among the features of the DEST's model"

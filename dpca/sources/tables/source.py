@@ -89,7 +89,8 @@ class TableSource(Source):
     def stamp(self, start: int, stop: int) -> bytes:
         stamps = []
         for first, part in self._covering(start, stop):
-            low, high = max(start - first, 0), min(stop - first, part.edges[-1])
+            low = max(start - first, 0)
+            high = min(stop - first, part.edges[-1])
             stamps.append(digest(low, high - low, [(part.name, part.stamp)]))
         return b"".join(stamps)
 
@@ -112,7 +113,8 @@ class TableSource(Source):
         return files_in(snapshot).items() <= now.items()
 
     def unseen(self, snapshot: Snapshot, is_unchanged: bool) -> list[int]:
-        seen, edges = {name: stamp for name, stamp, *_ in snapshot}, set[int]()
+        seen = {name: stamp for name, stamp, *_ in snapshot}
+        edges: set[int] = set()
         log = self.table.log
         version, _, home = seen.get(LOG_VERSION, "").partition(" ")
         fresh = log.fresh(int(version)) if log and home == self._home else None
@@ -125,7 +127,8 @@ class TableSource(Source):
     def shifts(self, snapshot: Snapshot, is_unchanged: bool) -> list[Shift]:
         pairs = zip(self.parts, self.starts, strict=True)
         starts = {(part.name, self.table.stamps[part.name]): start for part, start in pairs}
-        found, old = list[Shift](), 0
+        found: list[Shift] = []
+        old = 0
         for name, stamp, rows in snapshot:
             if (new := starts.get((name, stamp))) is not None:
                 last = found[-1] if found else None
@@ -199,7 +202,8 @@ def table_source(
     table: Table, assign: Callable[[Columns], Roles], kind: type[TableSource] = TableSource
 ) -> TableSource:
     """`table` as a source, with the roles that `assign` gives its columns."""
-    label, parts = table.label, [part for part in table.parts if part.edges[-1]]
+    label = table.label
+    parts = [part for part in table.parts if part.edges[-1]]
     if not parts:
         raise InputError(f"{label} has no rows. Check the job that writes it.")
     kinds = Kinds(parts)
@@ -227,7 +231,8 @@ def table_source(
     carried_bytes = 2 * longest.row_bytes(roles.carried) + _TEXT_COPIES * text
     # Writers end a page only every 1,024 values. One is held packed, unpacked and as a dictionary.
     pages = min(3 * 1024 * text, 2**25)
-    is_remote, log = parts[0].is_remote, table.log
+    is_remote = parts[0].is_remote
+    log = table.log
     meanings = [log.id, *map(log.meaning, roles.read)] if log else []
     return kind(
         label=label,

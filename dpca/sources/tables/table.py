@@ -126,7 +126,8 @@ def rows_between(
 ) -> Iterator[pa.RecordBatch]:
     """Rows start:stop of a file, from `batches` that begin at `row`."""
     for batch in batches:
-        first, last = max(start - row, 0), min(stop - row, len(batch))
+        first = max(start - row, 0)
+        last = min(stop - row, len(batch))
         if first < last:
             yield batch.slice(first, last - first)
         if (row := row + len(batch)) >= stop:

@@ -48,7 +48,8 @@ class Totals:
     def merge(self, other: Totals) -> Totals:
         if not (self.rows and other.rows):
             return self if self.rows else other
-        first, last = [*self.first, *other.first], [*other.last, *self.last]
+        first = [*self.first, *other.first]
+        last = [*other.last, *self.last]
         ends = first[:_SUMMARY_ROWS], last[:_SUMMARY_ROWS]
         tail = np.hstack([self.tail, other.tail])[:, -_SUBTOTAL_ROWS:]
         return Totals(self.rows + other.rows, self.sums + other.sums, *ends, tail)

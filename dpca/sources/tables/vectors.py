@@ -27,7 +27,8 @@ from dpca.sources.arrow import (
 
 Shape = tuple[int, ...]
 
-_OPENS, _CLOSES = r"[\[({]", r"[\])}]"
+_OPENS = r"[\[({]"
+_CLOSES = r"[\])}]"
 _ITEM = r"([-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)|null|none|\.\.\.)"
 # Wider than what can be read, so that a vector is refused rather than taken for a label.
 _BRACKETED = re.compile(
@@ -47,7 +48,8 @@ class Misfit(Exception):
     """The vector in `row` is not like the others. `reason` completes "the column holds"."""
 
     def __init__(self, row: int, reason: str) -> None:
-        self.row, self.reason = row, reason
+        self.row = row
+        self.reason = reason
 
 
 def looks_like_vector(cell: str) -> bool:
@@ -130,22 +132,27 @@ def _is_sparse(vectors: pa.Array) -> Array:
 
 
 def _spark_sizes(vectors: pa.Array) -> Array:
-    stated, stored = to_numpy(vectors.field("size")), _lengths(vectors.field("values"))
+    stated = to_numpy(vectors.field("size"))
+    stored = _lengths(vectors.field("values"))
     return np.where(_is_sparse(vectors), stated, stored)
 
 
 def spark_rows(vectors: pa.Array, width: int) -> Sparse:
     """Of a column that has no nulls. An index may repeat."""
     _require_length(_spark_sizes(vectors), width)
-    sparse, items = _is_sparse(vectors), vectors.field("values").flatten().cast(pa.float64())
-    counts, indexed = _lengths(vectors.field("values")), _lengths(vectors.field("indices"))
+    sparse = _is_sparse(vectors)
+    items = vectors.field("values").flatten().cast(pa.float64())
+    counts = _lengths(vectors.field("values"))
+    indexed = _lengths(vectors.field("indices"))
     if len(odd := np.flatnonzero(indexed != counts * sparse)):
         raise Misfit(int(odd[0]), "a vector whose indices and values differ in number")
-    given, ends = to_numpy(vectors.field("indices").flatten()), np.append(0, np.cumsum(counts))
+    given = to_numpy(vectors.field("indices").flatten())
+    ends = np.append(0, np.cumsum(counts))
     if len(odd := np.flatnonzero((given < 0) | (given >= width))):
         row = int(np.searchsorted(np.cumsum(indexed), odd[0], "right"))
         raise Misfit(row, f"index {given[odd[0]]} in a vector of {width} values")
-    indices, of_sparse = np.empty(len(items), np.int32), np.repeat(sparse, counts)
+    indices = np.empty(len(items), np.int32)
+    of_sparse = np.repeat(sparse, counts)
     indices[of_sparse], indices[~of_sparse] = given, np.tile(np.arange(width), np.sum(~sparse))
     values = (
         np.where(is_valid(items), to_numpy(items), np.nan) if items.null_count else to_numpy(items)
@@ -165,7 +172,9 @@ def _spark_items(vectors: pa.Array, width: int) -> pa.Array:
 
 
 def _text_shape(cell: str) -> Shape:
-    brackets, depth, opened = re.sub(r"[^][(){}]", "", cell), 0, Counter[int]()
+    brackets = re.sub(r"[^][(){}]", "", cell)
+    depth = 0
+    opened = Counter[int]()
     for bracket in brackets:
         depth += 1 if bracket in "[({" else -1
         opened[depth] += bracket in "[({"

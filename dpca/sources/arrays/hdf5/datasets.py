@@ -26,7 +26,9 @@ from dpca.sources.arrays.zarr.array import restaged
 from dpca.sources.layout import Reading
 from dpca.sources.limits import check_chunks
 
-_DEFLATE, _SHUFFLE, _FLETCHER = 1, 2, 3
+_DEFLATE = 1
+_SHUFFLE = 2
+_FLETCHER = 3
 
 
 class File(NamedTuple):
@@ -259,7 +261,8 @@ class _Chunked(ChunkedArray):
 
 
 def _unshuffled(planes: Array, size: int, buffer: Array) -> Array:
-    out, count = buffer if len(buffer) == len(planes) else planes.copy(), len(planes) // size
+    out = buffer if len(buffer) == len(planes) else planes.copy()
+    count = len(planes) // size
     for byte in range(size):
         out[byte : count * size : size] = planes[byte * count : (byte + 1) * count]
     return out

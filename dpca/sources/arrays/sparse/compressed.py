@@ -19,7 +19,8 @@ from dpca.sources.limits import check_limit
 from dpca.sources.source import digest
 
 PARTS = ("data", "indices", "indptr")
-_PIECE_VALUES, _SCANNED = 2**20, 2**10 * BAND
+_PIECE_VALUES = 2**20
+_SCANNED = 2**10 * BAND
 
 
 class Compressed(Stored):
@@ -38,14 +39,16 @@ class Compressed(Stored):
         if {indices.dtype.kind, indptr.dtype.kind} - set("iu"):
             raise broken(label, "its indices or its indptr are not integers")
         check_limit(label, max(shape), "rows", "Check the job that writes it")
-        self.label, self.shape, self.dtype = label, (int(shape[0]), int(shape[1])), data.dtype
-        self.major_axis, self._width, self._line = (
-            major,
-            self.shape[1 - major],
-            ("row", "column")[major],
-        )
+        self.label = label
+        self.shape = (int(shape[0]), int(shape[1]))
+        self.dtype = data.dtype
+        self.major_axis = major
+        self._width = self.shape[1 - major]
+        self._line = ("row", "column")[major]
         self.chunks = (max(self.shape[0], 1), 1) if major else (1, max(self.shape[1], 1))
-        self.location, self.probe_file, self.restageable = data.location, data.probe_file, True
+        self.location = data.location
+        self.probe_file = data.probe_file
+        self.restageable = True
         self.reading = max(Reading.DECODED, data.reading, indices.reading)
         self.identity = [*(part.identity for part in (data, indices, indptr)), self._width, major]
         self._piece_values = max(_PIECE_VALUES, 2 * data.chunks[0], 2 * indices.chunks[0])
@@ -62,7 +65,8 @@ class Compressed(Stored):
             yield from (ends[at : at + BAND + 1] for at in range(0, len(ends) - 1, BAND))
 
     def stored(self, axis: int) -> int:
-        counts, lines = [ends[-1] - ends[0] for ends in self._bands()], self.shape[axis]
+        counts = [ends[-1] - ends[0] for ends in self._bands()]
+        lines = self.shape[axis]
         if sum(counts) != self._data.shape[0]:
             raise broken(
                 self.label, f"its indptr covers {sum(counts)} of {self._data.shape[0]} values"
@@ -98,7 +102,8 @@ class Compressed(Stored):
             yield start + low, ends[low : high + 1]
 
     def _piece(self, first: int, ends: Array) -> Sparse:
-        low, high = int(ends[0]), int(ends[-1])
+        low = int(ends[0])
+        high = int(ends[-1])
         data: Array = np.zeros(0, float_dtype(self.dtype))
         indices: Array = np.zeros(0, np.int32)
         if low < high:  # the second read overwrites the first

@@ -16,8 +16,12 @@ from dpca.sources.layout import stored_per_row
 
 class SparseInMemory(Stored):
     def __init__(self, matrix: Any, label: str) -> None:
-        self.label, self.shape, self.dtype, self.chunks = label, matrix.shape, matrix.dtype, (1, 1)
-        self._matrix, self._rows = as_csr(matrix, label), dict[int, Sparse]()
+        self.label = label
+        self.shape = matrix.shape
+        self.dtype = matrix.dtype
+        self.chunks = (1, 1)
+        self._matrix = as_csr(matrix, label)
+        self._rows: dict[int, Sparse] = {}
 
     def _along(self, axis: int) -> Sparse:
         if axis not in self._rows:

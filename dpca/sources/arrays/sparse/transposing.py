@@ -41,13 +41,13 @@ def rows_of_entries(stripes: Sequence[Array], start: int, stop: int, width: int)
 
 class _Striped(Stored):
     def __init__(self, of: Stored, axis: int, folder: Location, stripes: int, band: int) -> None:
-        self.label, self.shape, self.dtype, self.probe_file = (
-            of.label,
-            of.shape,
-            of.dtype,
-            folder / "begun",
-        )
-        self._folder, self._stripes, self._band = folder, stripes, band
+        self.label = of.label
+        self.shape = of.shape
+        self.dtype = of.dtype
+        self.probe_file = folder / "begun"
+        self._folder = folder
+        self._stripes = stripes
+        self._band = band
         self._edges = np.arange(0, of.shape[axis] + band, band)
 
     def write(self, stripe: int, entries: Callable[[], Array]) -> None:

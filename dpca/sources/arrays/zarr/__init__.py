@@ -113,7 +113,8 @@ def open_object(node: Any, settings: ReadSettings, expected: Expected | None) ->
 
     from dpca.sources.arrays.zarr.objects import ZarrObject
 
-    store, place = node.store, None
+    store = node.store
+    place = None
     if isinstance(store, LocalStore):
         place = locate(store.root / node.path)
     elif isinstance(store, FsspecStore):

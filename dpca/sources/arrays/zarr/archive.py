@@ -20,7 +20,8 @@ class Archive(Location):
 
     def __init__(self, file: Location) -> None:
         super().__init__("", file.label)
-        self._file, self._entry = file, file.entry()
+        self._file = file
+        self._entry = file.entry()
 
     def root(self) -> Archive:
         """The folder that was zipped, if the archive holds that and not its contents."""

@@ -42,7 +42,9 @@ class ZarrArray(ChunkedArray):
     _files: ChunkFiles
 
     def __init__(self, location: Location, metadata: Mapping[str, Any], absent: str) -> None:
-        self.location, self.label, self._absent = location, str(location), absent
+        self.location = location
+        self.label = str(location)
+        self._absent = absent
         try:
             self._parse(metadata)
         except Exception as error:  # Zarr has no one class for metadata that it rejects
@@ -56,12 +58,15 @@ class ZarrArray(ChunkedArray):
         self.probe_file = self.location / (
             "zarr.json" if metadata["zarr_format"] == 3 else ".zarray"
         )
-        self.shape, self.dtype, self.chunks = parsed.shape, parsed.dtype, parsed.chunks
+        self.shape = parsed.shape
+        self.dtype = parsed.dtype
+        self.chunks = parsed.chunks
         self._stored_chunks = parsed.shards or parsed.chunks
         if all(self.shape) and not all((*self.chunks, *self._stored_chunks)):
             raise ValueError("a chunk size is 0")
         self._fill = np.zeros((), self.dtype) if parsed.fill_value is None else parsed.fill_value
-        self.dims, self.attributes = dimensions(metadata), cf_attributes(metadata, parsed)
+        self.dims = dimensions(metadata)
+        self.attributes = cf_attributes(metadata, parsed)
         packing = Packing.of(self.attributes, self.dtype)
         self._fill_is_missing = fill_is_missing(self._fill, packing)
 
@@ -103,7 +108,8 @@ class ZarrArray(ChunkedArray):
     def published(self, rows: int | None) -> ZarrArray:
         """As dpca's own scores: no chunk may be absent, and an append may be adding to `rows`."""
         array = copy.copy(self)
-        array.shape, array._absent = (rows or self.shape[0], *self.shape[1:]), "lost"
+        array.shape = (rows or self.shape[0], *self.shape[1:])
+        array._absent = "lost"
         array._fill_is_missing = False
         return array
 

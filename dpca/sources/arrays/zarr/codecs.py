@@ -89,7 +89,8 @@ def decoder(
     metadata: Mapping[str, Any], codecs: Sequence[Any], shape: tuple[int, ...], parsed: Any
 ) -> DirectDecoder | LibraryDecoder:
     """The decoder of a chunk of `shape`. In v3, `codecs` are those inside the shard, if any."""
-    dtype, order = parsed.dtype, list(range(len(shape)))
+    dtype = parsed.dtype
+    order = list(range(len(shape)))
     alone = {**metadata, "shape": shape}
     if metadata["zarr_format"] == 2:
         stages = [*(metadata.get("filters") or []), metadata.get("compressor")]

@@ -19,7 +19,8 @@ class ZarrObject(DaskArray):
         super().__init__(da.from_array(node, node.chunks, name=False), label)
         metadata = node.metadata.to_dict()
         self._node = node
-        self.dims, self.attributes = dimensions(metadata), cf_attributes(metadata, node)
+        self.dims = dimensions(metadata)
+        self.attributes = cf_attributes(metadata, node)
 
     def complete(self, absent_chunks: str) -> Self:
         """This array, unless Zarr would read chunks that it lacks as values."""

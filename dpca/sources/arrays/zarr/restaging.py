@@ -54,7 +54,8 @@ class Restaged:
         return self._bands([(start, stop)]) <= self.done
 
     def extended(self, spans: Iterable[tuple[int, int]]) -> tuple[Self, list[Callable[[], None]]]:
-        wanted, chunks = sorted(self._bands(spans) - self.done), self.array.chunks
+        wanted = sorted(self._bands(spans) - self.done)
+        chunks = self.array.chunks
         grid = [range(-(-n // size)) for n, size in zip(self.array.shape, chunks, strict=True)]
         grid[self.axis] = range(1)
         together = itertools.groupby(wanted, lambda band: band * chunks[self.axis] // self.tall)
@@ -66,11 +67,14 @@ class Restaged:
         return replace(self, done=self.done.union(wanted)), tasks
 
     def _copy(self, bands: list[int], at: tuple[int, ...]) -> None:
-        copy, axis, rows = self.array, self.axis, self.array.chunks[self.axis]
+        copy = self.array
+        axis = self.axis
+        rows = self.array.chunks[self.axis]
         sides = zip(at, copy.chunks, copy.shape, strict=True)
         bounds = [(i * n, min((i + 1) * n, size)) for i, n, size in sides]
         bounds[axis] = (bands[0] * rows, min((bands[-1] + 1) * rows, copy.shape[axis]))
-        values, chunk = self.read(axis, bounds)[0], np.zeros(copy.chunks, copy.dtype)
+        values = self.read(axis, bounds)[0]
+        chunk = np.zeros(copy.chunks, copy.dtype)
         for band in bands:
             part = values[(band - bands[0]) * rows :][:rows]
             np.moveaxis(chunk, axis, 0)[tuple(map(slice, part.shape))] = part

@@ -36,7 +36,8 @@ def open_csv(listing: Listing, settings: ReadSettings, expected: Expected | None
     with files.staging.location.explaining("write"):
         files.survey_all()
         while True:
-            roles, kinds = files.roles(), files.kinds()
+            roles = files.roles()
+            kinds = files.kinds()
             parts = list(files.parts(roles))
             # Rarely, the first lines have misled as to which columns are numbers, or their mark.
             if not (misread := [p.file for p in parts if not files.serves(p)]):
@@ -44,14 +45,16 @@ def open_csv(listing: Listing, settings: ReadSettings, expected: Expected | None
             files.add(files.opened(file.entry) or file for file in misread)
         files.check(parts)
 
-    source, notes = table_source(Table.of_files(listing, parts), lambda _: roles), []
+    source = table_source(Table.of_files(listing, parts), lambda _: roles)
+    notes = []
     if not all(part.file.head.has_names for part in parts):
         notes.append("The first row holds numbers, so it is data. If not, pass `header=True`.")
     if titles := max(part.file.head.titles for part in parts):
         notes.append(f"Passed over {counted(titles, 'line')} above the table.")
     if blank := [name for name in roles.carried if kinds[name] == pa.null()]:
         notes.append(f"No values, so left out of the features: {listed(blank)}.")
-    identity, memo = [source.identity, *files.options], files.memo()
+    identity = [source.identity, *files.options]
+    memo = files.memo()
     return replace(source, keep_alive=files.staging, identity=identity, memo=memo).noting(*notes)
 
 
@@ -84,8 +87,11 @@ class _Files:
     """What is known of each file: remembered from an earlier run, or found by parsing it."""
 
     def __init__(self, listing: Listing, settings: ReadSettings, expected: Expected | None) -> None:
-        self.listing, self.settings, self.expected = listing, settings, expected
-        self.label, self.staging = str(listing.location), TemporaryFolder()
+        self.listing = listing
+        self.settings = settings
+        self.expected = expected
+        self.label = str(listing.location)
+        self.staging = TemporaryFolder()
         self.keys = list(listing.partition(listing.files[0])[1])
         encoding = {settings.encoding} - {"utf-8"}
         self.options = [settings.decimal, settings.header, settings.delimiter, *encoding]
@@ -138,7 +144,8 @@ class _Files:
         for entry in entries:
             file = last and last.twin(self.listing.root / entry.name, entry)
             if file is None and (file := self.opened(entry)):
-                cells, features = file.head.cells_by_name(), list[str]()
+                cells = file.head.cells_by_name()
+                features: list[str] = []
                 types = {name: numbers.first_type(column) for name, column in cells.items()}
                 with suppress(InputError):  # all the cells will tell
                     features = self._assigned(_Columns(types, self.keys, cells)).features
@@ -203,7 +210,8 @@ class _Files:
         return found
 
     def parts(self, roles: Roles) -> Iterator[CsvPart]:
-        evidence, read = self._evidence(), set(roles.read)
+        evidence = self._evidence()
+        read = set(roles.read)
         features = {*roles.features, *(name for name in evidence if name == roles.side.weights)}
         types = {
             name: column.feature_type(is_vector=name in roles.vectors)
@@ -215,7 +223,8 @@ class _Files:
         everywhere = {name: evidence[name] for name in features}
         schemas: dict[tuple[str, ...], pa.Schema] = {}
         for entry, found in self._surveys.items():
-            file, groups = found.file, found.groups
+            file = found.file
+            groups = found.groups
             own = {name: column for name, column in found.evidence.items() if name in features}
             decimal = self.settings.decimal or numbers.decimal_mark(
                 own, everywhere, file.delimiter, file.label
@@ -243,7 +252,8 @@ class _Files:
 
     def serves(self, part: CsvPart) -> bool:
         """Whether what is known of its file holds for these features and this mark."""
-        file, checked = part.file, self._surveys[part.file.entry].checked
+        file = part.file
+        checked = self._surveys[part.file.entry].checked
         types = dict(zip(part.schema.names, part.schema.types, strict=True))
         is_text = any(n not in part.features or types[n] == pa.string() for n in file.numbers)
         return not is_text and file.decimal in (None, part.decimal) and checked in ("", _use(part))

@@ -87,7 +87,8 @@ def _may_be_regular(data: bytes, delimiter: str) -> bool:
 def _regular(
     chunk: Chunk, file: CsvFile, numbers: Mapping[str, pa.DataType]
 ) -> pa.RecordBatch | None:
-    data, names = chunk.data, file.head.names
+    data = chunk.data
+    names = file.head.names
     if pa.int64() in numbers.values() and any(x in data and b"0" + x in data for x in (b"x", b"X")):
         raise pa.ArrowInvalid  # it would read that as hexadecimal
     types = {str(at): numbers.get(name, pa.string()) for at, name in enumerate(names)}
@@ -122,7 +123,8 @@ def _regular(
 
 def _check_ends(chunk: Chunk, file: CsvFile) -> None:
     """The first and the last record of the file, in a chunk that has one on each line."""
-    data, ends = chunk.data, list[Record]()
+    data = chunk.data
+    ends: list[Record] = []
     if chunk.offset == len(file.top):
         ends += islice(_records(data, chunk.line, file), 1)
     if chunk.is_last:
@@ -133,7 +135,9 @@ def _check_ends(chunk: Chunk, file: CsvFile) -> None:
 
 
 def _by_record(records: Iterable[Record], file: CsvFile, is_last: bool) -> pa.RecordBatch:
-    width, rows, blank = len(file.head.names), list[Record](), list[Record]()
+    width = len(file.head.names)
+    rows: list[Record] = []
+    blank: list[Record] = []
     for line, text in records:
         if not text.strip(BLANK):
             # Between rows it is a missing one, if position is all that joins rows to scores.
@@ -182,7 +186,8 @@ def _swallowed_row(cells: list[str], file: CsvFile) -> str | None:
 
 
 def _named(rows: list[Record], file: CsvFile) -> pa.RecordBatch:
-    lines, columns = np.array([line for line, _ in rows], np.int64), {}
+    lines = np.array([line for line, _ in rows], np.int64)
+    columns = {}
     flat = pc.split_pattern(from_texts([text for _, text in rows]), CELL).flatten()
     for place, name in enumerate(file.head.names):
         cells = flat.take(from_numpy(np.arange(place, len(flat), len(file.head.names))))

@@ -26,11 +26,13 @@ def chunks(
     stream: IO[bytes], offset: int, line: int, size: int, delimiter: str, label: str
 ) -> Iterator[Chunk]:
     """Of about `size` bytes. `stream` stands at `offset`, which begins that `line`."""
-    data, quotes = stream.read(size), _quoted_cells(delimiter)
+    data = stream.read(size)
+    quotes = _quoted_cells(delimiter)
     while more := stream.read(size):
         if cut := _last_record(data, quotes, delimiter):
             yield (chunk := chunk_of(data[:cut], offset, line, is_last=False))
-            offset, line = offset + cut, line + chunk.lines
+            offset = offset + cut
+            line = line + chunk.lines
         elif len(data) > LONGEST_LINE + size and data.strip(blank_bytes(delimiter)):
             is_open = count_lines(data) > 1
             raise (
@@ -73,7 +75,8 @@ def _quoted_cells(delimiter: str) -> re.Pattern[bytes]:
 
 def _last_record(data: bytes, quotes: re.Pattern[bytes], delimiter: str) -> int:
     """Where the last record begins that is not blank."""
-    at, blank = len(data), blank_bytes(delimiter)
+    at = len(data)
+    blank = blank_bytes(delimiter)
     while at and not (tail := data[max(at - 4096, 0) : at].rstrip(blank)):
         at = max(at - 4096, 0)
     at = max(at - 4096, 0) + len(tail) if at else 0

@@ -25,7 +25,8 @@ from dpca.sources.tables.csv.text import (
 )
 
 CHUNK_BYTES = 4 * 2**20
-_HEAD_LINES, _TELLING_ROWS = 200, 20
+_HEAD_LINES = 200
+_TELLING_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class CsvFile:
         cls, location: Location, entry: Entry, settings: ReadSettings, known: Collection[str]
     ) -> CsvFile | None:
         """None if it is blank. `known` are the names of a model's features."""
-        label, first = str(location), list[str]()
+        label = str(location)
+        first: list[str] = []
         with opened(location, entry, settings.encoding, 2**18) as stream:
             lines = read_lines(stream, label)
             for line in islice(lines, _HEAD_LINES):
@@ -74,7 +76,8 @@ class CsvFile:
 
     def twin(self, location: Location, entry: Entry) -> CsvFile | None:
         """Another file, taken to be written the same way if it has the same single header."""
-        head, top = self.head, self.top
+        head = self.head
+        top = self.top
         is_telling = max(map(len, head.columns)) >= _TELLING_ROWS
         if not (is_telling and head.has_names and head.data_line == 2 and top.endswith(b"\n")):
             return None

@@ -79,7 +79,9 @@ def read_head(
     are_above_names = not any(map(looks_numeric, rows[start]))
     if settings.rows_are_data and len(rows[0]) == width and not are_above_names:
         start = 0
-    line, first, below = lines[start][0], [*rows[start], *[""] * width][:width], rows[start + 1 :]
+    line = lines[start][0]
+    first = [*rows[start], *[""] * width][:width]
+    below = rows[start + 1 :]
     numeric = _over_numbers(first, below)
     under_names = start > 0 and bool(numeric) and all(looks_numeric(first[at]) for at in numeric)
     is_short_by_one = under_names and len(rows[start - 1]) + 1 == width
@@ -88,7 +90,8 @@ def read_head(
     has_row_names = not any(map(looks_numeric, left)) or (_counts(left) and width > 2)
     if is_short_by_one and header is not False and has_row_names:
         start -= 1
-        line, first = lines[start][0], ["", *rows[start]]  # R writes no name above its row names
+        line = lines[start][0]
+        first = ["", *rows[start]]  # R writes no name above its row names
     elif under_names and (header is None or (header and is_short_by_one)):
         raise InputError(
             f"Line {line} of {label} looks like data with {len(used)} columns, but the line "

@@ -108,7 +108,8 @@ class Evidence(NamedTuple):
         floats = _cast(cells, pa.float64())
         is_plain = floats is not None
         cells = (cells if is_plain else _present(cells)).drop_null()
-        integers, head = _cast(cells, pa.int64()), cells[:256].to_pylist()
+        integers = _cast(cells, pa.int64())
+        head = cells[:256].to_pylist()
         if integers is not None and integers.cast(pa.string()).equals(cells):
             repeats = not could_be_ids(integers)
             return cls(len(cells), len(cells), is_plain, whole=True, repeats=repeats, head=head)
@@ -135,8 +136,10 @@ class Evidence(NamedTuple):
     @classmethod
     def of_numbers(cls, numbers: pa.Array, decimal: str | None) -> Evidence:
         """Of cells that were parsed with the mark that the file's first lines show."""
-        count, whole = len(numbers) - numbers.null_count, numbers.type == pa.int64()
-        dots, commas = int(decimal == "."), int(decimal == ",")
+        count = len(numbers) - numbers.null_count
+        whole = numbers.type == pa.int64()
+        dots = int(decimal == ".")
+        commas = int(decimal == ",")
         repeats = not could_be_ids(numbers)
         return cls(count, count, whole=whole, dots=dots, commas=commas, repeats=repeats)
 

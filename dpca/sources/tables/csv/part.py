@@ -48,9 +48,11 @@ class CsvPart(Part):
         def place(name: str, row: int) -> str:
             return f"Line {cells[LINE][row]} of {self.label}, column {name!r},"
 
-        found, typed = dict(zip(cells.schema.names, cells.columns, strict=True)), {}
+        found = dict(zip(cells.schema.names, cells.columns, strict=True))
+        typed = {}
         for name in (name for name in columns if name != LINE):
-            column, kind = found[name], self.schema.field(name).type
+            column = found[name]
+            kind = self.schema.field(name).type
             if name in self.features and column.type == pa.string():
                 column = parse_numbers(column, kind, self.decimal, partial(place, name))
             typed[name] = column if column.type == kind else column.cast(kind, safe=False)

@@ -49,7 +49,8 @@ class Survey:
 
     def plain(self) -> dict[str, Any]:
         """To be remembered: no cell is in it."""
-        file, head = self.file, self.file.head
+        file = self.file
+        head = self.file.head
         return {
             "delimiter": file.delimiter,
             "top": len(file.top),
@@ -67,7 +68,9 @@ class Survey:
     def of_plain(
         cls, plain: Mapping[str, Any], location: Location, entry: Entry, encoding: str
     ) -> Survey:
-        delimiter, decimal, head = plain["delimiter"], plain["decimal"], Head(**plain["head"])
+        delimiter = plain["delimiter"]
+        decimal = plain["decimal"]
+        head = Head(**plain["head"])
         numbers = {name: pa.type_for_alias(kind) for name, kind in plain["numbers"].items()}
         top = bytes(plain["top"])  # only its length matters now, and a title may be private
         file = CsvFile(location, entry, encoding, delimiter, head, top, numbers, decimal)

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from dpca.sources.arrow import from_texts, is_list
 
-FIELD_ID, STORED_NAMES = b"PARQUET:field_id", b"stored names"
+FIELD_ID = b"PARQUET:field_id"
+STORED_NAMES = b"stored names"
 """Keys in a field's metadata. The names are JSON, and count where a file has no ids."""
 DEFAULT = b"default"
 """A key for the value, as text, that a field has in the files from before it was added."""
@@ -72,7 +73,8 @@ class Columns:
     """The metadata of `fields` says how each is stored. Those in `from_log` never are."""
 
     def __init__(self, fields: Sequence[pa.Field], from_log: Sequence[str] = ()) -> None:
-        self._fields, self._from_log = {field.name: field for field in fields}, from_log
+        self._fields = {field.name: field for field in fields}
+        self._from_log = from_log
         self.schema = pa.schema(map(_plain, fields))
         self._matches: dict[object, tuple[pa.Schema, Match]] = {}
 
@@ -85,7 +87,8 @@ class Columns:
 
     def match(self, stored: pa.Schema, names: Sequence[str]) -> Match:
         if (key := (id(stored), *names)) not in self._matches:
-            fields, finder = [self._fields[name] for name in names], _finder(stored)
+            fields = [self._fields[name] for name in names]
+            finder = _finder(stored)
             found = [None if f.name in self._from_log else finder(f) for f in fields]
             schema = pa.schema(self.schema.field(name) for name in names)
             is_same = all(
@@ -126,7 +129,8 @@ def _conformed(cells: pa.Array, field: pa.Field, kind: pa.DataType) -> pa.Array:
     if not _has_struct(kind) or pa.types.is_null(cells.type):
         return cells.cast(kind, safe=not pa.types.is_timestamp(kind))
     if pa.types.is_struct(kind):
-        finder, children = _finder(cells.type), []
+        finder = _finder(cells.type)
+        children = []
         for child, plain in zip(field.type, kind, strict=True):
             found = finder(child)
             if found is None:
@@ -135,7 +139,8 @@ def _conformed(cells: pa.Array, field: pa.Field, kind: pa.DataType) -> pa.Array:
                 children.append(_conformed(cells.field(found.name), child, plain.type))
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=cells.is_null())
     cells = pa.concat_arrays([cells])  # a mask cannot be put on a slice
-    ends, mask = cells.offsets.cast(pa.int32()), cells.is_null()
+    ends = cells.offsets.cast(pa.int32())
+    mask = cells.is_null()
     if pa.types.is_map(kind):
         keys = _conformed(cells.keys, field.type.key_field, kind.key_type)
         items = _conformed(cells.items, field.type.item_field, kind.item_type)

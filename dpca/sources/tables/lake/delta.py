@@ -52,7 +52,9 @@ def open_delta(root: Location, settings: ReadSettings, expected: Expected | None
                 f"{root} uses the Delta feature {listed(unknown)}, which dpca cannot honour. Drop "
                 "the feature, or export the rows as Parquet."
             )
-        metadata, version, actions = table.metadata(), table.version(), live_files(table)
+        metadata = table.metadata()
+        version = table.version()
+        actions = live_files(table)
         mode = metadata.configuration.get("delta.columnMapping.mode", "none").lower()
         fields = [
             described(f, partial(_stored_as, mode)) for f in pa.schema(table.schema().to_arrow())
@@ -60,7 +62,8 @@ def open_delta(root: Location, settings: ReadSettings, expected: Expected | None
         keys = metadata.partition_columns
     del table  # it holds the statistics of every file
     fresh = partial(_fresh, root / LOG, version)
-    columns, options = Columns(fields, keys), settings.storage_options
+    columns = Columns(fields, keys)
+    options = settings.storage_options
     snapshot = Snapshot("Delta", str(metadata.id), root, options, version, columns, keys, fresh)
     return snapshot.source(_files(actions, snapshot), settings, expected)
 
@@ -99,7 +102,8 @@ def _from_z85(text: str) -> bytes:
 
 def _vector_file(vector: Mapping[str, Any], snapshot: Snapshot) -> Location | None:
     """None if it stands in the log itself."""
-    kind, text = vector["storageType"], vector["pathOrInlineDv"]
+    kind = vector["storageType"]
+    text = vector["pathOrInlineDv"]
     if kind == "i":
         return None
     if kind == "u":
@@ -109,7 +113,8 @@ def _vector_file(vector: Mapping[str, Any], snapshot: Snapshot) -> Location | No
 
 
 def _deleted(file: Location | None, vector: Mapping[str, Any], snapshot: str) -> Array:
-    size, is_sound = vector["sizeInBytes"], True
+    size = vector["sizeInBytes"]
+    is_sound = True
     if file is None:
         data = _from_z85(vector["pathOrInlineDv"])[:size]
     else:

@@ -92,7 +92,8 @@ def _explaining(table: object, advice: str = "Check the table.") -> Iterator[Non
 def _source(
     metadata: Any, options: Mapping[str, Any], settings: ReadSettings, expected: Expected | None
 ) -> TableSource:
-    root, wanted = located(metadata.location, locate("."), options), settings.source_version
+    root = located(metadata.location, locate("."), options)
+    wanted = settings.source_version
     snapshot = metadata.current_snapshot() if wanted is None else metadata.snapshot_by_id(wanted)
     if snapshot is None:
         problem = "no rows" if wanted is None else f"no snapshot {wanted}, or it has expired"
@@ -108,7 +109,8 @@ def _source(
         keys = [name for name, by_spec in places.items() if by_spec.keys() == reader.specs]
         files = list(reader.files(keys, places, columns.schema))
     fresh = partial(_fresh, metadata, snapshot, reader.added_by)
-    name, version = str(metadata.table_uuid), snapshot.snapshot_id
+    name = str(metadata.table_uuid)
+    version = snapshot.snapshot_id
     found = Snapshot("Iceberg", name, root, options, version, columns, keys, fresh)
     return found.source(files, settings, expected)
 
@@ -119,7 +121,8 @@ def _columns(schema: Any, metadata: Any, root: Location) -> Columns:
         for field in map(schema.find_field, schema.field_ids)
         if field.initial_default is not None
     }
-    aliases, mapped = {}, list(metadata.name_mapping() or ())
+    aliases = {}
+    mapped = list(metadata.name_mapping() or ())
     while mapped:  # for files that were written without ids
         each = mapped.pop()
         aliases[str(each.field_id).encode()] = json.dumps(each.names)
@@ -155,8 +158,10 @@ class _Reader(FileIO):
     def __init__(
         self, metadata: Any, snapshot: Any, root: Location, options: Mapping[str, Any]
     ) -> None:
-        self._metadata, self._snapshot = metadata, snapshot
-        self._root, self._options = root, options
+        self._metadata = metadata
+        self._snapshot = snapshot
+        self._root = root
+        self._options = options
         self.added_by: dict[str, int] = {}
         """The snapshot that brought each file."""
 
@@ -206,7 +211,8 @@ class _Reader(FileIO):
                     cells = [entry.data_file.partition[place] for entry in entries]
                     values[column] = as_text(pa.array(cells, schema.field(column).type))
             for row, entry in enumerate(entries):
-                stored, age = entry.data_file, entry.sequence_number or 0
+                stored = entry.data_file
+                age = entry.sequence_number or 0
                 if stored.file_format != FileFormat.PARQUET:
                     raise _cannot(self._root, f"{stored.file_format.value} files")
                 self.added_by[name := self._name(stored.file_path)] = entry.snapshot_id
@@ -237,7 +243,8 @@ class _Reader(FileIO):
         return found
 
     def _positions(self, entry: Any) -> dict[str, BitMap64]:
-        kind, data = entry.data_file.file_format, self.new_input(entry.data_file.file_path).read()
+        kind = entry.data_file.file_format
+        data = self.new_input(entry.data_file.file_path).read()
         if kind == FileFormat.PUFFIN:
             vectors = deletion_vectors_from_puffin_file(PuffinFile(data))
             return {v.referenced_data_file: BitMap64(v.to_vector().to_pylist()) for v in vectors}
@@ -279,7 +286,8 @@ def _fresh(metadata: Any, last: Any, added_by: Mapping[str, int], since: int) ->
 class _File(InputFile):
     def __init__(self, file: Location, needed_by: str) -> None:
         super().__init__(file.path)
-        self._file, self._needed_by = file, needed_by
+        self._file = file
+        self._needed_by = needed_by
 
     def read(self) -> bytes:
         if (data := self._file.read()) is None:

@@ -61,7 +61,8 @@ class LakePart(Part):
     def read(
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int
     ) -> Iterator[pa.RecordBatch]:
-        stored, dead = self._stored(), self._dead()
+        stored = self._stored()
+        dead = self._dead()
         if stored.edges[-1] - len(dead) != self.edges[-1]:
             raise InputError(
                 f"{self.label} has {stored.edges[-1] - len(dead):,} live rows, and {self.snapshot} "
@@ -73,11 +74,13 @@ class LakePart(Part):
             for first in range(start, stop, batch_rows):
                 yield match.conformed(None, min(batch_rows, stop - first), constants)
             return
-        row, last = _position(start, dead), _position(stop - 1, dead)
+        row = _position(start, dead)
+        last = _position(stop - 1, dead)
         with unless_gone(self.file.location, self.snapshot), self._converting():
             for cells in stored.read(names, row, last + 1, batch_rows):
                 low, high = np.searchsorted(dead, [row, row + len(cells)])
-                dropped, row = dead[low:high] - row, row + len(cells)
+                dropped = dead[low:high] - row
+                row = row + len(cells)
                 if len(dropped):
                     cells = cells.take(from_numpy(np.delete(np.arange(len(cells)), dropped)))
                 if len(cells):
@@ -86,7 +89,8 @@ class LakePart(Part):
     def bounds(self, column: str, group: int) -> tuple[Any, Any] | None:
         if column in self.constants:
             return self.constants[column], self.constants[column]
-        stored, names = self._stored(), self._names([column])
+        stored = self._stored()
+        names = self._names([column])
         groups = range(len(stored.edges) - 1)
         pairs = [pair for name in names for at in groups if (pair := stored.bounds(name, at))]
         if len(pairs) < len(groups):

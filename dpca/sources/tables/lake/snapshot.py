@@ -84,7 +84,8 @@ class Snapshot:
             if file.values not in partitions:
                 constants = dict(zip(self.keys, file.values, strict=True))
                 partitions[file.values] = constants, partition_folders(constants)
-            (constants, folders), stored = partitions[file.values], self._file(file)
+            constants, folders = partitions[file.values]
+            stored = self._file(file)
             rows = counts[file] if file.rows is None else file.rows
             parts.append(
                 LakePart(
@@ -104,7 +105,8 @@ class Snapshot:
                     snapshot=words,
                 )
             )
-        stamps, label = {part.name: part.stamp for part in parts}, str(self.root)
+        stamps = {part.name: part.stamp for part in parts}
+        label = str(self.root)
         log = Log(self.id, self.version, tuple(self.keys), self.columns.meaning, self.fresh)
         table = Table(label, parts, self.root, stamps, partial(dict, stamps), log)
         source = table_source(
@@ -146,7 +148,8 @@ def as_text(values: pa.Array) -> list[str | None]:
 
 def with_access(url: str, theirs: Mapping[str, str], ours: Mapping[str, Any]) -> dict[str, Any]:
     """`storage_options`, or, if there are none, the credentials of a table object."""
-    scheme, found = url.partition("://")[0], dict[str, Any]()
+    scheme = url.partition("://")[0]
+    found: dict[str, Any] = {}
     names = _FSSPEC_NAMES.get("azure" if scheme in ("az", "abfs", "abfss") else scheme[:2], {})
     for name, value in theirs.items():
         name = name.lower().replace(".", "_").replace("-", "_")
