@@ -8,10 +8,10 @@ from measure import OUT, heading, row
 from workloads import DATA
 
 import dpca
-from dpca.model import drift
-from dpca.model.drift import sample_rows
+from dpca.drift import profile
+from dpca.drift.profile import sample_size
 from dpca.objects.model import projection_of
-from dpca.objects.result import published_of
+from dpca.result import version_of
 
 D = 40
 MODELS = 20
@@ -41,10 +41,10 @@ CHANGES = {
 
 
 def is_flagged(model, batch):
-    counts = drift.measured(model, batch, were_fitted=False).counts(model.profile_cuts)
+    counts = profile.measured(model, batch, were_fitted=False).counts(model.profile_cuts)
     zeros = np.zeros(model.n_features)  # the verdict rests on the counts alone
-    sums = drift.Sums(len(batch), zeros, len(batch), np.zeros(model.n_components), zeros, zeros)
-    return drift.has_drifted(model, drift.Seen(sums, counts))
+    sums = profile.Sums(len(batch), zeros, len(batch), np.zeros(model.n_components), zeros, zeros)
+    return profile.has_drifted(model, profile.Observed(sums, counts))
 
 
 def rates(draw, fitted=20_000, change=lambda x: x, batches=BATCHES):
@@ -56,7 +56,7 @@ def rates(draw, fitted=20_000, change=lambda x: x, batches=BATCHES):
 
 
 # A batch is judged by a uniform sample of it, so all larger ones behave as the last size does.
-assert SIZES[-1] == sample_rows(D)
+assert SIZES[-1] == sample_size(D)
 heading("Flagged", "50 rows", "500 rows", "2,048 rows or more")
 for kind, draw in KINDS.items():
     row(f"unchanged, {kind}", *rates(draw))
@@ -96,7 +96,7 @@ flags = []
 for index, draw in enumerate(2 * list(KINDS.values())):
     result = dpca.transform(draw(1_000_000), f"memory://alarms/{index}", dpca.fit(draw(20_000)))
     flags.append(result.drift["drifted"])
-    published_of(result).location.remove()
+    version_of(result).location.remove()
 print(
     f"\nThrough dpca.transform, on 1,000,000 unchanged rows: {sum(flags)} of {len(flags)} flagged"
 )

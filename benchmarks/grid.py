@@ -16,7 +16,7 @@ import minio
 import numpy as np
 import psutil
 import science
-from measure import HERE, OUT, Measured, cell, heading, row
+from measure import HERE, OUT, FitEvidence, cell, heading, row
 from threadpoolctl import threadpool_info
 from workloads import DATA, JOBS, RAW, SHAPES, TABLES, WIDE, Workload, drawn
 
@@ -34,7 +34,7 @@ class Cell:
     door: str
     name: str
     workload: Workload
-    runs: dict[str, Measured] = field(default_factory=dict)
+    runs: dict[str, FitEvidence] = field(default_factory=dict)
     floor: float = np.nan
 
     @property

@@ -27,7 +27,7 @@ sys.exit(status)
 
 
 @dataclass
-class Measured:
+class FitEvidence:
     seconds: float
     peak: float = np.nan
     """Bytes, of the largest process."""
@@ -64,12 +64,12 @@ def process(arguments, limit=None, environment=None):
         seconds = time.perf_counter() - began
         timer.cancel()
         if limit and seconds >= limit:
-            return Measured(seconds, failure=f"over {limit}")
+            return FitEvidence(seconds, failure=f"over {limit}")
         if run.returncode:
             said.seek(0)
-            return Measured(seconds, failure=f"failed: {said.read().strip().splitlines()[-1:]}")
+            return FitEvidence(seconds, failure=f"failed: {said.read().strip().splitlines()[-1:]}")
     output, _, peak = output.strip().rpartition("\n")
-    return Measured(seconds, int(peak) * (1 if sys.platform == "darwin" else 1024), output)
+    return FitEvidence(seconds, int(peak) * (1 if sys.platform == "darwin" else 1024), output)
 
 
 def clear():

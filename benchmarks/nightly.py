@@ -12,11 +12,11 @@ from workloads import DATA, JOBS, linked
 WITHOUT_REPORT = """
 import numpy, sys
 from dpca import cli, report
-from dpca.dest import history
-from dpca.runs import scoring
+from dpca.dest import report_rows
+from dpca.runs import score_pass
 report.render = lambda *_: b""
-history.ReportRows.of = lambda self, *_: self
-scoring.Scoring._squared_errors = lambda self, tile: 0
+report_rows.ReportRows.of = lambda self, *_: self
+score_pass.Scoring._squared_errors = lambda self, tile: 0
 cli.main(sys.argv[1:])
 """
 WITH_REPORT = "import sys; from dpca import cli; cli.main(sys.argv[1:])"

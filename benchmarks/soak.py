@@ -21,7 +21,7 @@ from measure import heading, row
 
 import dpca
 from dpca.dest import locks
-from dpca.objects.result import published_of
+from dpca.result import version_of
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from crashing import killed_at, stalled_at
@@ -65,8 +65,8 @@ def fault_in(frame, model, source, version):
 def look(source, dest, access):
     result = dpca.open(dest, storage_options=access)
     # While an append is committed, run.json may be a step ahead of the rows.
-    last = published_of(result).record.source.version
-    is_behind = result.rows < published_of(result).record.scores.rows
+    last = version_of(result).record.source.version
+    is_behind = result.rows < version_of(result).record.scores.rows
     versions = range(last, -1, -1) if is_behind else [last]
     return fault_in(result.to_pandas(), result.model, source, versions)
 

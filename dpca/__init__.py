@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from dpca.estimator import PCA
     from dpca.flows import run, schedule
     from dpca.flows.demo import demo
-    from dpca.objects.loading import load_model
+    from dpca.loading import load_model
     from dpca.objects.model import Model
-    from dpca.objects.result import Result
+    from dpca.result import Result
 
 __all__ = [
     "PCA",
@@ -59,9 +59,9 @@ __all__ = [
 _HOMES = {
     "Model": "objects.model",
     "PCA": "estimator",
-    "Result": "objects.result",
+    "Result": "result",
     "demo": "flows.demo",
-    "load_model": "objects.loading",
+    "load_model": "loading",
     "run": "flows",
     "schedule": "flows",
 }

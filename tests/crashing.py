@@ -29,7 +29,7 @@ _context.set_forkserver_preload(
         "filelock",
         "dpca.runs.tabling",
         "dpca.sources.tables.parquet",
-        "dpca.dest.parquet_writer",
+        "dpca.dest.formats.parquet",
     ]
 )
 

@@ -16,7 +16,7 @@ import zarr
 
 import dpca
 from dpca.monitor import Monitor
-from dpca.objects.result import published_of
+from dpca.result import version_of
 
 ROOT = Path(__file__).parent.parent
 DPCA = [sys.executable, "-m", "dpca"]
@@ -146,7 +146,7 @@ def rows_in(place, x):
 
 def bits(result):
     """Checksums of a version's model and scores."""
-    files = published_of(result).manifest.files
+    files = version_of(result).manifest.files
     return {name: files[name] for name in files if name.startswith(("model", "scores"))}
 
 

@@ -9,7 +9,7 @@ from threadpoolctl import ThreadpoolController
 
 import dpca
 from dpca.blas import _libraries, one_blas_thread
-from dpca.solvers.summarizing import Summarizing
+from dpca.solvers.statistics import SummaryPass
 
 
 def blas_threads():
@@ -36,7 +36,7 @@ def test_threads_that_overlap_and_take_turns():
 
 
 def test_two_runs_at_once(small_blocks, monkeypatch):
-    seen, on_block, together = set(), Summarizing.on_block, threading.Barrier(2)
+    seen, on_block, together = set(), SummaryPass.on_block, threading.Barrier(2)
 
     def watched(*arguments):
         seen.update(blas_threads())
@@ -47,7 +47,7 @@ def test_two_runs_at_once(small_blocks, monkeypatch):
         together.wait()
         dpca.reduce(source, f"out{n}", workers=3)
 
-    monkeypatch.setattr(Summarizing, "on_block", watched)
+    monkeypatch.setattr(SummaryPass, "on_block", watched)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(run, [1000, 4000]))
     assert (seen, blas_threads()) == ({1}, {3})

@@ -15,7 +15,7 @@ from dpca.settings import FitSettings, ReconstructSettings, Settings, TransformS
 from dpca.version import __version__
 
 if TYPE_CHECKING:
-    from dpca.objects.result import Result
+    from dpca.result import Result
 
 app = App(
     name="dpca",
@@ -31,7 +31,7 @@ Source = Annotated[
 ]
 Dest = Annotated[str, Parameter(help="A new folder or URL, or one that holds earlier versions.")]
 Config = Annotated[str, Parameter(help="A TOML file with source, dest and any settings.")]
-Published = Annotated[str, Parameter(help="The DEST of a job.")]
+Version = Annotated[str, Parameter(help="The DEST of a job.")]
 ModelPath = Annotated[str, Parameter(help="A model file, or a DEST for its newest model.")]
 Json = Annotated[bool, Parameter(help="Print JSON, for scripts.", negative=(), show_default=False)]
 
@@ -162,7 +162,7 @@ def export(
 
 @app.command(sort_key=10)
 def history(
-    dest: Published,
+    dest: Version,
     /,
     *,
     last: Annotated[int | None, Parameter(help="Only so many of the newest runs.")] = None,
@@ -174,7 +174,7 @@ def history(
 
 @app.command(sort_key=11)
 def rollback(
-    dest: Published,
+    dest: Version,
     /,
     *,
     to: Annotated[str | None, Parameter(help="Such as v3. By default the previous one.")] = None,
@@ -184,7 +184,7 @@ def rollback(
 
 
 @app.command(sort_key=12)
-def unpin(dest: Published, /) -> None:
+def unpin(dest: Version, /) -> None:
     """Let runs refit again after a rollback."""
     display.pin(dpca.unpin(dest))
 

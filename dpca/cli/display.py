@@ -18,7 +18,7 @@ from dpca.secrets import redact_url
 
 if TYPE_CHECKING:
     from dpca.objects.model import Model
-    from dpca.objects.result import Result
+    from dpca.result import Result
 
 _LINE_SECONDS = 10
 _TABLE_ROWS = 30
@@ -140,7 +140,7 @@ def _model(facts: Mapping[str, Any], *, full: bool = False) -> None:
     if facts["dtype"] == "int8":
         _say(f"A score of 1 in int8 stands for {facts['int8_scale']:.6g}.")
     if found := facts["recall"]:
-        from dpca.model.wording import of_recall
+        from dpca.model.messages import of_recall
 
         _say("")
         _grid(
@@ -154,7 +154,7 @@ def _model(facts: Mapping[str, Any], *, full: bool = False) -> None:
 
 
 def _run(run: Mapping[str, Any], recall: Mapping[str, Any] | None) -> None:
-    from dpca.model import wording
+    from dpca.model import messages
 
     if (error := run["checks"].get("variance_error")) is not None:
         _say(f"Checked: the scores' variances are within {max(error, 1e-16):.0e} of the model's.")
@@ -164,9 +164,9 @@ def _run(run: Mapping[str, Any], recall: Mapping[str, Any] | None) -> None:
             f"the model retains {population['retained']:.2%} of the variance."
         )
     if unseen := run.get("unseen_levels"):
-        _say(wording.of_unseen(unseen))
+        _say(messages.of_unseen(unseen))
     if clipped := run.get("clipped"):
-        _say(wording.of_clipping(clipped))
+        _say(messages.of_clipping(clipped))
     scores = run["scores"]
     if recall and (recall["dtype"] != scores["dtype"] or scores["rows"] > 2 * recall["rows"]):
         _say(
@@ -189,13 +189,13 @@ def _run(run: Mapping[str, Any], recall: Mapping[str, Any] | None) -> None:
             f"{counted(missing['absent_chunks'], 'absent chunk')}; {fate}."
         )
     if change := run["change"]:
-        _say(wording.of_turning(change))
+        _say(messages.of_turning(change))
     if run["drift"]:
         _say(run["drift"]["verdict"])
 
 
 def result(found: Result) -> None:
-    published = imported("objects.result:published_of")(found)
+    published = imported("result:version_of")(found)
     if published.stem == "scores":
         _model(facts := dpca.inspect(found.model))
         _run(published.run, facts["recall"])
@@ -292,7 +292,7 @@ def history(lines: Sequence[Mapping[str, Any]]) -> None:
 
 
 def pin(current: Result) -> None:
-    dest = imported("objects.result:published_of")(current).location.parent
+    dest = imported("result:version_of")(current).location.parent
     _say(
         f"{current.version} is current in {dest}, with {counted(current.rows, 'row')}.",
         f"Its model is pinned: runs go on with it, and do not refit, until: dpca unpin {dest}"

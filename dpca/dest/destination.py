@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from dpca.dest.drafts import OLD_DRAFTS, WORK, Draft, Drafts
+from dpca.dest.commit import OLD_DRAFTS, WORK, Draft, Drafts
 from dpca.dest.locks import file_lock, lease
 from dpca.dest.manifest import damaged, table_files
-from dpca.dest.published import Published
 from dpca.dest.records import COMMIT, MANIFEST, RUN, TABLE, VERSION, Commit, Manifest, in_table
+from dpca.dest.version import Version
 from dpca.engine import Checkpoints
 from dpca.errors import (
     AccuracyError,
@@ -80,7 +80,7 @@ class Destination:
                 f"{self.location} holds {listed(versions)}, but its {COMMIT} is missing. Restore "
                 "it, or use a new DEST: a version's model.npz serves as `model`."
             )
-        if WORK in names or (COMMIT in names and Published.find(self.location)):
+        if WORK in names or (COMMIT in names and Version.find(self.location)):
             names -= {WORK, COMMIT, "latest", *versions}
             names = {n for n in names if not (n.endswith(PARTIAL_SUFFIX) or re.fullmatch(TABLE, n))}
         if names:
@@ -146,16 +146,16 @@ class Destination:
 
     def erase_traces(self) -> None:
         """Remove what others' upkeep of a Delta table has left of rows that no version holds."""
-        current = Published.open(self.location)
+        current = Version.open(self.location)
         if current.format == "delta" and len(current.versions) == 1:
             with suppress(BusyError):  # the run that took over does it
                 self._sweep_table()
-                drop = imported("dest.delta_table:drop_foreign_commits")
+                drop = imported("dest.formats.delta_log:drop_foreign_commits")
                 drop(current.values_location, self.drafts.confirm)
 
     def _sweep_table(self) -> None:
         """Someone else's compaction leaves a copy of the rows, which no version lists."""
-        current = Published.open(self.location)
+        current = Version.open(self.location)
         found = table_files(self.location, current.values_location.name)
         self.drafts.confirm()  # after the listing, so that none is a successor's
         others = (e for n, e in found.items() if n not in current.manifest.files)

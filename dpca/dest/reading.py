@@ -14,7 +14,7 @@ from dpca.errors import InputError
 from dpca.fs import Entry, Location
 from dpca.linalg import Array
 from dpca.model import Projection
-from dpca.model.rounding import MISSING_INT8
+from dpca.model.quantize import MISSING_INT8
 from dpca.settings import ReadSettings
 from dpca.sources import Reader, Source
 from dpca.sources.files import Format, Listing
@@ -61,7 +61,7 @@ def open_values(
 def _with_key_types(table: Source) -> Source:
     import pyarrow as pa
 
-    from dpca.dest.parquet_writer import KEY_TYPES
+    from dpca.dest.formats.parquet import KEY_TYPES
 
     if table.carried is None or (stored := table.metadata.get(KEY_TYPES)) is None:
         return table
@@ -86,7 +86,7 @@ def spread(source: Source, most: int) -> tuple[list[int], Array, dict[str, list[
     """The numbers, values and carried cells of up to `most` complete rows, from a few blocks."""
     import pyarrow as pa
 
-    from dpca.dest.columns import plain_cells, to_parquet
+    from dpca.dest.formats.columns import plain_cells, to_parquet
 
     every = list(readers(source))
     numbers = []
@@ -120,7 +120,7 @@ def to_frame(source: Source) -> Any:
     import pandas as pd
     import pyarrow as pa
 
-    from dpca.dest.columns import to_parquet
+    from dpca.dest.formats.columns import to_parquet
 
     batches = [
         replace(b, values=b.values.copy()) for r in readers(source) for b in r.batches(carry=True)

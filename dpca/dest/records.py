@@ -39,7 +39,7 @@ def _inside(path: str) -> str:
 
 Count = Annotated[int, Field(ge=0)]
 Inside = Annotated[str, AfterValidator(_inside)]
-Version = Annotated[str, Field(pattern=f"^{VERSION}$")]
+VersionName = Annotated[str, Field(pattern=f"^{VERSION}$")]
 Owned = Annotated[Inside, Field(pattern=rf"^({VERSION}(/|$)|{TABLE}/|\.dpca/draft)")]
 
 
@@ -94,11 +94,11 @@ class Record(Strict):
 class Commit(Record):
     KIND = "commit"
     FORMAT = 2
-    version: Version
+    version: VersionName
     rows: Count
-    versions: list[Version]
+    versions: list[VersionName]
     """In the order in which they are pruned."""
-    pinned: Version | None = None
+    pinned: VersionName | None = None
     highest: Count = 0
     """After a rollback, the number of the newest version that there has been."""
 
@@ -142,7 +142,7 @@ class Journal(Record):
     KIND = "journal"
     moves: list[Annotated[list[Owned], Field(min_length=2, max_length=2)]]
     commit: Annotated[Commit, BeforeValidator(_untagged)] | None
-    prune: list[Version]
+    prune: list[VersionName]
 
 
 class PieceRecord(Strict):
@@ -270,7 +270,7 @@ class ShownRow(Strict):
 class RunRecord(Record):
     KIND = "run"
     FORMAT = 2
-    version: Version
+    version: VersionName
     action: Literal["fit", "project", "append", "reconstruct", "denoise"]
     reason: str = ""
     finished: str

@@ -5,16 +5,17 @@ from __future__ import annotations
 import sys
 from contextlib import suppress
 
-from dpca.engine.checkpoints import FEWEST_SAVED_ROWS, Checkpoints, Saving
+from dpca.engine.checkpoints import FEWEST_SAVED_ROWS, CheckpointPolicy, Checkpoints
 from dpca.engine.executor import Executor, this_machine
 from dpca.engine.passes import Passes, seed_of
 from dpca.engine.plan import Footprint, Machine, Plan
-from dpca.engine.reduction import Work
+from dpca.engine.reduction import Reduction
 from dpca.engine.sizing import Demand, make_plan
 from dpca.settings import ReadSettings
 
 __all__ = [
     "FEWEST_SAVED_ROWS",
+    "CheckpointPolicy",
     "Checkpoints",
     "Demand",
     "Executor",
@@ -22,8 +23,7 @@ __all__ = [
     "Machine",
     "Passes",
     "Plan",
-    "Saving",
-    "Work",
+    "Reduction",
     "executor_for",
     "make_plan",
     "seed_of",

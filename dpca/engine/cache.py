@@ -95,5 +95,5 @@ class CachingReader(Reader):
         if all(entries):
             self.cache.blocks[self.key] = list(filter(None, entries))
 
-    def place(self, row: int) -> str:
-        return self.reader.place(row)
+    def describe_row(self, row: int) -> str:
+        return self.reader.describe_row(row)

@@ -63,7 +63,7 @@ def _read(file: Location) -> tuple[Any, Any]:
 
 
 @dataclass(frozen=True)
-class Saving:
+class CheckpointPolicy:
     checkpoints: Checkpoints
     key: object
     """Everything but the blocks that decides the results."""
@@ -72,10 +72,12 @@ class Saving:
     """Whether later runs will build on the results, and not only a rerun of this one."""
 
 
-class Saved:
+class SavedNodes:
     """Which results of a pass are saved already, and which are worth saving."""
 
-    def __init__(self, tree: Tree, plan: Plan, row_bytes: int, saving: Saving | None) -> None:
+    def __init__(
+        self, tree: Tree, plan: Plan, row_bytes: int, saving: CheckpointPolicy | None
+    ) -> None:
         self._tree = tree
         self._saving = saving
         self._job = digest(saving and saving.key)

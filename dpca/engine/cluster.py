@@ -108,8 +108,8 @@ class Cluster(Executor):
         if file is None:
             return
         with self._explaining():
-            seen = _on_workers(self.client(plan), _glimpse, file)
-        expected = _glimpse(file)
+            seen = _on_workers(self.client(plan), _first_bytes, file)
+        expected = _first_bytes(file)
         if blind := [worker for worker, glimpse in seen.items() if glimpse != expected]:
             reason = f" ({seen[blind[0]]})" if isinstance(seen[blind[0]], Exception) else ""
             raise ClusterError(
@@ -271,7 +271,7 @@ def _check_versions(client: Any) -> None:
         )
 
 
-def _glimpse(file: Location) -> tuple[int, bytes | None] | None:
+def _first_bytes(file: Location) -> tuple[int, bytes | None] | None:
     entry = file.entry()
     return entry and (entry.size, file.read(0, 4096))
 

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from dask.task_spec import DataNode, Task
 
 from dpca.engine.cache import BlockCache, CachingReader
-from dpca.engine.checkpoints import Checkpoints, Saving
+from dpca.engine.checkpoints import CheckpointPolicy, Checkpoints
 from dpca.engine.executor import Executor
 from dpca.engine.plan import Plan
-from dpca.engine.reduction import Input, Reduced, Work, reduce_blocks
+from dpca.engine.reduction import Input, Reduced, Reduction, reduce_blocks
 from dpca.fs import Location
 from dpca.fs.temporary import TemporaryFolder
 from dpca.monitor import monitor
@@ -59,18 +59,28 @@ class Passes:
         return known
 
     def summarize(
-        self, label: str, work: Work[T], plan: Plan, blocks: Sequence[Block], saving: Saving | None
+        self,
+        label: str,
+        work: Reduction[T],
+        plan: Plan,
+        blocks: Sequence[Block],
+        saving: CheckpointPolicy | None,
     ) -> T:
         reduced = self.over_rows(label, work, plan, blocks, saving)
         self.rows_read["fit"] += reduced.read
         return reduced.value
 
     def over_rows(
-        self, label: str, work: Work[T], plan: Plan, blocks: Sequence[Block], saving: Saving | None
+        self,
+        label: str,
+        work: Reduction[T],
+        plan: Plan,
+        blocks: Sequence[Block],
+        saving: CheckpointPolicy | None,
     ) -> Reduced[T]:
         return self._reduce(label, work, self._rows(plan, blocks), plan, saving)
 
-    def over_sample(self, work: Work[T], plan: Plan, blocks: Sequence[Block]) -> T:
+    def over_sample(self, work: Reduction[T], plan: Plan, blocks: Sequence[Block]) -> T:
         """Over a few blocks, which is too little to save or to count as a pass."""
         rows = self._rows(plan, blocks)
         return reduce_blocks("Sampling", work, rows, plan, self.executor).value
@@ -78,11 +88,11 @@ class Passes:
     def over_columns(
         self,
         label: str,
-        work: Work[T],
+        work: Reduction[T],
         plan: Plan,
         of_rows: Sequence[Block],
         columns: range,
-        saving: Saving | None,
+        saving: CheckpointPolicy | None,
     ) -> T:
         """A pass whose blocks begin at each of `columns`, and hold all the blocks `of_rows`."""
         rows = sum(block.stop - block.start for block in of_rows)
@@ -102,11 +112,11 @@ class Passes:
 
     def saving(
         self, checkpoints: Checkpoints | None, key: object, size: int, *, lasting: bool = False
-    ) -> Saving | None:
+    ) -> CheckpointPolicy | None:
         """Rows in memory are never met again, so nothing is saved of them."""
         if checkpoints is None or self.source.location is None:
             return None
-        return Saving(checkpoints, key, size, lasting)
+        return CheckpointPolicy(checkpoints, key, size, lasting)
 
     def _rows(self, plan: Plan, blocks: Sequence[Block]) -> Input:
         def graph(wanted: Sequence[Block]) -> tuple[dict[Any, Any], list[Any]]:
@@ -127,7 +137,12 @@ class Passes:
         return Input(blocks, graph, begin, "rows", 4 * plan.layout.values, is_stored)
 
     def _reduce(
-        self, label: str, work: Work[T], blocks: Input, plan: Plan, saving: Saving | None
+        self,
+        label: str,
+        work: Reduction[T],
+        blocks: Input,
+        plan: Plan,
+        saving: CheckpointPolicy | None,
     ) -> Reduced[T]:
         reduced = reduce_blocks(label, work, blocks, plan, self.executor, saving)
         self.count += reduced.read > 0
@@ -158,8 +173,8 @@ class _EveryRow(Reader):
         for reader in self.readers:
             yield from reader.batches(carry=carry)
 
-    def place(self, row: int) -> str:
-        return self.readers[0].place(row)
+    def describe_row(self, row: int) -> str:
+        return self.readers[0].describe_row(row)
 
 
 def seed_of(block: Block, batch: Batch, offset: int = 0) -> int:

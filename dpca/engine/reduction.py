@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dpca.blas import one_blas_thread
-from dpca.engine.checkpoints import Saved, Saving
+from dpca.engine.checkpoints import CheckpointPolicy, SavedNodes
 from dpca.engine.executor import Executor
 from dpca.engine.plan import Plan
 from dpca.engine.threads import helped_map
@@ -31,7 +31,7 @@ _TURNS = 16
 """Tasks grow only while each worker gets this many, so that all finish at about the same time."""
 
 
-class Work(ABC, Generic[T]):
+class Reduction(ABC, Generic[T]):
     """What to do with the blocks. It is sent to each worker once."""
 
     carries: ClassVar[bool] = False
@@ -81,15 +81,15 @@ class Reduced(Generic[T]):
 
 def reduce_blocks(
     label: str,
-    work: Work[T],
+    work: Reduction[T],
     source: Input,
     plan: Plan,
     executor: Executor,
-    saving: Saving | None = None,
+    saving: CheckpointPolicy | None = None,
 ) -> Reduced[T]:
     tree = Tree(source.blocks, is_chain=plan.is_chain)
     shared = executor.share(plan, (work, saving and saving.checkpoints))
-    saved = Saved(tree, plan, source.unit_bytes, saving)
+    saved = SavedNodes(tree, plan, source.unit_bytes, saving)
     saved.keep_sound(lambda keys: executor.map(plan, _is_sound, shared, keys))
     unsaved = (node for node in tree.walk(saved.has) if not saved.has(node))
     to_read = [tree.blocks[node.low] for node in unsaved if node.size == 1]
@@ -114,7 +114,7 @@ def reduce_blocks(
 @dataclass(frozen=True)
 class _Graphs:
     tree: Tree
-    saved: Saved
+    saved: SavedNodes
     source: Input
     shared: Any
     blocks_per_task: int
@@ -170,7 +170,7 @@ class _Graphs:
         return replace(block, is_first=True) if block in self.first else block
 
 
-Shared = tuple[Work[T], Any]
+Shared = tuple[Reduction[T], Any]
 
 
 def _read(shared: Shared[T], steps: list[tuple[str | None, Block | None]], *readers: Reader) -> T:

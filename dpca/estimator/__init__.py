@@ -18,7 +18,6 @@ from scipy.sparse import csr_array, issparse
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
-from dpca.api.keywords import described
 from dpca.blas import one_blas_thread
 from dpca.errors import InputError
 from dpca.estimator.inputs import (
@@ -29,15 +28,16 @@ from dpca.estimator.inputs import (
     is_plain,
     is_stored,
 )
+from dpca.keywords import described
 from dpca.linalg import Array
-from dpca.model import Projection, applying, likelihood
-from dpca.model.sklearn import fitted_attributes
+from dpca.model import Projection, likelihood, transform
+from dpca.model.export.sklearn import fitted_attributes
 from dpca.objects.model import model_of, projection_of
-from dpca.runs import fitting
-from dpca.runs.run import Run
+from dpca.runs import fit
+from dpca.runs.job import Run
 from dpca.settings import FitSettings, ReadSettings
 from dpca.solvers import Statistics, add_rows, with_sample
-from dpca.sources import Expected, Features, Source, open_source
+from dpca.sources import ExpectedSchema, Features, Source, open_source
 
 _FITTED = (
     *("components_", "explained_variance_", "explained_variance_ratio_", "singular_values_"),
@@ -119,7 +119,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             weights = self._row_weights(sample_weight, X, run.source.rows)
             rows = run.source.rows if weights is None else int(np.count_nonzero(weights))
             settings = self._settings(rows)
-            fitted = fitting.fit(run, settings, lambda fit: fit, weights=weights, samples=1)
+            fitted = fit.fit(run, settings, lambda fit: fit, weights=weights, samples=1)
             run.check_source()
         self._keep(X, fitted.statistics, None)
         return self._adopt(fitted.model)
@@ -159,16 +159,16 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         model = self._model
         if self._is_plain(X):
             rows = self._validated(X, reset=False, least=1)
-            return applying.transform(model, rows, {"missing": self.missing})
+            return transform.transform(model, rows, {"missing": self.missing})
         if isinstance(X, str | os.PathLike) or is_stored(X):
             source = open_source(X, ReadSettings(), model.expected)
-            return applying.lazy_scores(model, source, self.missing, model.dtype)
+            return transform.lazy_scores(model, source, self.missing, model.dtype)
         options = {} if model.feature_names else every_column(X, is_fit=False)
-        return applying.transform(model, X, {"missing": self.missing, **options})
+        return transform.transform(model, X, {"missing": self.missing, **options})
 
     def inverse_transform(self, X: Any) -> Any:
         check_is_fitted(self)
-        return applying.inverse_transform(self._model, X)
+        return transform.inverse_transform(self._model, X)
 
     def score_samples(self, X: Any) -> Array:
         """The log-likelihood of each row under probabilistic PCA."""
@@ -224,7 +224,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _open(self, X: Any, *, reset: bool) -> Source:
         options = every_column(X, is_fit=reset) if reset or not self._features.names else {}
-        expected = None if reset else getattr(self, "_expected", Expected(self._features))
+        expected = None if reset else getattr(self, "_expected", ExpectedSchema(self._features))
         source = open_source(X, FitSettings.parse(self._options(), options), expected)
         if reset:
             self._remember_features(X, source, options.get("columns"))
@@ -232,7 +232,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _remember_features(self, X: Any, source: Source, columns: Sequence[str] | None) -> None:
         self._features = source.features
-        self._expected = Expected(
+        self._expected = ExpectedSchema(
             source.features,
             mask=source.mask,
             unmasked=source.unmasked,
@@ -240,8 +240,8 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             is_logged=self.log1p,
         )
         names: Sequence[str] | None = source.features.names
-        if source.side.taken:  # as they stand in a frame
-            names = columns or (*(names or ()), *source.side.taken)
+        if source.auxiliary.taken:  # as they stand in a frame
+            names = columns or (*(names or ()), *source.auxiliary.taken)
         self.n_features_in_ = len(source.unmasked or names or source.features)
         self.__dict__.pop("feature_names_in_", None)
         if names and not (is_numbered(X) or source.unmasked or isinstance(X, np.ndarray)):

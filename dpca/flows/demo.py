@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Unpack
 
-from dpca.api.keywords import with_keywords
 from dpca.errors import InputError, listed
 from dpca.flows import run
 from dpca.fs import Address, locate
-from dpca.objects.result import Result
+from dpca.keywords import with_keywords
 from dpca.options import Options
+from dpca.result import Result
 from dpca.settings import Settings
 
 _CONFIG = """\

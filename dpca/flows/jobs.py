@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 from dpca import api
-from dpca.api.config import Config
-from dpca.api.keywords import with_keywords
+from dpca.config import Config
 from dpca.errors import DriftError, HeldError
 from dpca.flows import quiet
 from dpca.flows.safe import flow
 from dpca.flows.watching import FlowMonitor, announce, announce_drift, show_history
 from dpca.fs import locate
+from dpca.keywords import with_keywords
 from dpca.monitor import monitor, watched_by
-from dpca.objects.result import Result
 from dpca.options import Options
+from dpca.result import Result
 from dpca.settings import Settings, TransformSettings
 
 quiet.install()

@@ -22,12 +22,12 @@ from prefect.schedules import Cron, Interval, Schedule
 from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
-from dpca.api.config import Config
-from dpca.api.keywords import with_keywords
+from dpca.config import Config
 from dpca.errors import InputError, suggestion
 from dpca.flows.jobs import config_flow
 from dpca.flows.parameters import check_storable
 from dpca.flows.servers import a_server
+from dpca.keywords import with_keywords
 from dpca.monitor import monitor
 from dpca.options import Options
 from dpca.settings import Settings

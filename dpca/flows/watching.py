@@ -18,11 +18,11 @@ from prefect.cache_policies import NO_CACHE
 from prefect.events import emit_event
 from prefect.exceptions import PrefectException
 
-from dpca.dest.log import lines
+from dpca.dest.run_log import lines
 from dpca.errors import DpcaError, StorageError
 from dpca.fs import Location
 from dpca.monitor import Monitor, monitor, throttled
-from dpca.objects.result import Result, published_of
+from dpca.result import Result, version_of
 
 T = TypeVar("T")
 
@@ -130,7 +130,7 @@ def announce(result: Result) -> None:
     with _optional("the table of components"):
         create_table_artifact(rows, "dpca-contributions", f"Components of {result.version}")
     if drift := result.drift or result.run.get("drift_before_refit"):
-        announce_drift(published_of(result).location.parent, result.version, drift, is_held=False)
+        announce_drift(version_of(result).location.parent, result.version, drift, is_held=False)
 
 
 def announce_drift(

@@ -22,7 +22,7 @@ from dpca.linalg.sparse import (
 )
 from dpca.linalg.spectrum import (
     ROUNDING,
-    Columns,
+    ColumnStats,
     Spectrum,
     float_dtype,
     is_single,
@@ -41,7 +41,7 @@ __all__ = [
     "ROUNDING",
     "SPARSE_COST",
     "Array",
-    "Columns",
+    "ColumnStats",
     "Counts",
     "Diagonal",
     "Estimate",

@@ -95,9 +95,9 @@ class Filling:
 
 def _typical(rows: Rows, columns: Array) -> Array:
     """For each of `columns`, a value that it has, near its middle."""
-    ordered = np.sort(rows.values[rows.spread(15).places][:, columns], axis=0)  # NaN comes last
+    ordered = np.sort(rows.values[rows.spread(15).positions][:, columns], axis=0)  # NaN comes last
     middle = np.maximum(np.sum(ordered == ordered, axis=0) - 1, 0) // 2
     found: Array = ordered[middle, np.arange(len(columns))].astype(float)
     if len(unmet := np.flatnonzero(np.isnan(found))):
-        found[unmet] = np.fmax.reduce(rows.values[:, columns[unmet]][rows.places], axis=0)
+        found[unmet] = np.fmax.reduce(rows.values[:, columns[unmet]][rows.positions], axis=0)
     return found

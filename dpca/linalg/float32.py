@@ -57,9 +57,9 @@ class Float32Moments(Moments):
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
         origin = origin.astype(np.float32)
         count = len(rows)
-        if not rows.is_plain or _has_few_values(glimpse := rows.glimpse() - origin):
+        if not rows.is_plain or _has_few_values(sample_rows := rows.sample_rows() - origin):
             return cls._in_float64(rows, origin, tile_rows)
-        products = rows.gram(origin, tile_rows, units := _units(glimpse))
+        products = rows.gram(origin, tile_rows, units := _units(sample_rows))
         origin = origin.astype(float)
         is_in_range = _is_in_range(products, origin if units is None else origin / units, count)
         if units is not None:
@@ -80,7 +80,7 @@ class Float32Moments(Moments):
         origin = self.mean.origin.astype(np.float32)
         if not (run and np.any(self.rounding)):
             return self  # rows that float32 did not round say nothing of the others
-        units = _units(rows.glimpse() - origin)
+        units = _units(rows.sample_rows() - origin)
         errors = []
         half = run * _AUDITED_RUNS // 2
         for tile in rows.runs(_AUDITED_RUNS, run).tiles(origin, half):
@@ -124,7 +124,7 @@ class Float32Moments(Moments):
             audited=round(self.audited * more_audits),
         )
 
-    def doubt(self, directions: Array) -> Array:
+    def error_bound(self, directions: Array) -> Array:
         """How far off the sum of squares along each of `directions` (k, d) can be."""
         if not self.audited:
             return np.full(len(directions), np.inf if np.any(self.rounding) else 0)
@@ -145,8 +145,8 @@ class Float32Moments(Moments):
         # few of them hold the column's variance, and the audit does not speak for those.
         is_uneven = self.count * self.rounding > _UNEVEN_ROWS * squares**2
         worst = _WORST_ROUNDOFFS * _ROUNDOFF * directions**2 @ (squares * is_uneven)
-        doubt: Array = np.hypot(_SIGMAS * chance, _AUDIT_MARGIN * lasting) + worst
-        return doubt
+        error_bound: Array = np.hypot(_SIGMAS * chance, _AUDIT_MARGIN * lasting) + worst
+        return error_bound
 
     def _deviation(self, shares: Array) -> Array:
         """Of the relative error along directions, if every product is rounded independently."""
@@ -170,23 +170,23 @@ class Float32Moments(Moments):
         return part
 
 
-def _has_few_values(glimpse: Array) -> bool:
+def _has_few_values(sample_rows: Array) -> bool:
     """Whether a column often repeats a value, or a few, whose roundings add up by the hundred.
 
     Zeros, ones and other values of a few bits are added exactly.
     """
-    ordered = np.sort(glimpse, axis=0)
+    ordered = np.sort(sample_rows, axis=0)
     is_rounded = np.frexp(ordered)[0] % 2**-4 != 0
     repeats, runs = (is_rounded[gap:] & (ordered[gap:] == ordered[:-gap]) for gap in (1, 6))
-    return bool(runs.any() or repeats.sum(axis=0).max() > len(glimpse) // 2)
+    return bool(runs.any() or repeats.sum(axis=0).max() > len(sample_rows) // 2)
 
 
-def _units(glimpse: Array) -> Array | None:
+def _units(sample_rows: Array) -> Array | None:
     """Powers of two, which cost no digits, that bring the columns within float32's range.
 
     Embeddings often have a few dead features, of about 1e-33. None if no column needs it.
     """
-    _, exponents = np.frexp(np.abs(glimpse).max(axis=0))
+    _, exponents = np.frexp(np.abs(sample_rows).max(axis=0))
     is_far = (np.abs(exponents) > _SAFE_EXPONENT) & (np.abs(exponents) <= _LAST_EXPONENT)
     return np.ldexp(np.float32(1), exponents * is_far) if is_far.any() else None
 

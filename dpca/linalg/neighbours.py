@@ -53,10 +53,10 @@ class Search:
         shares = hits.mean(axis=-1)
         return np.array([shares[:, 0], shares[:, -self._parts :].mean(axis=1)])
 
-    def _distances(self, queries: Array, places: Array) -> Array:
+    def _distances(self, queries: Array, positions: Array) -> Array:
         """Give the squared distances of pairs or, in a search by product, minus their products."""
         own = self._queries[queries.ravel()]
-        others = places.ravel()
+        others = positions.ravel()
         found = np.empty(len(own), self._rows.dtype)
         for span in (slice(at, at + _PAIRS_AT_ONCE) for at in range(0, len(own), _PAIRS_AT_ONCE)):
             left = self._rows[own[span]]
@@ -66,7 +66,7 @@ class Search:
             else:
                 left -= right  # differences keep the digits that products lose
                 found[span] = np.vecdot(left, left)
-        return found.reshape(places.shape)
+        return found.reshape(positions.shape)
 
     def _nearest(self, rows: Array, *, by_product: bool) -> Array:
         """(queries, all and then each subset, NEAREST)"""
@@ -88,10 +88,10 @@ class Search:
         # The nearest lie in the columns that have the largest maxima, which are quick to find.
         maxima = closeness.reshape(len(queries), _FOLDS, columns, parts).max(axis=1)
         best = _largest(maxima.swapaxes(1, 2)) * parts + np.arange(parts)[:, None]
-        places = (best[..., None] + np.arange(_FOLDS) * columns * parts).reshape(
+        positions = (best[..., None] + np.arange(_FOLDS) * columns * parts).reshape(
             *best.shape[:2], -1
         )
-        each = _closest(closeness, places)
+        each = _closest(closeness, positions)
         return np.hstack([_closest(closeness, each.reshape(len(queries), 1, -1)), each])
 
 
@@ -100,6 +100,6 @@ def _largest(values: Array) -> Array:
     return np.argpartition(values, -NEAREST, axis=-1)[..., : -NEAREST - 1 : -1]
 
 
-def _closest(closeness: Array, places: Array) -> Array:
-    found = closeness[np.arange(len(places))[:, None, None], places]
-    return np.take_along_axis(places, _largest(found), axis=-1)
+def _closest(closeness: Array, positions: Array) -> Array:
+    found = closeness[np.arange(len(positions))[:, None, None], positions]
+    return np.take_along_axis(positions, _largest(found), axis=-1)

@@ -28,8 +28,8 @@ class Marginals:
 
     def quantiles(self) -> Array:
         """Evenly spaced order statistics, (columns, cuts)."""
-        places = (np.arange(_CUTS) + 0.5) * self.values.shape[1] / _CUTS
-        return self.values[:, places.astype(np.intp)]
+        positions = (np.arange(_CUTS) + 0.5) * self.values.shape[1] / _CUTS
+        return self.values[:, positions.astype(np.intp)]
 
     def counts(self, cuts: Array) -> Counts:
         """The values must be on a scale of about one."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from dpca.linalg.products import Array, Products
 
-_GLIMPSED = 31
+_SAMPLED_ROWS = 31
 _CACHE_BYTES = 2**20
 
 
@@ -49,7 +49,7 @@ class Mean:
 class Tile(NamedTuple):
     """A few rows minus an origin. The next tile overwrites it."""
 
-    places: slice | Array
+    positions: slice | Array
     """Of its rows among the `values`."""
     centred: Array
     weights: Array | None = None
@@ -130,10 +130,10 @@ class Rows:
 
     @property
     def weight(self) -> float:
-        return len(self) if self.weights is None else float(self.weights[self.places].sum())
+        return len(self) if self.weights is None else float(self.weights[self.positions].sum())
 
     @property
-    def places(self) -> Array:
+    def positions(self) -> Array:
         return np.arange(len(self.values)) if self.keep is None else self.keep
 
     def gram(self, origin: Array, tile_rows: int, units: Array | None = None) -> Products:
@@ -144,7 +144,9 @@ class Rows:
 
     def roots(self, size: int) -> Iterator[Array]:
         """Of the weights, for each of the `tiles`."""
-        roots = np.ones(len(self)) if self.weights is None else np.sqrt(self.weights[self.places])
+        roots = (
+            np.ones(len(self)) if self.weights is None else np.sqrt(self.weights[self.positions])
+        )
         return (roots[start : start + size] for start in range(0, len(self), size))
 
     def column_sums(self, origin: Array) -> Array:
@@ -158,10 +160,12 @@ class Rows:
 
     def dense_tiles(self, origin: Array, size: int) -> Iterator[Tile]:
         for start, centred in zip(range(0, len(self), size), self.tiles(origin, size), strict=True):
-            places = self._places(start, len(centred))
-            yield Tile(places, centred, None if self.weights is None else self.weights[places])
+            positions = self._positions(start, len(centred))
+            yield Tile(
+                positions, centred, None if self.weights is None else self.weights[positions]
+            )
 
-    def _places(self, start: int, count: int) -> slice | Array:
+    def _positions(self, start: int, count: int) -> slice | Array:
         span = slice(start, start + count)
         return span if self.keep is None else self.keep[span]
 
@@ -170,21 +174,23 @@ class Rows:
         numbers = which[which < self.values.shape[1]]
         is_run = len(numbers) and numbers[-1] - numbers[0] == len(numbers) - 1
         taken = slice(numbers[0], numbers[-1] + 1) if is_run else numbers
-        places = np.full(self.levels + 1, -1)
-        places[which[len(numbers) :] - self.values.shape[1]] = np.arange(len(which) - len(numbers))
+        positions = np.full(self.levels + 1, -1)
+        positions[which[len(numbers) :] - self.values.shape[1]] = np.arange(
+            len(which) - len(numbers)
+        )
         return Rows(
             self.values[:, taken],
             self.keep,
             None if self.fill is None else self.fill[taken],
             self.weights,
             len(which) - len(numbers),
-            None if self.ones is None else places[self.ones],
+            None if self.ones is None else positions[self.ones],
         )
 
-    def only(self, places: Array) -> Rows:
+    def only(self, positions: Array) -> Rows:
         """Those at `places`, as all that there are, and without their weights."""
-        ones = None if self.ones is None else self.ones[places]
-        return type(self)(self.values[places], None, self.fill, None, self.levels, ones)
+        ones = None if self.ones is None else self.ones[positions]
+        return type(self)(self.values[positions], None, self.fill, None, self.levels, ones)
 
     def runs(self, count: int, length: int) -> Rows:
         """So many runs of consecutive rows, evenly spaced."""
@@ -197,13 +203,13 @@ class Rows:
         picks = np.linspace(0, len(self) - 1, min(len(self), count)).astype(np.intp)
         return replace(self, keep=picks if self.keep is None else self.keep[picks])
 
-    def glimpse(self) -> Array:
+    def sample_rows(self) -> Array:
         """A few of the rows, evenly spaced, in float64."""
-        return next(self.spread(_GLIMPSED).tiles(np.zeros(self.width), _GLIMPSED))
+        return next(self.spread(_SAMPLED_ROWS).tiles(np.zeros(self.width), _SAMPLED_ROWS))
 
     def typical(self) -> Array:
         """A value from the middle of each column. A constant one centres on it to exact zeros."""
-        ordered = np.sort(self.glimpse(), axis=0)
+        ordered = np.sort(self.sample_rows(), axis=0)
         middle: Array = ordered[len(ordered) // 2].copy()
         if self.values.dtype.kind == "f":
             # Off the grid of values that were once float16, whose squares would round unevenly.
@@ -220,7 +226,7 @@ class Rows:
         order: Any = "F" if is_by_column else "C"
         buffer = np.empty((min(size, len(self)), self.width), origin.dtype, order)
         for start in range(0, len(self), size):
-            values = _taken(self.values, places := self._places(start, size), is_by_column)
+            values = _taken(self.values, positions := self._positions(start, size), is_by_column)
             tile = buffer[: len(values)]
             head, levels, marks = np.hsplit(tile, [numbers, numbers + self.levels])
             _subtract(values, origin[:numbers], head)
@@ -230,15 +236,15 @@ class Rows:
                     _subtract(absent[:, self._gapped], origin[numbers + self.levels :], marks)
             if self.ones is not None:
                 levels[...] = -origin[numbers:][: self.levels]
-                row, column = _where_ones(self.ones[places])
+                row, column = _where_ones(self.ones[positions])
                 levels[row, column] = 1 - origin[numbers + column]
             yield tile
 
 
-def _taken(values: Array, places: slice | Array, is_by_column: bool) -> Array:
-    if isinstance(places, slice) or not (is_by_column and values.flags.f_contiguous):
-        return values[places]
-    return values.T.take(places, axis=1).T
+def _taken(values: Array, positions: slice | Array, is_by_column: bool) -> Array:
+    if isinstance(positions, slice) or not (is_by_column and values.flags.f_contiguous):
+        return values[positions]
+    return values.T.take(positions, axis=1).T
 
 
 def _where_ones(ones: Array) -> tuple[Array, Array]:

@@ -23,7 +23,7 @@ _COMPILED_WIDTH = 10_000
 _COMPILED_WORK = 2**24
 _STRIP_ROWS = 2**13
 _TILE_ROWS = 2**16
-_GLIMPSED = 255
+_SAMPLED_ROWS = 255
 _GATHERED = 2**20
 
 
@@ -124,8 +124,8 @@ class Sparse:
         """For each stored value, what its row has."""
         return np.repeat(of_rows, np.diff(self.indptr))
 
-    def row_of(self, places: Array) -> Array:
-        return np.searchsorted(self.indptr, places, "right") - 1
+    def row_of(self, positions: Array) -> Array:
+        return np.searchsorted(self.indptr, positions, "right") - 1
 
     def row_sums(self, data: Array) -> Array:
         sums = np.zeros(len(self))
@@ -139,8 +139,10 @@ class Sparse:
 class SparseTile:
     """As a `Tile`. Columns that are mostly stored may be far from zero, and are centred apart."""
 
-    def __init__(self, places: slice | Array, stored: Sparse, origin: Array, weights: Array | None):
-        self.places = places
+    def __init__(
+        self, positions: slice | Array, stored: Sparse, origin: Array, weights: Array | None
+    ):
+        self.positions = positions
         self.weights = weights
         self.dtype = origin.dtype
         self._total = len(stored) if weights is None else weights.sum()
@@ -247,11 +249,11 @@ class SparseTile:
 def _parted(stored: Sparse, columns: Array) -> tuple[Sparse, Sparse]:
     """With only the values in the `columns` that are marked, and with only the others."""
     is_marked = columns.take(stored.indices)
-    places = np.flatnonzero(is_marked)
+    positions = np.flatnonzero(is_marked)
     stays = ~is_marked
-    ends = np.searchsorted(places, stored.indptr)
+    ends = np.searchsorted(positions, stored.indptr)
     return (
-        Sparse(stored.data[places], stored.indices[places], ends, stored.width),
+        Sparse(stored.data[positions], stored.indices[positions], ends, stored.width),
         Sparse(stored.data[stays], stored.indices[stays], stored.indptr - ends, stored.width),
     )
 
@@ -259,14 +261,14 @@ def _parted(stored: Sparse, columns: Array) -> tuple[Sparse, Sparse]:
 class SparseRows(Rows):
     """Its `values` are `Sparse`, or else it has very many `levels`."""
 
-    def stored(self, places: slice | Array) -> Sparse:
+    def stored(self, positions: slice | Array) -> Sparse:
         """All its columns."""
-        values: Any = self.values[places]
+        values: Any = self.values[positions]
         values = values if isinstance(values, Sparse) else Sparse.of(csr(values.astype(float)))
         count = len(values)
         blocks = []
         if self.ones is not None:
-            row, column = np.nonzero((ones := self.ones[places]) >= 0)
+            row, column = np.nonzero((ones := self.ones[positions]) >= 0)
             blocks.append(
                 csr((np.ones(len(row)), (row, ones[row, column])), shape=(count, self.levels))
             )
@@ -288,29 +290,30 @@ class SparseRows(Rows):
         return super().is_plain and not self._are_products_sparse()
 
     def _are_products_sparse(self) -> bool:
-        sampled = np.diff(self.stored(self.spread(_GLIMPSED).places).indptr)
+        sampled = np.diff(self.stored(self.spread(_SAMPLED_ROWS).positions).indptr)
         return bool(SPARSE_COST * np.mean(np.square(sampled, dtype=float)) < self.width**2)
 
     def gram(self, origin: Array, tile_rows: int, units: Array | None = None) -> Products:
         if origin.dtype != float or not self._are_products_sparse():
             return super().gram(origin, tile_rows, units)
-        return self._tile(self._places(0, len(self)), origin).gram()
+        return self._tile(self._positions(0, len(self)), origin).gram()
 
     def around(self, origin: Array, size: int) -> Iterator[Any]:
         """Each tile has a cost for every column, so they are taller than dense ones."""
         starts = range(0, len(self), _TILE_ROWS)
         return (
-            self._tile(self._places(at, min(_TILE_ROWS, len(self) - at)), origin) for at in starts
+            self._tile(self._positions(at, min(_TILE_ROWS, len(self) - at)), origin)
+            for at in starts
         )
 
-    def _tile(self, places: slice | Array, origin: Array) -> SparseTile:
-        weights = None if self.weights is None else self.weights[places]
-        return SparseTile(places, self.stored(places), origin, weights)
+    def _tile(self, positions: slice | Array, origin: Array) -> SparseTile:
+        weights = None if self.weights is None else self.weights[positions]
+        return SparseTile(positions, self.stored(positions), origin, weights)
 
     def tiles(self, origin: Array, size: int) -> Iterator[Array]:
         buffer = np.empty((min(size, len(self)), self.width), origin.dtype)
         for start in range(0, len(self), size):
-            stored = self.stored(self._places(start, size))
+            stored = self.stored(self._positions(start, size))
             tile = buffer[: len(stored)]
             data = stored.data
             if origin.any():
@@ -322,7 +325,7 @@ class SparseRows(Rows):
             yield tile
 
     def typical(self) -> Array:
-        stored = self.stored(self.spread(_GLIMPSED).places)
+        stored = self.stored(self.spread(_SAMPLED_ROWS).positions)
         origin = np.zeros(self.width)
         counts = np.bincount(stored.indices, minlength=self.width)
         if len(heavy := np.flatnonzero(counts > _DENSE * len(stored))):
@@ -339,17 +342,17 @@ def rows_of(values: Any, *fields: Any, levels: int = 0, ones: Array | None = Non
     return kind(values, *fields, levels=levels, ones=ones)  # type: ignore[misc]
 
 
-def packed(rows: Rows, places: Array) -> Array:
+def packed(rows: Rows, positions: Array) -> Array:
     """Some of the rows as one array for a `Sample`: their values, then their `ones`."""
-    if not len(places):
+    if not len(positions):
         return np.zeros(0)
-    values: Any = rows.values[places]
+    values: Any = rows.values[positions]
     if isinstance(values, Sparse):
         cells = np.empty((len(values), 1), object)
         for row in range(len(values)):
             cells[row, 0] = values[row : row + 1]
         values = cells
-    return values if rows.ones is None else np.hstack([values, rows.ones[places]])
+    return values if rows.ones is None else np.hstack([values, rows.ones[positions]])
 
 
 def unpacked(sample: Array, fill: Array, categories: int, levels: int) -> Rows:

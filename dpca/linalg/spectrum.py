@@ -52,7 +52,7 @@ def reaching(variances: Array, total: float, threshold: float, rest: float = 0.0
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnStats:
     """Each column on its own, about the point that is subtracted: all arrays are (d,)."""
 
     dtype: np.dtype[Any]
@@ -77,7 +77,7 @@ class Columns:
         center: bool = True,
         levels: int = 0,
         weights: Array | None = None,
-    ) -> Columns:
+    ) -> ColumnStats:
         """The columns of `summary`, whose rows were stored as `dtype` and end in the `levels`."""
         nothing = np.zeros_like(summary.mean.origin)
         divisor = summary.divisor(ddof)
@@ -122,7 +122,7 @@ class Columns:
 class Spectrum:
     """Principal components of the columns that vary, largest first."""
 
-    columns: Columns
+    columns: ColumnStats
     variances: Array
     axes: Array
     """For at least those of `variances` that may be kept, over the columns that vary."""
@@ -130,7 +130,7 @@ class Spectrum:
     """The variance that the solver's own rounding can produce."""
 
     @classmethod
-    def of(cls, summary: Moments | Triangle, columns: Columns, needed: Needed) -> Spectrum:
+    def of(cls, summary: Moments | Triangle, columns: ColumnStats, needed: Needed) -> Spectrum:
         """`needed` is given the shares of the total variance."""
         varying = columns.varying
         whole = columns.total * columns.divisor

@@ -65,7 +65,7 @@ class Summary(ABC):
         if rows.weights is None:
             return summary
         return replace(
-            summary, weights=(rows.weight, float(np.sum(rows.weights[rows.places] ** 2)))
+            summary, weights=(rows.weight, float(np.sum(rows.weights[rows.positions] ** 2)))
         )
 
     def merge(self, other: Self) -> Self:
@@ -87,16 +87,16 @@ class Summary(ABC):
         matrix = self._joined(np.zeros_like(self.matrix[:1]), mean * self.weight**0.5)
         return replace(self, mean=Mean(nothing, nothing), matrix=matrix)
 
-    def rearranged(self, places: Array, constants: Array | float = 0.0) -> Self:
+    def rearranged(self, positions: Array, constants: Array | float = 0.0) -> Self:
         """With the columns at `places`. Where that is negative comes a new one, of a constant."""
         if not self.count:
-            return self.empty(len(places))
-        if np.array_equal(places, np.arange(len(self.mean.origin))):
+            return self.empty(len(positions))
+        if np.array_equal(positions, np.arange(len(self.mean.origin))):
             return self
-        is_old = places >= 0
-        origin = np.where(is_old, self.mean.origin[places], constants)
-        mean = Mean(origin, self.mean.offset[places] * is_old)
-        return replace(self, mean=mean, matrix=self._rearranged(places))
+        is_old = positions >= 0
+        origin = np.where(is_old, self.mean.origin[positions], constants)
+        mean = Mean(origin, self.mean.offset[positions] * is_old)
+        return replace(self, mean=mean, matrix=self._rearranged(positions))
 
     def refilled(self, columns: Array, old: Array, new: Array) -> Self:
         """With `new` for `old` in the gaps of `columns`, which as many last columns mark."""
@@ -132,9 +132,9 @@ class Summary(ABC):
     @abstractmethod
     def _joined(self, matrix: Array, between: Array) -> Array: ...
 
-    def _rearranged(self, places: Array) -> Array:
-        matrix = self.matrix.take(places, axis=1)
-        matrix[:, places < 0] = 0
+    def _rearranged(self, positions: Array) -> Array:
+        matrix = self.matrix.take(positions, axis=1)
+        matrix[:, positions < 0] = 0
         return matrix
 
     def _added(self, columns: Array, others: slice, step: Array, products: Array) -> Array:
@@ -175,9 +175,9 @@ class Moments(Summary):
     def _joined(self, matrix: Array, between: Array) -> Array:
         return add_outer(self.matrix + matrix, between, between)
 
-    def _rearranged(self, places: Array) -> Array:
-        matrix = super()._rearranged(places).take(places, axis=0)
-        matrix[places < 0] = 0
+    def _rearranged(self, positions: Array) -> Array:
+        matrix = super()._rearranged(positions).take(positions, axis=0)
+        matrix[positions < 0] = 0
         return matrix
 
     def _added(self, columns: Array, others: slice, step: Array, products: Array) -> Array:

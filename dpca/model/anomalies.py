@@ -54,27 +54,27 @@ class Misfits:
         with np.errstate(over="ignore", invalid="ignore"):
             lengths = tile.row_squares(scored.offset if is_off else None, self._weights)
             explained = np.dot(scored.squared_scores, np.ones(model.n_components))
-            self.lengths[tile.places] = lengths
-            self.values[0][tile.places] = np.maximum(lengths - explained, 0)
-            self.values[1][tile.places] = np.dot(scored.squared_scores, self._precisions)
+            self.lengths[tile.positions] = lengths
+            self.values[0][tile.positions] = np.maximum(lengths - explained, 0)
+            self.values[1][tile.positions] = np.dot(scored.squared_scores, self._precisions)
             if self._worst is not None:
                 axes, units = (a.astype(tile.dtype, copy=False) for a in self._blaming)
-                self._worst[tile.places] = tile.furthest(scored.scores, axes, units)
+                self._worst[tile.positions] = tile.furthest(scored.scores, axes, units)
 
-    def discount_gaps(self, rows: Rows, places: Array | None = None) -> int:
+    def discount_gaps(self, rows: Rows, positions: Array | None = None) -> int:
         """Judge the rows at `places`, by default all, by their observed values alone.
 
         It costs a small solve for each row with a gap. Returns how many were judged anew.
         """
         if self._undiscounted is None:
             self._undiscounted = observed.rows_with_gaps(self._model, rows)
-        places = self.complete if places is None else places
-        places = places[self._undiscounted[places] & ~np.isnan(self.values[0][places])]
-        self._undiscounted[places] = False
+        positions = self.complete if positions is None else positions
+        positions = positions[self._undiscounted[positions] & ~np.isnan(self.values[0][positions])]
+        self._undiscounted[positions] = False
         step = max(_JUDGED_VALUES // self._model.n_features, 1)
-        for start in range(0, len(places), step):
-            self._judge_observed(rows, places[start : start + step])
-        return len(places)
+        for start in range(0, len(positions), step):
+            self._judge_observed(rows, positions[start : start + step])
+        return len(positions)
 
     def discount_gaps_of_worst(self, rows: Rows, count: int) -> None:
         """Do as `discount_gaps` for just enough rows to tell the `count` oddest of all."""
@@ -84,26 +84,28 @@ class Misfits:
             if not self.discount_gaps(rows, np.unique(worst)):
                 return
 
-    def _judge_observed(self, rows: Rows, places: Array) -> None:
+    def _judge_observed(self, rows: Rows, positions: Array) -> None:
         model = self._model
-        some = rows.only(places)
+        some = rows.only(positions)
         gaps = observed.gaps_of(model, some)
-        centred = next(some.tiles(model.mean, len(places))) - model.mean_residual
+        centred = next(some.tiles(model.mean, len(positions))) - model.mean_residual
         scaled = centred * (~model.empty / model.scale)
         filled = observed.least_odd(model, scaled, gaps, noise_variance(model))
         scores = filled @ model.components.T
         residuals = filled - scores @ model.components
-        self.values[0][places] = np.vecdot(residuals, residuals)
-        self.values[1][places] = scores**2 @ self._precisions
+        self.values[0][positions] = np.vecdot(residuals, residuals)
+        self.values[1][positions] = scores**2 @ self._precisions
         if self._worst is not None:
             axes, units = self._blaming
-            self._worst[places] = np.where(gaps, -1, abs(scores @ axes - filled) / units).argmax(1)
+            self._worst[positions] = np.where(gaps, -1, abs(scores @ axes - filled) / units).argmax(
+                1
+            )
 
-    def leave_out(self, places: Array) -> None:
+    def leave_out(self, positions: Array) -> None:
         """Treat those rows as ones that have no scores."""
-        self.values[:, places] = np.nan
+        self.values[:, positions] = np.nan
         if self._worst is not None:
-            self._worst[places] = -1
+            self._worst[positions] = -1
 
     def _prepare_to_blame(self) -> None:
         """The feature whose correction alone would most lower the sum of both measures, each over
@@ -143,7 +145,7 @@ def misfits_of(model: Projection, rows: Rows) -> tuple[Misfits, Array]:
     misfits = Misfits(model, len(rows.values))
     out, scores = np.empty((2, len(rows.values), model.n_components))
     for scored in model.scored(rows, out):
-        scores[scored.tile.places] = scored.scores
+        scores[scored.tile.positions] = scored.scores
         misfits.add(scored)
     return misfits, scores
 
@@ -152,7 +154,7 @@ def observed_misfits(model: Projection, rows: Rows) -> Array:
     """Give the squared error and T squared (n, 2) of those `rows` that count, as flags use them."""
     misfits, _ = misfits_of(model, rows)
     misfits.discount_gaps(rows)
-    return np.asarray(misfits.values.T[rows.places])
+    return np.asarray(misfits.values.T[rows.positions])
 
 
 def limited(model: M, sample: Array) -> M:

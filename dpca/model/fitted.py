@@ -10,8 +10,8 @@ import numpy as np
 
 from dpca.linalg import Array, Counts, orient
 from dpca.model.arrays import Arrays
-from dpca.model.levels import count
-from dpca.sources import Expected, Features, digest
+from dpca.model.categories import count
+from dpca.sources import ExpectedSchema, Features, digest
 
 ID_VERSION = 2
 """That of a new fit. Version 1 left out the scale of int8 scores, and what concerns gaps."""
@@ -97,13 +97,13 @@ class Fitted(Arrays):
         """Along those of a refit, which may have gained or lost levels."""
         if not self.categories:
             return self.components
-        places = {name: place for place, name in enumerate(self.feature_names or ())}
-        found = [places.get(name, -1) for name in features.names or ()]
+        positions = {name: place for place, name in enumerate(self.feature_names or ())}
+        found = [positions.get(name, -1) for name in features.names or ()]
         return np.pad(self.components, ((0, 0), (0, 1)))[:, found]
 
     @property
-    def expected(self) -> Expected:
-        return Expected(
+    def expected(self) -> ExpectedSchema:
+        return ExpectedSchema(
             self.inputs,
             categorical=self.categories,
             mask=self.mask,
@@ -175,6 +175,6 @@ class Fitted(Arrays):
         return np.sqrt(self.explained_variance) if self.whiten else np.ones(self.n_components)
 
     @property
-    def habits(self) -> dict[str, Any]:
+    def transform_defaults(self) -> dict[str, Any]:
         """The settings with which it projects, unless it is told otherwise."""
         return {"missing": self.missing, "dtype": self.dtype}

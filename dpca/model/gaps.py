@@ -50,11 +50,11 @@ class _SparseGaps(Gaps):
     def __init__(self, values: Sparse, more: Sequence[Array], present: Array) -> None:
         self._whole = values.absent_rows & present
         self._width = values.width + len(more)
-        places = np.flatnonzero(np.isnan(values.data))
+        positions = np.flatnonzero(np.isnan(values.data))
         found = [np.flatnonzero(mask) for mask in more]
-        rows = np.concatenate([values.row_of(places), *found])
+        rows = np.concatenate([values.row_of(positions), *found])
         others = np.repeat(np.arange(values.width, self._width), list(map(len, found)))
-        columns = np.append(values.indices[places], others)
+        columns = np.append(values.indices[positions], others)
         is_counted_with_its_row = self._whole[rows] & (columns < values.width)
         counts = present[rows] & ~is_counted_with_its_row
         self._rows = rows[counts]
@@ -86,8 +86,10 @@ def first_extreme(values: Any, chosen: Array, limit: float) -> tuple[int, int, f
     if not (np.fmax.reduce(data, axis=None) > limit or np.fmin.reduce(data, axis=None) < -limit):
         return None
     if isinstance(values, Sparse):
-        places = np.flatnonzero((np.abs(data) > limit) & values.by_value(chosen))[:1]
-        found = zip(values.row_of(places), values.indices[places], data[places], strict=True)
+        positions = np.flatnonzero((np.abs(data) > limit) & values.by_value(chosen))[:1]
+        found = zip(
+            values.row_of(positions), values.indices[positions], data[positions], strict=True
+        )
     else:
         rows, columns = np.nonzero((np.abs(data) > limit) & chosen[:, None])
         found = zip(rows[:1], columns[:1], data[rows[:1], columns[:1]], strict=True)

@@ -9,8 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from dpca.linalg import Array, Rows, Sparse
+from dpca.model.categories import MISSING_LEVEL
 from dpca.model.fitted import Fitted
-from dpca.model.levels import MISSING_LEVEL
 
 _SOLVED_VALUES = 2**20
 _LEAST_NOISE = 1e-9
@@ -22,16 +22,16 @@ def faint_rows(model: Fitted, rows: Rows) -> Array:
     if rows.fill is None:
         return np.zeros(0, np.intp)
     leverage = model.leverage[: len(model.inputs)]
-    places = rows.places
+    positions = rows.positions
     if isinstance(rows.values, Sparse):
         values = rows.values
         lost = values.row_sums(np.isnan(values.data) * leverage[values.indices])
     else:
         if leverage.max() > model.least_leverage:  # a row that has this one feature has enough
-            places = places[np.isnan(rows.values[places, leverage.argmax()])]
+            positions = positions[np.isnan(rows.values[positions, leverage.argmax()])]
         lost = np.zeros(len(rows.values))
-        lost[places] = np.isnan(rows.values[places]) @ leverage
-    return np.asarray(places[model.leverage.sum() - lost[places] <= model.least_leverage])
+        lost[positions] = np.isnan(rows.values[positions]) @ leverage
+    return np.asarray(positions[model.leverage.sum() - lost[positions] <= model.least_leverage])
 
 
 def rows_with_gaps(model: Fitted, rows: Rows) -> Array:

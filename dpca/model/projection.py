@@ -15,7 +15,7 @@ from dpca.blas import blas_threads, one_blas_thread
 from dpca.linalg import Array, Rows, Tile, cached_tile_rows, is_single
 from dpca.model.fitted import Fitted
 from dpca.model.observed import faint_rows
-from dpca.model.preparation import LARGEST, Place, Preparation, Prepared
+from dpca.model.preprocess import LARGEST, Prepared, Preprocessor, RowLocator
 from dpca.model.scaling import unit_rows
 from dpca.sources import Batch
 
@@ -56,7 +56,9 @@ class Projecting:
     faint: Array = np.zeros(0, np.intp)
     """And the rows that were multiplied, but have too little of what counts to keep a score."""
 
-    def __init__(self, model: Projection, batch: Batch, out: Array, missing: str, place: Place):
+    def __init__(
+        self, model: Projection, batch: Batch, out: Array, missing: str, place: RowLocator
+    ):
         self._model = model
         self._batch = batch
         self._out = out
@@ -80,7 +82,9 @@ class Projecting:
             self.prepared = preparation.prepare(self._batch, self._place)
             rows = self.prepared.rows
             out[done:] = np.nan
-            yield from model.scored(replace(rows, keep=rows.places[done:]) if done else rows, out)
+            yield from model.scored(
+                replace(rows, keep=rows.positions[done:]) if done else rows, out
+            )
             if self._missing == "mean":
                 self.faint = faint_rows(model, rows)
                 out[self.faint] = np.nan
@@ -93,9 +97,9 @@ class Projecting:
 class Projection(Fitted):
     """A model as the pipeline holds it. Users get it as a `dpca.Model`."""
 
-    def preparation(self, missing: str, largest: float = LARGEST) -> Preparation:
+    def preparation(self, missing: str, largest: float = LARGEST) -> Preprocessor:
         numbers = slice(len(self.inputs))
-        return Preparation(
+        return Preprocessor(
             self.inputs,
             missing,
             fill=self.feature_mean[numbers],
@@ -137,7 +141,7 @@ class Projection(Fitted):
             with np.errstate(all="ignore"):
                 scores = tile.times(weights)
                 scores -= shift
-                out[tile.places] = (
+                out[tile.positions] = (
                     self.finished(scores.copy()) if self.whiten or self.cosine else scores
                 )
                 squared = np.square(scores, dtype=np.float64)
@@ -215,7 +219,9 @@ class Projection(Fitted):
             {np.float32: axes.astype("f4")} if self.precision == "float32" else {}
         )
 
-    def scores_of(self, batch: Batch, missing: str, place: Place, dtype: np.dtype[Any]) -> Array:
+    def scores_of(
+        self, batch: Batch, missing: str, place: RowLocator, dtype: np.dtype[Any]
+    ) -> Array:
         scores = np.empty((len(batch.values), self.n_components), dtype)
         Projecting(self, batch, scores, missing, place).finished()
         return scores

@@ -13,14 +13,14 @@ from dpca.errors import InputError, counted
 from dpca.extras import imported
 from dpca.fs import Address, locate
 from dpca.linalg import Array
-from dpca.model import Projection, applying, files
+from dpca.model import Projection, files, transform
+from dpca.model import labelled as labels
 from dpca.model.arrays import Arrays
-from dpca.model.meaning import factor_rotation, factor_variances
-from dpca.objects import labels
+from dpca.model.explain import factor_rotation, factor_variances
 from dpca.options import ReadOptions
 
 if TYPE_CHECKING:
-    from dpca.objects.plots import ModelPlots
+    from dpca.plots import ModelPlots
 
 
 class Model(Arrays):
@@ -54,7 +54,7 @@ class Model(Arrays):
     @property
     def plot(self) -> ModelPlots:
         """Plotly figures: `scree()`, `patterns()` and `biplot()`."""
-        from dpca.objects.plots import ModelPlots
+        from dpca.plots import ModelPlots
 
         return ModelPlots(self._projection)
 
@@ -79,7 +79,7 @@ class Model(Arrays):
         """
         given = options if dtype is None else {**options, "dtype": dtype}
         if not labelled:
-            return applying.transform(self._projection, rows, given)
+            return transform.transform(self._projection, rows, given)
         return labels.of_rows(self._projection, rows, given, self.component_names)
 
     def inverse_transform(self, scores: Any, *, labelled: bool = False) -> Any:
@@ -88,7 +88,7 @@ class Model(Arrays):
         A level is about 1 where it is likely, and about 0 where it is not. If `labelled`, the rows
         come as a pandas frame, or as an xarray if the features have dimensions.
         """
-        rows = applying.inverse_transform(self._projection, scores)
+        rows = transform.inverse_transform(self._projection, scores)
         return labels.of_scores(self._projection, scores, rows) if labelled else rows
 
     def anomalies(self, rows: Any, **options: Unpack[ReadOptions]) -> Any:
@@ -96,7 +96,7 @@ class Model(Arrays):
 
         It reads `rows` as `transform` does, and keeps the index of a pandas frame.
         """
-        found = applying.anomalies_of(self._projection, rows, options)
+        found = transform.anomalies_of(self._projection, rows, options)
         return labels.frame(found, index=labels.index_of(rows, len(found["t2"])))
 
     def contribution_table(self, *, whole: bool = False) -> Any:
@@ -158,12 +158,12 @@ class Model(Arrays):
         weights[: len(rotation)] = (model.score_scale[:count] / deviations)[:, None] * rotation
         given = {**options, "dtype": "float64"}
         if not labelled:
-            return applying.transform(model, rows, given) @ weights
+            return transform.transform(model, rows, given) @ weights
         return labels.of_rows(model, rows, given, _numbered("factor", len(rotation)), weights)
 
     def to_sklearn(self) -> Any:
         """A fitted scikit-learn transformer that gives the same scores and needs no dpca."""
-        return imported("model.sklearn:to_sklearn")(self._projection)
+        return imported("model.export.sklearn:to_sklearn")(self._projection)
 
     def save(self, path: Address, storage_options: Mapping[str, Any] | None = None) -> str | None:
         """Write an .npz file. A model already there is kept, under the name returned."""

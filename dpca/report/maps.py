@@ -8,7 +8,7 @@ import numpy as np
 
 from dpca.linalg import Array
 from dpca.model import Projection
-from dpca.model.meaning import telling_features
+from dpca.model.explain import telling_features
 from dpca.report.drawing import ABOVE, COLOUR_BAR, Figure, axis, label, short, title_of
 from dpca.sources import Features
 

@@ -17,8 +17,8 @@ import numpy as np
 
 from dpca.errors import byte_size, counted, listed
 from dpca.model import Projection
-from dpca.model.meaning import MOST_FACTORS, explain, telling_features
-from dpca.model.wording import of_recall, of_turning, of_unseen
+from dpca.model.explain import MOST_FACTORS, explain, telling_features
+from dpca.model.messages import of_recall, of_turning, of_unseen
 from dpca.report import curves, maps, points
 from dpca.report.colouring import colourings
 from dpca.report.drawing import TEMPLATE

@@ -9,21 +9,24 @@ from functools import partial
 from typing import Any
 
 from dpca.dest.destination import Destination, check_apart
-from dpca.dest.log import Line
-from dpca.dest.published import Published
 from dpca.dest.records import FitRecord
+from dpca.dest.run_log import LogEntry
+from dpca.dest.version import Version
+from dpca.drift import profile
 from dpca.errors import AccuracyError
 from dpca.fs import Location
-from dpca.model import Projection, drift, files
+from dpca.model import Projection, files
 from dpca.monitor import monitor
-from dpca.runs import fitting, gates, projecting
-from dpca.runs.checking import check
-from dpca.runs.deciding import decision_for, last_of
-from dpca.runs.decision import Decision, expected, inherited
+from dpca.runs import fit as fitting
+from dpca.runs import project as projecting
+from dpca.runs import screen
+from dpca.runs.changes import decision_for, last_of
+from dpca.runs.check import check
+from dpca.runs.decide import Decision, expected, inherited
 from dpca.runs.flagging import project_with_flags
-from dpca.runs.inputs import open_scores_or_rows
-from dpca.runs.publishing import publish
-from dpca.runs.run import Run
+from dpca.runs.job import Run
+from dpca.runs.publish import publish
+from dpca.runs.reconstruct import open_scores_or_rows
 from dpca.settings import (
     FitSettings,
     ReconstructSettings,
@@ -35,7 +38,7 @@ from dpca.solvers import Shortfall, with_sample
 from dpca.sources import Source, open_source
 
 
-def reduce(data: Any, dest: Location, settings: Settings, line: Line) -> Published:
+def reduce(data: Any, dest: Location, settings: Settings, line: LogEntry) -> Version:
     """Fit unless the last model still stands, project the rows that need it, and publish."""
     with (
         Run(partial(open_for, data, dest, settings), settings) as run,
@@ -44,7 +47,7 @@ def reduce(data: Any, dest: Location, settings: Settings, line: Line) -> Publish
         decision = _decided(run, settings, None)
         if decision.action == "up to date":
             return _unchanged(run, decision)
-        verdict = gates.before_work(run, decision)
+        verdict = screen.before_work(run, decision)
         if decision.action == "fit":
             return _refit(run, decision, verdict)
         assert run.previous is not None
@@ -67,11 +70,11 @@ def _project_unless_held(run: Run, decision: Decision) -> projecting.Projected:
     projected = projecting.project_with_kept_model(run, decision)
     if finding := projected.finding:
         run.line.add(verdict=finding.verdict["verdict"])
-        gates.hold_if_drifted(run, decision, finding)
+        screen.hold_if_drifted(run, decision, finding)
     return projected
 
 
-def _unchanged(run: Run, decision: Decision) -> Published:
+def _unchanged(run: Run, decision: Decision) -> Version:
     """Publish nothing, but still delete what `keep_versions` does not keep."""
     current = run.previous
     assert current is not None
@@ -94,14 +97,14 @@ def _unchanged(run: Run, decision: Decision) -> Published:
     return run.ended("up to date", replace(current, call=call))
 
 
-def _refit(run: Run, decision: Decision, verdict: dict[str, Any] | None) -> Published:
+def _refit(run: Run, decision: Decision, verdict: dict[str, Any] | None) -> Version:
     """`verdict` is that of the last model on the new rows, if they were judged."""
     earlier = decision.model
     settings = decision.settings
     facts = {"drift_before_refit": verdict} if verdict else {}
     run.line.add(verdict=verdict and verdict["verdict"])
 
-    def project_and_publish(fit: fitting.Fit) -> Published:
+    def project_and_publish(fit: fitting.Fit) -> Version:
         model = fit.model
         plan = fit.solver.plan
         selection = fit.solver.selection
@@ -129,13 +132,13 @@ def _refit(run: Run, decision: Decision, verdict: dict[str, Any] | None) -> Publ
             matching=selection.matching,
             population=projected.written.tally.measured.of_population(model),
         )
-        change = earlier and drift.turning(earlier, model)
+        change = earlier and profile.turning(earlier, model)
         return publish(run, decision, projected, checks=checks, fit=record, change=change, **facts)
 
     return fitting.fit(run, settings, project_and_publish, earlier, decision.needs)
 
 
-def fit(data: Any, file: Location | None, settings: FitSettings) -> Projection:
+def fit_only(data: Any, file: Location | None, settings: FitSettings) -> Projection:
     """Fit, and save the model if there is a `file` for it."""
     with Run(partial(open_source, data, settings), settings) as run:
         if file is not None:
@@ -151,38 +154,38 @@ def fit(data: Any, file: Location | None, settings: FitSettings) -> Projection:
 
 
 def transform(
-    data: Any, dest: Location, model: Projection, settings: TransformSettings, line: Line
-) -> Published:
+    data: Any, dest: Location, model: Projection, settings: TransformSettings, line: LogEntry
+) -> Version:
     """Project the rows that need it with a given model, and publish."""
 
     def project(run: Run, decision: Decision) -> projecting.Projected:
-        gates.before_work(run, decision)
+        screen.before_work(run, decision)
         return _project_unless_held(run, decision)
 
     model = _unless_pinned(model, dest)
     remembered = Destination(dest).remembered
-    settings = settings.parse(model.habits, settings.given())
+    settings = settings.parse(model.transform_defaults, settings.given())
     opening = partial(open_source, data, settings, model.expected, remembered)
     return _with_model(opening, dest, model, settings, "scores", project, line)
 
 
 def reconstruct(
-    data: Any, dest: Location, model: Projection, settings: ReconstructSettings, line: Line
-) -> Published:
+    data: Any, dest: Location, model: Projection, settings: ReconstructSettings, line: LogEntry
+) -> Version:
     """Publish the rows that scores stand for, or what the model makes of raw rows."""
     model = _unless_pinned(model, dest)
     settings = settings.parse({"missing": model.missing}, settings.given())
     opening = partial(open_scores_or_rows, data, model, settings)
 
     def write(run: Run, decision: Decision) -> projecting.Projected:
-        gates.refuse_shrunk(run, decision)
+        screen.refuse_shrunk(run, decision)
         return projecting.reconstruct(run, decision)
 
     return _with_model(opening, dest, model, settings, "reconstructed", write, line)
 
 
 def _unless_pinned(model: Projection, dest: Location) -> Projection:
-    current = Published.find(dest)
+    current = Version.find(dest)
     return current.model if current and current.pinned else model
 
 
@@ -193,8 +196,8 @@ def _with_model(
     settings: WriteSettings,
     stem: str,
     write: Callable[[Run, Decision], projecting.Projected],
-    line: Line,
-) -> Published:
+    line: LogEntry,
+) -> Version:
     with Run(opening, settings) as run, run.holding(dest, settings, stem, line):
         decision = _decided(run, settings, model)
         if decision.action == "up to date":
@@ -205,7 +208,7 @@ def _with_model(
 
 def open_for(data: Any, dest: Location | None, settings: Settings) -> Source:
     """The source of a `reduce` into `dest`."""
-    last = last_of(Published.find(dest)) if dest else None
+    last = last_of(Version.find(dest)) if dest else None
     remembered = Destination(dest).remembered if dest else dict
     settings = inherited(last, settings)
     return open_source(data, settings, expected(last, settings), remembered)

@@ -10,11 +10,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dpca.dest.published import Published
+from dpca.dest.version import Version
 from dpca.model import Projection
 
 
-def absent_levels(model: Projection, seen: Collection[int], base: Published | None) -> list[int]:
+def absent_levels(model: Projection, seen: Collection[int], base: Version | None) -> list[int]:
     """List the features that are levels which no published row is known to have.
 
     `seen` are the levels of the rows that this run read, and `base` the version that it adds to.

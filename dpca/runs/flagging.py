@@ -8,14 +8,14 @@ from functools import partial
 
 import numpy as np
 
-from dpca.engine import Passes, Work
+from dpca.engine import Passes, Reduction
 from dpca.linalg import Array
 from dpca.model import Projection, anomalies
 from dpca.model.anomalies import LIMIT_ROWS
 from dpca.monitor import monitor
-from dpca.runs.projecting import Projected
-from dpca.runs.run import Run
-from dpca.solvers import Selection, Solver, in_cells
+from dpca.runs.job import Run
+from dpca.runs.project import Projected
+from dpca.solvers import RowFilter, Solver, in_cells
 from dpca.sources import Batch, Block, Reader
 
 _STRATA = 32
@@ -46,14 +46,14 @@ def _limited(passes: Passes, model: Projection, solver: Solver) -> Projection:
 
 
 @dataclass(frozen=True)
-class _Sampling(Work[Array]):
+class _Sampling(Reduction[Array]):
     model: Projection
-    selection: Selection
+    selection: RowFilter
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Array:
         model = self.model
-        chosen = self.selection.chosen(batch, reader.place)
-        rows = model.preparation(model.missing).prepare(batch, reader.place, chosen).rows
+        chosen = self.selection.chosen(batch, reader.describe_row)
+        rows = model.preparation(model.missing).prepare(batch, reader.describe_row, chosen).rows
         return anomalies.observed_misfits(model, rows)
 
     def merge(self, first: Array, second: Array) -> Array:

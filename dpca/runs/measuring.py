@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from dpca.dest.writing import merged
+from dpca.dest.write_pass import merged
+from dpca.drift import profile
 from dpca.fs.packing import stored_as
 from dpca.linalg import Array, Marginals, Rows, Sample
-from dpca.model import Projection, Scored, anomalies, drift
+from dpca.model import Projection, Scored, anomalies
 from dpca.model.anomalies import LIMIT_ROWS, Misfits
-from dpca.model.preparation import Place
-from dpca.solvers import Selection
+from dpca.model.preprocess import RowLocator
+from dpca.solvers import RowFilter
 from dpca.sources import Batch
 
 
 @stored_as("Measured")
 @dataclass(frozen=True)
-class Measured:
+class FitEvidence:
     """Of the rows that were fitted."""
 
     rows: int
@@ -32,8 +33,8 @@ class Measured:
     """Of all that a sample was drawn from: how many, then the weighted sums of one, of the squared
     length, of the squared error, and of each feature. Empty if the fit is of no sample."""
 
-    def merge(self, other: Measured) -> Measured:
-        return Measured(
+    def merge(self, other: FitEvidence) -> FitEvidence:
+        return FitEvidence(
             self.rows + other.rows,
             self.weight + other.weight,
             self.squares + other.squares,
@@ -43,7 +44,7 @@ class Measured:
         )
 
     def completed(self, model: Projection) -> Projection:
-        model = drift.profiled(model, self.profile)
+        model = profile.profiled(model, self.profile)
         return model if model.t2_limit else anomalies.limited(model, self.misfits.values)
 
     def of_population(self, model: Projection) -> dict[str, Any] | None:
@@ -57,10 +58,12 @@ class Measured:
         return {"rows": int(rows), "retained": float((whole - lost - along) / (whole - offset))}
 
 
-class Measuring:
-    """Gathers what is `Measured` of a batch from its tiles."""
+class FitObserver:
+    """Gathers what is `FitEvidence` of a batch from its tiles."""
 
-    def __init__(self, model: Projection, selection: Selection, batch: Batch, place: Place) -> None:
+    def __init__(
+        self, model: Projection, selection: RowFilter, batch: Batch, place: RowLocator
+    ) -> None:
         self._model = model
         weights = selection.weights(batch, place)
         self._chosen = selection.among(weights, batch)
@@ -74,7 +77,7 @@ class Measuring:
 
     def add(self, scored: Scored) -> None:
         """After `Misfits.add`, which leaves the tile centred and scaled."""
-        places = scored.tile.places
+        places = scored.tile.positions
         chosen = self._chosen
         self._squares += (
             scored.squares if chosen is None else chosen[places] @ scored.squared_scores
@@ -83,12 +86,12 @@ class Measuring:
             weights = self._population[places, None].astype(scored.scores.dtype)
             self._total += scored.tile.transposed_times(weights)[0]
 
-    def of(self, rows: Rows, misfits: Misfits, seed: int) -> Measured:
+    def of(self, rows: Rows, misfits: Misfits, seed: int) -> FitEvidence:
         model = self._model
         complete = misfits.complete
         sums = np.zeros(0)
         fitted = complete if self._chosen is None else complete[self._chosen[complete] > 0]
-        sampler = drift.Sampler(drift.sample_rows(len(model.profiled)) / model.n_samples, True)
+        sampler = profile.Sampler(profile.sample_size(len(model.profiled)) / model.n_samples, True)
         # A sample of a sorted source can miss its tails.
         like = fitted if self._population is None else complete[self._population[complete] > 0]
         nothing = Sample.empty(LIMIT_ROWS, self._rows)
@@ -101,6 +104,6 @@ class Measuring:
         misfits.discount_gaps(rows, like[picks])
         sample = nothing.holding(tickets, misfits.values.T[like[picks]])
         weight = len(fitted) if self._chosen is None else float(self._chosen[fitted].sum())
-        return Measured(
+        return FitEvidence(
             len(fitted), weight, self._squares, sampler.of(model, rows, fitted, seed), sample, sums
         )

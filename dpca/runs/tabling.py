@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from dpca.dest.delta_table import Contents, next_commit, schema_of
-from dpca.dest.drafts import Draft
+from dpca.dest.commit import Draft
+from dpca.dest.formats.delta_log import Contents, next_commit, schema_of
 from dpca.dest.manifest import Files, put
-from dpca.dest.published import Published
 from dpca.dest.records import PieceRecord
+from dpca.dest.version import Version
 from dpca.fs import Location
-from dpca.runs.projecting import Projected
-from dpca.runs.run import Run
+from dpca.runs.job import Run
+from dpca.runs.project import Projected
 from dpca.sources.tables.parquet import staged_part
 
 
@@ -51,7 +51,7 @@ def draft_commit(run: Run, projected: Projected) -> Tabled:
     return Tabled(kept, pieces, schema, *_put(dest / writer.name, draft, contents, draft.is_append))
 
 
-def draft_return(target: Published, draft: Draft) -> str:
+def draft_return(target: Version, draft: Draft) -> str:
     """The commit that brings back the files of an earlier version: its name in `draft`."""
     manifest = target.manifest
     about = _about(target.record.model, draft)

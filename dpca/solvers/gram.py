@@ -9,9 +9,9 @@ import numpy as np
 
 from dpca.engine import Footprint
 from dpca.linalg import ROUNDING, Array, Spectrum, eigenpairs
-from dpca.solvers.multiplying import Adding, Centring, Multiplying, Operator
-from dpca.solvers.solver import WIDE, Solution
-from dpca.solvers.summarizing import Statistics
+from dpca.solvers.base import WIDE, Solution
+from dpca.solvers.operator import CentredRows, Operator, ProductPass, SumReduction
+from dpca.solvers.statistics import Statistics
 from dpca.solvers.wide import WideSolver
 from dpca.sources import Block, Layout, Reader, digest
 
@@ -82,7 +82,7 @@ class Gram(WideSolver):
         axes = np.empty((count, len(columns.varying)))
         for first in range(0, count, self.vectors_per_pass):
             span = slice(first, first + self.vectors_per_pass)
-            work = Multiplying(centring, np.float64, left=np.ascontiguousarray(left[:, span]))
+            work = ProductPass(centring, np.float64, left=np.ascontiguousarray(left[:, span]))
             own = [key, digest(work.left).hex()]
             size = axes[span].nbytes
             product = self.reduce(passes, "Loadings", work, own, size, keep=False)
@@ -93,10 +93,10 @@ class Gram(WideSolver):
 
 
 @dataclass(frozen=True)
-class _Pairing(Adding):
+class _Pairing(SumReduction):
     """X X', (n, n), summed over ranges of columns: a block's start and stop are columns here."""
 
-    centring: Centring
+    centring: CentredRows
     rows: int
 
     def on_block(self, reader: Reader, block: Block) -> Array:
@@ -105,10 +105,10 @@ class _Pairing(Adding):
         scaled = np.zeros((self.rows, block.stop - block.start))
         for batch in reader.batches(carry=False):
             rows = self.centring.rows(reader, batch).columns(np.arange(block.start, block.stop))
-            for places, tile, weights in rows.dense_tiles(mean.origin[span], len(batch.values)):
+            for positions, tile, weights in rows.dense_tiles(mean.origin[span], len(batch.values)):
                 tile -= mean.offset[span]
                 tile *= self.centring.weights[span]
-                scaled[batch.start :][places] = (
+                scaled[batch.start :][positions] = (
                     tile if weights is None else tile * weights[:, None] ** 0.5
                 )
         product: Array = scaled @ scaled.T

@@ -7,25 +7,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpca.engine import Passes, Work
+from dpca.engine import Passes, Reduction
 from dpca.errors import InputError, counted, shortened
 from dpca.linalg import Array
 from dpca.settings import FitSettings, ReadSettings
-from dpca.solvers.selection import STRATA, Selection
-from dpca.solvers.solver import plan_projecting
+from dpca.solvers.base import plan_projecting
+from dpca.solvers.row_filter import STRATA, RowFilter
 from dpca.sources import Block, Condition, Reader
 
 
-def select(passes: Passes, settings: FitSettings, given: Array | None = None) -> Selection:
+def select(passes: Passes, settings: FitSettings, given: Array | None = None) -> RowFilter:
     source = passes.source
     rows = settings.fit_rows
-    if not (rows or source.side.condition):
-        return Selection(source.side, given)
-    selection = in_cells(passes, settings, Selection(source.side, given), rows)
-    if (count := selection.matching or 0) < 2 and source.side.condition:
+    if not (rows or source.auxiliary.condition):
+        return RowFilter(source.auxiliary, given)
+    selection = in_cells(passes, settings, RowFilter(source.auxiliary, given), rows)
+    if (count := selection.matching or 0) < 2 and source.auxiliary.condition:
         raise InputError(
             f"{counted(count, 'row')} of the {source.rows:,} of {source.label} meet"
-            f'{"s" * (count == 1)} `fit_where` "{shortened(source.side.condition.text)}". Check '
+            f'{"s" * (count == 1)} `fit_where` "{shortened(source.auxiliary.condition.text)}". Check '
             "its values, and their letter case."
         )
     if not count:
@@ -34,18 +34,18 @@ def select(passes: Passes, settings: FitSettings, given: Array | None = None) ->
 
 
 def in_cells(
-    passes: Passes, settings: ReadSettings, selection: Selection, sample: int | None
-) -> Selection:
+    passes: Passes, settings: ReadSettings, selection: RowFilter, sample: int | None
+) -> RowFilter:
     """With cells fine enough for a `sample` of so many rows, or for skipping to be worth it."""
     source = passes.source
     edges = np.array(source.layout.cells(sample // STRATA if sample else 4 * len(source.features)))
     counts = np.diff(edges)
     weighted = selection if sample and selection.is_weighted else None
-    if source.side.condition or (weighted and source.side.weights):
+    if source.auxiliary.condition or (weighted and source.auxiliary.weights):
         counts = count_matches(passes, settings, [0, source.rows], edges, weighted)
     elif weighted and selection.given is not None:
         counts = np.add.reduceat(selection.given != 0, edges[:-1], dtype=np.int64)
-    return Selection(selection.side, selection.given, edges, counts)
+    return RowFilter(selection.auxiliary, selection.given, edges, counts)
 
 
 def count_matches(
@@ -53,7 +53,7 @@ def count_matches(
     settings: ReadSettings,
     runs: Sequence[int],
     edges: Array,
-    weighted: Selection | None = None,
+    weighted: RowFilter | None = None,
 ) -> Array:
     """Among the `runs` of rows, how many meet the source's condition between each two `edges`.
 
@@ -64,17 +64,17 @@ def count_matches(
     plan = plan_projecting(source.layout, 1, settings, passes.executor.machine())
     if blocks := source.blocks_within(plan.edges, runs):
         own = Passes(source, passes.executor, scratch=passes.scratch)
-        work = _Matching(source.side.condition, weighted, edges)
+        work = _Matching(source.auxiliary.condition, weighted, edges)
         np.add.at(counts, *own.over_rows("Filtering", work, plan, blocks, None).value)
     return counts
 
 
 @dataclass(frozen=True)
-class _Matching(Work[Array]):
+class _Matching(Reduction[Array]):
     """Gives (2, any): cells, and counts in them."""
 
     condition: Condition | None
-    weighted: Selection | None
+    weighted: RowFilter | None
     edges: Array
 
     def on_block(self, reader: Reader, block: Block) -> Array:
@@ -86,7 +86,7 @@ class _Matching(Work[Array]):
         if self.weighted:
             for batch in reader.batches(carry=False):
                 yield batch.start + np.flatnonzero(
-                    np.asarray(self.weighted.weights(batch, reader.place))
+                    np.asarray(self.weighted.weights(batch, reader.describe_row))
                 )
         elif self.condition:
             yield from reader.matching(self.condition)

@@ -12,11 +12,11 @@ import numpy as np
 
 from dpca.engine import Footprint
 from dpca.linalg import Array, Spectrum, Subspace, reaching
-from dpca.solvers.multiplying import Operator
-from dpca.solvers.solver import WIDE, Shortfall, Solution
-from dpca.solvers.summarizing import Statistics
+from dpca.solvers.base import WIDE, Shortfall, Solution
+from dpca.solvers.operator import Operator
+from dpca.solvers.statistics import Statistics
 from dpca.solvers.wide import SUBSPACE_COPIES, WideSolver
-from dpca.sources import Described, Layout
+from dpca.sources import Layout, SourceInfo
 
 _ACCURACY = 1e-4
 _FIRST_GUESS = 24
@@ -40,7 +40,7 @@ class Randomized(WideSolver):
     def passes(self) -> int:
         return 8
 
-    def accuracy(self, source: Described) -> float:
+    def accuracy(self, source: SourceInfo) -> float:
         return _ACCURACY
 
     def cost(self) -> float:

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpca.blas import one_blas_thread
-from dpca.engine import Passes, Work, this_machine
+from dpca.engine import Passes, Reduction, this_machine
 from dpca.errors import InputError, counted
 from dpca.linalg import NEAREST, Array, Search, float_dtype
-from dpca.model import Projection, rounding
+from dpca.model import Projection, quantize
 from dpca.monitor import monitor
-from dpca.solvers.finishing import finished_model
-from dpca.solvers.selection import Selection
-from dpca.solvers.solver import RECALL_BYTES, Solution, Solver
+from dpca.solvers.base import RECALL_BYTES, Solution, Solver
+from dpca.solvers.finalize import finished_model
+from dpca.solvers.row_filter import RowFilter
 from dpca.sources import Batch, Block, Reader
 
 _QUERIES = 1000
@@ -65,7 +65,7 @@ def by_recall(passes: Passes, solver: Solver, solution: Solution) -> Solution:
         raise InputError(
             f"A recall of {target:g} is out of reach as {dtype}. The best is {best.recall:.3f}, "
             f"with {counted(best.components, 'component')}. Lower `recall`"
-            f"{', or use a wider `dtype`' * rounding.is_short(dtype)}"
+            f"{', or use a wider `dtype`' * quantize.is_short(dtype)}"
             f"{', or drop `whiten`' * settings.whiten}."
         )
     found = {
@@ -126,7 +126,7 @@ class _Curve:
         if count not in self.points:
             model = self._model.leading(count)
             scores = model.finished(self._rows[:, :count].copy())
-            stored = rounding.rounded(scores, self._dtype, model, lambda _: "a row")[0]
+            stored = quantize.rounded(scores, self._dtype, model, lambda _: "a row")[0]
             scores[...] = stored
             found = self.search.recall(scores, by_product=not model.center)
             self.points[count] = self._point(count, *found)
@@ -157,7 +157,7 @@ def _sample(passes: Passes, solver: Solver, model: Projection) -> tuple[Array, f
     dtype = float_dtype(passes.source.dtype)
     wanted = min(RECALL_BYTES // (dtype.itemsize * model.n_features), _MOST_ROWS)
     edges = np.array(source.layout.cells(wanted // _STRETCHES))
-    selection = Selection(edges=edges, counts=np.diff(edges)).sample(wanted)
+    selection = RowFilter(edges=edges, counts=np.diff(edges)).sample(wanted)
     _require(source.label, model, model.effective_samples or model.n_samples, "fitted row")
     work = _Sampling(_turning(model, dtype), selection, dtype)
     found = passes.over_sample(work, plan, selection.blocks(source, plan))
@@ -195,20 +195,20 @@ _Sample = list[tuple[Array, Array]]
 
 
 @dataclass(frozen=True)
-class _Sampling(Work[_Sample]):
+class _Sampling(Reduction[_Sample]):
     model: Projection
-    selection: Selection
+    selection: RowFilter
     dtype: np.dtype[Any]
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> _Sample:
         model = self.model
-        chosen = self.selection.chosen(batch, reader.place)
-        rows = model.preparation(model.missing).prepare(batch, reader.place, chosen).rows
+        chosen = self.selection.chosen(batch, reader.describe_row)
+        rows = model.preparation(model.missing).prepare(batch, reader.describe_row, chosen).rows
         scores = np.empty((len(batch.values), model.n_components), self.dtype)
         deque(model.scored(rows, scores), maxlen=0)
         tiles = rows.tiles(np.zeros(rows.width, self.dtype), 256)
         keys = [hashlib.sha1(row.tobytes()).digest()[:8] for tile in tiles for row in tile]
-        return [(np.frombuffer(b"".join(keys), np.uint64), scores[rows.places])]
+        return [(np.frombuffer(b"".join(keys), np.uint64), scores[rows.positions])]
 
     def merge(self, first: _Sample, second: _Sample) -> _Sample:
         return first + second

@@ -7,13 +7,13 @@ import math
 import numpy as np
 
 from dpca.errors import InputError, counted, listed
-from dpca.linalg import Array, Columns, Summary
-from dpca.model import levels
+from dpca.linalg import Array, ColumnStats, Summary
+from dpca.model import categories
 from dpca.model.gaps import refuse_alternating
-from dpca.model.weighting import input_weights
 from dpca.settings import FitSettings
-from dpca.solvers.summarizing import Statistics
-from dpca.sources import Described, Features
+from dpca.solvers.feature_weights import input_weights
+from dpca.solvers.statistics import Statistics
+from dpca.sources import Features, SourceInfo
 
 _SMALLEST = 1e-130
 _LIGHTEST = 1e-30
@@ -25,7 +25,7 @@ def describe_columns(features: Features, mask: Array) -> str:
 
 
 def check_shape(
-    source: Described, settings: FitSettings, rows: int, features: float, chosen: int | None = None
+    source: SourceInfo, settings: FitSettings, rows: int, features: float, chosen: int | None = None
 ) -> None:
     """Refuse what cannot be fitted on `rows` rows of so many `features`, out of those `chosen`."""
     chosen = source.rows if chosen is None else chosen
@@ -49,7 +49,7 @@ def check_shape(
         )
 
 
-def _check_loss(statistics: Statistics, source: Described, settings: FitSettings) -> None:
+def _check_loss(statistics: Statistics, source: SourceInfo, settings: FitSettings) -> None:
     rows = source.rows - statistics.passed_over
     lost = rows - statistics.summary.count
     if statistics.summary.count < 2 or lost / rows <= settings.max_loss:
@@ -63,7 +63,7 @@ def _check_loss(statistics: Statistics, source: Described, settings: FitSettings
         name = (
             source.features.describe(worst)
             if worst < width
-            else f"column {source.side.categorical[worst - width]!r}"
+            else f"column {source.auxiliary.categorical[worst - width]!r}"
         )
         advice = (
             f"The emptiest is {name}, with {gaps[worst]:,} gaps. Fill "
@@ -76,7 +76,7 @@ def _check_loss(statistics: Statistics, source: Described, settings: FitSettings
     )
 
 
-def _check_weights(summary: Summary, source: Described, ddof: int) -> None:
+def _check_weights(summary: Summary, source: SourceInfo, ddof: int) -> None:
     if summary.weight < _LIGHTEST:
         raise InputError(
             f"The weights of {source.label} add up to {summary.weight:.0e}, which is too little to "
@@ -89,12 +89,12 @@ def _check_weights(summary: Summary, source: Described, ddof: int) -> None:
         )
 
 
-def columns_of(statistics: Statistics, source: Described, settings: FitSettings) -> Columns:
+def columns_of(statistics: Statistics, source: SourceInfo, settings: FitSettings) -> ColumnStats:
     """The columns, unless they can have no components."""
     summary = statistics.settled[1]
     empty = statistics.empty
     chosen = source.rows - statistics.passed_over
-    more = levels.count(statistics.levels)
+    more = categories.count(statistics.levels)
     if empty.all() and chosen and not statistics.levels:
         raise InputError(
             f"{source.label} has no values: all are missing. Check the job that writes it."
@@ -114,7 +114,7 @@ def columns_of(statistics: Statistics, source: Described, settings: FitSettings)
     weights = None
     if settings.feature_weights:
         weights = statistics.by_feature(input_weights(settings.feature_weights, source))
-    columns = Columns.of(
+    columns = ColumnStats.of(
         summary,
         np.dtype(float) if settings.log1p else source.dtype,
         standardize=settings.standardize,

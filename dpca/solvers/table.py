@@ -1,10 +1,10 @@
 """Every solver, by name."""
 
 from dpca.errors import InputError, suggestion
-from dpca.solvers.exact import Covariance, Tsqr
+from dpca.solvers.base import Solver
+from dpca.solvers.covariance import Covariance, Tsqr
 from dpca.solvers.gram import Gram
 from dpca.solvers.randomized import Randomized
-from dpca.solvers.solver import Solver
 
 SOLVERS: list[type[Solver]] = [Gram, Covariance, Tsqr, Randomized]
 

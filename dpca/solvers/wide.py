@@ -9,11 +9,11 @@ from functools import partial
 from dpca.engine import Passes
 from dpca.errors import byte_size
 from dpca.linalg import Diagonal, cached_tile_rows
-from dpca.model.levels import MOST_LEVELS
-from dpca.solvers.multiplying import Centring, Operator
+from dpca.model.categories import MOST_LEVELS
+from dpca.solvers.base import Shortfall, Solution, Solver, rows_to_multiply
+from dpca.solvers.operator import CentredRows, Operator
 from dpca.solvers.refusals import columns_of
-from dpca.solvers.solver import Shortfall, Solution, Solver, rows_to_multiply
-from dpca.solvers.summarizing import Statistics
+from dpca.solvers.statistics import Statistics
 from dpca.sources import Layout
 
 SUBSPACE_COPIES = 12
@@ -65,7 +65,9 @@ class WideSolver(Solver):
         columns = columns_of(found, passes.source, self.settings)
         layout = replace(self.plan.layout, levels=len(columns.scale) - len(found.empty))
         solver = replace(self, plan=replace(self.plan, layout=layout))
-        return found, Operator(solver, passes, Centring.of(self, passes, found, columns), columns)
+        return found, Operator(
+            solver, passes, CentredRows.of(self, passes, found, columns), columns
+        )
 
     def solve(self, passes: Passes) -> Solution:
         statistics, operator = self.survey(passes)

@@ -188,7 +188,7 @@ class Features:
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedSchema:
     """What a model that exists says of a source that is about to be opened."""
 
     features: Features

@@ -42,7 +42,7 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 class Format:
     name: str
     opener: str
-    """`module:function` under `dpca.sources`, which takes a `Listing`, the settings and `Expected`.
+    """`module:function` under `dpca.sources`, which takes a `Listing`, the settings and `ExpectedSchema`.
 
     Without `suffixes` it takes a `Location` instead, and returns None if that is something else.
     """

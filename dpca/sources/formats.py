@@ -12,7 +12,7 @@ import numpy as np
 from dpca.errors import InputError, listed
 from dpca.extras import imported
 from dpca.fs import Location, locate
-from dpca.sources.features import Expected
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.files import Format, Listing
 from dpca.sources.logs import VERSION_HINT
 from dpca.sources.source import Source
@@ -140,7 +140,7 @@ _OBJECTS: list[tuple[Callable[[Any], bool], str]] = [
 def open_source(
     data: Any,
     settings: ReadSettings,
-    expected: Expected | None = None,
+    expected: ExpectedSchema | None = None,
     remembered: Remembered = dict,
 ) -> Source:
     """Open a path, a URL or an object. For a given model, its features are put in that order."""
@@ -163,7 +163,10 @@ def open_source(
 
 
 def _open_stored(
-    location: Location, settings: ReadSettings, expected: Expected | None, remembered: Remembered
+    location: Location,
+    settings: ReadSettings,
+    expected: ExpectedSchema | None,
+    remembered: Remembered,
 ) -> Source:
     entry = location.entry()
     if not (entry and not entry.is_folder and any(f.names(location.name) for f in FORMATS)):

@@ -17,10 +17,10 @@ import numpy as np
 from dpca.errors import InputError, counted, listed
 from dpca.fs import Location
 from dpca.linalg import Array, Sparse
+from dpca.sources.auxiliary import AuxiliaryColumns
 from dpca.sources.condition import Condition
 from dpca.sources.features import Features
 from dpca.sources.layout import SPARSE_VALUE_BYTES, Layout
-from dpca.sources.side import Side
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -113,8 +113,8 @@ class Batch:
     absent_chunks: int = 0
     dropped: Array | None = None
     """A mask of the rows that are NaN because their chunk is absent and is to be dropped."""
-    side: pa.Table | None = None
-    """The columns of the source's `Side`, in its order."""
+    auxiliary: pa.Table | None = None
+    """The columns of the source's `AuxiliaryColumns`, in its order."""
     totals: Array | None = None
     """The sums of the rows before a mask, if they are wanted."""
 
@@ -123,10 +123,10 @@ class Batch:
         carried = None if self.carried is None else self.carried[span]
         absent = self.absent_chunks if stop == self.start + len(self.values) else 0
         dropped = None if self.dropped is None else self.dropped[span]
-        side = None if self.side is None else self.side[span]
+        auxiliary = None if self.auxiliary is None else self.auxiliary[span]
         totals = None if self.totals is None else self.totals[span]
         return Batch(
-            start, self.values[span], carried, self.partitions, absent, dropped, side, totals
+            start, self.values[span], carried, self.partitions, absent, dropped, auxiliary, totals
         )
 
 
@@ -141,24 +141,24 @@ class Reader(ABC):
     def batches(self, *, carry: bool) -> Iterator[Batch]: ...
 
     @abstractmethod
-    def place(self, row: int) -> str:
+    def describe_row(self, row: int) -> str:
         """Where a person finds row `row` of the source."""
 
     def matching(self, condition: Condition) -> Iterator[Array]:
         """The numbers of the rows that meet `condition`, in order."""
         for batch in self.batches(carry=False):
-            yield batch.start + np.flatnonzero(condition.holds(batch.side))
+            yield batch.start + np.flatnonzero(condition.holds(batch.auxiliary))
 
 
 @dataclass(frozen=True)
-class Described:
+class SourceInfo:
     """What is known of some rows without holding them."""
 
     label: str
     features: Features
     dtype: np.dtype[Any]
     layout: Layout
-    side: Side = Side()  # noqa: RUF009
+    auxiliary: AuxiliaryColumns = AuxiliaryColumns()  # noqa: RUF009
     mask: Array | None = None
     """Which of the `unmasked` features it has, if not all."""
     unmasked: Features | None = None
@@ -173,7 +173,7 @@ class Described:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source(Described, ABC):
+class Source(SourceInfo, ABC):
     """A matrix of features, one row per sample, and the columns that are carried beside it."""
 
     location: Location | None = None
@@ -254,8 +254,8 @@ class Source(Described, ABC):
             ]
             more = ". The model's feature_names and a loadings.csv from dpca export have all"
             lines.append(f"Features: {listed(shown, 12)}{more if len(shown) > 12 else ''}")
-        if self.side.categorical:
-            lines.append(f"Categorical: {listed(self.side.categorical, 12)}")
+        if self.auxiliary.categorical:
+            lines.append(f"Categorical: {listed(self.auxiliary.categorical, 12)}")
         if self.carried_names:
             lines.append(f"Carried: {listed(self.carried_names, 40)}")
         return [*lines, *self.notes]

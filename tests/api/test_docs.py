@@ -16,7 +16,7 @@ from raw_tables import CATEGORIES, NUMBERS, table
 from servers import free_port
 
 import dpca
-from dpca.api.config import Config
+from dpca.config import Config
 from dpca.settings import ReconstructSettings, Settings
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from servers import wait_for
 
 import dpca
-from dpca.api.config import Config
+from dpca.config import Config
 from dpca.settings import Settings
 
 

@@ -225,7 +225,7 @@ def test_scores_go_back_through_their_own_model_only():
 
 
 def test_a_commit_that_loses_its_number_publishes_nothing(monkeypatch):
-    from dpca.dest.drafts import Drafts
+    from dpca.dest.commit import Drafts
 
     dpca.reduce(add_day(0), "out")
     before, commit = stored_files(), Drafts.commit
@@ -329,7 +329,7 @@ def on_s3(s3):
 
 @pytest.mark.xdist_group("s3")
 def test_night_after_night_on_s3(s3, monkeypatch):
-    monkeypatch.setattr("dpca.dest.delta_table._CHECKPOINT_EVERY", 2)
+    monkeypatch.setattr("dpca.dest.formats.delta_log._CHECKPOINT_EVERY", 2)
     source, dest, theirs = f"{s3.url}/t", f"{s3.url}/out", on_s3(s3)
     options = {"storage_options": s3.options, "refit": "never", "keep_versions": 1}
     for day in range(4):

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import dpca
 from dpca.errors import SourceChangedError
 from dpca.monitor import Monitor, watched_by
-from dpca.objects.result import published_of
+from dpca.result import version_of
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -164,7 +164,7 @@ def test_a_failed_check_publishes_nothing(monkeypatch):
 def test_verify_names_any_damage(output, cli):
     result = dpca.reduce(store(rows(120)), "out", format=output)
     assert cli("verify", "out").status == 0
-    for name in published_of(result).manifest.files:
+    for name in version_of(result).manifest.files:
         file = Path("out/v1", name)
         whole = file.read_bytes()
         for damage in (whole[:20] + bytes([whole[20] ^ 1]) + whole[21:], None):
@@ -186,7 +186,7 @@ def test_verify_sees_whole_chunks_in_the_wrong_place(small_blocks):
 
 def test_a_manifest_of_format_1_is_verified_and_appended_to():
     x, file = rows(), Path("out/v1/manifest.json")
-    manifest = published_of(dpca.reduce(store(x[:200]), "out")).manifest.plain()
+    manifest = version_of(dpca.reduce(store(x[:200]), "out")).manifest.plain()
     files = {name: entry[:2] for name, entry in manifest["files"].items()}
     file.write_text(json.dumps({**manifest, "format": 1, "files": files}))
     assert dpca.verify("out")

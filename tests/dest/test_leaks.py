@@ -11,8 +11,8 @@ import pytest
 from helpers import append, assert_fits, columns, parquet, rows, rows_in, snapshot, store
 
 import dpca
+from dpca.drift.profile import Sampler
 from dpca.linalg import Rows
-from dpca.model.drift import Sampler
 from dpca.monitor import Monitor, watched_by
 from dpca.objects.model import projection_of
 

@@ -15,7 +15,7 @@ from helpers import ROOT, rows_in
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dpca
-from dpca.objects.result import published_of
+from dpca.result import version_of
 
 ARCHIVES = ROOT / "tests/released"
 
@@ -61,7 +61,7 @@ def test_it_opens_verifies_and_is_up_to_date(job, cli):
     result = dpca.open("out")
     assert_array_equal(result.scores, job.first)
     assert len(result.to_pandas()) == 40
-    assert dpca.verify("out") == len(published_of(result).manifest.files)
+    assert dpca.verify("out") == len(version_of(result).manifest.files)
     assert "Versions, newest first: v1" in cli("inspect", "out").out
     assert not dpca.reduce("frozen://x", "out", **job.options).is_new
 

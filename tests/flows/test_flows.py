@@ -36,7 +36,7 @@ from numpy.testing import assert_allclose
 from servers import SECRET, free_port, proxy, wait_for
 
 import dpca
-from dpca.api.config import Config
+from dpca.config import Config
 
 pytestmark = pytest.mark.xdist_group("prefect")
 

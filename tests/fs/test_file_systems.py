@@ -18,7 +18,7 @@ from servers import SECRET, azure_server, ftp_server, proxy, sftp_server
 import dpca
 from dpca.errors import StorageError
 from dpca.fs import locate
-from dpca.objects.result import published_of
+from dpca.result import version_of
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -119,7 +119,7 @@ def test_azure_night_after_night(azure):
         assert result.run["action"] == "append"
         assert_allclose(result.scores, first.model.transform(X), atol=1e-12)
         assert dpca.verify(f"{url}/out", **options)
-        assert (published_of(result).location / "run.json").read(10**6, 10**6 + 1) == b""
+        assert (version_of(result).location / "run.json").read(10**6, 10**6 + 1) == b""
         refused(
             "Access was refused", f"{url}/x.zarr", storage_options=azure.options(front.url, "bm8=")
         )

@@ -9,7 +9,7 @@ import pytest
 from helpers import rows, store
 
 import dpca
-from dpca.api.config import Config
+from dpca.config import Config
 from dpca.fs.urls import options_for
 from dpca.monitor import monitor
 from dpca.secrets import redact_url

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from dpca.drift.profile import Sums
 from dpca.linalg import Diagonal, Float32Moments, Marginals, Moments, Rows, Sample, Triangle
-from dpca.model.drift import Sums
 
 shapes = st.tuples(st.integers(2, 80), st.integers(1, 7))
 

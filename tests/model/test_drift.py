@@ -4,9 +4,9 @@ from helpers import append, rows, store
 from numpy.testing import assert_allclose
 
 import dpca
+from dpca.drift import profile
+from dpca.drift.profile import sample_size
 from dpca.linalg import Rows
-from dpca.model import drift
-from dpca.model.drift import sample_rows
 from dpca.objects.model import projection_of
 
 D = 20
@@ -23,12 +23,12 @@ KINDS = {
 
 def is_flagged(model, batch):
     model = projection_of(model)
-    counts = drift.measured(model, Rows(batch[: sample_rows(D)]), were_fitted=False).counts(
+    counts = profile.measured(model, Rows(batch[: sample_size(D)]), were_fitted=False).counts(
         model.profile_cuts
     )
     zeros = np.zeros(model.n_features)  # the verdict rests on the counts alone
-    sums = drift.Sums(len(batch), zeros, len(batch), np.zeros(model.n_components), zeros, zeros)
-    return drift.has_drifted(model, drift.Seen(sums, counts))
+    sums = profile.Sums(len(batch), zeros, len(batch), np.zeros(model.n_components), zeros, zeros)
+    return profile.has_drifted(model, profile.Observed(sums, counts))
 
 
 @pytest.mark.parametrize("kind", KINDS)

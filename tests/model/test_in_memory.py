@@ -14,7 +14,7 @@ from dpca.linalg import Triangle
 
 @pytest.fixture(params=["one thread", "all threads"], autouse=True)
 def threads(request, monkeypatch):
-    monkeypatch.setattr("dpca.solvers.exact.FLOAT32_FROM_VALUES", 0)
+    monkeypatch.setattr("dpca.solvers.covariance.FLOAT32_FROM_VALUES", 0)
     if request.param == "all threads":
         monkeypatch.setattr("dpca.model.projection._ONE_THREAD_VALUES", 10)
 

@@ -10,7 +10,7 @@ from helpers import append, rows, snapshot, store
 import dpca
 from dpca.dest.records import FitRecord, RunRecord, ScoresRecord, SourceRecord, Verdict
 from dpca.objects.model import projection_of
-from dpca.runs.decision import Last, Tonight, decide
+from dpca.runs.decide import Last, Tonight, decide
 from dpca.settings import Settings, TransformSettings
 from dpca.sources import Features
 

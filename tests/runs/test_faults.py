@@ -34,8 +34,8 @@ import dpca
 from dpca.dest.destination import Destination
 from dpca.errors import BusyError
 from dpca.fs import locate
-from dpca.runs.scoring import Scoring
-from dpca.solvers.summarizing import Summarizing
+from dpca.runs.score_pass import ScorePass
+from dpca.solvers.statistics import SummaryPass
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -104,7 +104,7 @@ def interrupt(monkeypatch, work, at_row, **options):
 
 
 @pytest.mark.parametrize(
-    ("work", "left"), [(Summarizing, (300_000, 600_000)), (Scoring, (0, 300_000))]
+    ("work", "left"), [(SummaryPass, (300_000, 600_000)), (ScorePass, (0, 300_000))]
 )
 def test_a_rerun_skips_what_was_finished(long_job, monkeypatch, work, left):
     interrupt(monkeypatch, work, 300_000)
@@ -117,7 +117,7 @@ def test_a_rerun_skips_what_was_finished(long_job, monkeypatch, work, left):
 
 @pytest.mark.parametrize("what", ["summaries", "progress", "drafts/*/files/scores.zarr/scores/c/*"])
 def test_damaged_work_is_done_again(long_job, monkeypatch, what):
-    interrupt(monkeypatch, Scoring, 300_000)
+    interrupt(monkeypatch, ScorePass, 300_000)
     files = list(Path("out/.dpca").glob(f"{what}/*"))
     for file in files:
         data = bytearray(file.read_bytes())
@@ -129,12 +129,12 @@ def test_damaged_work_is_done_again(long_job, monkeypatch, what):
 
 
 def test_work_is_not_reused_for_other_rows_or_settings(long_job, monkeypatch):
-    interrupt(monkeypatch, Scoring, 500_000)
+    interrupt(monkeypatch, ScorePass, 500_000)
     assert bits(dpca.reduce("x.zarr", "out", whiten=True)) == bits(
         dpca.reduce("x.zarr", "fresh", whiten=True)
     )
     shutil.rmtree("out")
-    interrupt(monkeypatch, Scoring, 500_000)
+    interrupt(monkeypatch, ScorePass, 500_000)
     array = zarr.open_array("x.zarr", mode="r+")
     array[[5, 599_000], :] = 40
     assert_reduces(dpca.reduce("x.zarr", "out"), array[:])
@@ -142,9 +142,9 @@ def test_work_is_not_reused_for_other_rows_or_settings(long_job, monkeypatch):
 
 def test_a_write_done_twice(monkeypatch):
     once = dpca.reduce(store(rows()), "once")
-    on_block = Scoring.on_block
+    on_block = ScorePass.on_block
     monkeypatch.setattr(
-        Scoring, "on_block", lambda *arguments: on_block(*arguments) and on_block(*arguments)
+        ScorePass, "on_block", lambda *arguments: on_block(*arguments) and on_block(*arguments)
     )
     assert bits(dpca.reduce("x.zarr", "twice")) == bits(once)
     assert dpca.verify("twice")

@@ -25,7 +25,7 @@ N = 100_000
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr("dpca.solvers.exact.FLOAT32_FROM_VALUES", 0)
+    monkeypatch.setattr("dpca.solvers.covariance.FLOAT32_FROM_VALUES", 0)
     monkeypatch.setattr("dpca.engine.sizing.BLOCK_BYTES", 2**18)
 
 
@@ -97,7 +97,7 @@ def test_the_bound_covers_the_error(kind, decay):
     single, exact = Float32Moments.of(given, 2048).audited_on(given), Moments.of(given, 2048)
     directions = np.linalg.eigh(single.matrix)[1].T[::-1][:48]
     error = np.abs(np.vecdot(directions @ (single.matrix - exact.matrix), directions))
-    relative = np.array([error, single.doubt(directions)]) / np.vecdot(
+    relative = np.array([error, single.error_bound(directions)]) / np.vecdot(
         directions @ exact.matrix, directions
     )
     assert relative[0].max() <= max(relative[1].max(), 1e-12)
@@ -168,7 +168,7 @@ def test_a_saved_summary_with_outliers_in_float32_is_doubted():
     summary = Float32Moments(len(x), mean, products.centred(len(x)), products.rounding)
     summary = unpack(pack(summary.audited_on(Rows(x[-2048:]))), "it")
     error = np.abs(summary.squares() - len(x) * x.var(axis=0, dtype="f8"))
-    assert np.all(error < summary.doubt(np.eye(2)))
+    assert np.all(error < summary.error_bound(np.eye(2)))
 
 
 @pytest.mark.parametrize("case", ["offset", "huge", "tiny", "sorted", "few values"])
@@ -223,7 +223,9 @@ def test_a_shortfall_is_remembered():
 
 
 def test_the_scores_catch_what_the_bound_missed(monkeypatch):
-    monkeypatch.setattr(Float32Moments, "doubt", lambda self, directions: np.zeros(len(directions)))
+    monkeypatch.setattr(
+        Float32Moments, "error_bound", lambda self, directions: np.zeros(len(directions))
+    )
     x = HARD["ratio 1e-9"]()
     assert_fits(dpca.reduce(x, "out", components=12).model, x)
 

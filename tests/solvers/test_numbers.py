@@ -18,7 +18,7 @@ from helpers import (
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dpca
-from dpca.linalg import Columns, Moments, Rows, Spectrum
+from dpca.linalg import ColumnStats, Moments, Rows, Spectrum
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 each_solver = pytest.mark.parametrize("solver", ["covariance", "tsqr"])
@@ -185,7 +185,9 @@ def test_counts_past_32_bits():
     summary = Moments.of(Rows(x), 16)
     for _ in range(36):
         summary = summary.merge(replace(summary))
-    spectrum = Spectrum.of(summary, Columns.of(summary, x.dtype, standardize=False, ddof=0), len)
+    spectrum = Spectrum.of(
+        summary, ColumnStats.of(summary, x.dtype, standardize=False, ddof=0), len
+    )
     assert summary.count == 2**42
     assert_allclose(spectrum.variances, oracle(x, ddof=0).variances)
 

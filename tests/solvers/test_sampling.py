@@ -13,8 +13,8 @@ N, CHUNKS = 60_000, (250, 8)
 
 @pytest.fixture(autouse=True)
 def large_at_any_size(monkeypatch, small_blocks):
-    monkeypatch.setattr("dpca.solvers.exact.FLOAT32_FROM_VALUES", 0)
-    monkeypatch.setattr("dpca.solvers.exact._BLOCKS_PER_SAMPLED", 30)
+    monkeypatch.setattr("dpca.solvers.covariance.FLOAT32_FROM_VALUES", 0)
+    monkeypatch.setattr("dpca.solvers.covariance._BLOCKS_PER_SAMPLED", 30)
 
 
 def falling_to(ratio, dtype):

@@ -18,8 +18,8 @@ from numpy.testing import assert_allclose
 import dpca
 from dpca.engine import Machine
 from dpca.settings import FitSettings
-from dpca.solvers import Needs, candidates
-from dpca.solvers.multiplying import Multiplying
+from dpca.solvers import Fallbacks, candidates
+from dpca.solvers.operator import ProductPass
 from dpca.sources import Layout
 from dpca.sources.arrays.zarr.array import ZarrArray
 
@@ -90,7 +90,7 @@ def test_spikes_above_a_plateau_are_found(above, dtype, options):
 
 def test_auto_steps_up_when_a_spike_may_still_hide(monkeypatch):
     monkeypatch.setattr("dpca.solvers.randomized.WIDE", 600)
-    monkeypatch.setattr("dpca.solvers.choice.VERY_WIDE", 0)
+    monkeypatch.setattr("dpca.solvers.choose.VERY_WIDE", 0)
     x = plateau(1.001)
     model = dpca.fit(x, components=5, max_passes=6)
     assert "after 6 passes" in model.solver_reason
@@ -152,7 +152,7 @@ def test_the_same_bits_on_a_cluster_and_after_an_interruption(solver, monkeypatc
         unbroken
     )
 
-    on_block, calls = Multiplying.on_block, []
+    on_block, calls = ProductPass.on_block, []
 
     def failing(*arguments):
         if len(calls) == (7 if solver == "randomized" else 1):
@@ -161,7 +161,7 @@ def test_the_same_bits_on_a_cluster_and_after_an_interruption(solver, monkeypatc
         return on_block(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(Multiplying, "on_block", failing)
+        patch.setattr(ProductPass, "on_block", failing)
         dpca.reduce("x.zarr", "out", workers=1, **options)
     resumed = dpca.reduce("x.zarr", "out", **options)
     assert bits(resumed) == bits(unbroken)
@@ -201,7 +201,7 @@ def test_large_summaries_merge_in_a_chain():
     x = with_singular_values(0.9 ** np.arange(100), n=5000, d=1500)
     options = {"components": 5, "memory": "130MB", "solver": "covariance"}
     solvers = candidates(
-        Layout(5000, 1500, 12_000), FitSettings(**options), Machine(2, 10**10), Needs()
+        Layout(5000, 1500, 12_000), FitSettings(**options), Machine(2, 10**10), Fallbacks()
     )
     assert solvers[0].plan.is_chain
     assert_reduces(dpca.reduce(store(x, chunks=(50, 1500)), "out", **options), x)
@@ -221,7 +221,7 @@ def test_large_summaries_merge_in_a_chain():
 def test_auto_chooses_by_cost_and_memory(n, d, memory, solver):
     layout = Layout(n, d, 4 * d, chunk_rows=100, decode_bytes=400 * d, is_single=True)
     chosen = candidates(
-        layout, FitSettings(components=32, memory=memory), Machine(2, 24 * 10**9), Needs()
+        layout, FitSettings(components=32, memory=memory), Machine(2, 24 * 10**9), Fallbacks()
     )[0]
     assert chosen.name == solver
     assert chosen.plan.worker_bytes <= chosen.plan.budget

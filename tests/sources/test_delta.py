@@ -95,12 +95,12 @@ def test_a_writer_may_go_on_meanwhile():
     from dpca.monitor import watched_by
 
     live = delta_rows(days())
-    with watched_by(Midway(Summarizing=lambda: DeltaTable(days(1, first=3)).delete("id < 150"))):
+    with watched_by(Midway(SummaryPass=lambda: DeltaTable(days(1, first=3)).delete("id < 150"))):
         assert_published(dpca.reduce("t", "out"), live)
 
 
 def test_only_files_that_were_added_or_lost_rows_are_fitted(monkeypatch):
-    monkeypatch.setattr("dpca.engine.checkpoints.Saved._deserves", lambda *_: True)
+    monkeypatch.setattr("dpca.engine.checkpoints.SavedNodes._deserves", lambda *_: True)
     dpca.reduce(days(6), "out")
     delete_by_vector("t", delta_files("t")[1], [4, 5])
     days(1, first=6)

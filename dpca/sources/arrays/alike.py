@@ -21,12 +21,12 @@ from dpca.sources.arrays.cf import (
 )
 from dpca.sources.arrays.grids import axes_of_array, cells_of_array
 from dpca.sources.arrays.memory import InMemory
-from dpca.sources.arrays.stored import Stored, Unreadable
+from dpca.sources.arrays.stored import StoredArray, Unreadable
 from dpca.sources.arrays.variables import neighbours
 from dpca.sources.features import check_order
 from dpca.sources.files import Listing
 
-Arrays = Mapping[str, Stored]
+Arrays = Mapping[str, StoredArray]
 
 _CHOOSE = "Choose some files with a pattern"
 
@@ -58,7 +58,7 @@ def check_alike(
         _check_units([arrays[name] for arrays in files])
 
 
-def _check_rows(first: Stored, shard: Stored, axis: int) -> None:
+def _check_rows(first: StoredArray, shard: StoredArray, axis: int) -> None:
     if isinstance(shard, Unreadable):
         raise shard.error
     sizes = [each.shape[:axis] + each.shape[axis + 1 :] for each in (first, shard)]
@@ -77,18 +77,18 @@ def _check_rows(first: Stored, shard: Stored, axis: int) -> None:
         raise InputError(f"{shard.label} holds {shard.dtype} values. Convert them.")
 
 
-def _shape_in_words(array: Stored) -> str:
+def _shape_in_words(array: StoredArray) -> str:
     return f"{array.shape} over {listed(array.dims)}" if array.dims else str(array.shape)
 
 
-def _check_units(shards: Sequence[Stored]) -> None:
+def _check_units(shards: Sequence[StoredArray]) -> None:
     stated = [shard for shard in shards if shard.units]
     for shard in stated:
         if not labels.are_same_units(shard.units, stated[0].units):
             raise _other_units(stated[0], shard)
 
 
-def unstated_units(shards: Sequence[Stored]) -> str | None:
+def unstated_units(shards: Sequence[StoredArray]) -> str | None:
     """Say which files are taken to be in the units of the others, as they state none."""
     units = next((shard.units for shard in shards if shard.units), None)
     silent = [shard.label for shard in shards if not shard.units]
@@ -97,7 +97,7 @@ def unstated_units(shards: Sequence[Stored]) -> str | None:
     return f"Taken to be in {units!r}, like the other files: {listed(silent, 3)}."
 
 
-def _other_units(first: Stored, shard: Stored) -> InputError:
+def _other_units(first: StoredArray, shard: StoredArray) -> InputError:
     own, other = ([a.attributes.get(key) for key in ("units", "calendar")] for a in (shard, first))
     return InputError(
         f"{shard.label} is in {' '.join(filter(None, own))!r}, and {first.label} in "
@@ -138,7 +138,7 @@ class Grid:
         has_same_shape = [axis.size for axis in axes] == [axis.size for axis in self._axes]
         return None if is_in_place and has_same_shape else order
 
-    def _order_on(self, axes: Sequence[labels.Axis], others: Arrays, shard: Stored) -> Array:
+    def _order_on(self, axes: Sequence[labels.Axis], others: Arrays, shard: StoredArray) -> Array:
         for axis in axes:
             if axis.name and labels.counterpart(axis, self._axes) is None:
                 raise labels.Mismatch(f"has the dimension {axis.name}")
@@ -159,7 +159,7 @@ class Grid:
                 raise labels.Mismatch(f"has {key}={own[order][at]} in place of {wanted[at]}")
         return order
 
-    def _over_cells(self, array: Stored, coordinate: Stored | None) -> Array | None:
+    def _over_cells(self, array: StoredArray, coordinate: StoredArray | None) -> Array | None:
         if coordinate is None or not coordinate.dims or not array.dims:
             return None
         dims = array.dims[: self._axis] + array.dims[self._axis + 1 :]
@@ -169,7 +169,7 @@ class Grid:
         return cells_of_array(coordinate, dims, shape)
 
 
-def _neighbours(arrays: Arrays, name: str) -> dict[str, Stored]:
+def _neighbours(arrays: Arrays, name: str) -> dict[str, StoredArray]:
     return {key: arrays[path] for key, path in neighbours(arrays, [name]).items()}
 
 
@@ -177,7 +177,7 @@ def _count_labelled(axes: Sequence[labels.Axis]) -> int:
     return sum(axis.labels is not None for axis in axes)
 
 
-def in_one_coding(columns: Sequence[Stored]) -> Sequence[Stored]:
+def in_one_coding(columns: Sequence[StoredArray]) -> Sequence[StoredArray]:
     """Recode the same column of each file, so that the first one's attributes hold for all.
 
     Each file may pack its numbers in its own way, and count its times from a date of its own.
@@ -199,12 +199,12 @@ def in_one_coding(columns: Sequence[Stored]) -> Sequence[Stored]:
     return [_unpacked(column, keeps_integers=are_integers) for column in columns]
 
 
-def _coding(column: Stored) -> tuple[object, ...]:
+def _coding(column: StoredArray) -> tuple[object, ...]:
     packing = Packing.of(column.attributes, column.dtype)
     return packing, column.attributes.get("units"), column.attributes.get("calendar")
 
 
-def _as_times_of(first: Stored, column: Stored) -> Stored:
+def _as_times_of(first: StoredArray, column: StoredArray) -> StoredArray:
     try:
         times = decoded(column.whole(), own_attributes(column.attributes))
         values = encoded_times(times, own_attributes(first.attributes))
@@ -213,7 +213,7 @@ def _as_times_of(first: Stored, column: Stored) -> Stored:
     return _replaced(column, values, first.attributes)
 
 
-def _unpacked(column: Stored, *, keeps_integers: bool) -> Stored:
+def _unpacked(column: StoredArray, *, keeps_integers: bool) -> StoredArray:
     values = column.whole()
     attributes = without_packing(column.attributes)
     packing = Packing.of(column.attributes, column.dtype)
@@ -226,7 +226,7 @@ def _unpacked(column: Stored, *, keeps_integers: bool) -> Stored:
     return _replaced(column, values.astype(float), attributes)
 
 
-def _replaced(column: Stored, values: Array, attributes: Mapping[str, object]) -> Stored:
+def _replaced(column: StoredArray, values: Array, attributes: Mapping[str, object]) -> StoredArray:
     other = InMemory(values, column.label)
     other.dims = column.dims
     other.attributes = attributes

@@ -26,11 +26,11 @@ from dpca.sources.arrays.counts import require_counts
 from dpca.sources.arrays.memory import InMemory, in_memory
 from dpca.sources.arrays.source import ArraySource, array_source
 from dpca.sources.arrays.sparse.compressed import PARTS, Compressed
-from dpca.sources.arrays.stored import Stored, Wanted
-from dpca.sources.features import Expected
+from dpca.sources.arrays.stored import StoredArray, Wanted
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.names import find_names
 
-Frame = tuple[Stored | None, dict[str, Stored]]
+Frame = tuple[StoredArray | None, dict[str, StoredArray]]
 """The index of a data frame, and its columns by name."""
 
 _MAJOR_AXES = {"csr_matrix": 0, "csc_matrix": 1}
@@ -58,7 +58,7 @@ def stored_cells(root: Any, arrays: Arrays, wanted: Wanted, label: str) -> Array
         return labelled(matrices[name](), *_stored_frame(root["obs"], arrays, label), *genes)
 
 
-def open_object(data: Any, settings: ReadSettings, expected: Expected | None) -> ArraySource:
+def open_object(data: Any, settings: ReadSettings, expected: ExpectedSchema | None) -> ArraySource:
     """Open an AnnData object, in memory or backed."""
     found = {"X": data.X, "raw/X": data.raw and data.raw.X}
     for holder in _HOLDERS:
@@ -129,7 +129,7 @@ def _shape(node: Any) -> tuple[int, ...]:
     return tuple(getattr(node, "shape", ()))
 
 
-def _matrix(node: Any, arrays: Arrays, label: str) -> Stored:
+def _matrix(node: Any, arrays: Arrays, label: str) -> StoredArray:
     path = node.name.lstrip("/")
     if path in arrays:
         return arrays[path]
@@ -137,7 +137,7 @@ def _matrix(node: Any, arrays: Arrays, label: str) -> Stored:
     return Compressed(label, _shape(node), major, within(arrays, path))
 
 
-def _matrix_in_memory(values: Any, label: str) -> Stored:
+def _matrix_in_memory(values: Any, label: str) -> StoredArray:
     if not hasattr(values, "to_memory"):
         return in_memory(values, label)
     parts = {part: InMemory(values.group[part], label) for part in PARTS}
@@ -158,7 +158,7 @@ def _stored_frame(group: Any, arrays: Arrays, label: str) -> Frame:
     return index, {str(name): _stored_column(group, paths[name].iloc[0], arrays) for name in paths}
 
 
-def _stored_column(group: Any, path: str, arrays: Arrays) -> Stored:
+def _stored_column(group: Any, path: str, arrays: Arrays) -> StoredArray:
     if path in arrays:
         return arrays[path]
     node = group[path.removeprefix(f"{group.name.lstrip('/')}/")]
@@ -173,7 +173,7 @@ def _stored_column(group: Any, path: str, arrays: Arrays) -> Stored:
     return column
 
 
-def _stamp_like(column: Stored | None, parts: Arrays) -> None:
+def _stamp_like(column: StoredArray | None, parts: Arrays) -> None:
     """Let a column that was read into memory change whenever the arrays behind it do."""
     if column is not None:
         column.identity = [[part.identity, part.stamps(0).tolist()] for part in parts.values()]
@@ -184,7 +184,7 @@ def _levels(codes: Array, categories: Array) -> Array:
     return np.asarray(levels[np.where((codes >= 0) & (codes < len(categories)), codes, -1)])
 
 
-def _nullable(values: Stored, mask: Stored) -> Stored:
+def _nullable(values: StoredArray, mask: StoredArray) -> StoredArray:
     if not mask.whole().any():
         return values
     dtype, gap = gap_marker(values.dtype)
@@ -203,7 +203,7 @@ def _frame(table: pd.DataFrame, name: str, label: str) -> Frame:
     return _column(table.index.to_series(), f"{name}_names of {label}"), columns
 
 
-def _column(series: pd.Series, label: str) -> Stored:
+def _column(series: pd.Series, label: str) -> StoredArray:
     if isinstance(series.dtype, pd.CategoricalDtype):
         categories = series.cat.categories.to_numpy()
         return InMemory(_levels(series.cat.codes.to_numpy(), categories), label)

@@ -15,15 +15,15 @@ import numpy as np
 from dpca.errors import InputError, listed
 from dpca.linalg import Array
 from dpca.sources.arrays.coordinates import as_text
-from dpca.sources.arrays.joining import Joined, Part
+from dpca.sources.arrays.joining import Joined, JoinedPart
 from dpca.sources.arrays.masks import OF_FEATURES
 from dpca.sources.arrays.memory import InMemory
 from dpca.sources.arrays.sparse.compressed import Compressed
-from dpca.sources.arrays.stored import Labels, Stored
+from dpca.sources.arrays.stored import Labels, StoredArray
 from dpca.sources.labels import made_unique
 from dpca.sources.names import find_names
 
-Arrays = Mapping[str, Stored]
+Arrays = Mapping[str, StoredArray]
 
 
 def is_anndata(attributes: Mapping[str, Any], arrays: Arrays) -> bool:
@@ -38,21 +38,21 @@ def is_anndata(attributes: Mapping[str, Any], arrays: Arrays) -> bool:
     )
 
 
-def within(arrays: Arrays, group: str) -> dict[str, Stored]:
+def within(arrays: Arrays, group: str) -> dict[str, StoredArray]:
     """Give the arrays below `group`, by their paths within it."""
     prefix = f"{group}/"
     return {path.removeprefix(prefix): a for path, a in arrays.items() if path.startswith(prefix)}
 
 
-class Derived(Stored):
+class Derived(StoredArray):
     """A function of the same rows of some `columns`, and of all of one more."""
 
     def __init__(
         self,
         function: Callable[..., Array],
         dtype: np.dtype[Any],
-        *columns: Stored,
-        whole: Stored | None = None,
+        *columns: StoredArray,
+        whole: StoredArray | None = None,
     ) -> None:
         first = columns[0]
         self._columns = columns
@@ -87,11 +87,11 @@ def _texts(values: Array) -> Array:
     return np.array(as_text(values), object)
 
 
-class _Columns(Joined):
+class _CsvColumns(Joined):
     """Some of those of a matrix."""
 
-    def __init__(self, matrix: Stored, columns: Array) -> None:
-        super().__init__([Part(matrix, 0, order=columns)])
+    def __init__(self, matrix: StoredArray, columns: Array) -> None:
+        super().__init__([JoinedPart(matrix, 0, order=columns)])
         self.label = matrix.label
         self.location = matrix.location
         self.identity = matrix.identity
@@ -115,27 +115,31 @@ def tenx_genomes(arrays: Arrays) -> list[str]:
 
 def tenx_matrix(
     arrays: Arrays, genomes: Sequence[str], variable: str | None, label: str
-) -> dict[str, Stored]:
+) -> dict[str, StoredArray]:
     """Read genes x cells by column, which is cells x genes by row."""
     if variable is None and len(genomes) > 1:
         raise InputError(f"{label} has the genomes {listed(genomes)}. Choose one with `variable`.")
     parts = within(arrays, find_names([variable or genomes[0]], genomes, "`variable`", label)[0])
-    matrix: Stored = Compressed(label, parts["shape"].whole()[::-1].tolist(), 0, parts)
+    matrix: StoredArray = Compressed(label, parts["shape"].whole()[::-1].tolist(), 0, parts)
     genes = parts.get("features/name") or parts.get("gene_names")
     if genes and (kinds := parts.get("features/feature_type")):
         wanted = np.flatnonzero(_texts(kinds.whole()) == "Gene Expression")
         if 0 < len(wanted) < matrix.shape[1]:  # antibodies and guides are counted on other scales
-            matrix = _Columns(matrix, wanted)
+            matrix = _CsvColumns(matrix, wanted)
             genes = InMemory(genes.whole()[wanted], genes.label)
     return labelled(matrix, Derived(_texts, np.dtype(object), parts["barcodes"]), {}, genes, {})
 
 
 def labelled(
-    matrix: Stored, cells: Stored | None, obs: Arrays, genes: Stored | None, var: Arrays
-) -> dict[str, Stored]:
+    matrix: StoredArray,
+    cells: StoredArray | None,
+    obs: Arrays,
+    genes: StoredArray | None,
+    var: Arrays,
+) -> dict[str, StoredArray]:
     """Give the matrix, under no name, and all that labels its cells and its genes."""
 
-    def along(array: Stored, *dims: str) -> Stored:
+    def along(array: StoredArray, *dims: str) -> StoredArray:
         (named := copy.copy(array)).dims = dims
         return named
 

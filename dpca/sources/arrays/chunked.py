@@ -14,7 +14,7 @@ import numpy as np
 from dpca.errors import InputError
 from dpca.fs import Bytes, Scratch
 from dpca.linalg import Array
-from dpca.sources.arrays.stored import Absence, Stored
+from dpca.sources.arrays.stored import Absence, StoredArray
 from dpca.sources.source import wide_float
 
 Index = tuple[int, ...]
@@ -31,7 +31,7 @@ class Chunks(Protocol):
         """The bytes of each chunk, in any order: None if it is absent."""
 
 
-class ChunkedArray(Stored):
+class ChunkedArray(StoredArray):
     _files: Chunks
     _absent: str
     _fill: Any

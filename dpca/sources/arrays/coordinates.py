@@ -21,7 +21,7 @@ from dpca.sources.arrays.cf import (
     is_masked_integer,
     own_attributes,
 )
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import StoredArray
 from dpca.sources.features import Features
 from dpca.sources.labels import Axis
 from dpca.sources.names import find_names, is_identifier
@@ -33,7 +33,9 @@ ATTRIBUTES_KEY = b"dpca:attributes"
 """Where an Arrow field keeps the attributes of the variable that it came from."""
 
 
-def features_of(array: Stored, axis: int, others: Mapping[str, Stored], decode: bool) -> Features:
+def features_of(
+    array: StoredArray, axis: int, others: Mapping[str, StoredArray], decode: bool
+) -> Features:
     """Name the features by their coordinates: as those are stored, unless `decode`."""
     shape = array.shape[:axis] + array.shape[axis + 1 :]
     units = json.dumps(stated) if (stated := array.units_by_variable()) else None
@@ -60,7 +62,7 @@ def features_of(array: Stored, axis: int, others: Mapping[str, Stored], decode: 
     return Features(shape, tuple(names), dims, json.dumps(coords), described, units, corners)
 
 
-def _corners(unlabelled: set[str], others: Mapping[str, Stored]) -> str | None:
+def _corners(unlabelled: set[str], others: Mapping[str, StoredArray]) -> str | None:
     """Give `Features.corners`, from the latitudes and longitudes over `unlabelled` dimensions."""
     found = {}
     for name, array in sorted(others.items()):
@@ -74,8 +76,8 @@ def _corners(unlabelled: set[str], others: Mapping[str, Stored]) -> str | None:
 
 
 def coordinates_along(
-    dims: Sequence[str], shape: Sequence[int], others: Mapping[str, Stored]
-) -> dict[str, Stored]:
+    dims: Sequence[str], shape: Sequence[int], others: Mapping[str, StoredArray]
+) -> dict[str, StoredArray]:
     """Find, for those of the dimensions that have one, the array that labels it."""
     sizes = zip(dims, shape, strict=True)
     return {
@@ -122,7 +124,9 @@ def _text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def arrays_beside(array: Stored, axis: int, others: Mapping[str, Stored]) -> dict[str, Stored]:
+def arrays_beside(
+    array: StoredArray, axis: int, others: Mapping[str, StoredArray]
+) -> dict[str, StoredArray]:
     """The arrays that are meant to have one value per row."""
     dim = array.dims[axis] if array.dims else None
     rows = array.shape[axis]
@@ -134,12 +138,12 @@ def arrays_beside(array: Stored, axis: int, others: Mapping[str, Stored]) -> dic
 
 
 def carried_arrays(
-    array: Stored,
+    array: StoredArray,
     axis: int,
-    beside: Mapping[str, Stored],
+    beside: Mapping[str, StoredArray],
     settings: ReadSettings,
     excluded: Collection[str],
-) -> dict[str, Stored]:
+) -> dict[str, StoredArray]:
     found = dict(beside)
     rows = array.shape[axis]
     if settings.keep is not None:
@@ -155,7 +159,7 @@ def carried_arrays(
 
 
 def carried_schema(
-    beside: Mapping[str, Stored], excluded: Mapping[str, np.dtype[Any]]
+    beside: Mapping[str, StoredArray], excluded: Mapping[str, np.dtype[Any]]
 ) -> pa.Schema | None:
     """`excluded` are columns of the array itself."""
     if not (beside or excluded):

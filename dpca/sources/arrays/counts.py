@@ -10,7 +10,7 @@ from dpca.errors import InputError
 from dpca.linalg import Sparse
 from dpca.sources.arrays.sparse.checks import pieces_of
 from dpca.sources.arrays.sparse.compressed import Compressed
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import StoredArray
 
 _SAMPLED_LINES = 32
 _FEWEST_TOTALS = 8
@@ -19,7 +19,7 @@ _LARGEST_LOGARITHM = 20
 
 
 def require_counts(
-    name: str, matrices: Mapping[str, Callable[[], Stored]], *, is_marked_logged: bool
+    name: str, matrices: Mapping[str, Callable[[], StoredArray]], *, is_marked_logged: bool
 ) -> None:
     """Refuse the matrix `name` if it was logged or scaled before, and name one that was not.
 
@@ -40,7 +40,7 @@ def require_counts(
     raise InputError(f"{matrix.label} is not counts: {finding}. {advice}.")
 
 
-def _first_lines(matrix: Stored) -> Sparse:
+def _first_lines(matrix: StoredArray) -> Sparse:
     """Read the first cells, or the first genes of a matrix that is stored by those."""
     axis = matrix.major_axis if isinstance(matrix, Compressed) else 0
     lines = matrix.slab(axis, 0, min(matrix.shape[axis], _SAMPLED_LINES))()

@@ -12,14 +12,14 @@ from dpca.sources import names
 from dpca.sources.arrays.alike import in_one_coding
 from dpca.sources.arrays.cf import is_time
 from dpca.sources.arrays.coordinates import label_texts, to_arrow
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import StoredArray
 
 _JUDGED_NAMES = 16
 _SHARE_OF_STEP = 0.05
 """Times that were stored as float32 are the same if they differ by less of a step than this."""
 
 
-def identifies_samples(dim: str, coordinate: Stored) -> bool:
+def identifies_samples(dim: str, coordinate: StoredArray) -> bool:
     """Tell whether it holds times or names. Plain numbers often count from 0 in every file."""
     if coordinate.dtype.kind in "SUTO":  # AnnData names its cells 0, 1, 2 if nobody else has
         first = label_texts(coordinate.whole()[:_JUDGED_NAMES], {})
@@ -28,7 +28,7 @@ def identifies_samples(dim: str, coordinate: Stored) -> bool:
     return is_named_as_time or is_time(coordinate.attributes)
 
 
-def first_occurrences(coordinates: Sequence[Stored]) -> list[Array | None]:
+def first_occurrences(coordinates: Sequence[StoredArray]) -> list[Array | None]:
     """Give, for each file, the rows whose sample is in no earlier file. None stands for all."""
     import pyarrow as pa
 
@@ -55,7 +55,7 @@ def _codes_despite_rounding(times: Sequence[Array]) -> Array:
     return np.asarray(np.append(0, np.cumsum(is_apart))[places])
 
 
-def refuse_duplicates(coordinates: Sequence[Stored]) -> None:
+def refuse_duplicates(coordinates: Sequence[StoredArray]) -> None:
     for coordinate, kept in zip(coordinates, first_occurrences(coordinates), strict=True):
         if kept is not None:
             repeated = np.delete(coordinate.whole(), kept)

@@ -14,7 +14,7 @@ from dpca.linalg import Array
 from dpca.settings import Labelled
 from dpca.sources.arrays.cf import Packing, is_time, own_attributes
 from dpca.sources.arrays.coordinates import as_numbers, coordinates_along, label_texts
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import StoredArray
 from dpca.sources.features import VARIABLE, Features
 from dpca.sources.labels import (
     ABSENT,
@@ -38,7 +38,9 @@ def axes_of(features: Features) -> list[Axis]:
     return [_axis(dim, size, labels.get(dim), features.attributes_of(dim)) for dim, size in sizes]
 
 
-def axes_of_array(array: Stored, axis: int | None, others: Mapping[str, Stored]) -> list[Axis]:
+def axes_of_array(
+    array: StoredArray, axis: int | None, others: Mapping[str, StoredArray]
+) -> list[Axis]:
     """Give the grid of an array, without its `axis` of samples."""
     kept = [at for at in range(len(array.shape)) if at != axis]
     if array.dims is None:
@@ -68,7 +70,7 @@ def _axis(dim: str, size: int, values: Array | None, attributes: Mapping[str, An
     return Axis(dim, size, labels, str(attributes.get("units", "")))
 
 
-def cells_of_array(array: Stored, dims: Sequence[str], shape: Sequence[int]) -> Array:
+def cells_of_array(array: StoredArray, dims: Sequence[str], shape: Sequence[int]) -> Array:
     """Give the value of `array` at each cell of a grid that has its dimensions, and maybe more."""
     grid = [Axis(dim, size) for dim, size in zip(dims, shape, strict=True)]
     values = array.whole().ravel()

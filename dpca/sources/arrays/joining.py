@@ -16,7 +16,7 @@ from dpca.fs import Location, Scratch
 from dpca.linalg import Array, Sparse
 from dpca.sources.arrays.cf import Packing, without_packing
 from dpca.sources.arrays.sparse.checks import pieces_of
-from dpca.sources.arrays.stored import Absence, Copy, Stored, absence_of
+from dpca.sources.arrays.stored import Absence, Copy, StoredArray, absence_of
 from dpca.sources.features import VARIABLE, Features
 from dpca.sources.source import digest
 
@@ -25,8 +25,8 @@ _variables = Scratch()
 
 
 @dataclass(frozen=True)
-class Part:
-    array: Stored
+class JoinedPart:
+    array: StoredArray
     axis: int
     start: int = 0
     """Its first row, among all."""
@@ -132,8 +132,8 @@ class JoinedSlab:
         return out
 
 
-class Joined(Stored):
-    def __init__(self, parts: Sequence[Part]) -> None:
+class Joined(StoredArray):
+    def __init__(self, parts: Sequence[JoinedPart]) -> None:
         first = parts[0].array
         self.parts = parts
         self.dtype = np.result_type(*{part.dtype for part in parts})
@@ -150,7 +150,7 @@ class Joined(Stored):
         return range(low, bisect_left(self.parts, stop, key=lambda part: part.start))
 
     def decode_bytes(self, axis: int) -> int:
-        def of(part: Part) -> int:
+        def of(part: JoinedPart) -> int:
             own = min(math.prod(part.array.shape) * self.dtype.itemsize, 2**25)
             return own + part.array.decode_bytes(part.axis)
 
@@ -171,7 +171,7 @@ class _Copies:
     batch_rows: int
     copies: Mapping[int, Copy]
 
-    def _wanted(self, start: int, stop: int) -> Iterator[tuple[int, Part]]:
+    def _wanted(self, start: int, stop: int) -> Iterator[tuple[int, JoinedPart]]:
         for at in self.original.overlapping(start, stop):
             part = self.original.parts[at]
             if part.array.restageable and part.array.chunks[part.axis] > self.batch_rows:
@@ -212,7 +212,7 @@ def chained(reads: Sequence[Callable[[], Any]]) -> Iterator[Any]:
 class Variables(Joined):
     """Several on one grid, side by side. The samples are its first axis."""
 
-    def __init__(self, arrays: Mapping[str, Stored], axis: int) -> None:
+    def __init__(self, arrays: Mapping[str, StoredArray], axis: int) -> None:
         first = next(iter(arrays.values()))
         self._arrays = dict(arrays)
         self._axis = axis
@@ -224,7 +224,7 @@ class Variables(Joined):
                     f"over {_grid(first)}. Reduce only numbers on the same grid together."
                 )
         super().__init__(
-            [Part(a, axis, 0, Packing.of(a.attributes, a.dtype)) for a in arrays.values()]
+            [JoinedPart(a, axis, 0, Packing.of(a.attributes, a.dtype)) for a in arrays.values()]
         )
         dims = first.dims or tuple(f"dim_{at}" for at in range(len(first.shape)))
 
@@ -241,7 +241,7 @@ class Variables(Joined):
     def units_by_variable(self) -> dict[str, str]:
         return {name: array.units for name, array in self._arrays.items() if array.units}
 
-    def reopened(self) -> Stored:
+    def reopened(self) -> StoredArray:
         return Variables({name: a.reopened() for name, a in self._arrays.items()}, self._axis)
 
     def rows_per_file(self, axis: int) -> int:
@@ -261,5 +261,5 @@ class Variables(Joined):
         return JoinedSlab(reads, (stop - start, *self.shape[1:]), self.dtype, side_by_side=True)
 
 
-def _grid(array: Stored) -> str:
+def _grid(array: StoredArray) -> str:
     return Features(array.shape, dims=array.dims).grid()

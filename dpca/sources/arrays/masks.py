@@ -12,8 +12,8 @@ from dpca.linalg import Array
 from dpca.settings import ReadSettings
 from dpca.sources.arrays.cf import decoded
 from dpca.sources.arrays.grids import cells_of_array, over_features
-from dpca.sources.arrays.stored import Stored
-from dpca.sources.features import VARIABLE, Expected, Features
+from dpca.sources.arrays.stored import StoredArray
+from dpca.sources.features import VARIABLE, ExpectedSchema, Features
 from dpca.sources.names import find_names
 from dpca.sources.source import Source
 
@@ -32,9 +32,9 @@ class Mask(NamedTuple):
 def find_mask(
     source: Source,
     whole: Features,
-    others: Mapping[str, Stored],
+    others: Mapping[str, StoredArray],
     settings: ReadSettings,
-    expected: Expected | None,
+    expected: ExpectedSchema | None,
 ) -> Mask | None:
     """`whole` are its features before any choice of columns."""
     if expected is not None:
@@ -69,7 +69,7 @@ def find_mask(
     return Mask(flags, source.features, bool(getattr(settings, "normalize_total", None)), (note,))
 
 
-def _not_a_mask(array: Stored, features: Features) -> InputError:
+def _not_a_mask(array: StoredArray, features: Features) -> InputError:
     extra = [dim for dim in array.dims or () if features.dims and dim not in features.dims]
     finding = f"it lies along {listed(extra)}" if extra else f"it is {array.dtype} {array.shape}"
     return InputError(
@@ -77,7 +77,7 @@ def _not_a_mask(array: Stored, features: Features) -> InputError:
     )
 
 
-def _spans(array: Stored, features: Features) -> bool:
+def _spans(array: StoredArray, features: Features) -> bool:
     """Tell whether it has a value for each feature, or for each along some of their dimensions."""
     if array.dims and features.dims:
         sizes = zip(array.dims, array.shape, strict=True)
@@ -86,13 +86,13 @@ def _spans(array: Stored, features: Features) -> bool:
     return array.shape == features.shape or (is_stacked and array.shape == features.shape[1:])
 
 
-def _stored_values(array: Stored, features: Features) -> Array:
+def _stored_values(array: StoredArray, features: Features) -> Array:
     if array.dims and features.dims:
         return cells_of_array(array, features.dims, features.shape)
     return np.resize(decoded(array.whole().ravel(), array.attributes), len(features))
 
 
-def _as_fitted(source: Source, expected: Expected) -> Mask | None:
+def _as_fitted(source: Source, expected: ExpectedSchema) -> Mask | None:
     if expected.mask is None or expected.unmasked is None:
         return None
     own = source.features

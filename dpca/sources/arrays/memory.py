@@ -18,16 +18,16 @@ from dpca.sources.arrays.cf import Packing, unpacked_attributes
 from dpca.sources.arrays.source import ArraySource, array_source
 from dpca.sources.arrays.sparse.checks import as_csr
 from dpca.sources.arrays.sparse.memory import SparseInMemory
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import StoredArray
 from dpca.sources.arrays.variables import choose_variables
-from dpca.sources.features import Expected
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.formats import is_lazy
 from dpca.sources.layout import Reading, stored_per_row
 from dpca.sources.limits import check_limit
 from dpca.sources.source import Block
 
 
-class InMemory(Stored):
+class InMemory(StoredArray):
     """Anything that slices like a NumPy array, and so may be lazy."""
 
     def __init__(self, values: Any, label: str) -> None:
@@ -141,7 +141,7 @@ def _checked_chunk(chunk: Any, label: str) -> Any:
     return csr(as_csr(chunk, f"A chunk of {label}"))
 
 
-def open_array(values: Any, settings: ReadSettings, expected: Expected | None) -> ArraySource:
+def open_array(values: Any, settings: ReadSettings, expected: ExpectedSchema | None) -> ArraySource:
     if isinstance(values, dict) and not hasattr(values, "tocsr"):
         raise InputError("The source is a dict. Pass a table, such as pandas.DataFrame of it.")
     if isinstance(values, list | tuple) and values:
@@ -157,7 +157,7 @@ def open_array(values: Any, settings: ReadSettings, expected: Expected | None) -
     return array_source(in_memory(values, "the array"), settings, expected)
 
 
-def in_memory(values: Any, label: str) -> Stored:
+def in_memory(values: Any, label: str) -> StoredArray:
     if hasattr(values, "numblocks"):
         return DaskArray(values, label)
     if hasattr(values, "tocsr"):
@@ -174,7 +174,7 @@ def _has_dtype(values: Any) -> bool:
     return isinstance(getattr(values, "dtype", None), np.dtype)
 
 
-def open_xarray(data: Any, settings: ReadSettings, expected: Expected | None) -> ArraySource:
+def open_xarray(data: Any, settings: ReadSettings, expected: ExpectedSchema | None) -> ArraySource:
     """A DataArray or a Dataset. Whatever xarray has already decoded has left its attributes."""
     is_dataset = hasattr(data, "data_vars")
     if not is_dataset:
@@ -186,7 +186,7 @@ def open_xarray(data: Any, settings: ReadSettings, expected: Expected | None) ->
     return array_source({name: arrays.pop(name) for name in names}, settings, expected, arrays)
 
 
-def _refuse_stale_range(array: Stored) -> None:
+def _refuse_stale_range(array: StoredArray) -> None:
     """xarray keeps attributes through arithmetic, after which a valid range no longer holds."""
     packing = Packing.of(array.attributes, array.dtype)
     if packing and packing.valid and math.prod(array.shape):
@@ -202,7 +202,7 @@ def _refuse_stale_range(array: Stored) -> None:
             )
 
 
-def _variable(name: object, variable: Any) -> Stored:
+def _variable(name: object, variable: Any) -> StoredArray:
     from xarray.conventions import encode_cf_variable
 
     if (

@@ -21,8 +21,8 @@ from dpca.sources.arrays.netcdf_variables import as_xarray_reads
 from dpca.sources.arrays.raw import RawArray, identity_of
 from dpca.sources.arrays.shards import open_files
 from dpca.sources.arrays.source import ArraySource
-from dpca.sources.arrays.stored import Stored, Wanted
-from dpca.sources.features import Expected
+from dpca.sources.arrays.stored import StoredArray, Wanted
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.files import Listing
 
 T = TypeVar("T")
@@ -37,12 +37,14 @@ _SPAN_BYTES = 2**22
 _records = Scratch()
 
 
-def open_netcdf(listing: Listing, settings: ReadSettings, expected: Expected | None) -> ArraySource:
+def open_netcdf(
+    listing: Listing, settings: ReadSettings, expected: ExpectedSchema | None
+) -> ArraySource:
     contents = partial(_arrays, Wanted.of(settings, expected))
     return open_files(listing, contents, settings, expected)
 
 
-def _arrays(wanted: Wanted, file: Location) -> Mapping[str, Stored]:
+def _arrays(wanted: Wanted, file: Location) -> Mapping[str, StoredArray]:
     if file.read(0, 3) != b"CDF" or (entry := file.entry()) is None:
         return dict(imported("sources.arrays.hdf5:arrays_in")(wanted, file))
     try:

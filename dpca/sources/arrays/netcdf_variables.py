@@ -9,12 +9,12 @@ import numpy as np
 
 from dpca.sources.arrays.cf import default_fill
 from dpca.sources.arrays.memory import InMemory
-from dpca.sources.arrays.stored import Stored, Unreadable
+from dpca.sources.arrays.stored import StoredArray, Unreadable
 
 _SEARCHED_AT_ONCE = 2**20
 
 
-def as_xarray_reads(variables: Mapping[str, Stored]) -> dict[str, Stored]:
+def as_xarray_reads(variables: Mapping[str, StoredArray]) -> dict[str, StoredArray]:
     """Give the variables of one group with their characters joined, and with their fill values."""
     for path, array in variables.items():
         fill = default_fill(array.dtype)
@@ -25,7 +25,7 @@ def as_xarray_reads(variables: Mapping[str, Stored]) -> dict[str, Stored]:
     return {**variables, **_texts(variables)}
 
 
-def _may_hold(array: Stored, fill: np.generic, *, is_coordinate: bool) -> bool:
+def _may_hold(array: StoredArray, fill: np.generic, *, is_coordinate: bool) -> bool:
     """Look into a column, since a fill value that it does not need would make floats of it."""
     if len(array.shape) != 1:
         return len(array.shape) > 1
@@ -37,7 +37,7 @@ def _may_hold(array: Stored, fill: np.generic, *, is_coordinate: bool) -> bool:
     return False
 
 
-def _texts(variables: Mapping[str, Stored]) -> dict[str, Stored]:
+def _texts(variables: Mapping[str, StoredArray]) -> dict[str, StoredArray]:
     """Join arrays of characters. xarray tells which dimension only counts the letters."""
     arrays = {path: array for path, array in variables.items() if not isinstance(array, Unreadable)}
     characters = [path for path, array in arrays.items() if array.dtype == "S1" and array.shape]
@@ -53,7 +53,7 @@ def _texts(variables: Mapping[str, Stored]) -> dict[str, Stored]:
     return {path: _text(arrays[path], joined[path]) for path in characters}
 
 
-def _text(characters: Stored, joined: Any) -> Stored:
+def _text(characters: StoredArray, joined: Any) -> StoredArray:
     attributes = dict(characters.attributes)
     encoding = attributes.pop("_Encoding", "utf-8")
     attributes.pop("_FillValue", None)

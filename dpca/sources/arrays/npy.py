@@ -15,14 +15,16 @@ from dpca.settings import ReadSettings
 from dpca.sources.arrays.raw import RawArray, identity_of
 from dpca.sources.arrays.shards import open_files
 from dpca.sources.arrays.source import ArraySource
-from dpca.sources.arrays.stored import Stored
-from dpca.sources.features import Expected
+from dpca.sources.arrays.stored import StoredArray
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.files import Listing
 
 HEADER_BYTES = 2**14
 
 
-def open_npy(listing: Listing, settings: ReadSettings, expected: Expected | None) -> ArraySource:
+def open_npy(
+    listing: Listing, settings: ReadSettings, expected: ExpectedSchema | None
+) -> ArraySource:
     return open_files(listing, _arrays, settings, expected)
 
 
@@ -47,7 +49,7 @@ def header(data: bytes, label: str) -> dict[str, Any]:
     }
 
 
-def _arrays(file: Location) -> dict[str, Stored]:
+def _arrays(file: Location) -> dict[str, StoredArray]:
     array = RawArray(file, **header(file.read(0, HEADER_BYTES) or b"", str(file)))
     entry = file.entry()
     if entry and not array.dtype.hasobject:

@@ -23,8 +23,8 @@ from dpca.sources.arrays.source import ArraySource
 from dpca.sources.arrays.sparse.checks import broken
 from dpca.sources.arrays.sparse.compressed import Compressed
 from dpca.sources.arrays.sparse.memory import SparseInMemory
-from dpca.sources.arrays.stored import Stored
-from dpca.sources.features import Expected
+from dpca.sources.arrays.stored import StoredArray
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.files import Listing
 from dpca.sources.layout import Reading
 
@@ -34,7 +34,9 @@ _MOST_MARKS = 256
 _unpacked = Scratch()
 
 
-def open_npz(listing: Listing, settings: ReadSettings, expected: Expected | None) -> ArraySource:
+def open_npz(
+    listing: Listing, settings: ReadSettings, expected: ExpectedSchema | None
+) -> ArraySource:
     return open_files(listing, arrays_in, settings, expected)
 
 
@@ -111,10 +113,10 @@ class _Deflated(RawArray):
         return 8 * _STEP_BYTES
 
 
-def arrays_in(file: Location) -> dict[str, Stored]:
+def arrays_in(file: Location) -> dict[str, StoredArray]:
     if (entry := file.entry()) is None:
         raise InputError(f"{file} has gone. Restore it.")
-    arrays: dict[str, Stored] = {}
+    arrays: dict[str, StoredArray] = {}
     try:
         with file.open(entry.size, 2**12) as stream, zipfile.ZipFile(stream) as archive:
             for info in (info for info in archive.infolist() if info.filename.endswith(".npy")):
@@ -137,7 +139,7 @@ def arrays_in(file: Location) -> dict[str, Stored]:
     )
 
 
-def _sparse(file: Location, entry: Entry, arrays: dict[str, Stored]) -> Stored:
+def _sparse(file: Location, entry: Entry, arrays: dict[str, StoredArray]) -> StoredArray:
     """As SciPy saves it. Only CSR and CSC can be read a stretch at a time."""
     arrays["format"].shape = (1,)
     if (kind := as_text(arrays["format"].whole())[0]) in ("csr", "csc"):

@@ -12,7 +12,7 @@ import numpy as np
 from dpca.errors import InputError
 from dpca.fs import Bytes, Entry, Location, Request, Scratch
 from dpca.linalg import Array
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import StoredArray
 from dpca.sources.source import digest
 
 _SAMPLES = 32
@@ -30,7 +30,7 @@ def identity_of(file: Location, entry: Entry | None) -> list[object]:
     return [entry.stamp, digest(*(bytes(d or b"") for d in file.parent.read_each(requests))).hex()]
 
 
-class RawArray(Stored):
+class RawArray(StoredArray):
     location: Location
 
     def __init__(

@@ -35,7 +35,7 @@ class ArrayReader(Reader):
     packing: Packing | None
     take: list[int] | None
     carried: pa.Schema | None
-    side: pa.Schema | None
+    auxiliary: pa.Schema | None
     beside: Mapping[str, Callable[[], Array]]
     inner: Mapping[str, int]
     is_sparse: bool
@@ -46,7 +46,7 @@ class ArrayReader(Reader):
 
     def batches(self, *, carry: bool) -> Iterator[Batch]:
         carried = self.carried if carry else None
-        wanted = {field.name for schema in (carried, self.side) for field in schema or ()}
+        wanted = {field.name for schema in (carried, self.auxiliary) for field in schema or ()}
         # Before the rows, which share a buffer with them.
         columns = {name: to_arrow(read()) for name, read in self.beside.items() if name in wanted}
         inner = {name: at for name, at in self.inner.items() if name in wanted}
@@ -55,7 +55,7 @@ class ArrayReader(Reader):
         values = Sparse.joined(rows) if self.is_sparse else rows[0]
         columns |= zip(inner, map(to_arrow, np.concatenate(cells).T), strict=True)
         absent, dropped = absence_of(self.read)
-        tables = carried and _table(carried, columns), self.side and self._side(columns)
+        tables = carried and _table(carried, columns), self.auxiliary and self._side(columns)
         totals = np.concatenate(sums) if self.totals else None
         yield Batch(self.start, values, tables[0], (), absent, dropped, tables[1], totals)
 
@@ -83,10 +83,10 @@ class ArrayReader(Reader):
     def _side(self, columns: Mapping[str, pa.Array]) -> pa.Table:
         import pyarrow as pa
 
-        fields = self.side or ()
+        fields = self.auxiliary or ()
         return pa.table({f.name: decoded_column(f, columns[f.name])[1] for f in fields})
 
-    def place(self, row: int) -> str:
+    def describe_row(self, row: int) -> str:
         has_range = self.packing is not None and self.packing.valid is not None
         return f"row {row} of {self.label}" + " (NaN outside its valid range)" * has_range
 

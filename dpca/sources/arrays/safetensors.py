@@ -14,8 +14,8 @@ from dpca.settings import ReadSettings
 from dpca.sources.arrays.raw import RawArray, identity_of
 from dpca.sources.arrays.shards import open_files
 from dpca.sources.arrays.source import ArraySource
-from dpca.sources.arrays.stored import Stored, Unreadable
-from dpca.sources.features import Expected
+from dpca.sources.arrays.stored import StoredArray, Unreadable
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.files import Listing
 
 _LONGEST_HEADER = 10**7
@@ -30,7 +30,7 @@ _widened = Scratch()
 
 
 def open_safetensors(
-    listing: Listing, settings: ReadSettings, expected: Expected | None
+    listing: Listing, settings: ReadSettings, expected: ExpectedSchema | None
 ) -> ArraySource:
     return open_files(listing, _arrays, settings, expected)
 
@@ -48,10 +48,10 @@ class _Bfloat16(RawArray):
         return whole.view(np.float32)
 
 
-def _arrays(file: Location) -> dict[str, Stored]:
+def _arrays(file: Location) -> dict[str, StoredArray]:
     entry = file.entry()
     length = int.from_bytes(file.read(0, 8) or b"", "little")
-    arrays: dict[str, Stored] = {}
+    arrays: dict[str, StoredArray] = {}
     identity = identity_of(file, entry)
     try:
         tensors = dict(json.loads((length < _LONGEST_HEADER and file.read(8, 8 + length)) or b""))

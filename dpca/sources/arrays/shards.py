@@ -18,17 +18,17 @@ from dpca.sources.arrays.alike import Grid, check_alike, in_one_coding, unstated
 from dpca.sources.arrays.cf import Packing
 from dpca.sources.arrays.coordinates import arrays_beside
 from dpca.sources.arrays.duplicates import first_occurrences, identifies_samples, refuse_duplicates
-from dpca.sources.arrays.joining import Joined, JoinedSlab, Part, chained
+from dpca.sources.arrays.joining import Joined, JoinedPart, JoinedSlab, chained
 from dpca.sources.arrays.memory import InMemory
 from dpca.sources.arrays.source import ArraySource, array_source, sample_axis
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import StoredArray
 from dpca.sources.arrays.variables import choose_variables, neighbours
-from dpca.sources.features import Expected
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.files import Format, Listing
 from dpca.sources.names import is_time
 from dpca.sources.source import digest
 
-Contents = Callable[[Location], Mapping[str, Stored]]
+Contents = Callable[[Location], Mapping[str, StoredArray]]
 """The arrays in a file, by name. One that has no name holds the features."""
 
 FILE_COLUMN = "file"
@@ -37,7 +37,7 @@ _STAMPED_VALUES = 2**22
 
 
 def open_files(
-    listing: Listing, contents: Contents, settings: ReadSettings, expected: Expected | None
+    listing: Listing, contents: Contents, settings: ReadSettings, expected: ExpectedSchema | None
 ) -> ArraySource:
     """Open one file, or join several, given a function that lists the arrays of each."""
     if settings.fill_absent:
@@ -88,7 +88,7 @@ def open_files(
 
 
 def _sample_coordinate(
-    arrays: Mapping[str, Stored], name: str, axis: int, carried: Mapping[str, str]
+    arrays: Mapping[str, StoredArray], name: str, axis: int, carried: Mapping[str, str]
 ) -> str | None:
     """Give the path of the times or the names that tell the samples apart, if there are any."""
     dims = arrays[name].dims
@@ -96,7 +96,7 @@ def _sample_coordinate(
     return path if dims and path and identifies_samples(dims[axis], arrays[path]) else None
 
 
-def _refuse_clash(others: Mapping[str, Stored]) -> None:
+def _refuse_clash(others: Mapping[str, StoredArray]) -> None:
     if FILE_COLUMN in others:
         raise InputError(
             f"{others[FILE_COLUMN].label} would clash with the column that "
@@ -104,7 +104,7 @@ def _refuse_clash(others: Mapping[str, Stored]) -> None:
         )
 
 
-def _refuse_single_times(array: Stored, others: Mapping[str, Stored]) -> None:
+def _refuse_single_times(array: StoredArray, others: Mapping[str, StoredArray]) -> None:
     times = [name for name, other in others.items() if is_time(name) and not other.shape]
     if times and array.dims and not any(map(is_time, array.dims)):
         raise InputError(
@@ -113,13 +113,13 @@ def _refuse_single_times(array: Stored, others: Mapping[str, Stored]) -> None:
         )
 
 
-def reopenable(contents: Contents, file: Location) -> Mapping[str, Stored]:
+def reopenable(contents: Contents, file: Location) -> Mapping[str, StoredArray]:
     for name, array in (arrays := contents(file)).items():
         array.opener = partial(_reopened, contents, file, name)
     return arrays
 
 
-def _reopened(contents: Contents, file: Location, name: str) -> Stored:
+def _reopened(contents: Contents, file: Location, name: str) -> StoredArray:
     if (array := contents(file).get(name)) is None:
         raise InputError(f"{file} no longer holds {name!r}. Check the job that writes it.")
     return array
@@ -131,7 +131,7 @@ class Stack:
 
     listing: Listing
     contents: Contents
-    files: Sequence[Mapping[str, Stored]]
+    files: Sequence[Mapping[str, StoredArray]]
     samples: str | None
     """The path of a coordinate, if each of its values is to count only in its first file."""
 
@@ -141,15 +141,17 @@ class Stack:
             return [None] * len(self.files)
         return first_occurrences([arrays[self.samples] for arrays in self.files])
 
-    def joined(self, name: str, axis: int) -> Stored:
+    def joined(self, name: str, axis: int) -> StoredArray:
         """Join the array `name` of each file."""
         arrays = [each[name] for each in self.files]
         if len(arrays[0].shape) == 1:
-            parts = [Part(column, 0) for column in in_one_coding(arrays)]
+            parts = [JoinedPart(column, 0) for column in in_one_coding(arrays)]
         else:
             grid = Grid(self.files[0], name, axis)
             parts = [
-                Part(array, axis, 0, Packing.of(array.attributes, array.dtype), grid.order_in(each))
+                JoinedPart(
+                    array, axis, 0, Packing.of(array.attributes, array.dtype), grid.order_in(each)
+                )
                 for array, each in zip(arrays, self.files, strict=True)
             ]
         shards = Shards(self.listing.location, name, self._in_turn(parts))
@@ -157,7 +159,7 @@ class Stack:
         shards.opener = partial(_joined_again, *place, name, axis)
         return shards
 
-    def file_names(self, name: str, axis: int) -> Stored:
+    def file_names(self, name: str, axis: int) -> StoredArray:
         """Give a column that names the file of each row of the array `name`."""
         parts = []
         for file, arrays in zip(self.listing.files, self.files, strict=True):
@@ -165,11 +167,11 @@ class Stack:
             column = InMemory(np.broadcast_to(np.array(file.name, object), array.shape[axis]), "")
             column.dims = array.dims and array.dims[axis : axis + 1]
             column.identity = file.name
-            parts.append(Part(column, 0))
+            parts.append(JoinedPart(column, 0))
         return Shards(self.listing.location, FILE_COLUMN, self._in_turn(parts))
 
-    def _in_turn(self, parts: Sequence[Part]) -> list[Part]:
-        placed: list[Part] = []
+    def _in_turn(self, parts: Sequence[JoinedPart]) -> list[JoinedPart]:
+        placed: list[JoinedPart] = []
         for part, kept in zip(parts, self._kept, strict=True):
             placed.append(replace(part, start=placed[-1].stop if placed else 0, kept=kept))
         return placed
@@ -180,7 +182,7 @@ class Shards(Joined):
 
     location: Location
 
-    def __init__(self, location: Location, name: str, parts: Sequence[Part]) -> None:
+    def __init__(self, location: Location, name: str, parts: Sequence[JoinedPart]) -> None:
         super().__init__([part for part in parts if part.stop > part.start] or parts)
         first = parts[0].array
         axis = parts[0].axis
@@ -229,7 +231,7 @@ class Shards(Joined):
 
 def _joined_again(
     location: Location, kind: Format, contents: Contents, samples: str | None, name: str, axis: int
-) -> Stored:
+) -> StoredArray:
     """Join the files as they are now. One that lacks the array is new, and no concern of this."""
     listing = Listing.of(location, [kind])
     files = listing.each(lambda file: contents(listing.root / file.name))

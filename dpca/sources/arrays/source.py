@@ -27,13 +27,13 @@ from dpca.sources.arrays.joining import Variables
 from dpca.sources.arrays.masks import Mask, find_mask
 from dpca.sources.arrays.reader import ArrayReader, Totals
 from dpca.sources.arrays.sparse.checks import pieces_of
-from dpca.sources.arrays.stored import Copy, Labels, NoColumns, Stored
-from dpca.sources.features import VARIABLE, Expected, Features, check_order
+from dpca.sources.arrays.stored import Copy, Labels, NoColumns, StoredArray
+from dpca.sources.auxiliary import AuxiliaryColumns
+from dpca.sources.features import VARIABLE, ExpectedSchema, Features, check_order
 from dpca.sources.labels import Axis, counterpart
 from dpca.sources.layout import SPARSE_VALUE_BYTES, Layout, Reading
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import find_names, is_time
-from dpca.sources.side import Side
 from dpca.sources.source import Block, Runner, Shift, Snapshot, Source, digest
 
 _MOST_BANDS = 256
@@ -41,10 +41,10 @@ _MOST_BANDS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class ArraySource(Source):
-    array: Stored
+    array: StoredArray
     axis: int
     packing: Packing | None
-    beside: Mapping[str, Stored]
+    beside: Mapping[str, StoredArray]
     inner: Mapping[str, int]
     """Columns of the array itself that are carried, or are of its `side`."""
     stamps: Sequence[Array]
@@ -67,7 +67,7 @@ class ArraySource(Source):
             layout=replace(source.layout, reading=reading),
         )
 
-    def _arrays(self) -> list[tuple[Stored, int]]:
+    def _arrays(self) -> list[tuple[StoredArray, int]]:
         return [(self.array, self.axis), *((array, 0) for array in self.beside.values())]
 
     def reader(self, start: int, stop: int, batch_rows: int) -> ArrayReader:
@@ -79,7 +79,7 @@ class ArraySource(Source):
             self.packing,
             self.take,
             self.carried,
-            self.side.schema,
+            self.auxiliary.schema,
             {name: array.slab(0, start, stop) for name, array in self.beside.items()},
             self.inner,
             self.layout.stored is not None,
@@ -87,12 +87,12 @@ class ArraySource(Source):
         )
 
     def for_condition(self) -> Self:
-        side = self.side.for_condition()
-        if self.inner.keys() & side.names:
-            return replace(self, side=side)
-        layout = Layout(self.rows, 0, side.row_bytes, remote=self.layout.remote)
+        auxiliary = self.auxiliary.for_condition()
+        if self.inner.keys() & auxiliary.names:
+            return replace(self, auxiliary=auxiliary)
+        layout = Layout(self.rows, 0, auxiliary.row_bytes, remote=self.layout.remote)
         nothing: dict[str, Any] = dict.fromkeys(["take", "packing", "copy", "totals"])
-        return replace(self, array=NoColumns(), side=side, layout=layout, **nothing)
+        return replace(self, array=NoColumns(), auxiliary=auxiliary, layout=layout, **nothing)
 
     def graph(self, blocks: Sequence[Block], batch_rows: int) -> tuple[dict[Any, Any], list[Any]]:
         from dask.task_spec import Task, TaskRef
@@ -115,7 +115,7 @@ class ArraySource(Source):
         found = []
         every = zip([None, *self.beside], self._arrays(), self.stamps, strict=True)
         for name, (array, axis), stamps in every:
-            if name is None or name in self.side.names:
+            if name is None or name in self.auxiliary.names:
                 per_file = array.rows_per_file(axis)
                 found.append(stamps[start // per_file : -(-stop // per_file)])
         return digest(start, stop, *found)
@@ -186,7 +186,7 @@ class ArraySource(Source):
         return self.array.probe_file
 
 
-def _tail_digest(array: Stored, axis: int, rows: int, batch_rows: int) -> int:
+def _tail_digest(array: StoredArray, axis: int, rows: int, batch_rows: int) -> int:
     """A checksum of those of the first `rows` rows that lie in partly filled files."""
     checksum = 0
     step = batch_rows if len(array.shape) > 1 else max(batch_rows, array.chunks[axis])
@@ -202,14 +202,14 @@ def _tail_digest(array: Stored, axis: int, rows: int, batch_rows: int) -> int:
 
 
 def array_source(
-    chosen: Stored | Mapping[str, Stored],
+    chosen: StoredArray | Mapping[str, StoredArray],
     settings: ReadSettings,
-    expected: Expected | None,
-    others: Mapping[str, Stored] | None = None,
+    expected: ExpectedSchema | None,
+    others: Mapping[str, StoredArray] | None = None,
     location: Location | None = None,
 ) -> ArraySource:
     """One array, or several by name. `others` are its neighbours, coordinates among them."""
-    arrays = {"": chosen} if isinstance(chosen, Stored) else chosen
+    arrays = {"": chosen} if isinstance(chosen, StoredArray) else chosen
     array = next(iter(arrays.values()))
     others = others or {}
     if array.dtype.kind not in "biuf":
@@ -237,10 +237,10 @@ def array_source(
             "Check the job that writes it."
         )
     beside = arrays_beside(array, axis, others)
-    columns, excluded, inner, side = _choose(
+    columns, excluded, inner, auxiliary = _choose(
         features, list(beside), settings, expected, array.label
     )
-    beside = carried_arrays(array, axis, beside, settings, [*excluded, *side.names])
+    beside = carried_arrays(array, axis, beside, settings, [*excluded, *auxiliary.names])
     # The cells of a grid are left out, not carried: each would become an array of its own.
     moved = {n: inner[n] for n in excluded if n in inner and len(features.shape) == 1}
 
@@ -250,11 +250,11 @@ def array_source(
     inner_types = dict.fromkeys(
         inner, np.dtype(float) if widened else float_dtype(dtype) if stored else dtype
     )
-    if side.names:
+    if auxiliary.names:
         schema: Any = carried_schema(beside, inner_types)
-        side = side.typed(list(map(schema.field, side.names)), array.label)
+        auxiliary = auxiliary.typed(list(map(schema.field, auxiliary.names)), array.label)
     row_bytes = len(features) * (array.dtype.itemsize + 9 * widened)
-    row_bytes = (SPARSE_VALUE_BYTES * stored if stored else row_bytes) + side.row_bytes
+    row_bytes = (SPARSE_VALUE_BYTES * stored if stored else row_bytes) + auxiliary.row_bytes
     is_remote = bool(array.location and array.location.is_remote)
     source = ArraySource(
         label=array.label,
@@ -281,10 +281,10 @@ def array_source(
             features.shape,
             features.names,
             {n: a.identity for n, a in beside.items()} | moved,
-            *side.categorical,
+            *auxiliary.categorical,
         ],
         carried=carried_schema(beside, {name: inner_types[name] for name in moved}),
-        side=side,
+        auxiliary=auxiliary,
         sample_dim=array.dims[axis] if array.dims else "row",
         array=array,
         axis=axis,
@@ -306,30 +306,38 @@ def _choose(
     features: Features,
     beside: list[str],
     settings: ReadSettings,
-    expected: Expected | None,
+    expected: ExpectedSchema | None,
     label: str,
-) -> tuple[list[int] | None, list[str], dict[str, int], Side]:
+) -> tuple[list[int] | None, list[str], dict[str, int], AuxiliaryColumns]:
     """The columns that are features, unless all are; those that are excluded; the place in a row
     of any that is excluded or is of the side; and the side."""
-    if not (settings.columns or settings.exclude or Side.is_wanted(settings, expected)):
-        return None, [], {}, Side()
+    if not (settings.columns or settings.exclude or AuxiliaryColumns.is_wanted(settings, expected)):
+        return None, [], {}, AuxiliaryColumns()
     names = [features.name(column) for column in range(len(features))]
     index = {name: column for column, name in enumerate(names)}
     excluded = find_names(settings.exclude or (), beside + names, "`exclude`", label)
-    side = Side.of(beside + names, excluded, settings, expected, label)
-    if side.categorical and len(features.shape) > 1:
+    auxiliary = AuxiliaryColumns.of(beside + names, excluded, settings, expected, label)
+    if auxiliary.categorical and len(features.shape) > 1:
         raise InputError(f"A row of {label} is a grid, which levels cannot join. Flatten it.")
-    inner = {name: index[name] for name in [*excluded, *side.names] if name not in beside}
+    inner = {name: index[name] for name in [*excluded, *auxiliary.names] if name not in beside}
     wanted = find_names(settings.columns, names, "`columns`", label) if settings.columns else []
     chosen = [index[name] for name in wanted] or range(len(names))
-    taken = {*excluded, *side.taken} - (set(beside) - set(excluded))
-    if not (chosen := [at for at in chosen if names[at] not in taken]) and not side.categorical:
+    taken = {*excluded, *auxiliary.taken} - (set(beside) - set(excluded))
+    if (
+        not (chosen := [at for at in chosen if names[at] not in taken])
+        and not auxiliary.categorical
+    ):
         raise InputError(f"`exclude` leaves {label} with no features. Name fewer columns.")
     is_all = not settings.columns and len(chosen) == len(names)
-    return None if is_all else chosen, [*excluded, *filter(None, [side.weights])], inner, side
+    return (
+        None if is_all else chosen,
+        [*excluded, *filter(None, [auxiliary.weights])],
+        inner,
+        auxiliary,
+    )
 
 
-def sample_axis(array: Stored, settings: ReadSettings, expected: Expected | None) -> int:
+def sample_axis(array: StoredArray, settings: ReadSettings, expected: ExpectedSchema | None) -> int:
     if not array.shape:
         raise InputError(f"{array.label} is a single number. PCA needs rows of features.")
     dims = array.dims or ()

@@ -12,7 +12,7 @@ import numpy as np
 from dpca.errors import InputError
 from dpca.fs import Location
 from dpca.linalg import Array
-from dpca.sources.features import Expected
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.layout import Reading
 from dpca.sources.source import Block
 
@@ -37,7 +37,7 @@ class Wanted(NamedTuple):
     """Whether the values will be scaled to a total or logged, as counts are."""
 
     @classmethod
-    def of(cls, settings: ReadSettings, expected: Expected | None) -> Wanted:
+    def of(cls, settings: ReadSettings, expected: ExpectedSchema | None) -> Wanted:
         if expected and expected.is_for_model:
             counts = expected.has_totals or expected.is_logged
         else:
@@ -49,7 +49,7 @@ class Copy(Protocol):
     """Of an array, filled as its rows are needed."""
 
     @property
-    def array(self) -> Stored: ...
+    def array(self) -> StoredArray: ...
 
     def covers(self, start: int, stop: int) -> bool: ...
 
@@ -57,7 +57,7 @@ class Copy(Protocol):
         """As it will be once it holds the rows `spans`, and the tasks that bring that about."""
 
 
-class Stored(ABC):
+class StoredArray(ABC):
     """An array of any shape, read in slabs along one axis."""
 
     label: str
@@ -76,7 +76,7 @@ class Stored(ABC):
     """Whether a slab can hold NaN where `dtype` cannot."""
     by_position = False
     """Of labels: whether some were told apart by their order, and so cannot match another."""
-    opener: Callable[[], Stored] | None = None
+    opener: Callable[[], StoredArray] | None = None
     """Gives it as it is stored now."""
 
     @abstractmethod
@@ -119,7 +119,7 @@ class Stored(ABC):
         """For each row of files along `axis`, a number that changes when it is written."""
         return np.zeros(0, np.uint64)
 
-    def reopened(self) -> Stored:
+    def reopened(self) -> StoredArray:
         return self.opener() if self.opener else self
 
     def copy_in(self, folder: Location, axis: int, batch_rows: int) -> Copy:
@@ -130,14 +130,14 @@ class Stored(ABC):
         return self.slab(0, 0, self.shape[0])().copy()
 
 
-class NoColumns(Stored):
+class NoColumns(StoredArray):
     """Stands in for an array of which only the neighbours are wanted."""
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
         return partial(np.zeros, (stop - start, 0))
 
 
-class Unreadable(Stored):
+class Unreadable(StoredArray):
     """An array that a file lists and dpca cannot read.
 
     It stays in the list, so that no other array is taken for the data in its place.
@@ -153,7 +153,7 @@ class Unreadable(Stored):
         raise self.error
 
 
-class Labels(Stored):
+class Labels(StoredArray):
     """A coordinate that is not stored as such."""
 
     def __init__(self, names: Sequence[str], *, by_position: bool = False) -> None:

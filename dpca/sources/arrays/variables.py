@@ -7,18 +7,18 @@ from posixpath import basename, dirname, join
 
 from dpca.errors import InputError, listed
 from dpca.settings import ReadSettings
-from dpca.sources.arrays.stored import Stored, Unreadable
-from dpca.sources.features import VARIABLE, Expected, Features
+from dpca.sources.arrays.stored import StoredArray, Unreadable
+from dpca.sources.features import VARIABLE, ExpectedSchema, Features
 from dpca.sources.names import find_names
 
-Arrays = Mapping[str, Stored]
+Arrays = Mapping[str, StoredArray]
 
 
 def choose_variables(
     arrays: Arrays,
     coordinates: Iterable[str],
     settings: ReadSettings,
-    expected: Expected | None,
+    expected: ExpectedSchema | None,
     label: str,
 ) -> list[str]:
     """Give the paths of the arrays that hold the features. Where that is not plain, ask."""

@@ -17,7 +17,7 @@ from dpca.errors import InputError
 from dpca.fs import locate
 from dpca.fs.temporary import TemporaryFolder
 from dpca.settings import ReadSettings
-from dpca.sources.features import Expected
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.logs import refuse_logs
 from dpca.sources.source import Block
 from dpca.sources.tables.parquet import (
@@ -29,13 +29,13 @@ from dpca.sources.tables.parquet import (
 from dpca.sources.tables.reader import TableReader
 from dpca.sources.tables.roles import Roles
 from dpca.sources.tables.source import TableSource, table_source
-from dpca.sources.tables.table import PROBE_ROWS, Part, Table, groups_holding, rows_between
+from dpca.sources.tables.table import PROBE_ROWS, Table, TablePart, groups_holding, rows_between
 
 _GROUP_ROWS = 4096
 _LABEL = "the table"
 
 
-def open_frame(frame: Any, settings: ReadSettings, expected: Expected | None) -> TableSource:
+def open_frame(frame: Any, settings: ReadSettings, expected: ExpectedSchema | None) -> TableSource:
     assign = partial(Roles.assign, settings=settings, expected=expected, label=_LABEL)
     if hasattr(type(frame), "to_frame"):
         frame = frame.to_frame()
@@ -71,7 +71,7 @@ def _explaining() -> Iterator[None]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MemoryPart(Part):
+class MemoryPart(TablePart):
     table: Callable[[], pa.Table]
     size: int = 0
     """What it takes to compute the table, if it is not there already."""
@@ -177,7 +177,7 @@ def _holding(reader: TableReader, *tables: pa.Table) -> TableReader:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fragment(Part):
+class Fragment(TablePart):
     """A Parquet file of an Arrow dataset, read as the dataset would read it."""
 
     fragment: Any

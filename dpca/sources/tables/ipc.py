@@ -20,12 +20,12 @@ from dpca.errors import DpcaError, InputError, listed
 from dpca.fs import Entry, Location
 from dpca.settings import ReadSettings
 from dpca.sources.arrow import is_list
-from dpca.sources.features import Expected
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.files import Listing
 from dpca.sources.source import digest
 from dpca.sources.tables.roles import Roles
 from dpca.sources.tables.source import TableSource, table_source
-from dpca.sources.tables.table import Part, Table, groups_holding, rows_between
+from dpca.sources.tables.table import Table, TablePart, groups_holding, rows_between
 
 _FILE_MAGIC = b"ARROW1"
 
@@ -59,7 +59,7 @@ def _opened(file: Location, entry: Entry, *, mapped: bool = False) -> Iterator[p
 
 
 @dataclass(frozen=True, kw_only=True)
-class IpcPart(Part):
+class IpcPart(TablePart):
     file: Location
     entry: Entry
     is_stream: bool
@@ -122,7 +122,9 @@ def _field_without_views(field: pa.Field) -> pa.Field:
     return field
 
 
-def open_ipc(listing: Listing, settings: ReadSettings, expected: Expected | None) -> TableSource:
+def open_ipc(
+    listing: Listing, settings: ReadSettings, expected: ExpectedSchema | None
+) -> TableSource:
     listing = _as_saved(listing)
     remembered = listing.remembered()
     keys = {entry: digest(listing.root.canonical, entry).hex() for entry in listing.files}

@@ -10,7 +10,7 @@ import pyarrow as pa
 from dpca.errors import InputError, listed, suggestion
 from dpca.sources.arrow import can_be_feature, is_numeric, is_text, item_type, stored_index
 from dpca.sources.tables.measures import could_be_ids, may_count_rows
-from dpca.sources.tables.table import PROBE_ROWS, Part
+from dpca.sources.tables.table import PROBE_ROWS, TablePart
 from dpca.sources.tables.vectors import Shape, usual_shape, without_blanks
 
 _SEARCHED_PARTS = 4
@@ -24,10 +24,10 @@ _MOST_PROBES = 16
 class Kinds:
     """The types that each column has across the parts, each with a part that has it."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[TablePart]) -> None:
         self._parts = parts
         self._samples = list({id(part.schema): part for part in reversed(parts)}.values())[::-1]
-        self._kinds: dict[str, dict[pa.DataType, Part]] = {}
+        self._kinds: dict[str, dict[pa.DataType, TablePart]] = {}
         for part in self._samples:
             if repeated := sorted(
                 {n for n in part.schema.names if part.schema.get_field_index(n) < 0}
@@ -72,11 +72,11 @@ class Kinds:
         values = pa.concat_arrays([batch.column(name) for batch in batches])
         return not is_text(values.type) and not could_be_ids(values)
 
-    def _having(self, name: str) -> list[Part]:
+    def _having(self, name: str) -> list[TablePart]:
         schemas = {id(part.schema) for part in self._samples if _has(part, name)}
         return [part for part in self._parts if id(part.schema) in schemas]
 
-    def of_feature(self, name: str) -> dict[pa.DataType, Part]:
+    def of_feature(self, name: str) -> dict[pa.DataType, TablePart]:
         kinds = self._kinds[name]
         for part in self._samples:
             if part.schema.get_field_index(name) < 0:
@@ -118,12 +118,12 @@ class Kinds:
             raise _mixed_types(name, kinds) from None
 
 
-def _has(part: Part, name: str) -> bool:
+def _has(part: TablePart, name: str) -> bool:
     at = part.schema.get_field_index(name)
     return bool(at >= 0 and part.schema.field(at).type != pa.null())
 
 
-def _values(name: str, parts: Sequence[Part]) -> Iterator[pa.Array]:
+def _values(name: str, parts: Sequence[TablePart]) -> Iterator[pa.Array]:
     """Give the values of a column that are not null, a few at a time."""
     for part in parts:
         for batch in part.probe([name], part.edges[-1]):
@@ -131,7 +131,7 @@ def _values(name: str, parts: Sequence[Part]) -> Iterator[pa.Array]:
                 yield values
 
 
-def _heads(part: Part, names: Sequence[str]) -> dict[str, pa.Array]:
+def _heads(part: TablePart, names: Sequence[str]) -> dict[str, pa.Array]:
     """Give the first values of those of the columns that have any among the first rows."""
     found: dict[str, list[pa.Array]] = {}
     rows = 0
@@ -154,7 +154,7 @@ def _ordinary(kind: pa.DataType, *, alone: bool) -> pa.DataType:
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
 
 
-def _mixed_types(name: str, kinds: Mapping[pa.DataType, Part]) -> InputError:
+def _mixed_types(name: str, kinds: Mapping[pa.DataType, TablePart]) -> InputError:
     found = listed([f"{kind} in {part.label}" for kind, part in kinds.items()])
     return InputError(f"Column {name!r} holds {found}. Write every part with one type.")
 
@@ -168,7 +168,7 @@ def _is_digits(text: str) -> bool:
     return text.isascii() and text.isdecimal() and len(text) < 19
 
 
-def carried_schema(names: Sequence[str], kinds: Kinds, first: Part) -> pa.Schema | None:
+def carried_schema(names: Sequence[str], kinds: Kinds, first: TablePart) -> pa.Schema | None:
     if not names:
         return None
     schema = pa.schema([kinds.widest(name) for name in names])

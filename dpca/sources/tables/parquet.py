@@ -19,7 +19,7 @@ from dpca.errors import DpcaError, InputError
 from dpca.fs import Entry, Location
 from dpca.settings import ReadSettings
 from dpca.sources.arrow import from_numpy, longest_cell, stored_index
-from dpca.sources.features import Expected
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.files import Listing
 from dpca.sources.layout import Reading
 from dpca.sources.tables.roles import Roles
@@ -28,8 +28,8 @@ from dpca.sources.tables.spill import by_runs, has_room
 from dpca.sources.tables.table import (
     LONG_TEXT_BYTES,
     PROBE_ROWS,
-    Part,
     Table,
+    TablePart,
     groups_holding,
     rows_between,
 )
@@ -90,7 +90,7 @@ def _footer(file: ParquetFile) -> pq.FileMetaData:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParquetPart(Part):
+class ParquetPart(TablePart):
     file: ParquetFile
     leaves: Mapping[str, Sequence[int]]
     """By column, the stored column chunks behind it."""
@@ -298,7 +298,7 @@ def with_instants(schema: pa.Schema, footer: pq.FileMetaData) -> pa.Schema:
 
 
 def open_parquet(
-    listing: Listing, settings: ReadSettings, expected: Expected | None
+    listing: Listing, settings: ReadSettings, expected: ExpectedSchema | None
 ) -> TableSource:
     shared: dict[bytes, pa.Schema] = {}
     by_identity: dict[int, pa.Schema] = {}

@@ -21,10 +21,10 @@ from dpca.sources.arrow import from_texts, without_empty
 from dpca.sources.condition import Condition
 from dpca.sources.source import Batch, Reader, taken_columns
 from dpca.sources.tables.matrix import Matrix, SparseMatrix
-from dpca.sources.tables.table import Part
+from dpca.sources.tables.table import TablePart
 from dpca.sources.tables.vectors import Shape
 
-Slice = tuple[Part, pa.RecordBatch]
+Slice = tuple[TablePart, pa.RecordBatch]
 
 _FILES_IN_FLIGHT = 16
 _SLICE_VALUES = 2**18
@@ -33,7 +33,7 @@ _JOINED_BYTES = 2**19
 
 @dataclass(frozen=True)
 class TableReader(Reader):
-    parts: Sequence[tuple[int, Part]]
+    parts: Sequence[tuple[int, TablePart]]
     """Each with the row of the source at which it begins."""
     start: int
     stop: int
@@ -42,7 +42,7 @@ class TableReader(Reader):
     dtype: np.dtype[Any]
     take: list[int] | None
     carried: pa.Schema | None
-    side: pa.Schema | None = None
+    auxiliary: pa.Schema | None = None
     is_sparse: bool = False
 
     @property
@@ -50,7 +50,7 @@ class TableReader(Reader):
         return -(-(self.stop - self.start) // self.batch_rows)
 
     def batches(self, *, carry: bool) -> Iterator[Batch]:
-        schemas = self.carried if carry else None, self.side
+        schemas = self.carried if carry else None, self.auxiliary
         names = [field.name for schema in schemas for field in schema or ()]
         slices = self._slices([*dict.fromkeys([*self.shapes, *names])])
         cells = None
@@ -71,11 +71,11 @@ class TableReader(Reader):
                 matrix.add(taken, partial(self._place_after, start))
                 beside += [(part, _only(taken, names))] if names else []
             values = matrix.values if self.take is None else taken_columns(matrix.values, self.take)
-            carried, side = (
+            carried, auxiliary = (
                 schema and pa.Table.from_batches([_carry(c, p, schema) for p, c in beside])
                 for schema in schemas
             )
-            yield Batch(start, values, carried, partitions, side=side)
+            yield Batch(start, values, carried, partitions, auxiliary=auxiliary)
 
     def matching(self, condition: Condition) -> Iterator[Array]:
         edges = {self.start} ^ {self.stop}
@@ -90,7 +90,7 @@ class TableReader(Reader):
 
     def _ruled_out(self, condition: Condition) -> list[tuple[int, int]]:
         """The row groups whose partition values or statistics show that no row can match."""
-        assert self.side is not None
+        assert self.auxiliary is not None
         groups = {
             (max(first + low, self.start), min(first + high, self.stop)): (part, number)
             for first, part in self.parts
@@ -98,7 +98,7 @@ class TableReader(Reader):
             if max(first + low, self.start) < min(first + high, self.stop)
         }
         bounds = {}
-        for name, kind in zip(self.side.names, self.side.types, strict=True):
+        for name, kind in zip(self.auxiliary.names, self.auxiliary.types, strict=True):
             pairs = [part.bounds(name, number) for part, number in groups.values()]
             with suppress(pa.ArrowException):
                 bounds[name] = [
@@ -116,7 +116,7 @@ class TableReader(Reader):
         has_vectors = width >= max(4 * len(self.shapes), 1) and not self.is_sparse
         rows = -(-_SLICE_VALUES // width) if has_vectors else self.batch_rows
 
-        def read(first: int, part: Part) -> Iterator[Slice]:
+        def read(first: int, part: TablePart) -> Iterator[Slice]:
             span = max(self.start - first, 0), min(self.stop - first, part.edges[-1])
             if not columns[id(part.schema)]:  # its folder tells all that is wanted
                 yield part, pa.record_batch({"": pa.nulls(span[1] - span[0])})
@@ -135,11 +135,11 @@ class TableReader(Reader):
         return _joined(chain.from_iterable(reads))
 
     def _place_after(self, start: int, offset: int) -> str:
-        return self.place(start + offset)
+        return self.describe_row(start + offset)
 
-    def place(self, row: int) -> str:
+    def describe_row(self, row: int) -> str:
         first, part = self.parts[bisect_right(self.parts, row, key=lambda pair: pair[0]) - 1]
-        return part.place(row - first)
+        return part.describe_row(row - first)
 
 
 def _only(cells: pa.RecordBatch, names: Sequence[str]) -> pa.RecordBatch:
@@ -171,7 +171,7 @@ def _joined(slices: Iterable[Slice]) -> Iterator[Slice]:
             yield part, pa.concat_batches(waiting) if len(waiting) > 1 else cells
 
 
-def _carry(cells: pa.RecordBatch, part: Part, schema: pa.Schema) -> pa.RecordBatch:
+def _carry(cells: pa.RecordBatch, part: TablePart, schema: pa.Schema) -> pa.RecordBatch:
     columns = []
     for name, kind in zip(schema.names, schema.types, strict=True):
         is_stored = cells.schema.get_field_index(name) >= 0

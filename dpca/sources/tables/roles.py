@@ -24,9 +24,9 @@ from dpca.sources.arrow import (
     is_text,
     item_type,
 )
-from dpca.sources.features import Expected, column_of
+from dpca.sources.auxiliary import AuxiliaryColumns
+from dpca.sources.features import ExpectedSchema, column_of
 from dpca.sources.names import find_names, is_identifier, is_label
-from dpca.sources.side import Side
 from dpca.sources.source import AS_ID
 from dpca.sources.tables import measures
 from dpca.sources.tables.vectors import Shape, text_shapes, without_blanks
@@ -41,7 +41,7 @@ _QUANTITY = re.compile(
 )
 
 
-class Columns(Protocol):
+class TableColumns(Protocol):
     """What there is to go by."""
 
     types: dict[str, pa.DataType]
@@ -66,17 +66,21 @@ class Roles:
     carried: list[str]
     set_aside: dict[str, str]
     """Columns of numbers that dpca itself judged not to be features, each with the reason."""
-    side: Side
+    auxiliary: AuxiliaryColumns
     vectors: Mapping[str, Shape]
     """The shapes that a model knows some of the features to have, should they hold no values."""
 
     @property
     def read(self) -> list[str]:
-        return list(dict.fromkeys([*self.features, *self.carried, *self.side.names]))
+        return list(dict.fromkeys([*self.features, *self.carried, *self.auxiliary.names]))
 
     @classmethod
     def assign(
-        cls, columns: Columns, settings: ReadSettings, expected: Expected | None, label: str
+        cls,
+        columns: TableColumns,
+        settings: ReadSettings,
+        expected: ExpectedSchema | None,
+        label: str,
     ) -> Roles:
         for name in ("features_in_rows", "sample_dim", "variable", "mask", "fill_absent"):
             if getattr(settings, name, None):
@@ -92,12 +96,12 @@ class Roles:
         names = list(columns.types)
         kept = find_names(settings.keep or (), names, "`keep`", label)
         excluded = set(find_names(settings.exclude or (), names, "`exclude`", label))
-        side = Side.of(names, excluded, settings, expected, label)
+        auxiliary = AuxiliaryColumns.of(names, excluded, settings, expected, label)
         fitted = _holding(expected.features.names or (), names) if expected else []
         defaults = _Defaults(
             columns,
-            {*kept, *excluded, *columns.keys, *side.taken},
-            side.condition.labels if side.condition else (),
+            {*kept, *excluded, *columns.keys, *auxiliary.taken},
+            auxiliary.condition.labels if auxiliary.condition else (),
             set(fitted),
         )
         set_aside: dict[str, str] = {}
@@ -109,23 +113,23 @@ class Roles:
             chosen = defaults.given(expected) if expected else defaults.checked(label)
             taken = set(chosen)
             set_aside = {n: why for n, why in defaults.reasons.items() if n not in taken}
-        features = [name for name in chosen if name not in excluded and name not in side.taken]
+        features = [name for name in chosen if name not in excluded and name not in auxiliary.taken]
         vectors = _known_vectors(features, expected)
-        if not side.categorical or features or (expected and expected.features.names):
+        if not auxiliary.categorical or features or (expected and expected.features.names):
             _check(features, vectors, columns, set_aside, expected, label)
 
-        rest = set(names) - set(features) - (set(side.categorical) - set(columns.keys))
+        rest = set(names) - set(features) - (set(auxiliary.categorical) - set(columns.keys))
         if settings.keep is not None:
             rest = {n for n in rest if n in excluded or n in columns.keys or defaults.is_id(n)}
         carried = [name for name in names if name in rest or name in kept]
-        return cls(features, carried, set_aside, side, vectors)
+        return cls(features, carried, set_aside, auxiliary, vectors)
 
 
 @dataclass(frozen=True)
 class _Defaults:
     """The features of a table whose user has not named them."""
 
-    columns: Columns
+    columns: TableColumns
     taken: Collection[str]
     """Columns that have a role already."""
     labels: Collection[str]
@@ -244,7 +248,7 @@ class _Defaults:
                     )
         return self.features
 
-    def standing_in(self, expected: Expected, label: str) -> list[str]:
+    def standing_in(self, expected: ExpectedSchema, label: str) -> list[str]:
         """For a model of one vector column that the table lacks, the table's only one."""
         shapes = [column.shape for column in expected.features.by_column().values()]
         if len(shapes) != 1 or not shapes[0]:
@@ -257,7 +261,7 @@ class _Defaults:
             )
         return vectors
 
-    def given(self, expected: Expected) -> list[str]:
+    def given(self, expected: ExpectedSchema) -> list[str]:
         """The features, as far as a model that exists tells them."""
         if expected.features.names is None:
             return self.features
@@ -267,7 +271,7 @@ class _Defaults:
         return [name for name in self.columns.types if name in chosen and name not in spoken_for]
 
 
-def _known_vectors(features: Sequence[str], expected: Expected | None) -> dict[str, Shape]:
+def _known_vectors(features: Sequence[str], expected: ExpectedSchema | None) -> dict[str, Shape]:
     if expected is None or expected.features.names is None:
         return {}
     shapes = {name.casefold(): at.shape for name, at in expected.features.by_column().items()}
@@ -277,9 +281,9 @@ def _known_vectors(features: Sequence[str], expected: Expected | None) -> dict[s
 def _check(
     features: list[str],
     vectors: Collection[str],
-    columns: Columns,
+    columns: TableColumns,
     set_aside: Mapping[str, str],
-    expected: Expected | None,
+    expected: ExpectedSchema | None,
     label: str,
 ) -> None:
     kinds = columns.types

@@ -33,8 +33,8 @@ from dpca.sources.source import (
 )
 from dpca.sources.tables.kinds import Kinds, carried_schema, joinable
 from dpca.sources.tables.reader import TableReader
-from dpca.sources.tables.roles import Columns, Roles
-from dpca.sources.tables.table import LONG_TEXT_BYTES, Part, Table, groups_holding
+from dpca.sources.tables.roles import Roles, TableColumns
+from dpca.sources.tables.table import LONG_TEXT_BYTES, Table, TablePart, groups_holding
 from dpca.sources.tables.vectors import Shape, stored_counts
 
 _SPARSE_FROM = 256
@@ -45,12 +45,12 @@ _TEXT_COPIES = 6
 @dataclass(frozen=True, kw_only=True)
 class TableSource(Source):
     table: Table
-    parts: Sequence[Part]
+    parts: Sequence[TablePart]
     """Those that have rows, in the order of the rows."""
     starts: Sequence[int]
     shapes: Mapping[str, Shape]
 
-    def _covering(self, start: int, stop: int) -> list[tuple[int, Part]]:
+    def _covering(self, start: int, stop: int) -> list[tuple[int, TablePart]]:
         span = groups_holding(self.starts, start, stop)
         return [(self.starts[index], self.parts[index]) for index in span]
 
@@ -75,16 +75,20 @@ class TableSource(Source):
             self.dtype,
             self.take,
             self.carried,
-            self.side.schema,
+            self.auxiliary.schema,
             self.layout.stored is not None,
         )
 
     def for_condition(self) -> Self:
-        side = self.side.for_condition()
+        auxiliary = self.auxiliary.for_condition()
         layout = replace(
-            self.layout, features=0, stored=None, row_bytes=side.row_bytes, reading=Reading.PLAIN
+            self.layout,
+            features=0,
+            stored=None,
+            row_bytes=auxiliary.row_bytes,
+            reading=Reading.PLAIN,
         )
-        return replace(self, shapes={}, take=None, side=side, layout=layout)
+        return replace(self, shapes={}, take=None, auxiliary=auxiliary, layout=layout)
 
     def stamp(self, start: int, stop: int) -> bytes:
         stamps = []
@@ -161,20 +165,20 @@ class TableSource(Source):
         return self.parts[0].probe_file
 
 
-def _starts(parts: Sequence[Part]) -> list[int]:
+def _starts(parts: Sequence[TablePart]) -> list[int]:
     return list(itertools.accumulate((part.edges[-1] for part in parts[:-1]), initial=0))
 
 
-def _groups(parts: Sequence[Part]) -> list[list[int]]:
+def _groups(parts: Sequence[TablePart]) -> list[list[int]]:
     pairs = zip(_starts(parts), parts, strict=True)
     return [[start + edge for edge in part.edges] for start, part in pairs]
 
 
-def _ranks(parts: Sequence[Part]) -> list[int]:
+def _ranks(parts: Sequence[TablePart]) -> list[int]:
     return [rank_of(part.name) for part in parts]
 
 
-def _long_text(parts: Sequence[Part], columns: Sequence[str]) -> int:
+def _long_text(parts: Sequence[TablePart], columns: Sequence[str]) -> int:
     """Its bytes a row in the worst of a few row groups: the heaviest, and some from end to end."""
     groups = [(size, p, group) for p in parts for group, size in enumerate(p.stored_text)]
     heaviest = sorted(range(len(groups)), key=lambda at: groups[at][0])[-4:]
@@ -199,7 +203,7 @@ def _stored(kinds: Kinds, features: Sequence[str], width: int) -> int | None:
 
 
 def table_source(
-    table: Table, assign: Callable[[Columns], Roles], kind: type[TableSource] = TableSource
+    table: Table, assign: Callable[[TableColumns], Roles], kind: type[TableSource] = TableSource
 ) -> TableSource:
     """`table` as a source, with the roles that `assign` gives its columns."""
     label = table.label
@@ -214,12 +218,16 @@ def table_source(
     check_matrix(label, rows, width := sum(map(math.prod, shapes.values())))
     check_limit(label, width, "features in its columns", "Store it as Zarr or .npy")
     dtype = np.result_type(*map(numpy_type, types or [pa.float64()]))
-    for name in set(roles.side.taken) - set(parts[0].keys):
+    for name in set(roles.auxiliary.taken) - set(parts[0].keys):
         kinds.of_feature(name)  # every part must have it
-    fields = map(kinds.widest, roles.side.names)
-    side = roles.side.typed([field.with_type(joinable(field.type)) for field in fields], label)
-    if side.condition:
-        side = replace(side, condition=replace(side.condition, padded=tuple(kinds.padded_keys)))
+    fields = map(kinds.widest, roles.auxiliary.names)
+    auxiliary = roles.auxiliary.typed(
+        [field.with_type(joinable(field.type)) for field in fields], label
+    )
+    if auxiliary.condition:
+        auxiliary = replace(
+            auxiliary, condition=replace(auxiliary.condition, padded=tuple(kinds.padded_keys))
+        )
     names = [feature for column in shapes.items() for feature in item_names(*column)]
     shape = shapes[roles.features[0]] if len(shapes) == 1 else ()
     carried = carried_schema(roles.carried, kinds, parts[0])
@@ -243,7 +251,7 @@ def table_source(
             len(names),
             row_bytes=(stored * SPARSE_VALUE_BYTES if stored else len(names) * value_bytes)
             + carried_bytes
-            + side.row_bytes,
+            + auxiliary.row_bytes,
             decode_bytes=longest.decode_bytes(roles.read) + pages,
             groups=_groups(parts),
             ranks=_ranks(parts) if table.location else None,
@@ -258,12 +266,12 @@ def table_source(
             dtype.str,
             None if carried is None else list(map(str, carried)),
             *meanings,
-            *side.categorical,
+            *auxiliary.categorical,
         ],
         carried=carried
         and pa.schema((f.with_type(joinable(f.type)) for f in carried), carried.metadata),
         partition_keys=log.partition_keys if log else tuple(parts[0].keys),
-        side=side,
+        auxiliary=auxiliary,
         version=log.version if log else None,
         usual_format="parquet",
         table=table,

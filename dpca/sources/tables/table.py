@@ -20,7 +20,7 @@ LONG_TEXT_BYTES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part(ABC):
+class TablePart(ABC):
     """One file of a table. `edges` count, and `read` gives, only the rows that are live."""
 
     label: str
@@ -83,7 +83,7 @@ class Part(ABC):
     def decode_bytes(self, columns: Sequence[str]) -> int:
         return 0
 
-    def place(self, row: int) -> str:
+    def describe_row(self, row: int) -> str:
         return f"row {row} of {self.label}"
 
 
@@ -102,7 +102,7 @@ class Log(NamedTuple):
 @dataclass(frozen=True)
 class Table:
     label: str
-    parts: Sequence[Part]
+    parts: Sequence[TablePart]
     location: Location | None = None
     """None for one in memory."""
     stamps: Mapping[str, str] = field(default_factory=dict)
@@ -111,7 +111,7 @@ class Table:
     log: Log | None = None
 
     @classmethod
-    def of_files(cls, listing: Listing, parts: Sequence[Part]) -> Table:
+    def of_files(cls, listing: Listing, parts: Sequence[TablePart]) -> Table:
         stamps = {file.name: file.stamp for file in listing.files}
         return cls(str(listing.location), parts, listing.location, stamps, listing.stamps_now)
 

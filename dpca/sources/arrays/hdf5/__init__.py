@@ -12,10 +12,10 @@ from dpca.sources.arrays.cells import is_anndata, tenx_genomes, tenx_matrix
 from dpca.sources.arrays.hdf5.datasets import File
 from dpca.sources.arrays.hdf5.netcdf4 import is_netcdf, variables_in
 from dpca.sources.arrays.hdf5.plain import datasets_in
-from dpca.sources.arrays.stored import Stored, Wanted
+from dpca.sources.arrays.stored import StoredArray, Wanted
 
 
-def arrays_in(wanted: Wanted, location: Location) -> dict[str, Stored]:
+def arrays_in(wanted: Wanted, location: Location) -> dict[str, StoredArray]:
     """List the arrays of a file, by their paths in it."""
     file = File.at(location)
     with file.opened() as root:

@@ -21,7 +21,7 @@ from dpca.linalg import Array
 from dpca.sources.arrays.cf import Packing, fill_is_missing
 from dpca.sources.arrays.chunked import ChunkedArray, Index
 from dpca.sources.arrays.raw import RawArray, identity_of
-from dpca.sources.arrays.stored import Copy, Stored, Unreadable
+from dpca.sources.arrays.stored import Copy, StoredArray, Unreadable
 from dpca.sources.arrays.zarr.array import restaged
 from dpca.sources.layout import Reading
 from dpca.sources.limits import check_chunks
@@ -63,7 +63,7 @@ class File(NamedTuple):
         return [path, dtype.str, *self.fingerprint]
 
 
-def array_of(file: File, dataset: Any, attributes: Mapping[str, Any], absent: str) -> Stored:
+def array_of(file: File, dataset: Any, attributes: Mapping[str, Any], absent: str) -> StoredArray:
     """Choose the fastest way that reads `dataset` rightly."""
     label = f"{dataset.name.lstrip('/')} of {file.location}"
     layout = dataset.id.get_create_plist()
@@ -106,7 +106,7 @@ def _why_unreadable(dataset: Any, filters: Sequence[int], attributes: Mapping[st
     return ""
 
 
-class ByLibrary(Stored):
+class ByLibrary(StoredArray):
     """An array that a library slices. `read` takes the root of the open file, and the slices."""
 
     reading = Reading.SLOW

@@ -12,7 +12,7 @@ from dpca.sources.arrays.cf import default_fill
 from dpca.sources.arrays.hdf5.datasets import ByLibrary, File, array_of
 from dpca.sources.arrays.hdf5.plain import attributes_of
 from dpca.sources.arrays.netcdf_variables import as_xarray_reads
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import StoredArray
 
 _SHADOWED = "_nc4_non_coord_"
 """NetCDF puts this before the name of a variable that shares it with a dimension."""
@@ -30,13 +30,13 @@ def _is_dimension(attributes: Any) -> bool:
     return "_Netcdf4Dimid" in attributes or "netCDF dimension" in str(attributes.get("NAME"))
 
 
-def variables_in(file: File, root: Any, absent: str) -> dict[str, Stored]:
+def variables_in(file: File, root: Any, absent: str) -> dict[str, StoredArray]:
     """List the variables of all groups, by their paths."""
     with _as_netcdf(root) as netcdf:
         return _variables_below(file, root, netcdf, absent)
 
 
-def _variables_below(file: File, root: Any, group: Any, absent: str) -> dict[str, Stored]:
+def _variables_below(file: File, root: Any, group: Any, absent: str) -> dict[str, StoredArray]:
     datasets = root[group.name]
     found = {}
     for name, variable in sorted(group.variables.items()):
@@ -49,7 +49,7 @@ def _variables_below(file: File, root: Any, group: Any, absent: str) -> dict[str
     return arrays
 
 
-def _variable(file: File, path: str, variable: Any, dataset: Any, absent: str) -> Stored:
+def _variable(file: File, path: str, variable: Any, dataset: Any, absent: str) -> StoredArray:
     attributes = attributes_of(variable)
     fill = default_fill(dataset.dtype)
     unwritten = {} if fill is None else {"_FillValue": fill}

@@ -9,18 +9,18 @@ import h5py
 import numpy as np
 
 from dpca.sources.arrays.hdf5.datasets import File, array_of
-from dpca.sources.arrays.stored import Stored, Unreadable
+from dpca.sources.arrays.stored import StoredArray, Unreadable
 
 _INTERNAL = ("CLASS", "NAME", "DIMENSION_", "REFERENCE_LIST")
 _LONGEST_CHAIN = 8
 """So many links are followed in a row. More are taken to go round."""
 
 
-def datasets_in(file: File, root: Any, absent: str, depth: int = 0) -> dict[str, Stored]:
+def datasets_in(file: File, root: Any, absent: str, depth: int = 0) -> dict[str, StoredArray]:
     """List the datasets by path. One that has several paths is the same object under each."""
     links: dict[str, Any] = {}
     root.visititems_links(links.__setitem__)
-    arrays: dict[str, Stored] = {}
+    arrays: dict[str, StoredArray] = {}
     aliases: dict[str, str] = {}
     first_paths: dict[Any, str] = {}
     groups = {""}
@@ -42,7 +42,7 @@ def datasets_in(file: File, root: Any, absent: str, depth: int = 0) -> dict[str,
     return _with_aliases(arrays, aliases, groups, file)
 
 
-def _dataset(file: File, path: str, dataset: Any, absent: str) -> Stored:
+def _dataset(file: File, path: str, dataset: Any, absent: str) -> StoredArray:
     attributes = attributes_of(dataset)
     array = array_of(file, dataset, attributes, absent)
     array.dims = _dimensions(dataset)
@@ -74,7 +74,7 @@ def _scales_elsewhere(path: str, dataset: Any, taken: dict[str, Any]) -> dict[st
     return {alias: scale for alias, scale in beside.items() if alias not in taken}
 
 
-def _linked(file: File, path: str, link: Any, absent: str, depth: int) -> dict[str, Stored]:
+def _linked(file: File, path: str, link: Any, absent: str, depth: int) -> dict[str, StoredArray]:
     """Follow a link into another file, which h5py cannot do on a stream."""
     location = file.location.parent / link.filename
     found = {}
@@ -87,8 +87,8 @@ def _linked(file: File, path: str, link: Any, absent: str, depth: int) -> dict[s
 
 
 def _with_aliases(
-    arrays: dict[str, Stored], aliases: dict[str, str], groups: set[str], file: File
-) -> dict[str, Stored]:
+    arrays: dict[str, StoredArray], aliases: dict[str, str], groups: set[str], file: File
+) -> dict[str, StoredArray]:
     """Add the arrays that links lead to. A link may lead to another, so this takes turns."""
     waiting = dict(aliases)
     for _ in range(_LONGEST_CHAIN):
@@ -100,7 +100,7 @@ def _with_aliases(
     return arrays | {alias: _broken(file, alias, target) for alias, target in broken.items()}
 
 
-def _renamed(arrays: dict[str, Stored], target: str, alias: str) -> dict[str, Stored]:
+def _renamed(arrays: dict[str, StoredArray], target: str, alias: str) -> dict[str, StoredArray]:
     """Give the array at `target`, or those below it, the paths that they have through `alias`."""
     if target in arrays:
         return {alias: arrays[target]}
@@ -109,7 +109,7 @@ def _renamed(arrays: dict[str, Stored], target: str, alias: str) -> dict[str, St
     return {f"{alias}/{path.removeprefix(prefix)}": arrays[path] for path in below}
 
 
-def _broken(file: File, path: str, target: str) -> Stored:
+def _broken(file: File, path: str, target: str) -> StoredArray:
     problem = f"is a link to {target}, which is not there. Restore that."
     return Unreadable(f"{path} of {file.location}", (0, 0), problem)
 

@@ -13,7 +13,7 @@ from dpca.fs import Location
 from dpca.linalg import Array, Sparse, float_dtype
 from dpca.sources.arrays.sparse.checks import BAND, broken, check_ends, check_indices
 from dpca.sources.arrays.sparse.transposing import Transposed, rows_of_entries, sorted_entries
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import StoredArray
 from dpca.sources.layout import Reading, stored_per_row
 from dpca.sources.limits import check_limit
 from dpca.sources.source import digest
@@ -23,11 +23,11 @@ _PIECE_VALUES = 2**20
 _SCANNED = 2**10 * BAND
 
 
-class Compressed(Stored):
+class Compressed(StoredArray):
     """A line is a row of CSR, or a column of CSC. `major` is the axis that counts the lines."""
 
     def __init__(
-        self, label: str, shape: Sequence[int], major: int, parts: Mapping[str, Stored]
+        self, label: str, shape: Sequence[int], major: int, parts: Mapping[str, StoredArray]
     ) -> None:
         if lacking := [name for name in PARTS if name not in parts]:
             raise broken(label, f"it has no {lacking[0]}")

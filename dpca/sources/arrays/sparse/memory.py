@@ -10,11 +10,11 @@ import numpy as np
 
 from dpca.linalg import Sparse
 from dpca.sources.arrays.sparse.checks import BAND, as_csr
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import StoredArray
 from dpca.sources.layout import stored_per_row
 
 
-class SparseInMemory(Stored):
+class SparseInMemory(StoredArray):
     def __init__(self, matrix: Any, label: str) -> None:
         self.label = label
         self.shape = matrix.shape

@@ -15,7 +15,7 @@ import numpy as np
 from dpca.errors import InputError
 from dpca.fs import Location, Request
 from dpca.linalg import Array, Sparse, csr, float_dtype
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import StoredArray
 
 
 def _entry(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -39,8 +39,10 @@ def rows_of_entries(stripes: Sequence[Array], start: int, stop: int, width: int)
     return Sparse.of(csr((value, (row - start, column)), shape=(stop - start, width)))
 
 
-class _Striped(Stored):
-    def __init__(self, of: Stored, axis: int, folder: Location, stripes: int, band: int) -> None:
+class _Striped(StoredArray):
+    def __init__(
+        self, of: StoredArray, axis: int, folder: Location, stripes: int, band: int
+    ) -> None:
         self.label = of.label
         self.shape = of.shape
         self.dtype = of.dtype
@@ -86,7 +88,7 @@ class Transposed:
     @classmethod
     def begun(
         cls,
-        of: Stored,
+        of: StoredArray,
         axis: int,
         stripes: Sequence[Callable[[], Array]],
         folder: Location,

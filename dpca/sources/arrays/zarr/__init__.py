@@ -17,19 +17,19 @@ from dpca.settings import ReadSettings
 from dpca.sources.arrays.cells import is_anndata
 from dpca.sources.arrays.shards import reopenable
 from dpca.sources.arrays.source import ArraySource, array_source
-from dpca.sources.arrays.stored import Stored, Wanted
+from dpca.sources.arrays.stored import StoredArray, Wanted
 from dpca.sources.arrays.variables import choose_variables, neighbours
 from dpca.sources.arrays.zarr.archive import Archive
 from dpca.sources.arrays.zarr.array import ZarrArray, read_metadata
 from dpca.sources.arrays.zarr.store import zarr_group
-from dpca.sources.features import Expected
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.names import find_names
 
 _DEEPEST_GROUP = 8
 
 
 def open_store(
-    location: Location, settings: ReadSettings, expected: Expected | None
+    location: Location, settings: ReadSettings, expected: ExpectedSchema | None
 ) -> ArraySource | None:
     """The array or group in a folder or a zip file, or None if there is neither."""
     if (entry := location.entry()) and not entry.is_folder:
@@ -66,7 +66,7 @@ def open_published(group: Location, name: str, rows: int) -> ArraySource:
     return array_source(arrays.pop(name), settings, None, arrays, group)
 
 
-def _cells(wanted: Wanted, group: Location) -> Mapping[str, Stored]:
+def _cells(wanted: Wanted, group: Location) -> Mapping[str, StoredArray]:
     arrays = _members(group, wanted.absent_chunks)
     for path, array in arrays.items():
         if path.startswith("obs/"):
@@ -77,10 +77,10 @@ def _cells(wanted: Wanted, group: Location) -> Mapping[str, Stored]:
 
 
 def _choose(
-    arrays: Mapping[str, Stored],
+    arrays: Mapping[str, StoredArray],
     attributes: Mapping[str, Any],
     settings: ReadSettings,
-    expected: Expected | None,
+    expected: ExpectedSchema | None,
     label: str,
 ) -> tuple[list[str], dict[str, str]]:
     """The path of the features in a group, and by name the paths of their neighbours."""
@@ -107,7 +107,7 @@ def _members(group: Location, absent: str, depth: int = 0) -> dict[str, ZarrArra
     return arrays
 
 
-def open_object(node: Any, settings: ReadSettings, expected: Expected | None) -> ArraySource:
+def open_object(node: Any, settings: ReadSettings, expected: ExpectedSchema | None) -> ArraySource:
     """An array or a group that the caller opened with Zarr."""
     from zarr.storage import FsspecStore, LocalStore
 

@@ -16,7 +16,7 @@ from dpca.fs import Bytes, Location
 from dpca.linalg import Array
 from dpca.sources.arrays.cf import Packing, fill_is_missing
 from dpca.sources.arrays.chunked import ChunkedArray, Index
-from dpca.sources.arrays.stored import Absence, Stored
+from dpca.sources.arrays.stored import Absence, StoredArray
 from dpca.sources.arrays.zarr.chunks import ChunkFiles, ShardFiles
 from dpca.sources.arrays.zarr.codecs import DirectDecoder, decoder, zarr_array
 from dpca.sources.arrays.zarr.restaging import Restaged, staged_metadata
@@ -97,7 +97,7 @@ class ZarrArray(ChunkedArray):
         meaning = {key: self.attributes.get(key) for key in ("units", "calendar")}
         self.identity = digest(fixed, packing.identity if packing else "None", meaning).hex()
 
-    def reopened(self) -> Stored:
+    def reopened(self) -> StoredArray:
         if (metadata := read_metadata(self.location)) is None:
             raise InputError(f"{self.location} has gone. Restore it.")
         return ZarrArray(self.location, metadata, self._absent)

@@ -12,10 +12,10 @@ from typing import Any, Self
 import numpy as np
 
 from dpca.fs import Location
-from dpca.sources.arrays.stored import Stored
+from dpca.sources.arrays.stored import StoredArray
 
 
-def staged_metadata(array: Stored, axis: int, batch_rows: int) -> dict[str, Any]:
+def staged_metadata(array: StoredArray, axis: int, batch_rows: int) -> dict[str, Any]:
     """Its chunks are a block tall, and as wide as lets one task hold a stored chunk's height."""
     chunks = list(array.chunks)
     chunks[axis] = min(chunks[axis], array.shape[axis]) + batch_rows
@@ -41,7 +41,7 @@ class Restaged:
     """A box of the original, as `ChunkedArray.read`."""
     tall: int
     """The rows in one of its chunks."""
-    array: Stored
+    array: StoredArray
     folder: Location
     axis: int
     done: frozenset[int] = frozenset()

@@ -16,7 +16,7 @@ from dpca.fs import Entry
 from dpca.fs.temporary import TemporaryFolder
 from dpca.settings import ReadSettings
 from dpca.sources.arrow import from_texts
-from dpca.sources.features import Expected
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.files import Listing
 from dpca.sources.names import is_identifier, matching_names
 from dpca.sources.source import digest
@@ -31,7 +31,9 @@ from dpca.sources.tables.table import Table
 from dpca.sources.tables.totals import Totals
 
 
-def open_csv(listing: Listing, settings: ReadSettings, expected: Expected | None) -> TableSource:
+def open_csv(
+    listing: Listing, settings: ReadSettings, expected: ExpectedSchema | None
+) -> TableSource:
     files = _Files(listing, settings, expected)
     with files.staging.location.explaining("write"):
         files.survey_all()
@@ -59,7 +61,7 @@ def open_csv(listing: Listing, settings: ReadSettings, expected: Expected | None
 
 
 @dataclass
-class _Columns:
+class _CsvColumns:
     types: dict[str, pa.DataType]
     keys: Collection[str]
     first_cells: Mapping[str, list[str]]
@@ -86,7 +88,9 @@ class _Columns:
 class _Files:
     """What is known of each file: remembered from an earlier run, or found by parsing it."""
 
-    def __init__(self, listing: Listing, settings: ReadSettings, expected: Expected | None) -> None:
+    def __init__(
+        self, listing: Listing, settings: ReadSettings, expected: ExpectedSchema | None
+    ) -> None:
         self.listing = listing
         self.settings = settings
         self.expected = expected
@@ -148,14 +152,14 @@ class _Files:
                 features: list[str] = []
                 types = {name: numbers.first_type(column) for name, column in cells.items()}
                 with suppress(InputError):  # all the cells will tell
-                    features = self._assigned(_Columns(types, self.keys, cells)).features
+                    features = self._assigned(_CsvColumns(types, self.keys, cells)).features
                 found = {name: cells[name] for name in features if name in cells}
                 plain, decimal = numbers.plain_types(found, self.settings.decimal)
                 last = file = replace(file, numbers=plain, decimal=decimal)
             if file:
                 yield file
 
-    def _assigned(self, columns: _Columns) -> Roles:
+    def _assigned(self, columns: _CsvColumns) -> Roles:
         columns.types |= {key: pa.string() for key in self.keys if key not in columns.types}
         return Roles.assign(columns, self.settings, self.expected, self.label)
 
@@ -189,7 +193,7 @@ class _Files:
         rows = sum(group.rows for found in self._surveys.values() for group in found.groups)
         decimal = self.settings.decimal or numbers.shown_mark(evidence.values())
         repeating = {name for name, column in evidence.items() if column.repeats}
-        return self._assigned(_Columns(types, self.keys, {}, self, rows, repeating, decimal))
+        return self._assigned(_CsvColumns(types, self.keys, {}, self, rows, repeating, decimal))
 
     def first_cells(self, names: Sequence[str]) -> dict[str, list[str]]:
         """Give the first values of each column, from the first file in which it has any."""
@@ -212,7 +216,10 @@ class _Files:
     def parts(self, roles: Roles) -> Iterator[CsvPart]:
         evidence = self._evidence()
         read = set(roles.read)
-        features = {*roles.features, *(name for name in evidence if name == roles.side.weights)}
+        features = {
+            *roles.features,
+            *(name for name in evidence if name == roles.auxiliary.weights),
+        }
         types = {
             name: column.feature_type(is_vector=name in roles.vectors)
             if name in features

@@ -16,12 +16,12 @@ from dpca.sources.tables.csv.cells import LINE, parse
 from dpca.sources.tables.csv.file import CHUNK_BYTES, CsvFile
 from dpca.sources.tables.csv.numbers import parse_numbers
 from dpca.sources.tables.csv.survey import Group, stage, staged
-from dpca.sources.tables.table import Part, groups_holding, rows_between
+from dpca.sources.tables.table import TablePart, groups_holding, rows_between
 from dpca.sources.tables.totals import Totals
 
 
 @dataclass(frozen=True, kw_only=True)
-class CsvPart(Part):
+class CsvPart(TablePart):
     file: CsvFile
     groups: Sequence[Group]
     features: Collection[str]
@@ -66,7 +66,7 @@ class CsvPart(Part):
             stage(cells := self._typed(cells, features), group.staged)
         return Totals.of(cells.select(features), cells[LINE])
 
-    def place(self, row: int) -> str:
+    def describe_row(self, row: int) -> str:
         return f"line {next(self.read([LINE], row, row + 1, 1))[LINE][0]} of {self.label}"
 
     @property

@@ -69,7 +69,7 @@ def _repeated(text: str | None, kind: pa.DataType, rows: int) -> pa.Array:
     return pa.repeat(from_texts([text]).cast(kind)[0], rows)
 
 
-class Columns:
+class TableColumns:
     """The metadata of `fields` says how each is stored. Those in `from_log` never are."""
 
     def __init__(self, fields: Sequence[pa.Field], from_log: Sequence[str] = ()) -> None:
@@ -79,7 +79,7 @@ class Columns:
         self._matches: dict[object, tuple[pa.Schema, Match]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Columns, (list(self._fields.values()), self._from_log)
+        return TableColumns, (list(self._fields.values()), self._from_log)
 
     def meaning(self, name: str) -> str:
         """It differs for a column that was dropped and added again."""

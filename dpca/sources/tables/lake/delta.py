@@ -20,8 +20,8 @@ from dpca.errors import InputError, listed
 from dpca.fs import Location, Request, locate
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
-from dpca.sources.features import Expected
-from dpca.sources.tables.lake.columns import FIELD_ID, STORED_NAMES, Columns, described
+from dpca.sources.features import ExpectedSchema
+from dpca.sources.tables.lake.columns import FIELD_ID, STORED_NAMES, TableColumns, described
 from dpca.sources.tables.lake.delta_log import LOG, commit_name, live_files, loaded
 from dpca.sources.tables.lake.part import gone
 from dpca.sources.tables.lake.snapshot import DataFile, Snapshot, as_text, located, with_access
@@ -37,7 +37,7 @@ _Z85 = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*
 _BASE85 = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~"
 
 
-def open_object(table: Any, settings: ReadSettings, expected: Expected | None) -> TableSource:
+def open_object(table: Any, settings: ReadSettings, expected: ExpectedSchema | None) -> TableSource:
     """At the version that it has loaded."""
     options = with_access(table.table_uri, table._storage_options or {}, settings.storage_options)
     version = table.version() if settings.source_version is None else settings.source_version
@@ -45,7 +45,9 @@ def open_object(table: Any, settings: ReadSettings, expected: Expected | None) -
     return open_delta(locate(table.table_uri, options), settings, expected)
 
 
-def open_delta(root: Location, settings: ReadSettings, expected: Expected | None) -> TableSource:
+def open_delta(
+    root: Location, settings: ReadSettings, expected: ExpectedSchema | None
+) -> TableSource:
     with loaded(root, settings.source_version) as (table, _):
         if unknown := sorted(set(table.protocol().reader_features or ()) - _HONOURED):
             raise InputError(
@@ -62,7 +64,7 @@ def open_delta(root: Location, settings: ReadSettings, expected: Expected | None
         keys = metadata.partition_columns
     del table  # it holds the statistics of every file
     fresh = partial(_fresh, root / LOG, version)
-    columns = Columns(fields, keys)
+    columns = TableColumns(fields, keys)
     options = settings.storage_options
     snapshot = Snapshot("Delta", str(metadata.id), root, options, version, columns, keys, fresh)
     return snapshot.source(_files(actions, snapshot), settings, expected)

@@ -28,10 +28,16 @@ from dpca.errors import DpcaError, InputError
 from dpca.fs import Location, locate
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
-from dpca.sources.features import Expected
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.logs import VERSION_HINT
 from dpca.sources.source import digest
-from dpca.sources.tables.lake.columns import DEFAULT, FIELD_ID, STORED_NAMES, Columns, described
+from dpca.sources.tables.lake.columns import (
+    DEFAULT,
+    FIELD_ID,
+    STORED_NAMES,
+    TableColumns,
+    described,
+)
 from dpca.sources.tables.lake.part import gone
 from dpca.sources.tables.lake.snapshot import DataFile, Snapshot, as_text, located, with_access
 from dpca.sources.tables.source import TableSource
@@ -39,7 +45,9 @@ from dpca.sources.tables.source import TableSource
 _BYTES = ("binary", "fixed", "uuid")
 
 
-def open_iceberg(place: Location, settings: ReadSettings, expected: Expected | None) -> TableSource:
+def open_iceberg(
+    place: Location, settings: ReadSettings, expected: ExpectedSchema | None
+) -> TableSource:
     """By a metadata file, or by a folder whose version hint names one."""
     with _explaining(place):
         if ".metadata" not in place.name:
@@ -66,14 +74,16 @@ def _current_metadata(table: Location) -> Location:
     return find(hint) or table / f"metadata/{hint}.metadata.json"
 
 
-def open_in_catalog(name: str, settings: ReadSettings, expected: Expected | None) -> TableSource:
+def open_in_catalog(
+    name: str, settings: ReadSettings, expected: ExpectedSchema | None
+) -> TableSource:
     advice = "Check the name, and the catalog in .pyiceberg.yaml or PYICEBERG_CATALOG__ variables."
     with _explaining(f"{name} in the catalog {settings.catalog}", advice):
         table = load_catalog(settings.catalog).load_table(name)
     return open_object(table, settings, expected)
 
 
-def open_object(table: Any, settings: ReadSettings, expected: Expected | None) -> TableSource:
+def open_object(table: Any, settings: ReadSettings, expected: ExpectedSchema | None) -> TableSource:
     options = with_access(table.location(), table.io.properties, settings.storage_options)
     return _source(table.metadata, options, settings, expected)
 
@@ -90,7 +100,10 @@ def _explaining(table: object, advice: str = "Check the table.") -> Iterator[Non
 
 
 def _source(
-    metadata: Any, options: Mapping[str, Any], settings: ReadSettings, expected: Expected | None
+    metadata: Any,
+    options: Mapping[str, Any],
+    settings: ReadSettings,
+    expected: ExpectedSchema | None,
 ) -> TableSource:
     root = located(metadata.location, locate("."), options)
     wanted = settings.source_version
@@ -115,7 +128,7 @@ def _source(
     return found.source(files, settings, expected)
 
 
-def _columns(schema: Any, metadata: Any, root: Location) -> Columns:
+def _columns(schema: Any, metadata: Any, root: Location) -> TableColumns:
     defaults = {
         str(field.field_id).encode(): _default(field, root)
         for field in map(schema.find_field, schema.field_ids)
@@ -133,7 +146,7 @@ def _columns(schema: Any, metadata: Any, root: Location) -> Columns:
         known = {STORED_NAMES: aliases.get(number), DEFAULT: defaults.get(number)}
         return {FIELD_ID: number} | {key: text for key, text in known.items() if text is not None}
 
-    return Columns([described(field, stored_as) for field in schema_to_pyarrow(schema)])
+    return TableColumns([described(field, stored_as) for field in schema_to_pyarrow(schema)])
 
 
 def _default(field: Any, root: Location) -> str | None:

@@ -16,9 +16,9 @@ from dpca.fs import Location
 from dpca.linalg import Array
 from dpca.sources.arrow import from_numpy
 from dpca.sources.layout import Reading
-from dpca.sources.tables.lake.columns import Columns
+from dpca.sources.tables.lake.columns import TableColumns
 from dpca.sources.tables.parquet import ParquetFile, ParquetPart, parquet_part
-from dpca.sources.tables.table import Part
+from dpca.sources.tables.table import TablePart
 
 
 @lru_cache(maxsize=16)
@@ -44,11 +44,11 @@ def gone(file: Location, snapshot: str) -> InputError:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LakePart(Part):
+class LakePart(TablePart):
     """Its footer is not read until its rows are, so it counts as one row group."""
 
     file: ParquetFile
-    columns: Columns
+    columns: TableColumns
     constants: Mapping[str, str | None]
     """Its partition values."""
     unwritten: Mapping[str, str | None]
@@ -126,8 +126,8 @@ class LakePart(Part):
     def metadata(self) -> Mapping[bytes, bytes]:
         return self._stored().metadata
 
-    def place(self, row: int) -> str:
-        return super().place(_position(row, self._dead()))
+    def describe_row(self, row: int) -> str:
+        return super().describe_row(_position(row, self._dead()))
 
     @property
     def probe_file(self) -> Location:

@@ -13,9 +13,9 @@ from dpca.errors import InputError
 from dpca.fs import Entry, Location, locate
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
-from dpca.sources.features import Expected
+from dpca.sources.features import ExpectedSchema
 from dpca.sources.files import partition_folders
-from dpca.sources.tables.lake.columns import Columns
+from dpca.sources.tables.lake.columns import TableColumns
 from dpca.sources.tables.lake.part import LakePart, stored_part, unless_gone
 from dpca.sources.tables.parquet import ParquetFile
 from dpca.sources.tables.roles import Roles
@@ -61,14 +61,14 @@ class Snapshot:
     root: Location
     options: Mapping[str, Any]
     version: int
-    columns: Columns
+    columns: TableColumns
     keys: Sequence[str]
     """The columns by whose values all its files are partitioned."""
     fresh: Callable[[int], Collection[str] | None]
     """As in a `Log`."""
 
     def source(
-        self, files: Iterable[DataFile], settings: ReadSettings, expected: Expected | None
+        self, files: Iterable[DataFile], settings: ReadSettings, expected: ExpectedSchema | None
     ) -> TableSource:
         words = f"version {self.version} of {self.root}"
         # By age, so that tonight's files leave the order of the others, and their sums, alone.

@@ -1,0 +1,1 @@
+"""How new rows compare with those that a model was fitted on."""
