@@ -10,7 +10,6 @@ from workloads import DATA
 import dpca
 from dpca.drift import profile
 from dpca.drift.profile import sample_size
-from dpca.objects.model import projection_of
 from dpca.result import version_of
 
 D = 40
@@ -48,7 +47,7 @@ def is_flagged(model, batch):
 
 
 def rates(draw, fitted=20_000, change=lambda x: x, batches=BATCHES):
-    models = [projection_of(dpca.fit(draw(fitted))) for _ in range(MODELS)]
+    models = [dpca.fit(draw(fitted)) for _ in range(MODELS)]
     flags = [
         [is_flagged(m, change(draw(n))) for m in models for _ in range(batches)] for n in SIZES
     ]
@@ -65,15 +64,16 @@ for name, change in CHANGES.items():
     row(name, *rates(KINDS["normal"], change=change, batches=5))
 
 
-def night(draw, change, places, name):
-    """Whether a night of chunks of 300 rows is flagged, when `change` befalls one of them."""
-    array = zarr.create_array(
-        store := DATA / "alarms", data=draw(20_100), chunks=(300, D), overwrite=True
-    )
+def night(draw, change, chunks, name):
+    """Tell for five nights whether each is held, when `change` befalls one of its chunks of 300
+    rows.
+    """
+    store = DATA / "alarms"
+    array = zarr.create_array(store, data=draw(20_100), chunks=(300, D), overwrite=True)
     dpca.reduce(store, name)
     verdicts = []
     for _ in range(5):
-        new = draw(300 * places)
+        new = draw(300 * chunks)
         new[600:900] = change(new[600:900])
         array.append(new)
         try:
@@ -82,13 +82,15 @@ def night(draw, change, places, name):
         except dpca.HeldError:
             verdicts.append(True)
             array.resize((array.shape[0] - len(new), D))
-    shutil.rmtree(name), shutil.rmtree(store)
+    shutil.rmtree(name)
+    shutil.rmtree(store)
     return verdicts
 
 
 heading("Held: one of 50 new chunks of 300 rows", "Nights", "Share")
 cases = [(f"unchanged, {kind}", draw, lambda x: x, 10) for kind, draw in KINDS.items()]
-for name, draw, change, fits in [*cases, *((n, KINDS["normal"], c, 4) for n, c in CHANGES.items())]:
+cases += [(name, KINDS["normal"], change, 4) for name, change in CHANGES.items()]
+for name, draw, change, fits in cases:
     held = [flag for _ in range(fits) for flag in night(draw, change, 50, OUT)]
     row(name, len(held), f"{np.mean(held):.1%}")
 

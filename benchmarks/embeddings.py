@@ -14,7 +14,8 @@ JOBS = [(0.8, "int8"), (0.9, "float16"), (0.95, "float32"), (0.95, "int8")]
 
 
 def nearest(rows, queries, index=faiss.IndexFlatIP):
-    (flat := index(rows.shape[1])).add(rows.astype("f4"))
+    flat = index(rows.shape[1])
+    flat.add(rows.astype("f4"))
     return flat.search(queries.astype("f4"), 10)[1]
 
 
@@ -27,15 +28,16 @@ def unit(x):
 
 
 def stored(rows, queries, dtype):
-    """With one scale, as dpca has it."""
+    """Round rows and queries to `dtype`. int8 has one scale for all, as in dpca."""
     if dtype != "int8":
         return rows.astype(dtype), queries.astype(dtype)
     return (np.clip(np.rint(x * (127 / np.abs(rows).max())), -127, 127) for x in (rows, queries))
 
 
 def peers(x, queries, true, k, dtype):
-    """Each searched by inner product after normalizing, and by Euclidean distance."""
-    (matrix := faiss.PCAMatrix(x.shape[1], k)).train(x)
+    """Yield each peer's recall, by inner product after normalizing and by Euclidean distance."""
+    matrix = faiss.PCAMatrix(x.shape[1], k)
+    matrix.train(x)
     for project in (matrix.apply, PCA(k).fit(x).transform, lambda rows: rows[:, :k]):
         a = project(x)
         b = project(queries)
@@ -70,7 +72,8 @@ heading("Model", "Sample", "k for 0.9", "In the sample", "Promised", "Found amon
 for name in MODELS:
     queries, x = np.split(embeddings(name), [QUERIES])
     for recall._MOST_ROWS in (1000, 4000, 16_000):
-        point = promised(model := dpca.fit(x, cosine=True, recall=0.9))
+        model = dpca.fit(x, cosine=True, recall=0.9)
+        point = promised(model)
         found = share(nearest(x, queries), nearest(model.transform(x), model.transform(queries)))
         figures = (f"{figure:.3f}" for figure in (point["sample_recall"], point["recall"], found))
         row(name.partition("/")[2], recall._MOST_ROWS, model.n_components, *figures)

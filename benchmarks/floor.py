@@ -36,7 +36,7 @@ def read(file, start=0, size=None):
 
 
 def arrays(path):
-    """Its shape and type, and a function for each piece that decodes it."""
+    """Give an array's shape and type, and a function for each chunk that decodes it."""
     if path.suffix == ".npy":
         x = np.load(path, mmap_mode="r")
         starts = range(0, x.nbytes, SLAB_BYTES)
@@ -52,7 +52,7 @@ def arrays(path):
 
 
 def tables(path, kind):
-    """With polars, the fastest decoder that we know, which uses every core by itself."""
+    """Give the same for a table, read by polars, which is fastest and uses every core by itself."""
     import polars as pl
 
     scan = pl.scan_csv if kind == "csv" else pl.scan_parquet

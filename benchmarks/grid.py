@@ -16,7 +16,7 @@ import minio
 import numpy as np
 import psutil
 import science
-from measure import HERE, OUT, FitEvidence, cell, heading, row
+from measure import HERE, OUT, Measurement, cell, heading, row
 from threadpoolctl import threadpool_info
 from workloads import DATA, JOBS, RAW, SHAPES, TABLES, WIDE, Workload, drawn
 
@@ -31,10 +31,12 @@ dpca.reduce(da.from_zarr(sys.argv[1]), sys.argv[2], components=int(sys.argv[3]))
 
 @dataclass
 class Cell:
+    """A cell is one input through one door, with the best run of each contender."""
+
     door: str
     name: str
     workload: Workload
-    runs: dict[str, FitEvidence] = field(default_factory=dict)
+    runs: dict[str, Measurement] = field(default_factory=dict)
     floor: float = np.nan
 
     @property
@@ -77,9 +79,9 @@ def kind_of(workload):
 
 
 def peer(name, door, workload, source, out, **options):
+    door = "raw" if workload.levels else door
     script = [peers_python(), HERE / "peers.py", name, door, kind_of(workload), source, out]
     model = workload.folder / f"{name}.pickle"
-    script[3] = "raw" if workload.levels else door
     sample = [workload.sample] if workload.sample else []
     measured = measure.process([*script, workload.components, model, *sample], **options)
     if not measured.failure:
@@ -122,13 +124,16 @@ def peers_for(door, workload):
     if (3 if workload.storage in TABLES else 1.5) * workload.size > psutil.virtual_memory().total:
         return ["intelex loop"]
     # FAISS takes half a minute for 3,072 eigenvectors, and intelex over a second to start.
-    peers = ["FAISS"] * (workload.columns < 2048) + ["scikit-learn"]
-    peers += ["intelex"] * (door not in ("fit", "transform", "reconstruct", "S3", "dask"))
-    return peers + ["Dask by hand"] * (door == "dask")
+    peers = ["FAISS", "scikit-learn"] if workload.columns < 2048 else ["scikit-learn"]
+    if door not in ("fit", "transform", "reconstruct", "S3", "dask"):
+        peers.append("intelex")
+    if door == "dask":
+        peers.append("Dask by hand")
+    return peers
 
 
 def whole_job(door, name, workload, arguments):
-    """Contenders take turns, since the machine's speed wanders."""
+    """Time whole processes. Contenders take turns, since the machine's speed wanders."""
     source = workload.make()[0]
     found = Cell(door, name, workload)
     peers = [name for name in peers_for(door, workload) if re.search(arguments.peers, name)]
@@ -139,7 +144,8 @@ def whole_job(door, name, workload, arguments):
     for who, run in contenders.items() if door in ("transform", "reconstruct") else ():
         run("fit", workload, source, OUT)
         if door == "reconstruct":
-            shutil.rmtree(scores := workload.folder / f"scores of {who}", ignore_errors=True)
+            scores = workload.folder / f"scores of {who}"
+            shutil.rmtree(scores, ignore_errors=True)
             run("transform", workload, source, scores)
             is_table = workload.storage in TABLES
             sources[who] = scores if who == "dpca" or is_table else next(scores.iterdir())
@@ -148,8 +154,8 @@ def whole_job(door, name, workload, arguments):
         measure.clear()
         measure.touch_memory(min(3 * workload.size, 2**32))
         if door == "S3":
-            places = "s3://lake/source", f"s3://lake/{np.random.randint(2**62)}"
-            return contenders[who](door, workload, *places, **options)
+            urls = "s3://lake/source", f"s3://lake/{np.random.randint(2**62)}"
+            return contenders[who](door, workload, *urls, **options)
         return contenders[who](door, workload, sources[who], OUT, **options)
 
     repeats = 1 if workload.size > 2.5e9 else arguments.repeats
@@ -168,7 +174,7 @@ def whole_job(door, name, workload, arguments):
 
 
 def with_recall(door, name, workload, arguments):
-    """Against the same job, given the number of components that it chooses."""
+    """Time `--recall` against the same job, given the number of components that it chooses."""
     workload = replace(workload, offset=0.02)  # or all the rows would point the same way
     source = workload.make()[0]
     found = Cell(door, name, workload)
@@ -180,14 +186,15 @@ def with_recall(door, name, workload, arguments):
             measure.clear()
             run = measure.process([*command, *flags], arguments.limit)
             found.runs[who] = min(found.runs.get(who, run), run, key=lambda run: run.seconds)
-            flags = ["--components", k := measure.last_run()["scores"]["components"]]
+            k = measure.last_run()["scores"]["components"]
+            flags = ["--components", k]
     measure.clear()
     shutil.rmtree(workload.folder)
     return [replace(found, workload=replace(workload, components=k))]
 
 
 def scientific(door, name, workload, arguments):
-    """The errors are the peers' distance from dpca, which checks its own variances."""
+    """Time a scientific job. The errors are the peers' distance from dpca, which checks its own."""
     source = science.made(workload)
     found = Cell(door, name, workload)
     k = workload.components
@@ -211,7 +218,8 @@ def scientific(door, name, workload, arguments):
 
 
 def in_memory(door, name, workload, arguments):
-    file, truth = (workload := replace(workload, storage="npy")).make()
+    workload = replace(workload, storage="npy")
+    file, truth = workload.make()
     peers = ["IncrementalPCA"] if door == "partial_fit" else peers_for(door, workload)
     cells = {}
     for who in ["dpca", *(name for name in peers if re.search(arguments.peers, name))]:
@@ -234,7 +242,7 @@ def in_delta(runs, door, name, workload, arguments):
 
 
 def grid():
-    """The door, how it is measured, and its inputs."""
+    """List each door, how it is measured, and its inputs."""
     few = {name: JOBS[name] for name in ("columns", "zarr")}
     tables = {name: JOBS[name] for name in ("embeddings", "columns", "small files")}
     many = {"2,000 files": replace(JOBS["columns"], files=200, copies=10)}

@@ -21,6 +21,13 @@ ENVIRONMENT = minio.environment(f"{ADDRESS['s3']}:9000") | {
     "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "10s",
     "DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP": "15s",
 }
+PRINT_CHECKSUMS = """
+import sys, dpca
+from dpca.result import version_of
+dpca.verify(sys.argv[1])
+files = version_of(dpca.open(sys.argv[1])).manifest.files
+print({name: files[name] for name in files if name.startswith(("model", "scores"))})
+"""
 
 
 def on(host):
@@ -57,17 +64,9 @@ def traffic(host):
 def job(dest, cut=None):
     before = {host: traffic(host) for host in HOSTS}
     began = time.perf_counter()
+    command = ["-m", "dpca", "reduce", "s3://lake/source", f"s3://lake/{dest}"]
     flags = ["--components", "32", "--scheduler", SCHEDULER]
-    run = python(
-        "client",
-        "-m",
-        "dpca",
-        "reduce",
-        "s3://lake/source",
-        f"s3://lake/{dest}",
-        *flags,
-        stdout=subprocess.DEVNULL,
-    )
+    run = python("client", *command, *flags, stdout=subprocess.DEVNULL)
     if cut:
         while (
             run.poll() is None and not (minio.FOLDER / f"data/lake/{dest}/.dpca/progress").exists()
@@ -78,12 +77,8 @@ def job(dest, cut=None):
     assert run.wait(600) == 0
     seconds = time.perf_counter() - began
     moved = {h: traffic(h) - before[h] for h in HOSTS}
-    check = "import dpca, sys; dpca.verify(dest := sys.argv[1]); "
-    check += "f = dpca.open(dest)._published.manifest.files"
-    check += "; print({n: f[n] for n in f if n.startswith(('model', 'scores'))})"
-    checksums = python(
-        "s3", "-c", check, f"s3://lake/{dest}", stdout=subprocess.PIPE
-    ).communicate()[0]
+    check = python("s3", "-c", PRINT_CHECKSUMS, f"s3://lake/{dest}", stdout=subprocess.PIPE)
+    checksums = check.communicate()[0]
     assert "model.npz" in checksums
     return checksums, [
         f"{seconds:.0f}",

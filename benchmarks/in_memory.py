@@ -16,7 +16,7 @@ BATCHES = 100
 
 
 def best(step, calls=1):
-    """Of two runs at least, unless the first is long."""
+    """Time the best of at least two runs, unless the first is long."""
     times = []
     while sum(times) < PATIENCE_SECONDS or (len(times) < 2 and times[0] < 4):
         began = time.perf_counter()

@@ -51,17 +51,17 @@ def whole(workload, repeats):
     source, truth = workload.make()
     table_of(source)
     measure.warm(source)
-    places = {"dpca": TABLE, "the same files as Parquet": source}
+    sources = {"dpca": TABLE, "the same files as Parquet": source}
     flags = ["--components", workload.components]
-    runs = {who: [] for who in places}
+    runs = {who: [] for who in sources}
     for _ in range(repeats):
-        for who, place in places.items():
-            runs[who].append(measure.dpca(place, truth, *flags))
+        for who, path in sources.items():
+            runs[who].append(measure.dpca(path, truth, *flags))
     return {who: min(own, key=lambda run: run.seconds) for who, own in runs.items()}
 
 
 def night(workload, repeats):
-    """It appends 1%, and rewrites three files without some of their rows."""
+    """Time a night that appends 1%, and rewrites three files without some of their rows."""
     source, truth = workload.make()
     files = list(table_of(source).items())
     measure.warm(source)
@@ -86,7 +86,8 @@ def night(workload, repeats):
 
 
 def plan(workload, repeats):
-    table_of(source := workload.make()[0])
+    source, _ = workload.make()
+    table_of(source)
     command = [sys.executable, "-m", "dpca", "plan"]
     return {
         "dpca": measure.best(repeats, partial(measure.process, [*command, TABLE])),

@@ -27,10 +27,12 @@ sys.exit(status)
 
 
 @dataclass
-class FitEvidence:
+class Measurement:
+    """This is what one process took, or why it failed."""
+
     seconds: float
     peak: float = np.nan
-    """Bytes, of the largest process."""
+    """The largest process used so many bytes."""
     output: str = ""
     error: float = np.nan
     failure: str = ""
@@ -64,12 +66,12 @@ def process(arguments, limit=None, environment=None):
         seconds = time.perf_counter() - began
         timer.cancel()
         if limit and seconds >= limit:
-            return FitEvidence(seconds, failure=f"over {limit}")
+            return Measurement(seconds, failure=f"over {limit}")
         if run.returncode:
             said.seek(0)
-            return FitEvidence(seconds, failure=f"failed: {said.read().strip().splitlines()[-1:]}")
+            return Measurement(seconds, failure=f"failed: {said.read().strip().splitlines()[-1:]}")
     output, _, peak = output.strip().rpartition("\n")
-    return FitEvidence(seconds, int(peak) * (1 if sys.platform == "darwin" else 1024), output)
+    return Measurement(seconds, int(peak) * (1 if sys.platform == "darwin" else 1024), output)
 
 
 def clear():
@@ -87,8 +89,11 @@ def warm(path):
 
 
 def touch_memory(size):
-    """A virtual machine can take seconds for each GB that its host has reclaimed. That would
-    punish the peers, which use the most, and at random."""
+    """Use memory once before it is timed.
+
+    A virtual machine can take seconds for each GB that its host has reclaimed. That would punish
+    the peers, which use the most, and at random.
+    """
     np.ones(size, np.uint8)
 
 

@@ -34,7 +34,7 @@ def environment(address):
 
 @contextmanager
 def serving(address, source, prefix=()):
-    """`source` as s3://lake/source. `prefix` runs a command on the server's host."""
+    """Serve `source` as s3://lake/source. `prefix` runs a command on the server's host."""
     shutil.rmtree(FOLDER, ignore_errors=True)
     settings = {
         "MINIO_ROOT_USER": KEYS["AWS_ACCESS_KEY_ID"],
@@ -88,7 +88,7 @@ def proxy(server, delay):
 
 @contextmanager
 def behind_latency(source, seconds):
-    """The environment in which s3://lake/source is `source`, with each request delayed."""
+    """Give the environment in which s3://lake/source is `source`, with each request delayed."""
     if seconds is None:
         yield None
         return

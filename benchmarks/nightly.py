@@ -10,13 +10,12 @@ from measure import best, heading, row
 from workloads import DATA, JOBS, linked
 
 WITHOUT_REPORT = """
-import numpy, sys
+import sys
 from dpca import cli, report
-from dpca.dest import report_rows
-from dpca.runs import score_pass
+from dpca.dest.report_rows import ReportRows
+assert report.render and ReportRows.of  # or the next lines would replace nothing
 report.render = lambda *_: b""
-report_rows.ReportRows.of = lambda self, *_: self
-score_pass.Scoring._squared_errors = lambda self, tile: 0
+ReportRows.of = lambda self, *_: self
 cli.main(sys.argv[1:])
 """
 WITH_REPORT = "import sys; from dpca import cli; cli.main(sys.argv[1:])"

@@ -13,10 +13,12 @@ import numpy as np
 
 LOOP_BYTES = 2**29
 ITERATIONS = 9
-"""Of scikit-learn's randomized solver: with its default of 7, wide data is not within 1e-4."""
+"""scikit-learn's randomized solver gets so many. With its 7, wide data is not within 1e-4."""
 
 
 class Faiss:
+    """This gives FAISS's PCA the methods of scikit-learn's."""
+
     def __init__(self, k):
         self.k = k
 
@@ -39,13 +41,15 @@ class Faiss:
     def __getstate__(self):
         import faiss
 
-        faiss.write_VectorTransform(self.pca, writer := faiss.VectorIOWriter())
+        writer = faiss.VectorIOWriter()
+        faiss.write_VectorTransform(self.pca, writer)
         return vars(self) | {"pca": faiss.vector_to_array(writer.data)}
 
     def __setstate__(self, state):
         import faiss
 
-        faiss.copy_array_to_vector(state["pca"], (reader := faiss.VectorIOReader()).data)
+        reader = faiss.VectorIOReader()
+        faiss.copy_array_to_vector(state["pca"], reader.data)
         vars(self).update(state, pca=faiss.read_VectorTransform(reader))
 
 
@@ -66,6 +70,8 @@ def estimator(peer, k, shape):
 
 
 class Arrays:
+    """This reads and writes .npy files or Zarr arrays."""
+
     def __init__(self, source, out):
         self.out = out
         self.is_npy = source.endswith(".npy")
@@ -94,7 +100,7 @@ class Arrays:
 
 
 def stored(out, shape, dtype, rows=32768):
-    """With the same fast codec as dpca's scores."""
+    """Create an array with the same fast codec as dpca's scores."""
     import zarr
 
     blosc = zarr.codecs.BloscCodec(cname="lz4", shuffle="shuffle")
@@ -103,6 +109,8 @@ def stored(out, shape, dtype, rows=32768):
 
 
 class Tables:
+    """This reads CSV or Parquet files and writes Parquet, with polars."""
+
     def __init__(self, source, out, kind):
         self.source = source
         self.out = out
@@ -154,7 +162,7 @@ def with_dask(source, out, k, is_cluster):
 
 
 def raw_table(source, out, k):
-    """polars encodes the text, which is several times faster than leaving that to scikit-learn."""
+    """Fit a raw table. polars encodes the text, several times faster than scikit-learn would."""
     from datetime import datetime
 
     import polars as pl
@@ -181,7 +189,7 @@ def raw_table(source, out, k):
 
 
 def on_a_sample(source, out, k, sample):
-    """Evenly spaced chunks, and then a block at a time."""
+    """Fit on evenly spaced chunks, and then project a block at a time."""
     data = Arrays(source, out)
     rows = data.array.shape[0]
     chunk = data.array.chunks[0]

@@ -18,7 +18,7 @@ LOCAL = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dash
 
 
 def tiny_chunks(path, count):
-    """`count` chunks of 64 x 16 float32, hard-linked from 40."""
+    """Write `count` chunks of 64 x 16 float32, hard-linked from 40, and give their variances."""
     shutil.rmtree(path, ignore_errors=True)
     path.mkdir(parents=True)
     metadata = {"zarr_format": 2, "shape": [64 * count, 16], "chunks": [64, 16], "dtype": "<f4"}

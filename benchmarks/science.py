@@ -16,7 +16,7 @@ PEERS = {"h5ad": ["scanpy", "scanpy on Dask"], "npz": ["scikit-learn"], "nc": ["
 
 
 def cells(path, workload, random):
-    """6% of the counts are not zero, and 19% among the 2,000 highly variable genes."""
+    """Write counts of which 6% are not zero, and 19% among the 2,000 highly variable genes."""
     import anndata as ad
     import pandas as pd
 
@@ -46,7 +46,7 @@ def cells(path, workload, random):
 
 
 def texts(path, workload, random):
-    """100 words a text, from Zipf's law and from 300 topics of unequal weight."""
+    """Write texts of 100 words, drawn from Zipf's law and from 300 topics of unequal weight."""
     from sklearn.feature_extraction.text import TfidfTransformer
 
     rows = workload.rows
@@ -63,7 +63,7 @@ def texts(path, workload, random):
 
 
 def fields(path, workload, random):
-    """Daily maps of one degree, a file a year, with 30% land."""
+    """Write daily maps of one degree, a file a year, with 30% land."""
     import pandas as pd
     import xarray as xr
 

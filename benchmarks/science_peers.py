@@ -26,11 +26,15 @@ def with_scanpy(source, k, *, on_dask=False):
 
 
 def with_sklearn(source, k):
-    """ARPACK is its only solver that centres wide sparse rows. This tolerance reaches 1e-4."""
+    """Fit with ARPACK, its only solver that centres wide sparse rows.
+
+    This tolerance reaches 1e-4.
+    """
     from scipy.sparse import load_npz
     from sklearn.decomposition import PCA
 
-    scores = (pca := PCA(k, svd_solver="arpack", tol=0.03)).fit_transform(load_npz(source))
+    pca = PCA(k, svd_solver="arpack", tol=0.03)
+    scores = pca.fit_transform(load_npz(source))
     return pca.explained_variance_, scores
 
 

@@ -18,7 +18,7 @@ MODELS = {
     "sentence-transformers/all-MiniLM-L6-v2": (62_000, ""),
     "intfloat/e5-small-v2": (22_000, "query: "),
 }
-"""How many sentences each gets, and what it expects before them."""
+"""Each model gets so many sentences, and expects this text before them."""
 HEADS = 12
 
 
@@ -35,7 +35,7 @@ def sentences(folder):
 
 
 def bert(weights, ids):
-    """The mean of the last layer, for sentences of one length."""
+    """Give the mean of the last layer, for sentences of one length."""
 
     def linear(x, name):
         return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
@@ -67,7 +67,7 @@ def bert(weights, ids):
 
 
 def embeddings(model):
-    """Of unit length, in random order."""
+    """Give a model's embeddings of the sentences, of unit length and in random order."""
     if (file := DATA / f"{model.partition('/')[2]}.npy").exists():
         return np.load(file)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -87,7 +87,8 @@ def embeddings(model):
     x = np.vstack(
         [bert(weights, ids[at : at + 32]) for ids in batches for at in range(0, len(ids), 32)]
     )
-    np.save(file, x := np.random.default_rng(0).permutation(x / np.linalg.norm(x, axis=1)[:, None]))
+    x = np.random.default_rng(0).permutation(x / np.linalg.norm(x, axis=1)[:, None])
+    np.save(file, x)
     return x
 
 

@@ -39,7 +39,10 @@ locks.LEASE_SECONDS = 0.2
 
 
 def values(ids):
-    """A row follows from its id, so that a reader can check any score."""
+    """Give the rows of those ids.
+
+    A row follows from its id, so that a reader can check any score.
+    """
     days = {
         day: np.random.default_rng(day).normal(size=(NIGHT_ROWS, FEATURES)) @ MIXING
         for day in np.unique(ids // NIGHT_ROWS).tolist()
@@ -52,9 +55,10 @@ def ids_of(table):
 
 
 def fault_in(frame, model, source, version):
-    """What is wrong with scores that should be those of a `version` of the source."""
+    """Say what is wrong with scores that should be those of a `version` of the source."""
     frame = frame.sort_values("id")
-    if (ids := frame["id"].to_numpy()).max() >= BAD:
+    ids = frame["id"].to_numpy()
+    if ids.max() >= BAD:
         return "a bad row was published"
     if not any(np.array_equal(ids, ids_of(DeltaTable(source, v))) for v in version):
         return "the ids are not those of the source"
@@ -101,6 +105,8 @@ def read(source, url, access, stop, found):
 
 
 class Nights:
+    """This changes the source, and runs one night after another."""
+
     def __init__(self, source, url, access, seed):
         self.source = source
         self.url = url
@@ -118,8 +124,10 @@ class Nights:
         write_deltalake(self.source, table, mode="append", partition_by="day")
 
     def append(self):
-        self.live.append(day := next(self.days))
-        self.write(day, ids := np.arange(day * NIGHT_ROWS, (day + 1) * NIGHT_ROWS), values(ids))
+        day = next(self.days)
+        self.live.append(day)
+        ids = np.arange(day * NIGHT_ROWS, (day + 1) * NIGHT_ROWS)
+        self.write(day, ids, values(ids))
         if len(self.live) > WINDOW:
             DeltaTable(self.source).delete(f"day = {self.live.pop(0)}")
 
@@ -129,7 +137,8 @@ class Nights:
         )
 
     def bad_batch(self):
-        x = values(ids := np.arange(NIGHT_ROWS))
+        ids = np.arange(NIGHT_ROWS)
+        x = values(ids)
         self.write(
             -1, BAD + ids, self.random.choice([0 * x, 0 * x + 1000, x * [1, 1, 10, 1, 1, 1]])
         )
@@ -170,7 +179,10 @@ class Nights:
         if event == "stall":
             with stalled_at(step, self.source, dest, **options) as wake:
                 self.run(dest, options)
-                event = "calm" if wake is None else (wake(), "stall")[1]
+                if wake is None:
+                    event = "calm"
+                else:
+                    wake()
         self.run(dest, options)
         self.count.update([f"nights: {event}", f"source: {change.__name__}"])
 
@@ -197,7 +209,8 @@ def main():
     arguments = parser.parse_args()
     folder = Path(tempfile.mkdtemp())
     (folder / "s3").mkdir()
-    (server := S3Server(folder / "s3")).start()
+    server = S3Server(folder / "s3")
+    server.start()
     context = multiprocessing.get_context("spawn")
     began = time.monotonic()
     stop = context.Event()

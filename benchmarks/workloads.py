@@ -24,7 +24,7 @@ class Workload:
     columns: int
     dtype: str = "float32"
     storage: str = "zstd"
-    """Zarr as zstd, raw, sharded or in its default chunks; npy; or one of `TABLES`."""
+    """It is Zarr as zstd, raw, sharded or in its default chunks; npy; or one of `TABLES`."""
     components: int = 32
     decay: float = 1.4
     offset: float = 1.0
@@ -32,20 +32,24 @@ class Workload:
     chunks: tuple[int, int] | None = None
     files: int = 1
     writer: str = "pyarrow"
-    """Of a table: pyarrow or polars, each with its default row groups and compression."""
+    """A table is written by pyarrow or polars, with its default row groups and compression."""
     copies: int = 1
     """The store holds the rows so many times over, as hard links where the format allows."""
     seed: int = 0
     levels: tuple[int, ...] = ()
-    """Of a table as they come: so many in each categorical column. It also has `GAPS`, and days."""
+    """A raw table has so many levels in each categorical column. It also has `GAPS`, and days."""
     sample: int | None = None
     """So many rows are enough for the fit."""
 
     @property
     def flags(self):
-        flags = ["--components", self.components, *["--fit-rows", self.sample] * bool(self.sample)]
-        raw = ["--missing", "mean", "--categorical", "c*", "--standardize", "--fit-where", WHERE]
-        return flags + raw * bool(self.levels)
+        flags = ["--components", self.components]
+        if self.sample:
+            flags += ["--fit-rows", self.sample]
+        if self.levels:
+            flags += ["--missing", "mean", "--categorical", "c*", "--standardize"]
+            flags += ["--fit-where", WHERE]
+        return flags
 
     @property
     def size(self):
@@ -70,7 +74,7 @@ class Workload:
         return x.round(6) if self.storage == "csv" else x
 
     def raw_table(self, x, path):
-        """Writes it, and returns its prepared rows of before October."""
+        """Write a raw table, and return its prepared rows of before October."""
         import polars as pl
 
         random = np.random.default_rng(self.seed)
@@ -92,13 +96,13 @@ class Workload:
         return np.hstack([x / x.std(axis=0, ddof=1), ones / np.sqrt(ones.sum(0) / (len(x) - 1))])
 
     def variances(self, x):
-        """By plain float64 arithmetic that shares nothing with dpca."""
+        """Find the variances by plain float64 arithmetic that shares nothing with dpca."""
         mean = x.mean(axis=0, dtype=float)
         blocks = np.array_split(x, -(-x.nbytes // CHUNK_BYTES))
         if self.columns > 4096:
             squares = _by_subspace_iteration(blocks, mean, self.components)
         else:
-            scatter = sum((rows := block - mean).T @ rows for block in blocks)
+            scatter = sum(rows.T @ rows for rows in _centred(blocks, mean))
             squares = np.linalg.eigvalsh(scatter)[::-1][: self.components]
         return self.copies * squares / (self.copies * len(x) - 1)
 
@@ -107,7 +111,7 @@ class Workload:
         return DATA / f"{self.storage}-{hashlib.sha1(repr(self).encode()).hexdigest()[:8]}"
 
     def make(self):
-        """The path of the store, and its true variances. Both are made once."""
+        """Give the path of the store, and its true variances. Both are made once."""
         path = self.folder / ("source.npy" if self.storage == "npy" else "source")
         if not (truth := self.folder / "variances.json").exists():
             shutil.rmtree(self.folder, ignore_errors=True)
@@ -116,7 +120,8 @@ class Workload:
             if self.levels:
                 x = self.raw_table(self.matrix(), path)
             else:
-                write(x := self.matrix(), path)
+                x = self.matrix()
+                write(x, path)
             truth.write_text(json.dumps(self.variances(x).tolist()))
         return path, np.array(json.loads(truth.read_text()))
 
@@ -172,13 +177,17 @@ class Workload:
                 os.link(file, path / f"part-{copy}-{index:05}.{suffix}")
 
 
+def _centred(blocks, mean):
+    return (block - mean for block in blocks)
+
+
 def _by_subspace_iteration(blocks, mean, count):
     """Run until the sums of squares stand still at 1e-9."""
     image = np.random.default_rng(1).standard_normal((len(mean), 3 * count))
     before = np.inf
     while True:
         basis = np.linalg.qr(image)[0]
-        image = sum((rows := block - mean).T @ (rows @ basis) for block in blocks)
+        image = sum(rows.T @ (rows @ basis) for rows in _centred(blocks, mean))
         squares = np.linalg.eigvalsh(basis.T @ image)[::-1][:count]
         if np.max(np.abs(before / squares - 1)) < 1e-9:
             return squares
@@ -186,7 +195,7 @@ def _by_subspace_iteration(blocks, mean, count):
 
 
 def linked(chunks, **options):
-    """So many chunks of 32 MB, of which 32 are distinct."""
+    """Describe an array of so many chunks of 32 MB, of which 32 are distinct."""
     return Workload(32 * 32768, 256, copies=round(chunks / 32), **options)
 
 
@@ -218,7 +227,7 @@ SHAPES = {
 
 
 def drawn(workload, seed):
-    """A workload of the same kind and about the same size, with all else drawn afresh."""
+    """Draw a workload of the same kind and about the same size, with all else afresh."""
     random = np.random.default_rng([seed, workload.rows, workload.columns, len(workload.storage)])
 
     def near(number, spread):
@@ -228,9 +237,11 @@ def drawn(workload, seed):
     columns = near(workload.columns, 1.15)
     chunk_rows = near(workload.chunk_rows, 3)
     is_chunked = workload.storage == "zstd"
+    if is_chunked and rows > 10 * chunk_rows:
+        rows -= rows % chunk_rows
     return replace(
         workload,
-        rows=rows - rows % chunk_rows * (is_chunked and rows > 10 * chunk_rows),
+        rows=rows,
         columns=columns,
         components=near(workload.components, 1.15),
         decay=round(random.uniform(0.8, 1.4), 2),

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from dpca.flows import run, schedule
     from dpca.flows.demo import demo
     from dpca.loading import load_model
-    from dpca.objects.model import Model
+    from dpca.model import Model
     from dpca.result import Result
 
 __all__ = [
@@ -57,7 +57,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Model": "objects.model",
+    "Model": "model",
     "PCA": "estimator",
     "Result": "result",
     "demo": "flows.demo",

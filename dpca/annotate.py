@@ -9,23 +9,28 @@ import pandas as pd
 
 from dpca.errors import InputError, listed
 from dpca.linalg import Array
-from dpca.model import Projection, quantize
+from dpca.model import Model, quantize
 from dpca.sources.features import check_order
 from dpca.sources.labels import made_unique
 
 
-def annotate(adata: Any, frame: Any, model: Projection, label: str) -> None:
-    cells = _places(frame.get("obs"), len(frame), adata.obs_names, label)
+def annotate(adata: Any, frame: Any, model: Model, label: str) -> None:
+    """Put the scores in `frame`, and the `model`, into `adata`. Messages call them `label`."""
+    cells = _rows_of_cells(frame.get("obs"), len(frame), adata.obs_names, label)
     scores = frame.iloc[:, -model.n_components :].to_numpy()[cells]
     loadings = np.zeros((adata.n_vars, model.n_components))
-    if names := model.all_inputs.names:  # those that the AnnData has dropped have no row
-        if (genes := made_unique(list(adata.var_names))) != list(adata.var_names):
+    if names := model.schema.all_inputs.names:  # those that the AnnData has dropped have no row
+        genes = made_unique(list(adata.var_names))
+        if genes != list(adata.var_names):
             check_order(genes, names, "The AnnData")
-        if (places := pd.Index(model.inputs.names).get_indexer(genes)).max(initial=-1) < 0:
+        positions = pd.Index(model.schema.inputs.names).get_indexer(genes)
+        is_fitted = positions >= 0
+        if not is_fitted.any():
             raise InputError(f"The AnnData has none of the genes {listed(names)}. Name them so.")
-        loadings[places >= 0] = model.components.T[places[places >= 0]]
-    elif len(model.all_inputs) == adata.n_vars:
-        loadings = model.over_all_inputs(model.components[:, : len(model.inputs)], 0).T
+        loadings[is_fitted] = model.components.T[positions[is_fitted]]
+    elif len(model.schema.all_inputs) == adata.n_vars:
+        of_genes = model.components[:, : len(model.schema.inputs)]
+        loadings = model.schema.over_all_inputs(of_genes, 0).T
     adata.obsm["X_pca"] = quantize.unrounded(scores, scores.dtype, model)
     if loadings.any():
         adata.varm["PCs"] = loadings
@@ -39,7 +44,8 @@ def annotate(adata: Any, frame: Any, model: Projection, label: str) -> None:
     }
 
 
-def _places(names: Any, count: int, wanted: Any, label: str) -> Array:
+def _rows_of_cells(names: Any, count: int, wanted: Any, label: str) -> Array:
+    """Give the row of each `wanted` cell among `count` rows, by their `names` if they have any."""
     if names is None and count == len(wanted):
         return np.arange(count)
     if names is None or not names.is_unique:
@@ -47,9 +53,10 @@ def _places(names: Any, count: int, wanted: Any, label: str) -> Array:
             f"The {count:,} rows of {label} have no unique names to match with the AnnData's "
             'cells. If they are in the same order, set obsm["X_pca"] = result.scores.compute().'
         )
-    if (places := pd.Index(names).get_indexer(wanted)).min(initial=0) < 0:
+    positions = pd.Index(names).get_indexer(wanted)
+    if np.any(positions < 0):
         raise InputError(
-            f"{label} has no scores for the cells {listed(list(wanted[places < 0]))}. Give an "
+            f"{label} has no scores for the cells {listed(list(wanted[positions < 0]))}. Give an "
             "AnnData of the cells that were reduced."
         )
-    return np.asarray(places)
+    return np.asarray(positions)

@@ -13,18 +13,18 @@ from threadpoolctl import OpenBLASController, ThreadpoolController
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """Any threads may be inside at once, and leave in any order."""
+    """Limit BLAS to one thread. Any threads may be inside at once, and leave in any order."""
     with _process_limit, _libraries().limit(limits=1):  # MKL and OpenMP have a limit per thread
         yield
 
 
 def blas_threads() -> int:
-    """How many it would use now, which follows the user's limits."""
+    """Count the threads that BLAS would use now, which follows the user's limits."""
     return max((library.num_threads for library in _libraries().lib_controllers), default=1)
 
 
 class _ProcessLimit:
-    """For a BLAS with one pool for the whole process: the first in sets it, the last restores."""
+    """The limit of a BLAS with one pool a process. The first in sets it, the last lifts it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -47,7 +47,7 @@ class _ProcessLimit:
 
 @contextmanager
 def _in_control() -> Iterator[None]:
-    """threadpoolctl silently ignores every thread but the first that has set a limit."""
+    """Let this thread set the limit. threadpoolctl silently ignores all but the first to try."""
     OpenBLASController.clear_controlling_thread(force=True)
     try:
         yield

@@ -14,21 +14,24 @@ from dpca.fs import is_folded_url
 from dpca.settings import Settings, TransformSettings
 from dpca.solvers import named
 
-_PLACES = ("source", "dest", "model")
+_ADDRESSES = ("source", "dest", "model")
 
 
 @dataclass(frozen=True)
 class Config:
+    """The contents of a job's TOML file."""
+
     source: str
     dest: str
     model: str | None
-    """With a model, the job is a transform."""
+    """If there is a model, the job is a transform."""
     settings: TransformSettings
 
     @classmethod
     def load(
         cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
     ) -> Config:
+        """Read and check the file at `path`. `overrides` overrule its settings."""
         if _is_url(path):
             raise InputError(f"{path} is a URL. Give a config file on this machine.")
         path = Path(path).expanduser()
@@ -39,13 +42,13 @@ class Config:
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not valid TOML: {error}. Correct it.") from None
         table = {key.lower().replace("-", "_"): value for key, value in table.items()}
-        for key in table.keys() - {*_PLACES, *Settings.model_fields}:
-            hint = suggestion(key, [*_PLACES, *Settings.model_fields])
+        for key in table.keys() - {*_ADDRESSES, *Settings.model_fields}:
+            hint = suggestion(key, [*_ADDRESSES, *Settings.model_fields])
             if isinstance(table[key], dict) and not hint:
                 hint = f" Settings stand at the top of the file, not under [{key}]."
             raise InputError(f"{path}: Unknown setting {key!r}.{hint}")
         name = table.get("source")
-        source, dest, model = (_place(table.pop(key, None), key, path) for key in _PLACES)
+        source, dest, model = (_address(table.pop(key, None), key, path) for key in _ADDRESSES)
         if {**table, **(overrides or {})}.get("catalog"):  # a table in a catalog is no path
             source = name
         if source is None or dest is None:
@@ -60,7 +63,8 @@ class Config:
             raise InputError(f"{path}: {error}") from None
 
 
-def _place(value: object, key: str, config: Path) -> str | None:
+def _address(value: object, key: str, config: Path) -> str | None:
+    """Check the value of `key`, and take a path as relative to the `config` file."""
     if value is None:
         return None
     if not isinstance(value, str) or not value:
@@ -68,5 +72,5 @@ def _place(value: object, key: str, config: Path) -> str | None:
     return value if _is_url(value) else os.path.normpath(config.parent / os.path.expanduser(value))
 
 
-def _is_url(place: str | os.PathLike[str]) -> bool:
-    return "://" in os.fspath(place) or is_folded_url(os.fspath(place))
+def _is_url(address: str | os.PathLike[str]) -> bool:
+    return "://" in os.fspath(address) or is_folded_url(os.fspath(address))

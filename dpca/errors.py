@@ -15,7 +15,7 @@ class DpcaError(Exception):
 
     exit_status = 1
     is_logged = False
-    """By a flow, which meets the same error more than once on its way out."""
+    """A flow has logged it. That meets the same error more than once on its way out."""
 
     def __init__(self, message: str) -> None:
         super().__init__(redact_url(message))
@@ -77,28 +77,31 @@ class BusyError(DpcaError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or nothing if none is near."""
+    """Give a sentence that offers the nearest known word, or nothing if none is near."""
     by_folded = {name.casefold(): name for name in known}
     nearest = get_close_matches(word.casefold(), by_folded, n=1)
     return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
 
 
 def listed(names: Sequence[object], most: int = 8) -> str:
+    """Join the first few `names` with commas, and count the rest."""
     shown = ", ".join(map(str, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 def shortened(text: str, most: int = 120) -> str:
+    """Cut `text` to `most` characters, for a message."""
     text = redact_url(text)  # cut short, a credential might not be known for one
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
 def counted(count: int, noun: str) -> str:
+    """Give a count with its noun, such as "1 row" or "2,000 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def byte_size(size: float) -> str:
-    """A size as the setting `memory` takes it."""
+    """Spell a size as the setting `memory` takes it."""
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if size >= factor:
             return f"{size / factor:.{0 if size >= 100 * factor else 1}f}{unit}"

@@ -1,30 +1,25 @@
-"""Parts of dpca that are imported only when they are used, and may need an extra."""
+"""Libraries that only an extra installs."""
 
-from functools import cache
-from pkgutil import resolve_name
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from dpca.errors import InputError
 
-_EXTRAS = {
-    "delta": ("Delta tables", "delta"),
-    "iceberg": ("Iceberg tables", "iceberg"),
-    "anndata": ("AnnData files", "hdf5"),
-    "hdf5": ("NetCDF-4, HDF5 and .h5ad files", "hdf5"),
-    "onnx": ("ONNX files", "export"),
-    "faiss": ("FAISS files", "export"),
-}
 
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Say which `extra` brings the library that `purpose` needs, if an import within fails.
 
-@cache
-def imported(name: str) -> Any:
-    """`module:object` within dpca. Its libraries can take longer to load than a job to run."""
+    Example:
+        >>> with needs_extra("export", "ONNX files"):
+        ...     from dpca.model.export import onnx
+    """
     try:
-        return resolve_name(f"dpca.{name}")
+        yield
     except ModuleNotFoundError as error:
-        if (word := next((word for word in _EXTRAS if word in name), None)) is None:
-            raise
         raise InputError(
-            f"{_EXTRAS[word][0]} need {error.name}, which is not installed. Install dpca with its "
-            f"extra: pip install '.[{_EXTRAS[word][1]}]'."
+            f"{purpose} need {error.name}, which is not installed. Install dpca with its extra: "
+            f"pip install '.[{extra}]'."
         ) from None

@@ -16,7 +16,7 @@ _TYPES = Options.__annotations__ | ReconstructOptions.__annotations__
 
 
 def with_keywords(settings: type[ReadSettings]) -> Callable[[F], F]:
-    """For a function that takes `**options`."""
+    """Give a function that takes `**options` the `settings` as keywords, with their help."""
 
     def decorate(function: F) -> F:
         signature = inspect.signature(function)
@@ -38,6 +38,7 @@ def with_keywords(settings: type[ReadSettings]) -> Callable[[F], F]:
 
 
 def described(settings: type[ReadSettings], only: Collection[str] = _TYPES) -> str:
+    """Give the help for the `settings`, or for `only` some of them."""
     lines = ["Keywords:"]
     for name, field in in_order_of_use(settings).items():
         if name in only:

@@ -29,10 +29,11 @@ class Monitor:
         return work()
 
     def note(self, text: str) -> None:
+        """Say something that helps a user follow the run."""
         logging.getLogger("dpca").info("%s", text)
 
     def warn(self, text: str) -> None:
-        """A remark that the user should not miss."""
+        """Say something that the user should not miss."""
         warnings.warn(text, UserWarning, stacklevel=_outside_dpca())
 
     def progress(
@@ -45,7 +46,7 @@ class Monitor:
 def throttled(
     total: int, unit: str, seconds: float, show: Callable[[float, str], None]
 ) -> Callable[[int], None]:
-    """It counts what is done, and every so many `seconds` shows the share, and that in words."""
+    """Give a function that counts what is done, and shows the share every so many `seconds`."""
     done = 0
     began = time.monotonic()
     shown = began
@@ -64,7 +65,7 @@ def throttled(
 
 
 class _Notebook(Monitor):
-    """A bar under the cell, once a pass has lasted a moment. It needs no widgets."""
+    """Draws a bar under the cell, once a pass has lasted a moment. It needs no widgets."""
 
     @contextmanager
     def progress(
@@ -94,7 +95,7 @@ def _is_in_notebook() -> bool:
 
 
 def _outside_dpca() -> int:
-    """The stack level, for whoever calls this, of the user's own line."""
+    """Give the stack level of the user's own line, as seen from whoever calls this."""
     modules = (
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1))
     )
@@ -103,13 +104,12 @@ def _outside_dpca() -> int:
 
 
 class _Discreet(Monitor):
-    """Stands before any other monitor, so that none is told a credential."""
+    """Stands before any other monitor, and takes credentials out of what that is told."""
 
     def __init__(self, watcher: Monitor) -> None:
         self._watcher = watcher
-
-    def stage(self, name: str, work: Callable[[], T]) -> T:
-        return self._watcher.stage(name, work)
+        self.stage = watcher.stage  # type: ignore[method-assign]
+        self.progress = watcher.progress  # type: ignore[method-assign]
 
     def note(self, text: str) -> None:
         self._watcher.note(redact_url(text))
@@ -117,21 +117,18 @@ class _Discreet(Monitor):
     def warn(self, text: str) -> None:
         self._watcher.warn(redact_url(text))
 
-    def progress(
-        self, label: str, total: int, unit: str = "rows"
-    ) -> AbstractContextManager[Callable[[int], None]]:
-        return self._watcher.progress(label, total, unit)
-
 
 _watcher: ContextVar[Monitor | None] = ContextVar("monitor", default=None)
 
 
 def monitor() -> Monitor:
+    """Give the monitor of the run that this thread is in."""
     return _Discreet(_watcher.get() or (_Notebook() if _is_in_notebook() else Monitor()))
 
 
 @contextmanager
 def watched_by(watcher: Monitor) -> Iterator[None]:
+    """Have the runs within report to `watcher`."""
     token = _watcher.set(watcher)
     try:
         yield

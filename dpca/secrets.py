@@ -37,17 +37,17 @@ _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_
 
 
 def redact_url(text: str) -> str:
-    """`text`, with the user, the password and the query cut from every URL in it."""
+    """Give `text` with the user, the password and the query cut from every URL in it."""
     return _QUERY.sub(r"\1", _LOGIN.sub(r"\g<slash>", text))
 
 
 def logins(url: str) -> list[str]:
-    """Each `user:password` in `url`."""
+    """List each `user:password` in `url`."""
     return [match[0].removeprefix("/").removesuffix("@") for match in _LOGIN.finditer(url)]
 
 
 def secrets_of(url: str, options: Mapping[str, Any]) -> tuple[str, ...]:
-    """The strings that a library might repeat in an error, longest first."""
+    """List the credentials that a library might repeat in an error, longest first."""
     found = [part for login in logins(url) for part in (login, login.partition(":")[2])]
     found += [query for _, query in _QUERY.findall(url)]
     found += [*map(unquote, found), *_secret_values(options, inside_secret=False)]
@@ -56,7 +56,7 @@ def secrets_of(url: str, options: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def scrub(text: str, secrets: tuple[str, ...]) -> str:
-    """A library's `text`, where credentials may also stand outside a URL."""
+    """Hide the `secrets` in a library's `text`, where they may also stand outside a URL."""
     text = redact_url(text)
     for secret in secrets:
         text = text.replace(secret, HIDDEN)

@@ -53,9 +53,9 @@ class Labelled(BaseModel):
     dims: list[str | None]
     shape: list[int]
     labels: list[list[Any] | None]
-    """Along each dimension, if it has any."""
+    """Each dimension has its labels, or None."""
     values: list[float | None]
-    """Flattened, with None for NaN."""
+    """These are flattened, with None for NaN."""
 
 
 def _with_labels(value: Any) -> Any:
@@ -98,7 +98,7 @@ def _labelled(array: Any, dims: Sequence[Any], labels: Sequence[Any]) -> Labelle
 
 
 def _feature_weights(value: Any) -> object:
-    """`coslat`, numbers by name, or numbers by position. Text has them as `a=2,b=1` or `2,1`."""
+    """Parse `coslat`, or numbers by name or position, which text has as `a=2,b=1` or `2,1`."""
     if value is None or (isinstance(value, str) and _any_case(value) == "coslat"):
         return _any_case(value)
     try:
@@ -133,6 +133,8 @@ def _joined(value: Any) -> object:
     return ",".join(value) if isinstance(value, list | tuple) else value
 
 
+FormatName = Literal["zarr", "parquet", "delta"]
+"""Results can be stored in these formats. `dest/formats` has a file for each."""
 AnyCase = BeforeValidator(_any_case)
 Number = BeforeValidator(_no_flag)
 Names = Annotated[tuple[str, ...] | None, BeforeValidator(_comma_separated)]
@@ -198,7 +200,7 @@ class ReadSettings(BaseModel):
 
     @classmethod
     def parse(cls, *layers: Mapping[str, Any]) -> Self:
-        """Settings from `layers`, of which the later override the earlier."""
+        """Make settings from `layers`, of which the later override the earlier."""
         options: dict[str, Any] = {}
         for layer in layers:
             given = {key: value for key, value in layer.items() if value is not None}
@@ -211,16 +213,17 @@ class ReadSettings(BaseModel):
             raise InputError(cls._explain(error.errors()[0])) from None
 
     def given(self) -> dict[str, Any]:
-        """The options that were set, as a layer for `parse`."""
+        """Give the options that were set, as a layer for `parse`."""
         return {name: getattr(self, name) for name in self.model_fields_set}
 
     def public(self) -> dict[str, Any]:
-        """The options as JSON, without those that may hold credentials."""
+        """Give the options as JSON, without those that may hold credentials."""
         options = self.model_dump(mode="json", exclude={"storage_options", "scheduler"})
         return options | self.of_model() if isinstance(self, _Fitting) else options
 
     @classmethod
     def _explain(cls, fault: Mapping[str, Any]) -> str:
+        """Word one of pydantic's faults as a message."""
         problem = str(fault["msg"]).removeprefix("Value error, ").removeprefix("Input ")
         if not fault["loc"]:
             return problem
@@ -264,7 +267,7 @@ class ReadSettings(BaseModel):
 
 
 SELECTION = ("threshold", "components", "min_eigenvalue", "recall")
-"""The options that choose the number of components, of which one is in force."""
+"""These options choose the number of components. One of them is in force."""
 
 
 class _Scoring(BaseModel):
@@ -342,11 +345,12 @@ class _Fitting(_Scoring):
 
     @property
     def selection(self) -> str:
+        """Name the option that chooses the number of components."""
         return next((name for name in SELECTION if getattr(self, name)), "threshold")
 
     @property
     def share(self) -> float:
-        """The threshold, if that is the `selection`."""
+        """Give the threshold, which counts only if that is the `selection`."""
         return self.threshold or DEFAULT_THRESHOLD
 
     @property
@@ -354,7 +358,7 @@ class _Fitting(_Scoring):
         return self.center and not self.cosine
 
     def of_model(self) -> dict[str, Any]:
-        """Those that decide a model, given the rows."""
+        """Give the options that decide a model, given the rows."""
         options = self.model_dump(mode="json", include=set(MODEL_OPTIONS))
         threshold = self.share if self.selection == "threshold" else None
         return options | {"threshold": threshold, "center": self.is_centred}
@@ -391,7 +395,7 @@ class FitSettings(ReadSettings, _Fitting):
 class WriteSettings(ReadSettings):
     """Settings for storing results."""
 
-    format: Annotated[Literal["zarr", "parquet", "delta"] | None, AnyCase] = None
+    format: Annotated[FormatName | None, AnyCase] = None
     """How to store the results. By default zarr for arrays, delta for Delta, else parquet."""
     vector_column: str | None = Field(default=None, min_length=1)
     """In a table, store the scores as one list column of this name instead of pc1..pcK."""
@@ -448,9 +452,9 @@ MODEL_OPTIONS = tuple(
     if name not in (*_Scoring.model_fields, "max_passes", "mask")
 )
 SCORE_OPTIONS = ("missing", "format", "vector_column", "input", "anomaly", "dtype")
-"""The options that decide the stored scores, given the rows and a model."""
+"""These options decide the stored scores, given the rows and a model."""
 ROLE_OPTIONS = ("exclude", "keep", "categorical", "weights")
-"""The options that take single columns out of the features."""
+"""These options take single columns out of the features."""
 FEATURE_OPTIONS = (
     "features_in_rows",
     "sample_dim",
@@ -460,4 +464,4 @@ FEATURE_OPTIONS = (
     "mask",
     *ROLE_OPTIONS,
 )
-"""The options that decide which features a source has."""
+"""These options decide which features a source has."""

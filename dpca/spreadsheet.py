@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from dpca.errors import InputError
-from dpca.objects.model import Model, projection_of
+from dpca.model import Model
 from dpca.result import Result, holding
 
 _MOST_ROWS = 2**20 - 1
@@ -21,6 +21,7 @@ _FORMULA = r"(^|[;\t\r\n])([\s\"]*[-+=@])"
 
 
 def of_scores(result: Result) -> bytes:
+    """Give a result's carried columns and scores as the bytes of a CSV file."""
     source = holding(result, "scores").values_source()
     _check_size(source.rows, len(source.features) + len(source.carried_names), "scores")
     frame = result.to_pandas()
@@ -29,9 +30,10 @@ def of_scores(result: Result) -> bytes:
 
 
 def of_loadings(model: Model) -> bytes:
+    """Give a model's loadings as the bytes of a CSV file."""
     _check_size(model.n_features, model.n_components + 1, "loadings")
     frame = model.loadings()
-    title = projection_of(model).features.title
+    title = model.schema.features.title
     frame.insert(0, "feature", list(map(title, range(model.n_features))))
     return _to_bytes(frame)
 
@@ -55,6 +57,7 @@ def _to_bytes(frame: Any) -> bytes:
 
 
 def _cells(column: Any) -> Any:
+    """Give a column as numbers if it holds those, and else as text that is no formula."""
     if column.dtype == "float16":
         column = column.astype("float32")
     kind = pd.api.types.infer_dtype(column.cat.categories if column.dtype == "category" else column)
@@ -64,6 +67,7 @@ def _cells(column: Any) -> Any:
 
 
 def _as_text(cells: Any) -> Any:
+    """Spell cells as text, with an apostrophe before whatever would start a formula."""
     if cells.dtype.kind == "O":
         cells = cells.astype(object).map(
             lambda cell: cell.hex() if isinstance(cell, bytes) else cell

@@ -7,7 +7,7 @@ from dpca.flows import config_flow, flow
 
 @flow(name="nightly-lakehouse")
 def nightly_lakehouse(config: str = "configs/lakehouse.toml") -> str:
-    """The table's path, for the flows that query it."""
+    """Reduce the table, and give the scores' path to the flows that query them."""
     return str(config_flow(config).scores_path)
 
 

@@ -18,7 +18,7 @@ from dpca.fs.remote import RemoteLocation
 from dpca.fs.systems import BucketLocation
 
 STRIDE = 1 if os.environ.get("DPCA_TEST_EVERYTHING") else 5
-"""CI stops a run at every step, or at every few where that is slow; `make test` at some."""
+"""CI stops a run at every step, and `make test` at some."""
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -27,7 +27,7 @@ _context.set_forkserver_preload(
         "zarr",
         "s3fs",
         "filelock",
-        "dpca.runs.tabling",
+        "dpca.dest.formats.delta_log",
         "dpca.sources.tables.parquet",
         "dpca.dest.formats.parquet",
     ]

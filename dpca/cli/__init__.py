@@ -25,6 +25,7 @@ _STOPPED = "Stopped. Run the same command again to resume."
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run the command, and exit with its status."""
     startup.begin()
     sys.excepthook = _show_crash
     received = [signal.SIGINT]
@@ -59,12 +60,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def _usage(error: CycloptsError) -> InputError:
     is_surplus = type(error).__name__ == "UnusedCliTokensError"
-    hint = " A pattern such as '*.csv' needs its quotes." * is_surplus
+    hint = " A pattern such as '*.csv' needs its quotes." if is_surplus else ""
     return InputError(f"{error}{hint} See dpca --help.")
 
 
 def _show_crash(kind: type[BaseException], error: BaseException, _: object) -> None:
-    """A fault that dpca did not foresee may quote a URL as well."""
+    """Print the traceback of a fault that dpca did not foresee, without credentials."""
     print(redact_url("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 

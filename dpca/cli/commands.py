@@ -31,12 +31,13 @@ Source = Annotated[
 ]
 Dest = Annotated[str, Parameter(help="A new folder or URL, or one that holds earlier versions.")]
 Config = Annotated[str, Parameter(help="A TOML file with source, dest and any settings.")]
-Version = Annotated[str, Parameter(help="The DEST of a job.")]
+JobDest = Annotated[str, Parameter(help="The DEST of a job.")]
 ModelPath = Annotated[str, Parameter(help="A model file, or a DEST for its newest model.")]
 Json = Annotated[bool, Parameter(help="Print JSON, for scripts.", negative=(), show_default=False)]
 
 
-def _published(job: Callable[[], "Result"]) -> None:
+def _show_result(job: Callable[[], "Result"]) -> None:
+    """Run `job`, and print its result, also if that comes with a `DriftError`."""
     try:
         display.result(job())
     except HeldError:
@@ -49,7 +50,7 @@ def _published(job: Callable[[], "Result"]) -> None:
 
 
 def _quiet_prefect() -> None:
-    """Prefect still records everything; on the console it would repeat dpca, with tracebacks."""
+    """Keep Prefect off the console, where it would repeat dpca. It still records all."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
 
 
@@ -57,14 +58,14 @@ def _quiet_prefect() -> None:
 def demo(dest: Annotated[str, Parameter(help="The folder to work in.")] = "dpca-demo", /) -> None:
     """Reduce scikit-learn's handwritten digits through a Prefect flow."""
     _quiet_prefect()
-    _published(lambda: dpca.demo(dest))
+    _show_result(lambda: dpca.demo(dest))
 
 
 @app.command(sort_key=1)
 @with_flags(Settings)
 def reduce(source: Source, dest: Dest, /, **options: Any) -> None:
     """Fit, keep the leading components, and publish the scores."""
-    _published(lambda: dpca.reduce(source, dest, **options))
+    _show_result(lambda: dpca.reduce(source, dest, **options))
 
 
 @app.command(sort_key=2)
@@ -72,7 +73,7 @@ def reduce(source: Source, dest: Dest, /, **options: Any) -> None:
 def run(config: Config, /, **options: Any) -> None:
     """Run the job in a TOML file as a Prefect flow. Flags override the file."""
     _quiet_prefect()
-    _published(lambda: dpca.run(config, **options))
+    _show_result(lambda: dpca.run(config, **options))
 
 
 @app.command(sort_key=3)
@@ -107,14 +108,14 @@ def fit(
 @with_flags(TransformSettings)
 def transform(source: Source, dest: Dest, /, *, model: ModelPath, **options: Any) -> None:
     """Publish the scores under an existing model."""
-    _published(lambda: dpca.transform(source, dest, model, **options))
+    _show_result(lambda: dpca.transform(source, dest, model, **options))
 
 
 @app.command(sort_key=6)
 @with_flags(ReconstructSettings)
 def reconstruct(source: Source, dest: Dest, /, *, model: ModelPath, **options: Any) -> None:
     """Go back to the features from scores, or denoise raw rows."""
-    _published(lambda: dpca.reconstruct(source, dest, model, **options))
+    _show_result(lambda: dpca.reconstruct(source, dest, model, **options))
 
 
 @app.command(sort_key=7)
@@ -162,7 +163,7 @@ def export(
 
 @app.command(sort_key=10)
 def history(
-    dest: Version,
+    dest: JobDest,
     /,
     *,
     last: Annotated[int | None, Parameter(help="Only so many of the newest runs.")] = None,
@@ -174,7 +175,7 @@ def history(
 
 @app.command(sort_key=11)
 def rollback(
-    dest: Version,
+    dest: JobDest,
     /,
     *,
     to: Annotated[str | None, Parameter(help="Such as v3. By default the previous one.")] = None,
@@ -184,7 +185,7 @@ def rollback(
 
 
 @app.command(sort_key=12)
-def unpin(dest: Version, /) -> None:
+def unpin(dest: JobDest, /) -> None:
     """Let runs refit again after a rollback."""
     display.pin(dpca.unpin(dest))
 

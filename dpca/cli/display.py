@@ -12,25 +12,28 @@ import dpca
 from dpca.cli import startup
 from dpca.cli.flags import as_flags
 from dpca.errors import byte_size, counted, listed
-from dpca.extras import imported
 from dpca.monitor import Monitor, throttled
 from dpca.secrets import redact_url
 
 if TYPE_CHECKING:
-    from dpca.objects.model import Model
+    from dpca.model import Model
     from dpca.result import Result
 
 _LINE_SECONDS = 10
 _TABLE_ROWS = 30
-_OPENERS = {
-    "zarr": "xarray.open_zarr",
-    "parquet": "pandas.read_parquet",
-    "delta": "polars.read_delta",
-}
+_HISTORY_COLUMNS = (
+    "started (UTC)",
+    "outcome",
+    "seconds",
+    "source rows",
+    "version",
+    "model",
+    "source version",
+)
 
 
 def printable(text: str) -> str:
-    """Users' names may hold characters that a terminal would obey."""
+    """Spell keywords as flags, and escape what a terminal would obey in users' names."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in as_flags(text))
 
 
@@ -39,7 +42,7 @@ def _say(*lines: str) -> None:
 
 
 class Display(Monitor):
-    """Bars on a terminal, plain lines anywhere else."""
+    """Shows progress as bars on a terminal, and as plain lines anywhere else."""
 
     def note(self, text: str) -> None:
         print(printable(text), file=sys.stderr)
@@ -89,24 +92,25 @@ def _bar(label: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
 
 
 def _table(components: Sequence[Mapping[str, Any]], *, full: bool) -> None:
-    lines = [
-        f"{'component':<9}  {'variance':>12}  contribution  cumulative"
-        + "  leading features (correlation)" * full
-    ]
+    """Print a line for each component: if `full`, for all, and with their leading features."""
+    heading = f"{'component':<9}  {'variance':>12}  contribution  cumulative"
+    lines = [f"{heading}  leading features (correlation)" if full else heading]
     for row in components:
-        leading = ", ".join(
-            f"{name} ({loading:+.2f})" for name, loading in [*row["leading"].items()][:3]
+        line = (
+            f"{row['name']:<9}  {row['variance']:>12.6g}  {row['contribution']:>12.2%}  "
+            f"{row['cumulative']:>10.2%}"
         )
-        figures = (
-            f"{row['variance']:>12.6g}  {row['contribution']:>12.2%}  {row['cumulative']:>10.2%}"
-        )
-        lines.append(f"{row['name']:<9}  {figures}" + f"  {leading}" * full)
+        if full:
+            leading = list(row["leading"].items())[:3]
+            line += "  " + ", ".join(f"{name} ({loading:+.2f})" for name, loading in leading)
+        lines.append(line)
     if not full and len(components) > _TABLE_ROWS:
         lines[_TABLE_ROWS // 2 + 1 : -2] = ["..."]
     _say("", *lines, "")
 
 
 def _grid(heading: list[str], rows: list[list[Any]]) -> None:
+    """Print a table, with its first column flush left and the others flush right."""
     cells = [[printable(str(cell))[:40] for cell in row] for row in (heading, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = (
@@ -116,6 +120,7 @@ def _grid(heading: list[str], rows: list[list[Any]]) -> None:
 
 
 def _model(facts: Mapping[str, Any], *, full: bool = False) -> None:
+    """Print the components, and how they were fitted, from the facts of `dpca.inspect`."""
     components = facts["components"]
     _table(components, full=full)
     options = "".join(
@@ -154,6 +159,7 @@ def _model(facts: Mapping[str, Any], *, full: bool = False) -> None:
 
 
 def _run(run: Mapping[str, Any], recall: Mapping[str, Any] | None) -> None:
+    """Print what run.json says of the check, the gaps, the flags and the drift."""
     from dpca.model import messages
 
     if (error := run["checks"].get("variance_error")) is not None:
@@ -195,13 +201,17 @@ def _run(run: Mapping[str, Any], recall: Mapping[str, Any] | None) -> None:
 
 
 def result(found: Result) -> None:
-    published = imported("result:version_of")(found)
+    """Print the summary of a run."""
+    from dpca.result import version_of
+
+    published = version_of(found)
     if published.stem == "scores":
-        _model(facts := dpca.inspect(found.model))
+        facts = dpca.inspect(found.model)
+        _model(facts)
         _run(published.run, facts["recall"])
         _say(f"Report: {published.location / 'report.html'}")
     values = str(published.values_location)
-    opener = _OPENERS[published.format]
+    opener = published.format.opener
     _say(
         f"Results: {published.location} ({counted(published.rows, 'row')})",
         f"Open them: dpca.open({str(published.location.parent)!r}).{published.stem}  or  "
@@ -219,9 +229,8 @@ def exported(path: str, held: str, model: str) -> None:
     if held == "model":
         opening = "onnxruntime.InferenceSession"
         if path.lower().endswith(".faiss"):
-            opening = (
-                f"faiss.read_{'index' if dpca.load_model(model).cosine else 'VectorTransform'}"
-            )
+            is_index = dpca.load_model(model).cosine
+            opening = "faiss.read_index" if is_index else "faiss.read_VectorTransform"
         _say(f"Open it: {opening}({redact_url(path)!r})")
 
 
@@ -257,23 +266,14 @@ def inspection(facts: Mapping[str, Any]) -> None:
             f"Version {facts['version']}: {counted(run['scores']['rows'], 'row')} of "
             f"{run['source']['location']}, written {run['finished']}.",
             f"Versions, newest first: {listed(facts['versions'][::-1], 20)}",
-            *([f"Pinned: {facts['pinned']}"] if facts["pinned"] else []),
         )
+        if facts["pinned"]:
+            _say(f"Pinned: {facts['pinned']}")
 
 
 def history(lines: Sequence[Mapping[str, Any]]) -> None:
     row = "{:<19}  {:<11}  {:>7}  {:>13}  {:<7}  {:<8}  {}".format
-    _say(
-        row(
-            "started (UTC)",
-            "outcome",
-            "seconds",
-            "source rows",
-            "version",
-            "model",
-            "source version",
-        )
-    )
+    _say(row(*_HISTORY_COLUMNS))
     for line in lines:
         seconds = line["seconds"]
         rows = line["source_rows"]
@@ -292,7 +292,9 @@ def history(lines: Sequence[Mapping[str, Any]]) -> None:
 
 
 def pin(current: Result) -> None:
-    dest = imported("result:version_of")(current).location.parent
+    from dpca.result import version_of
+
+    dest = version_of(current).location.parent
     _say(
         f"{current.version} is current in {dest}, with {counted(current.rows, 'row')}.",
         f"Its model is pinned: runs go on with it, and do not refit, until: dpca unpin {dest}"
@@ -302,11 +304,9 @@ def pin(current: Result) -> None:
 
 
 def plan(facts: Mapping[str, Any]) -> None:
-    decodes = (
-        "once"
-        if facts["decodes_per_pass"] == 1
-        else f"up to {facts['decodes_per_pass']} times, to fit the budget"
-    )
+    decodes = "once"
+    if facts["decodes_per_pass"] > 1:
+        decodes = f"up to {facts['decodes_per_pass']} times, to fit the budget"
     if facts["restaged"]:
         decodes += ", from a temporary uncompressed copy in shorter chunks"
     if "action" in facts:

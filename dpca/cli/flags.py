@@ -32,13 +32,15 @@ _KEYWORD = re.compile(rf"`({'|'.join(_NAMES)})(?:=([^`]+))?`")
 
 
 def as_flags(text: str) -> str:
-    """With `missing='drop'` as --missing drop, and `header=False` as --no-header."""
+    """Spell the keywords in a message as flags, such as `missing='drop'` as --missing drop."""
 
     def flag(match: re.Match[str]) -> str:
         name = match[1].replace("_", "-")
         value = match[2]
-        if value in (None, "True", "False"):
-            return f"--{'no-' * (value == 'False')}{name}"
+        if value == "False":
+            return f"--no-{name}"
+        if value in (None, "True"):
+            return f"--{name}"
         needs_no_quotes = re.fullmatch(r"'[\w.,/:-]+'", value)
         return f"--{name} {value[1:-1] if needs_no_quotes else value}"
 

@@ -27,7 +27,7 @@ if received and os.getppid() == int(parent):
     os.write(2, f"dpca: {message}\\\\n".encode())
     os.kill(int(parent), 9)
 """
-"""It ends as soon as the pipe is closed, which the end of this process does too."""
+"""This program ends as soon as the pipe is closed, which the end of this process does too."""
 
 
 @contextmanager

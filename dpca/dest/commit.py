@@ -18,9 +18,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
-from typing import Annotated
-
-from pydantic import Field
 
 from dpca.dest.manifest import present, table_files
 from dpca.dest.records import (
@@ -28,21 +25,17 @@ from dpca.dest.records import (
     MANIFEST,
     RUN,
     VERSION,
+    WORK,
     Commit,
     Journal,
     Manifest,
-    Record,
     RunRecord,
-    Strict,
-    VersionName,
     in_table,
 )
 from dpca.errors import BusyError, DpcaError, InputError
 from dpca.fs import Entry, Location
 
-WORK = ".dpca"
 _JOURNAL = "journal.json"
-OLD_DRAFTS = "drafts.json"
 
 
 @dataclass
@@ -50,22 +43,31 @@ class Draft:
     """Where the files of a version, or of an append to it, are written before they count."""
 
     path: str
-    """Of `folder`, within the DEST."""
+    """This is where `folder` lies within the DEST."""
     folder: Location
     version: str
     is_append: bool
-    files: Sequence[str] = ()
-    """Once it is complete: all of them, in the order in which readers may see them."""
+    names: Sequence[str] = ()
+    """Once the draft is complete, these are its files, in the order in which readers may see them.
+    """
 
 
 @dataclass(frozen=True)
 class Drafts:
+    """The drafts of a DEST.
+
+    Each attempt has a *home*: a folder for its files, commit and journal.
+    """
+
     dest: Location
     confirm: Callable[[], None] = lambda: None
-    """Fails if this run no longer holds `dest`."""
+    """This fails if the run no longer holds `dest`."""
 
     def _homes(self) -> list[Location]:
-        """Oldest first. They are listed before the hold is confirmed, so none is a successor's."""
+        """List the homes, oldest first.
+
+        The hold is confirmed after that, so all are earlier runs'.
+        """
         folder = self.dest / WORK / "drafts"
         names = [child.name for child in folder.children() if re.match(r"\d+-", child.name)]
         self.confirm()
@@ -76,7 +78,7 @@ class Drafts:
         return f"{WORK}/drafts/{turn:09}-{job}-{uuid.uuid4().hex}"
 
     def begin(self, job: str, append_to: str | None) -> Draft:
-        """A new draft, with whatever earlier attempts at `job` wrote."""
+        """Begin a draft, with whatever earlier attempts at the same `job` have written."""
         numbers = [int(c.name[1:]) for c in self.dest.children() if re.fullmatch(VERSION, c.name)]
         last = Commit.find(self.dest / COMMIT)
         earlier = self._homes()
@@ -88,18 +90,20 @@ class Drafts:
         # The newest of another job stays: it may be the append that led to this refit.
         for home in [*attempts, *others[:-1]]:
             home.remove()
-        version = append_to or f"v{max([last.highest if last else 0, *numbers]) + 1}"
-        return Draft(path, self.dest / path, version, bool(append_to))
+        highest = max([last.highest if last else 0, *numbers])
+        version = append_to or f"v{highest + 1}"
+        return Draft(path, self.dest / path, version, is_append=bool(append_to))
 
     def commit(self, draft: Draft, commit: Commit) -> None:
+        """Publish `draft`, so that `commit` becomes the DEST's latest.json."""
         last = Commit.find(self.dest / COMMIT)
         pruned = [v for v in (last.versions if last else ()) if v not in commit.versions]
-        moves = [
-            [f"{draft.path}/{name}", name if in_table(name) else f"{draft.version}/{name}"]
-            for name in draft.files
-        ]
-        if not (draft.is_append or any(map(in_table, draft.files))):
-            moves = [[draft.path, draft.version]]
+        moves = [[draft.path, draft.version]]
+        if draft.is_append or any(map(in_table, draft.names)):  # they join files that are there
+            moves = [
+                [f"{draft.path}/{name}", name if in_table(name) else f"{draft.version}/{name}"]
+                for name in draft.names
+            ]
         draft.folder.flush()
         journal = Journal(moves=moves, commit=commit, prune=pruned)
         if not self._publish(draft.folder.parent, journal):
@@ -109,7 +113,10 @@ class Drafts:
             )
 
     def _publish(self, home: Location, journal: Journal) -> bool:
-        """Once the journal is written the commit is certain: this run or the next finishes it."""
+        """Write the journal and carry it out, and tell whether that published the draft.
+
+        Once the journal is written, the commit is certain: this run or the next finishes it.
+        """
         assert journal.commit is not None
         if (home / _JOURNAL).entry() is None:  # else this is a retry
             (home / COMMIT).write(journal.commit.to_bytes(), durable=True)
@@ -118,7 +125,8 @@ class Drafts:
                 self.confirm()
         try:
             self.confirm()
-            if not (is_published := self._finish(home)):
+            is_published = self._finish(home)
+            if not is_published:
                 self.confirm()
         except BusyError:
             raise BusyError(
@@ -127,51 +135,68 @@ class Drafts:
             ) from None
         return is_published
 
+    def adopt(self, journal: Journal) -> None:
+        """Carry out a journal that was written elsewhere, as if a draft of this run had it."""
+        self._publish(self.dest / self._new_home("upgrade", self._homes()), journal)
+
     def is_committing(self) -> bool:
-        is_begun = any((h / _JOURNAL).entry() and (h / COMMIT).entry() for h in self._homes())
-        return is_begun or (self.dest / WORK / _JOURNAL).entry() is not None
+        """Tell whether a run has begun a commit, and not finished it."""
+        return any((home / _JOURNAL).entry() and (home / COMMIT).entry() for home in self._homes())
 
     def take_over(self) -> bool:
-        """Rule out the commits that earlier runs did not begin. True if there was one to finish."""
+        """Finish the commits that earlier runs began, and rule out others.
+
+        Tell if there was one.
+        """
         void = Journal(moves=[], commit=None, prune=[])
         homes = self._homes()
         for home in homes:
             if (home / COMMIT).entry():
                 (home / _JOURNAL).create(void.to_bytes())
-        return any([*map(self._finish, homes), self._upgrade(homes)])
+        finished = [self._finish(home) for home in homes]
+        return any(finished)
 
     def _finish(self, home: Location) -> bool:
-        if (journal := Journal.find(home / _JOURNAL)) is None:
+        """Carry out the rest of the journal in `home`, and tell whether its commit is current."""
+        journal = Journal.find(home / _JOURNAL)
+        if journal is None:
             return False
-        is_pending = journal.commit and Commit.find(home / COMMIT)
-        if (
-            journal.commit
-            and is_pending
-            and self._move(journal.moves)
-            and self._has_arrived(journal.commit)
-        ):
-            (home / COMMIT).move_to(self.dest / COMMIT)
+        if journal.commit and Commit.find(home / COMMIT):
+            is_complete = self._move(journal.moves) and self._has_arrived(journal.commit)
+            if is_complete:
+                (home / COMMIT).move_to(self.dest / COMMIT)
         home.remove_each([Entry(COMMIT, False, 0, "")])
-        commit = Commit.find(self.dest / COMMIT)
-        if commit and (pruned := [v for v in journal.prune if v not in commit.versions]):
-            kept = cache(lambda: {n for v in commit.versions for n in _written(self.dest / v)})
-            for version in pruned:
+        current = Commit.find(self.dest / COMMIT)
+        if current is None:
+            return False
+        kept = cache(lambda: {name for v in current.versions for name in _written(self.dest / v)})
+        for version in journal.prune:
+            if version not in current.versions:
                 _prune(self.dest / version, kept)
-        return commit is not None and commit == journal.commit
+        return current == journal.commit
 
     def _move(self, moves: Sequence[Sequence[str]]) -> bool:
-        """The data together, then what describes it in order. False if a table refuses it."""
-        for is_data, run in groupby(moves, lambda move: not move[1].endswith(".json")):
-            for together in [list(run)] if is_data else ([move] for move in run):
-                old, new = together[0]
-                if is_data or not in_table(new):
-                    self.dest.each(lambda m: (self.dest / m[0]).move_to(self.dest / m[1]), together)
-                elif not self._enter(old, new, [n for _, n in moves if in_table(n) and n != new]):
+        """Move the data at once, and what describes it in order. Give False if a table refuses."""
+
+        def move(pair: Sequence[str]) -> None:
+            old, new = pair
+            (self.dest / old).move_to(self.dest / new)
+
+        for is_data, neighbours in groupby(moves, lambda pair: not pair[1].endswith(".json")):
+            if is_data:
+                self.dest.each(move, list(neighbours))
+                continue
+            for old, new in neighbours:
+                if not in_table(new):
+                    move((old, new))
+                    continue
+                added = [name for _, name in moves if in_table(name) and name != new]
+                if not self._enter_in_log(old, new, added):
                     return False
         return True
 
-    def _enter(self, drafted: str, name: str, added: Sequence[str]) -> bool:
-        """A commit joins a table's log only if its files are there, and no other has its number."""
+    def _enter_in_log(self, drafted: str, name: str, added: Sequence[str]) -> bool:
+        """Add a commit to a table's log, if its files are there and its number is free."""
         if (commit := (self.dest / drafted).read()) is None:
             return (self.dest / name).entry() is not None
         found = table_files(self.dest, name)
@@ -184,7 +209,7 @@ class Drafts:
         return True
 
     def _has_arrived(self, commit: Commit) -> bool:
-        """A file that someone has deleted from the draft looks as if it had been moved."""
+        """Tell whether the version is whole. A file deleted from the draft looks moved."""
         folder = self.dest / commit.version
         manifest = Manifest.find(folder / MANIFEST)
         run = RunRecord.find(folder / RUN)
@@ -193,56 +218,33 @@ class Drafts:
         return present(folder, manifest.files).keys() >= manifest.files.keys()
 
     def drop(self) -> None:
+        """Delete all drafts."""
         for home in self._homes():
             home.remove()
 
-    def _upgrade(self, homes: Sequence[Location]) -> bool:
-        """Before 0.3 a DEST had one journal and one list of drafts, some of them in place."""
-        work = self.dest / WORK
-        journal = Journal.find(work / _JOURNAL)
-        listed = _OldDrafts.find(work / OLD_DRAFTS)
-        if journal and journal.commit:
-            self._publish(self.dest / self._new_home("upgrade", homes), journal)
-            (work / _JOURNAL).remove()
-        if listed and (commit := Commit.find(self.dest / COMMIT)):
-            folders = {draft.folder for draft in listed.drafts.values()} - {*commit.versions}
-            # A version's folder stays until its number is passed, so that none is used twice.
-            if all(f[0] != "v" or int(f[1:]) < int(commit.version[1:]) for f in folders):
-                for folder in folders:
-                    (self.dest / folder).remove()
-                (work / OLD_DRAFTS).remove()
-        return journal is not None
-
 
 def _written(version: Location) -> list[str]:
-    """The files that dpca wrote, if it can tell."""
+    """List the files that dpca wrote for a version, if its manifest can tell."""
     with suppress(InputError):
         return list(Manifest.read(version / MANIFEST).files)
     return []
 
 
 def _prune(folder: Location, kept: Callable[[], Collection[str]]) -> None:
-    """Delete its files but those that are `kept`, and the folders that this leaves empty."""
+    """Delete a version's files but those that are `kept`, and the folders left empty."""
     written = _written(folder)
     found = present(folder, written)
-    shared = [found[n] for n in written if in_table(n) and n in found and n not in kept()]
+    there = [name for name in written if name in found]
+    shared = [found[name] for name in there if in_table(name) and name not in kept()]
     folder.parent.remove_each(shared)
-    # The manifest goes last, for a rerun needs it.
-    for names in ([n for n in written if not in_table(n)], [MANIFEST] * bool(written)):
-        folder.remove_each(found[name] for name in names if name in found)
-    for partition in () if folder.is_remote else {os.path.dirname(e.name) for e in shared}:
+    folder.remove_each(found[name] for name in there if not in_table(name))
+    if written and MANIFEST in found:
+        folder.remove_each([found[MANIFEST]])  # it goes last, for a rerun needs it
+    if folder.is_remote:
+        return
+    for partition in {os.path.dirname(entry.name) for entry in shared}:
         with suppress(OSError):
             os.removedirs((folder.parent / partition).path)
-    for path, _, _ in () if folder.is_remote else os.walk(folder.path, topdown=False):
+    for path, _, _ in os.walk(folder.path, topdown=False):
         with suppress(OSError):
             os.rmdir(path)
-
-
-class _OldDraft(Strict):
-    version: VersionName
-    folder: Annotated[str, Field(pattern=rf"^({VERSION}|\.dpca/draft-\w+)$")]
-
-
-class _OldDrafts(Record):
-    KIND = "drafts"
-    drafts: dict[str, _OldDraft]

@@ -10,10 +10,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from dpca.dest.commit import OLD_DRAFTS, WORK, Draft, Drafts
+from dpca.dest import migrate
+from dpca.dest.commit import Draft, Drafts
 from dpca.dest.locks import file_lock, lease
-from dpca.dest.manifest import damaged, table_files
-from dpca.dest.records import COMMIT, MANIFEST, RUN, TABLE, VERSION, Commit, Manifest, in_table
+from dpca.dest.manifest import damaged
+from dpca.dest.records import (
+    COMMIT,
+    MANIFEST,
+    RUN,
+    SHARED_TABLE,
+    VERSION,
+    WORK,
+    Commit,
+    Manifest,
+    in_table,
+)
 from dpca.dest.version import Version
 from dpca.engine import Checkpoints
 from dpca.errors import (
@@ -25,13 +36,12 @@ from dpca.errors import (
     SourceChangedError,
     listed,
 )
-from dpca.extras import imported
 from dpca.fs import Location
 from dpca.fs.local import PARTIAL_SUFFIX
 from dpca.version import __version__
 
 _HARMLESS = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|lost\+found")
-"""What systems leave in any folder."""
+"""Systems leave such files in any folder."""
 _CHEAP_SECONDS = 60
 
 
@@ -44,6 +54,8 @@ def check_apart(source: Location | None, target: Location) -> None:
 
 
 class Destination:
+    """The folder that a job publishes its versions in, and keeps its work in."""
+
     def __init__(self, location: Location) -> None:
         self.location = location
         self.attempt = uuid.uuid4().hex
@@ -52,20 +64,22 @@ class Destination:
         self.drafts = Drafts(location)
         self.summaries = Checkpoints(self._work / "summaries")
         self.progress = Checkpoints(self._work / "progress")
-        """Tallies of the parts of the drafts that are finished."""
+        """These are the totals of the parts of a draft that are finished."""
         self.held_rows = Checkpoints(self._work / "held")
-        """What the source was when a run was held for drift, and the verdict."""
+        """This is what the source was when a run was held for drift, and the verdict."""
         self.scratch = self._work / "staged" / self.attempt
         self.probe_file = self.scratch / "run"
         """It is this run's alone, so a worker that reads it sees this very folder."""
 
     def remembered(self) -> Mapping[str, Any]:
-        """The `memo` of the last source. Another release may read files otherwise."""
+        """Give the `memo` of the last source, if this release wrote it."""
         return Checkpoints(self._work / "source").load(__version__) or {}
 
     def remember(self, memo: Mapping[str, Any]) -> None:
+        """Keep a source's `memo` for the next run."""
         if memo:
-            (memos := Checkpoints(self._work / "source")).save(__version__, memo)
+            memos = Checkpoints(self._work / "source")
+            memos.save(__version__, memo)
             memos.keep_only([__version__])
 
     def check(self) -> None:
@@ -82,7 +96,11 @@ class Destination:
             )
         if WORK in names or (COMMIT in names and Version.find(self.location)):
             names -= {WORK, COMMIT, "latest", *versions}
-            names = {n for n in names if not (n.endswith(PARTIAL_SUFFIX) or re.fullmatch(TABLE, n))}
+            names = {
+                n
+                for n in names
+                if not (n.endswith(PARTIAL_SUFFIX) or re.fullmatch(SHARED_TABLE, n))
+            }
         if names:
             raise InputError(
                 f"{self.location} holds files that dpca did not write: {listed(sorted(names), 5)}. "
@@ -90,26 +108,27 @@ class Destination:
             )
 
     def _has_lost_commit(self, version: str) -> bool:
-        is_under_way = self.drafts.is_committing() or (self._work / OLD_DRAFTS).entry()
+        """Tell whether `version` is dpca's, and no commit explains why latest.json is missing."""
+        is_under_way = self.is_committing() or migrate.has_old_drafts(self.location)
         is_ours = (self.location / version / RUN).entry() is not None
         return is_ours and not (is_under_way or (self.location / COMMIT).entry())
+
+    def is_committing(self) -> bool:
+        """Tell whether a run has begun a commit, and not finished it."""
+        return self.drafts.is_committing() or migrate.has_old_journal(self.location)
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep other runs out, and finish any commit that a killed one began."""
         location: Any = self.location
         existed = location.is_remote or location.entry() is not None
-        is_first = not self.location.children()
+        was_empty = not location.children()
         began = time.monotonic()
         hold = lease if location.is_remote else file_lock
-        with hold(location, location / WORK / "lock") as confirm:
+        with hold(location, self._work / "lock") as confirm:  # type: ignore[arg-type]
             self.drafts = Drafts(location, confirm)
             try:
-                if self.drafts.take_over():
-                    self.drop_drafts()
-                self._mend_link()
-                self._clear(self.scratch.parent)
-                self.probe_file.write(self.attempt.encode())
+                self._take_over()
                 yield
             except HeldError:
                 with suppress(DpcaError):
@@ -117,21 +136,33 @@ class Destination:
                 raise
             except (InputError, AccuracyError, SourceChangedError) as error:
                 confirm()  # a run that took over, and with that the draft, is the likelier cause
+                # A quick refusal leaves no trace. After long work, what was saved is kept.
+                is_cheap = was_empty and time.monotonic() - began < _CHEAP_SECONDS
+                is_futile = is_cheap or not isinstance(error, InputError)
                 with suppress(DpcaError):
-                    # A quick refusal leaves no trace. After long work, what was saved is kept.
-                    is_cheap = is_first and time.monotonic() - began < _CHEAP_SECONDS
-                    is_futile = is_cheap or not isinstance(error, InputError)
-                    if is_futile and not self.drafts.is_committing():
+                    if is_futile and not self.is_committing():
                         self._abandon(everything=is_cheap, folder_too=is_cheap and not existed)
                 raise
             finally:
-                with suppress(DpcaError):  # it is a copy of rows
-                    self.scratch.remove()
-                for folder in (
-                    () if location.is_remote else ("staged", "drafts", "progress", "held")
-                ):
-                    with suppress(OSError):
-                        os.rmdir((self._work / folder).path)
+                self._tidy_up()
+
+    def _take_over(self) -> None:
+        has_finished_one = self.drafts.take_over()
+        has_finished_one |= migrate.finish_old_commit(self.drafts)
+        migrate.remove_old_drafts(self.location)
+        if has_finished_one:
+            self.drop_drafts()
+        self._mend_link()
+        self._clear(self.scratch.parent)
+        self.probe_file.write(self.attempt.encode())
+
+    def _tidy_up(self) -> None:
+        with suppress(DpcaError):
+            self.scratch.remove()  # it may be a copy of rows
+        if not self.location.is_remote:
+            for folder in ("staged", "drafts", "progress", "held"):
+                with suppress(OSError):  # only if it is empty
+                    os.rmdir((self._work / folder).path)
 
     def commit(self, draft: Draft, commit: Commit, summaries: set[str] | None = None) -> None:
         """Publish `draft`. If `summaries` are given, no others stay."""
@@ -141,36 +172,29 @@ class Destination:
             self.drop_drafts()
             if summaries is not None:
                 self.summaries.keep_only(summaries)
-            if len(commit.versions) == 1 and any(map(in_table, draft.files)):
-                self._sweep_table()
+            if len(commit.versions) == 1 and any(map(in_table, draft.names)):
+                only = Version.open(self.location)
+                only.format.remove_leftovers(only, self.drafts.confirm)
 
     def erase_traces(self) -> None:
-        """Remove what others' upkeep of a Delta table has left of rows that no version holds."""
+        """Remove what others' upkeep of a shared table has left of rows that no version holds."""
         current = Version.open(self.location)
-        if current.format == "delta" and len(current.versions) == 1:
+        if len(current.versions) == 1:
             with suppress(BusyError):  # the run that took over does it
-                self._sweep_table()
-                drop = imported("dest.formats.delta_log:drop_foreign_commits")
-                drop(current.values_location, self.drafts.confirm)
-
-    def _sweep_table(self) -> None:
-        """Someone else's compaction leaves a copy of the rows, which no version lists."""
-        current = Version.open(self.location)
-        found = table_files(self.location, current.values_location.name)
-        self.drafts.confirm()  # after the listing, so that none is a successor's
-        others = (e for n, e in found.items() if n not in current.manifest.files)
-        self.location.remove_each(e for e in others if "/_delta_log/" not in e.name)
+                current.format.erase_traces(current, self.drafts.confirm)
 
     def commit_for(self, version: str, rows: int, keep: int | None) -> Commit:
+        """Give the commit that makes `version` current, and keeps so many versions."""
         first = Commit(version=version, rows=rows, versions=[version])
         return (Commit.find(self.location / COMMIT) or first).at(version, rows, keep)
 
     def amend(self, commit: Commit) -> None:
-        """For a commit that needs no new files."""
+        """Make a commit that needs no new files, unless it would change nothing."""
         if commit != Commit.find(self.location / COMMIT):
             self.commit(self.drafts.begin("amend", commit.version), commit)
 
     def _abandon(self, *, everything: bool, folder_too: bool) -> None:
+        """Delete the drafts and, if asked, all the saved work and the empty folder."""
         self.drop_drafts()
         if everything:
             (self.summaries.folder if self.location.is_remote else self._work).remove()
@@ -188,12 +212,14 @@ class Destination:
             folder.remove_each(children)
 
     def link_is_current(self, version: str) -> bool:
+        """Tell whether the link `latest`, if there is one, points to `version`."""
         path = self._link.path
         if self.location.is_remote or not os.path.lexists(path):
             return True
         return os.path.islink(path) and os.readlink(path) == version
 
     def _mend_link(self) -> None:
+        """On a disk, point the link `latest` to the current version."""
         if self.location.is_remote or not (commit := Commit.find(self.location / COMMIT)):
             return
         link = self._link
@@ -208,11 +234,11 @@ class Destination:
                 os.replace(new.path, link.path)
 
     def _require_copy(self, folder: Location) -> None:
-        """Copying a DEST can turn the link into a copy of a version. Nothing else is deleted."""
+        """Refuse a `folder` that is no copy of a version, as a copied link may be."""
         manifest = Manifest.find(folder / MANIFEST)
         names = {e.name for e in folder.files() if not _HARMLESS.fullmatch(e.name.split("/")[-1])}
         names.discard(MANIFEST)
-        if not manifest or any(
-            n not in manifest.files or damaged(folder, n, manifest.files[n]) for n in names
-        ):
+        own = manifest.files if manifest else {}
+        has_others = any(name not in own or damaged(folder, name, own[name]) for name in names)
+        if not manifest or has_others:
             raise InputError(f"{folder} should be a link to the newest version. Move it away.")

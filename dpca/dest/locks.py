@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 BEAT_SECONDS = 1.0
 LEASE_SECONDS = 12.0
 _FREE = b'{"create_only": true}'
-"""What a run leaves on letting go. It has seen the store refuse to create a file twice."""
+"""A run leaves this on letting go, having seen the store refuse to create a file twice."""
 _FREE_UNTRIED = b"{}"
 
 
@@ -40,7 +40,7 @@ def _no_create_only(dest: Location) -> InputError:
 
 @contextmanager
 def file_lock(dest: Location, file: LocalLocation) -> Iterator[Callable[[], None]]:
-    """The system releases this one with its process, so it can never be lost."""
+    """Hold a DEST on a disk. The system releases that with the process, so it is never lost."""
     from filelock import FileLock, Timeout
 
     lock = FileLock(file.path, timeout=0, thread_local=False)
@@ -57,7 +57,7 @@ def file_lock(dest: Location, file: LocalLocation) -> Iterator[Callable[[], None
 
 @contextmanager
 def lease(dest: Location, folder: RemoteLocation) -> Iterator[Callable[[], None]]:
-    """A hold on an object store. Yields a function that fails if it has been lost.
+    """Hold a DEST in an object store, and yield a function that fails if the hold has been lost.
 
     The holder keeps rewriting a numbered file. Whoever sees that file stand still takes over by
     creating the next number, which only one can. No two clocks are ever compared. Letting go is
@@ -87,9 +87,9 @@ def lease(dest: Location, folder: RemoteLocation) -> Iterator[Callable[[], None]
         raise _no_create_only(dest)
 
     def confirm() -> None:
-        asked: list[Callable[[], object]] = [newest, file.read]
-        last, text = folder.each(lambda ask: ask(), asked)
-        if last != number + 1 or owner not in str(text):
+        requests: list[Callable[[], object]] = [newest, file.read]
+        newest_number, contents = folder.each(lambda request: request(), requests)
+        if newest_number != number + 1 or owner not in str(contents):
             raise BusyError(
                 f"Another dpca run took over {dest} while this one was stalled, so this one "
                 "published nothing. Let the other finish."
@@ -100,7 +100,8 @@ def lease(dest: Location, folder: RemoteLocation) -> Iterator[Callable[[], None]
         while not stop.wait(BEAT_SECONDS):
             with suppress(DpcaError):
                 confirm()
-                file.write(beat(count := count + 1))
+                count += 1
+                file.write(beat(count))
 
     heart = threading.Thread(target=keep_beating, name="dpca-lease", daemon=True)
     heart.start()

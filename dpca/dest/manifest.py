@@ -8,16 +8,18 @@ from dpca.dest.records import in_table
 from dpca.fs import Bytes, Entry, Location, crc32c
 
 Files = dict[str, list[int]]
-"""By name within the version: the size, the CRC-32C and the last four bytes."""
+"""Each file has its size, its CRC-32C and its last four bytes, under its name in the version."""
 
 
 def put(folder: Location, name: str, data: Bytes) -> Files:
+    """Write one file of a draft, and give its signature."""
     (folder / name).write(data)
     (folder / name).release(len(data))
     return {name: _signature(data)}
 
 
 def put_each(folder: Location, files: Mapping[str, Bytes]) -> Files:
+    """Write several files of a draft side by side, and give their signatures."""
     written = folder.each(lambda name: put(folder, name, files[name]), files)
     return {name: signature for file in written for name, signature in file.items()}
 
@@ -28,26 +30,26 @@ def _signature(data: Bytes) -> list[int]:
 
 
 def home_of(version: Location, name: str) -> Location:
-    """The folder to which a name in a version's manifest is relative."""
+    """Give the folder to which a name in a version's manifest is relative."""
     return version.parent if in_table(name) else version
 
 
 def present(version: Location, names: Iterable[str]) -> dict[str, Entry]:
-    """All the files in a version's folder, and in the table if any of `names` lies in one."""
+    """List all the files in a version's folder, and in the table if any of `names` lies in one."""
     found = {entry.name: entry for entry in version.files()}
     shared = next(filter(in_table, names), None)
     return found | (table_files(version.parent, shared) if shared else {})
 
 
 def table_files(dest: Location, name: str) -> dict[str, Entry]:
-    """All those of the table in which `name` lies, named within `dest`."""
+    """List all the files of the table in which `name` lies, by their names within `dest`."""
     table = name.partition("/")[0]
     entries = (entry._replace(name=f"{table}/{entry.name}") for entry in (dest / table).files())
     return {entry.name: entry for entry in entries}
 
 
 def damaged(folder: Location, name: str, expected: Sequence[int]) -> str | None:
-    """What is wrong with a file, if anything."""
+    """Say what is wrong with a file, if anything."""
     size = expected[0]
     if (data := (folder / name).read()) is None:
         return "is missing"

@@ -9,7 +9,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -20,15 +19,18 @@ from pydantic import (
 from dpca.errors import InputError
 from dpca.fs import Location
 from dpca.fs.packing import from_the_future
+from dpca.settings import FormatName
 
 COMMIT = "latest.json"
 RUN = "run.json"
 MANIFEST = "manifest.json"
 MODEL = "model.npz"
 HISTORY = "history.npz"
+WORK = ".dpca"
+"""This folder holds all that readers do not need: the lock, drafts, summaries and the run log."""
 VERSION = r"v[1-9]\d{0,17}"
-TABLE = r"(scores|reconstructed)\.delta"
-"""It lies beside the versions, which share its files."""
+SHARED_TABLE = r"(scores|reconstructed)\.delta"
+"""The results of a shared format lie in such a folder, beside the versions."""
 
 
 def _inside(path: str) -> str:
@@ -40,11 +42,12 @@ def _inside(path: str) -> str:
 Count = Annotated[int, Field(ge=0)]
 Inside = Annotated[str, AfterValidator(_inside)]
 VersionName = Annotated[str, Field(pattern=f"^{VERSION}$")]
-Owned = Annotated[Inside, Field(pattern=rf"^({VERSION}(/|$)|{TABLE}/|\.dpca/draft)")]
+Owned = Annotated[Inside, Field(pattern=rf"^({VERSION}(/|$)|{SHARED_TABLE}/|\.dpca/draft)")]
 
 
 def in_table(name: str) -> bool:
-    return re.match(f"{TABLE}/", name) is not None
+    """Tell whether a name in a manifest is that of a file in a shared table."""
+    return re.match(f"{SHARED_TABLE}/", name) is not None
 
 
 def damaged_file(file: Location, finding: str) -> InputError:
@@ -56,11 +59,14 @@ class Strict(BaseModel):
 
 
 class Record(Strict):
+    """A JSON file whose fields are checked when it is read."""
+
     KIND: ClassVar[str]
     FORMAT: ClassVar[int] = 1
 
     @classmethod
     def find(cls, file: Location) -> Self | None:
+        """Read the record in `file`, or give None if there is no such file."""
         if (document := file.read_json()) is None:
             return None
         # Releases before 0.3 wrote no kind.
@@ -80,11 +86,13 @@ class Record(Strict):
 
     @classmethod
     def read(cls, file: Location) -> Self:
+        """Read the record in `file`, which must be there."""
         if (record := cls.find(file)) is None:
             raise InputError(f"{file} is missing. Restore it, or use a new DEST.")
         return record
 
     def plain(self) -> dict[str, Any]:
+        """Give the record as it is stored, with only the fields that were set."""
         return {"format": self.FORMAT, "kind": self.KIND, **self.model_dump(exclude_unset=True)}
 
     def to_bytes(self, indent: int | None = 2) -> bytes:
@@ -92,15 +100,17 @@ class Record(Strict):
 
 
 class Commit(Record):
+    """latest.json, which says what is published. A run's work counts once this names it."""
+
     KIND = "commit"
     FORMAT = 2
     version: VersionName
     rows: Count
     versions: list[VersionName]
-    """In the order in which they are pruned."""
+    """These are in the order in which they are pruned."""
     pinned: VersionName | None = None
     highest: Count = 0
-    """After a rollback, the number of the newest version that there has been."""
+    """After a rollback, this is the number of the newest version that there has been."""
 
     @model_validator(mode="after")
     def _agrees(self) -> Self:
@@ -111,14 +121,14 @@ class Commit(Record):
         return self
 
     def at(self, version: str, rows: int, keep: int | None) -> Self:
-        """With `version` as the current one of `keep`, which do not count a pinned one."""
+        """Make `version` the current one, and keep so many, not counting a pinned one."""
         versions = list(dict.fromkeys([*self.versions, version]))
         kept = {self.pinned, *versions[-(keep or len(versions)) :]}
         versions = [name for name in versions if name in kept]
         return self.model_copy(update={"version": version, "rows": rows, "versions": versions})
 
     def back_at(self, version: str, rows: int) -> Commit:
-        """The versions that this undoes are the first to be pruned."""
+        """Go back to `version`, and pin it. The versions that this undoes are pruned first."""
         after = self.versions.index(version) + 1
         return Commit(
             version=version,
@@ -129,31 +139,24 @@ class Commit(Record):
         )
 
 
-def _untagged(commit: object) -> object:
-    """Before 0.3 a journal held its commit with the format."""
-    return (
-        {k: v for k, v in commit.items() if k != "format"} if isinstance(commit, dict) else commit
-    )
-
-
 class Journal(Record):
     """The steps that publish a draft. Without a `commit`, the draft can never be published."""
 
     KIND = "journal"
     moves: list[Annotated[list[Owned], Field(min_length=2, max_length=2)]]
-    commit: Annotated[Commit, BeforeValidator(_untagged)] | None
+    commit: Commit | None
     prune: list[VersionName]
 
 
 class PieceRecord(Strict):
-    """Files of a Delta table that were written together, and are kept or replaced together."""
+    """Files of a shared table that were written together, and are kept or replaced together."""
 
     files: dict[Inside, Count]
-    """The rows of each."""
+    """Each file has so many rows."""
     gaps: Count
     dropped: Count
     since: Count
-    """If an append brought them, the rows that the version had after it."""
+    """If an append brought the files, the version had so many rows after it."""
 
     @property
     def rows(self) -> int:
@@ -161,15 +164,17 @@ class PieceRecord(Strict):
 
 
 class Manifest(Record):
+    """manifest.json, which lists a version's files with their sizes and checksums."""
+
     KIND = "manifest"
     FORMAT = 3
     files: dict[Inside, Annotated[list[Count], Field(min_length=2, max_length=3)]]
     source: list[list[Any]]
-    """The snapshot of the rows that the version covers."""
+    """This is the snapshot of the rows that the version covers."""
     pieces: list[PieceRecord] = []
-    """Of a Delta table, in the order of their rows."""
+    """A shared table consists of these, in the order of their rows."""
     table_schema: str | None = None
-    """Of a Delta table, as its log has it."""
+    """A shared table has this schema, as its log spells it."""
 
     @model_validator(mode="after")
     def _pieces_are_its_files(self) -> Self:
@@ -197,15 +202,16 @@ class SourceRecord(Strict):
     set_aside: dict[str, str] = {}
     version: int | None = None
     origin: str | None = None
+    """The source was first read here, in the one spelling of that address."""
     place: str | None = None
-    """Where it was first read, and where by this run, each in its one spelling."""
+    """This run read it here."""
     stamp: str | None = None
-    """Of one of its files."""
+    """One of its files had this stamp."""
 
 
 class ScoresRecord(Strict):
     name: Literal["scores", "reconstructed"]
-    format: Literal["zarr", "parquet", "delta"]
+    format: FormatName
     rows: Count
     rows_added: Count
     components: Count
@@ -228,7 +234,7 @@ class FitRecord(Strict):
     needed_float64: bool
     needed_solver: str | None = None
     matching: Count | None = None
-    """The rows that met its condition."""
+    """So many rows met its condition."""
     population: Population | None = None
 
 
@@ -268,6 +274,8 @@ class ShownRow(Strict):
 
 
 class RunRecord(Record):
+    """run.json, which describes the run that last wrote a version."""
+
     KIND = "run"
     FORMAT = 2
     version: VersionName
@@ -294,10 +302,10 @@ class RunRecord(Record):
     unseen_levels: dict[str, Count] = {}
     anomalous: Count | None = None
     clipped: Count | None = None
-    """These three count among the rows that the run added."""
+    """This and the two fields above count only among the rows that the run added."""
     constant_columns: list[str] = []
     absent_levels: list[Count] = []
-    """The features that are levels which no row is known to have. Only the model names those."""
+    """These features are levels that no row is known to have. Only the model names them."""
     worst_rows: dict[Literal["squared_error", "t_squared"], list[ShownRow]] = {}
 
     @model_validator(mode="after")

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from dpca.dest import migrate
 from dpca.dest.records import HISTORY, damaged_file
+from dpca.dest.reuse import ReusedFiles
 from dpca.dest.version import Version
 from dpca.fs.packing import stored_as, unpack
 from dpca.linalg import Array, Counts, Sample
@@ -25,44 +27,46 @@ _LONGEST_LABEL = 32
 _LONGEST_ID = 48
 _ROWS_PER_CATEGORY = 10
 _FIRST_CELL = 4
+"""The carried values of a row follow so many other items."""
+_ADDRESS_OR_SENTENCE = re.compile(rb"@|(\s\S*){5}|[\x80-\xff]{25}")
 _to_json = json.JSONEncoder(default=str).encode
 _WITHHELD: list[None] = []
-"""Stands for every cell of a column that has turned out to be free text."""
+"""This stands for every cell of a column that has turned out to be free text."""
 
 
 def shown_columns(source: Source) -> list[str]:
-    """The carried columns that fit in a table cell, ids first. Features are never shown."""
+    """List the carried columns that fit in a table cell, ids first, and never a feature."""
     if source.carried is None:
         return []
     import pyarrow as pa
 
     features = set(source.features.names or ())
-    shown = [c for c in source.carried if not (pa.types.is_nested(c.type) or c.name in features)]
+    flat = (column for column in source.carried if not pa.types.is_nested(column.type))
+    shown = [column for column in flat if column.name not in features]
     shown.sort(key=lambda column: not is_identifier(column.name))
-    # Of too many, ids and labels say more than counts do, and those more than measurements.
-    best = sorted(
-        shown,
-        key=lambda c: (
-            not is_identifier(c.name),
-            pa.types.is_floating(c.type),
-            pa.types.is_integer(c.type),
-        ),
-    )
-    chosen = {column.name for column in best[:_SHOWN_COLUMNS]}
+
+    def dullness(column: Any) -> tuple[bool, ...]:
+        """Rank ids first, then labels, then counts, and measurements last."""
+        kind = column.type
+        return not is_identifier(column.name), pa.types.is_floating(kind), pa.types.is_integer(kind)
+
+    chosen = {column.name for column in sorted(shown, key=dullness)[:_SHOWN_COLUMNS]}
     return [column.name for column in shown if column.name in chosen]
 
 
 def _is_free_text(cells: list[Any], *, are_ids: bool, of_cells: bool) -> bool:
-    """Labels are short, and either single words or few that repeat. Ids may be a little longer."""
+    """Tell whether a column's `cells` are neither ids nor labels.
+
+    Labels are short, and either single words or few that repeat. Ids may be a little longer. The
+    labels `of_cells` in an AnnData may be long.
+    """
     if _WITHHELD in cells:
         return True
     texts = [cell.encode(errors="replace") for cell in cells if cell is not None]
     if of_cells and _ROWS_PER_CATEGORY * len(set(texts)) <= len(texts):
         return any(b"@" in text for text in texts)  # the names of cell types are long
     longest = _LONGEST_ID if are_ids else _LONGEST_LABEL
-    if any(
-        len(text) > longest or re.search(rb"@|(\s\S*){5}|[\x80-\xff]{25}", text) for text in texts
-    ):
+    if any(len(text) > longest or _ADDRESS_OR_SENTENCE.search(text) for text in texts):
         return True
     are_words = all(re.fullmatch(rb"[\w\x80-\xff]{0,16}", text) for text in texts)
     return not (are_ids or are_words or 2 * len(set(texts)) <= len(texts))
@@ -75,7 +79,11 @@ stored_as("Counts")(Counts)
 @stored_as("Highlights")
 @dataclass(frozen=True)
 class ReportRows:
-    """Each row is JSON: its number, squared error, T squared, first scores and carried values."""
+    """The rows that a report shows: a sample, and the worst by each measure.
+
+    Each row is a JSON list of its number, squared error, T squared, first scores and carried
+    values.
+    """
 
     sample: Sample
     by_error: Sample
@@ -84,24 +92,29 @@ class ReportRows:
 
     @classmethod
     def empty(cls, rows: int) -> ReportRows:
+        """Give none yet, of a source of so many `rows`."""
         worst = Sample(WORST_ROWS, np.inf, np.zeros(0), np.zeros(0))
         return cls(Sample.empty(SAMPLED_ROWS, rows), worst, worst)
+
+    @property
+    def _samples(self) -> list[Sample]:
+        return [self.sample, self.by_error, self.by_distance]
 
     def of(
         self, batch: Batch, shown: Sequence[str], scores: Array, misfits: Array, seed: int
     ) -> ReportRows:
-        """`misfits` (2, n) are the squared errors and T squared, and NaN for a row left out."""
+        """Pick rows of a batch. `misfits` (2, n) are their squared errors and T squared, or NaN."""
         complete = np.flatnonzero(~np.isnan(misfits[0]))
         tickets, picks = self.sample.draw(len(complete), seed)
-        chosen = [(self.sample, tickets, complete[picks])]
-        for nothing, misfit in zip((self.by_error, self.by_distance), misfits, strict=True):
-            count = min(WORST_ROWS, len(complete))
+        drawn = _records(batch, shown, scores, misfits, complete[picks])
+        samples = [self.sample.holding(tickets, drawn)]
+        count = min(WORST_ROWS, len(complete))
+        for sample, misfit in zip((self.by_error, self.by_distance), misfits, strict=True):
             worst = np.argpartition(-misfit, max(count - 1, 0))[:count]  # NaN sorts last
             worst = worst[np.argsort(-misfit[worst], kind="stable")]
-            chosen.append((nothing, -misfit[worst], worst))
-        return ReportRows(
-            *(s.holding(t, _records(batch, shown, scores, misfits, rows)) for s, t, rows in chosen)
-        )
+            records = _records(batch, shown, scores, misfits, worst)
+            samples.append(sample.holding(-misfit[worst], records))
+        return ReportRows(*samples)
 
     def merge(self, other: ReportRows) -> ReportRows:
         return ReportRows(
@@ -110,66 +123,95 @@ class ReportRows:
             self.by_distance.merge(other.by_distance),
         )
 
-    def renumbered(self, moved: Callable[[int], int | None]) -> ReportRows:
-        """Without the rows that have no new number."""
+    def renumbered(self, new_number: Callable[[int], int | None]) -> ReportRows:
+        """Give each row its new number, and drop those that have none."""
         samples = []
-        for sample in (self.sample, self.by_error, self.by_distance):
-            records = [json.loads(record) for record in sample.values.tolist()]
-            records = [[moved(row), *rest] for row, *rest in records]
-            stay = [place for place, record in enumerate(records) if record[0] is not None]
-            samples.append(
-                sample.holding(sample.tickets[stay], _encoded(records[at] for at in stay))
-            )
+        for sample in self._samples:
+            records = [[new_number(row), *rest] for row, *rest in _decoded(sample)]
+            kept = [index for index, record in enumerate(records) if record[0] is not None]
+            values = _encoded(records[index] for index in kept)
+            samples.append(sample.holding(sample.tickets[kept], values))
         return ReportRows(*samples)
 
     def without_free_text(self, source: Source, shown: Sequence[str]) -> ReportRows:
-        """With ids and short labels as its only text, for the report is passed around."""
+        """Withhold all text but ids and short labels, since the report is passed around."""
         if source.carried is None:
             return self
         from dpca.sources.arrow import is_bytes, is_text, stored_index
 
-        samples = [self.sample, self.by_error, self.by_distance]
-        tables = [[json.loads(record) for record in sample.values.tolist()] for sample in samples]
-        records = {record[0]: record for table in tables for record in table}.values()
+        tables = [_decoded(sample) for sample in self._samples]
+        records = [record for table in tables for record in table]
+        distinct = {record[0]: record for record in records}.values()
         keys = {source.sample_dim, *source.partition_keys, *stored_index(source.carried)}
-        of_cells = source.sample_dim == "obs"
         texts = [name for name in shown if is_text(source.carried.field(name).type)]
         if source.rows <= MOST_NAMED_ROWS and not any(map(is_identifier, texts)):
-            keys.update(texts[:1])
-        for place, name in enumerate(shown, _FIRST_CELL):
-            kind = source.carried.field(name).type
-            are_ids = name in keys or is_identifier(name)
-            cells = [r[place] for r in records]
-            if is_bytes(kind) or (
-                is_text(kind) and _is_free_text(cells, are_ids=are_ids, of_cells=of_cells)
-            ):
-                for record in (record for table in tables for record in table):
-                    record[place] = _WITHHELD
-        pairs = zip(samples, tables, strict=True)
-        return ReportRows(*(sample.holding(sample.tickets, _encoded(t)) for sample, t in pairs))
+            keys.update(texts[:1])  # the first text of a small table names its rows
+        for index, name in enumerate(shown, _FIRST_CELL):
+            is_withheld = is_bytes(source.carried.field(name).type)
+            if name in texts:
+                is_withheld = _is_free_text(
+                    [record[index] for record in distinct],
+                    are_ids=name in keys or is_identifier(name),
+                    of_cells=source.sample_dim == "obs",
+                )
+            if is_withheld:
+                for record in records:
+                    record[index] = _WITHHELD
+        pairs = zip(self._samples, tables, strict=True)
+        return ReportRows(
+            *(sample.holding(sample.tickets, _encoded(table)) for sample, table in pairs)
+        )
 
 
 @stored_as("History", report_rows="highlights")
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunningTotals:
+    """What is known of all the rows of a version, so that an append need not read them again."""
+
     gaps: int
     absent_chunks: int
     dropped: int
     report_rows: ReportRows
     since_fit: Counts | None
-    """Samples of the rows that came after the fit."""
+    """These are the drift counts of the rows that came after the fit."""
     shown: Sequence[str] | None = None
-    """The carried columns that `report_rows` hold."""
+    """`report_rows` hold these carried columns."""
 
     @classmethod
-    def of(cls, result: Version) -> RunningTotals:
-        file = result.location / HISTORY
-        if not isinstance(history := unpack(file.read(), file), RunningTotals):
+    def empty(cls, source: Source) -> RunningTotals:
+        """Give the totals of none of the rows of `source`."""
+        return cls(
+            gaps=0,
+            absent_chunks=0,
+            dropped=0,
+            report_rows=ReportRows.empty(source.rows),
+            since_fit=None,
+            shown=shown_columns(source),
+        )
+
+    @classmethod
+    def of(cls, version: Version) -> RunningTotals:
+        """Read the totals that a version has stored."""
+        file = version.location / HISTORY
+        totals = unpack(file.read(), file)
+        if not isinstance(totals, RunningTotals):
             raise damaged_file(file, "it holds something else")
-        if history.shown is None:  # format 1 has them in run.json
-            worst = result.record.worst_rows["squared_error"]
-            return replace(history, shown=list(worst[0].carried) if worst else [])
-        return history
+        if totals.shown is None:
+            return replace(totals, shown=migrate.shown_columns(version.record))
+        return totals
+
+    def of_reused(self, reused: ReusedFiles) -> RunningTotals:
+        """Narrow the totals to the rows whose files are reused."""
+        return replace(
+            self,
+            gaps=sum(piece.gaps for piece in reused.pieces.values()),
+            dropped=sum(piece.dropped for piece in reused.pieces.values()),
+            report_rows=self.report_rows.renumbered(reused.new_number),
+        )
+
+
+def _decoded(sample: Sample) -> list[list[Any]]:
+    return [json.loads(record) for record in sample.values.tolist()]
 
 
 def _encoded(records: Any) -> Array:
@@ -179,6 +221,7 @@ def _encoded(records: Any) -> Array:
 def _records(
     batch: Batch, shown: Sequence[str], scores: Array, misfits: Array, rows: Array
 ) -> Array:
+    """Encode those `rows` of a batch."""
     carried: list[list[Any]] = []
     if batch.carried is not None:
         from dpca.dest.formats.columns import plain_cells
@@ -196,32 +239,32 @@ def _records(
 
 
 def rows_of(sample: Sample, schema: Any, shown: Sequence[str]) -> list[dict[str, Any]]:
-    """The records of `sample`, with dates that were stored as numbers spelled out."""
-    records = [json.loads(record) for record in sample.values.tolist()]
-    columns = {
-        name: [record[place] for record in records]
-        for place, name in enumerate(shown, _FIRST_CELL)
-        if not any(record[place] == _WITHHELD for record in records)
-    }
-    for name in columns:
-        from dpca.dest.formats.columns import is_coded, plain_cells, to_parquet
-
-        if is_coded(column := schema.field(name)) and records:
-            import pyarrow as pa
-
-            columns[name] = plain_cells(
-                to_parquet(column, pa.table({name: pa.array(columns[name], column.type)}))[1]
-            )
+    """Give the rows of `sample` as run.json and the report take them."""
+    records = _decoded(sample)
+    columns = {}
+    for index, name in enumerate(shown, _FIRST_CELL):
+        cells = [record[index] for record in records]
+        if cells and _WITHHELD not in cells:
+            columns[name] = _spelled_out(cells, schema.field(name))
     return [
         {
             "row": row,
             "squared_error": error,
             "t_squared": distance,
             "scores": scores,
-            "carried": {
-                name: None if (cell := cells[index]) != cell else cell
-                for name, cells in columns.items()
-            },
+            "carried": {name: cells[index] for name, cells in columns.items()},
         }
         for index, (row, error, distance, scores, *_) in enumerate(records)
     ]
+
+
+def _spelled_out(cells: list[Any], column: Any) -> list[Any]:
+    """Turn dates that were stored as numbers into text, and NaN into None."""
+    import pyarrow as pa
+
+    from dpca.dest.formats.columns import is_coded, nan_as_none, plain_cells, to_parquet
+
+    if is_coded(column):
+        _, decoded = to_parquet(column, pa.table({column.name: pa.array(cells, column.type)}))
+        cells = plain_cells(decoded)
+    return nan_as_none(cells)

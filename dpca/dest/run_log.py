@@ -1,6 +1,6 @@
-"""The history of a DEST: a line for every run.
+"""The log of a DEST, which `dpca history` shows: an entry for every run.
 
-Each line is a file, since an object store cannot append, and no run need then read the others.
+Each entry is a file, since an object store cannot append, and no run need then read the others.
 """
 
 from __future__ import annotations
@@ -14,8 +14,7 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
-from dpca.dest.commit import WORK
-from dpca.dest.records import Count, Record, VersionName
+from dpca.dest.records import WORK, Count, Record, VersionName
 from dpca.dest.version import Version
 from dpca.errors import DpcaError, HeldError, InputError, ShrunkError
 from dpca.fs import Location
@@ -28,6 +27,8 @@ _CELL = re.compile(r"""(?<![Cc]olumn )(?<!\w)('[^']{2,}'|"[^"]+")(?![\w`])|(?<=T
 
 
 class LogRecord(Record):
+    """One entry, as it is stored."""
+
     KIND = "history line"
     started: str
     seconds: float | None = None
@@ -37,7 +38,7 @@ class LogRecord(Record):
     source_version: int | None = None
     source_rows: Count | None = None
     version: VersionName | None = None
-    """The current one once the run had ended, as are `rows`, `model` and `pinned`."""
+    """This was current once the run had ended. So were `rows`, `model` and `pinned`."""
     rows: Count | None = None
     model: str | None = None
     pinned: VersionName | None = None
@@ -45,7 +46,7 @@ class LogRecord(Record):
 
 
 class LogEntry:
-    """One run's line, as far as the run has got."""
+    """One run's entry, as far as the run has got."""
 
     def __init__(self, dest: Location, command: str) -> None:
         now = datetime.now(UTC)
@@ -60,6 +61,7 @@ class LogEntry:
         self.add(reason=f"{self.record.reason} {text}".strip())
 
     def add_current(self, current: Version) -> None:
+        """Note the DEST's current version."""
         self.add(
             version=current.version,
             rows=current.rows,
@@ -68,12 +70,13 @@ class LogEntry:
         )
 
     def end(self, outcome: str, current: Version) -> Version:
+        """Note how the run has ended, and hand on the version that is `current` then."""
         self.add_current(current)
         self.add(outcome=outcome)
         return current
 
     def write(self) -> None:
-        """It is not worth a run, and it leaves no trace in a folder that is not dpca's."""
+        """Store the entry. That never fails a run, nor writes to a folder that is not dpca's."""
         with suppress(DpcaError):
             if self.record.version is None and (current := Version.find(self._dest)):
                 self.add_current(current)
@@ -84,47 +87,47 @@ class LogEntry:
 
 @contextmanager
 def logged(dest: Location, command: str) -> Iterator[LogEntry]:
-    line = LogEntry(dest, command)
+    """Give an entry for a run of `command`, and store it however the run ends."""
+    entry = LogEntry(dest, command)
     began = time.monotonic()
     try:
-        yield line
+        yield entry
     except HeldError as error:
-        line.add(outcome="held", reason=error.finding, verdict=error.verdict["verdict"])
+        entry.add(outcome="held", reason=error.finding, verdict=error.verdict["verdict"])
         raise
     except DpcaError as error:
         # A message may quote a cell, which must not outlive its row.
         outcome = "held" if isinstance(error, ShrunkError) else "failed"
-        line.add(outcome=outcome, reason=_CELL.sub("...", str(error)))
+        entry.add(outcome=outcome, reason=_CELL.sub("...", str(error)))
         raise
     except BaseException as error:
         outcome = "failed" if isinstance(error, Exception) else "stopped"
-        line.add(outcome=outcome, reason=type(error).__name__)
+        entry.add(outcome=outcome, reason=type(error).__name__)
         raise
     finally:
-        line.add(seconds=round(time.monotonic() - began, 2))
-        line.write()
+        entry.add(seconds=round(time.monotonic() - began, 2))
+        entry.write()
 
 
-def lines(dest: Location, last: int | None = None) -> list[LogRecord]:
-    """Oldest first: all of them, or the `last` so many."""
+def log_records(dest: Location, last: int | None = None) -> list[LogRecord]:
+    """List all the entries, or the `last` so many, oldest first."""
     files = list(islice(_newest_first(dest / _FOLDER), last))[::-1]
     found = dest.each(_read, files)
-    if damaged := [file for file, line in zip(files, found, strict=True) if line is None]:
+    if damaged := [file for file, entry in zip(files, found, strict=True) if entry is None]:
         monitor().warn(f"Lines of the history cannot be read, such as {damaged[0]}.")
-    return [line for line in found if line]
+    return [entry for entry in found if entry]
 
 
 def forget_levels(dest: Location) -> None:
     """Cut each level that a verdict names down to its column, since a level may be a name."""
 
     def forget(file: Location) -> None:
-        line = _read(file)
-        if (
-            line
-            and line.verdict
-            and (verdict := _LEVEL.sub(r"\1\2\1", line.verdict)) != line.verdict
-        ):
-            file.write(line.model_copy(update={"verdict": verdict}).to_bytes(indent=None))
+        entry = _read(file)
+        if entry is None or entry.verdict is None:
+            return
+        verdict = _LEVEL.sub(r"\1\2\1", entry.verdict)
+        if verdict != entry.verdict:
+            file.write(entry.model_copy(update={"verdict": verdict}).to_bytes(indent=None))
 
     dest.each(forget, _newest_first(dest / _FOLDER))
 

@@ -13,39 +13,45 @@ from dpca.fs import Location
 from dpca.monitor import monitor
 
 
-def verify_version(place: Location) -> int:
-    """How many files the version has, if every one is whole."""
-    if (dest := Destination(place)).drafts.is_committing():
-        with dest.held():  # completes the commit of a run that was killed during it
+def verify_version(location: Location) -> int:
+    """Count the files of the version at `location`, or fail unless every one is whole."""
+    dest = Destination(location)
+    if dest.is_committing():
+        with dest.held():  # this completes the commit of a run that was killed during it
             pass
-    result = Version.open(place)
-    folder = result.location
-    files = result.manifest.files
-    faults = []
-    with (
-        ThreadPoolExecutor(8) as pool,
-        monitor().progress("Verifying", len(files), "files") as advance,
-    ):
-        for name, fault in zip(
-            files,
-            pool.map(lambda file: damaged(home_of(folder, file[0]), *file), files.items()),
-            strict=True,
-        ):
-            faults += [f"{name} {fault}"] if fault else []
-            advance(1)
-    strays = result.strays(entry.name for entry in folder.files())
+    version = Version.open(location)
+    folder = version.location
+    faults = _damaged_files(version)
+    strays = version.format.strays(version, (entry.name for entry in folder.files()))
     faults += [f"{name} is not one of its files" for name in strays]
-    is_mended = not faults
-    if result.version == result.versions[-1] and not faults and not result.is_the_table():
+    advice = "Restore it, or use a new DEST." if faults else "Run the job again."
+
+    is_current = version.version == version.versions[-1]
+    if is_current and not faults and not version.format.is_live(version):
         faults.append(
-            f"the log of {result.values_location} lists other files, which the next run mends"
+            f"the log of {version.values_location} lists other files, which the next run mends"
         )
-    if (place / COMMIT).entry() and not dest.link_is_current(result.version):
-        faults.append(f"{place / 'latest'} is not the link to it, which the next run mends")
+    if (location / COMMIT).entry() and not dest.link_is_current(version.version):
+        faults.append(f"{location / 'latest'} is not the link to it, which the next run mends")
     if faults:
-        raise DpcaError(
-            f"{folder} is damaged in {counted(len(faults), 'place')}: {listed(faults, 20)}. "
-            + ("Run the job again." if is_mended else "Restore it, or use a new DEST.")
-        )
-    result.check_records()
-    return len(files)
+        count = counted(len(faults), "place")
+        raise DpcaError(f"{folder} is damaged in {count}: {listed(faults, 20)}. {advice}")
+    version.check_records()
+    return len(version.manifest.files)
+
+
+def _damaged_files(version: Version) -> list[str]:
+    """Say what is wrong with each file that does not match the manifest."""
+    files = version.manifest.files
+
+    def fault_of(name: str) -> str | None:
+        return damaged(home_of(version.location, name), name, files[name])
+
+    faults = []
+    progress = monitor().progress("Verifying", len(files), "files")
+    with ThreadPoolExecutor(8) as pool, progress as advance:
+        for name, fault in zip(files, pool.map(fault_of, files), strict=True):
+            if fault:
+                faults.append(f"{name} {fault}")
+            advance(1)
+    return faults

@@ -11,36 +11,42 @@ from typing import Any
 
 from dpca.dest.formats.base import Piece, Writer
 from dpca.dest.manifest import Files, damaged
-from dpca.engine import FEWEST_SAVED_ROWS, Reduction
+from dpca.engine import FEWEST_SAVED_ROWS, Reduction, merged
 from dpca.fs.packing import stored_as
 from dpca.linalg import Array
 from dpca.sources import Batch, Block, Reader
 
 
-def merged(first: Any, second: Any) -> Any:
-    """Either may be None."""
-    return second if first is None else first if second is None else first.merge(second)
-
-
-@stored_as("Written")
+@stored_as("Written", totals="tally")
 @dataclass(frozen=True)
 class WriteResult:
+    """What a pass has written of some rows."""
+
     rows: int
-    """The new ones."""
+    """So many of the rows are new."""
     files: Files
-    tally: Any
-    """Whatever the pass learned of the new rows, with a `merge` method; or None."""
+    totals: Any
+    """This is whatever the pass learned of the new rows, with a `merge` method, or None."""
     pieces: Sequence[Sequence[Any]] = ()
-    """Of a Delta table: for each its first row, its `rows_by_file` and its `losses`."""
+    """In a shared table, each piece has its first row, its `rows_by_file`, and its two `losses`."""
+
+    @classmethod
+    def empty(cls) -> WriteResult:
+        return cls(rows=0, files={}, totals=None)
 
     def merge(self, other: WriteResult) -> WriteResult:
-        tally = merged(self.tally, other.tally)
-        pieces = [*self.pieces, *other.pieces]
-        return WriteResult(self.rows + other.rows, self.files | other.files, tally, pieces)
+        return WriteResult(
+            rows=self.rows + other.rows,
+            files=self.files | other.files,
+            totals=merged(self.totals, other.totals),
+            pieces=[*self.pieces, *other.pieces],
+        )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WritePass(Reduction[WriteResult]):
+    """Cuts each batch into pieces, and stores what a subclass makes of them."""
+
     writer: Writer
     first_new: int
     """Rows before this one are written again only to complete their chunk."""
@@ -49,38 +55,40 @@ class WritePass(Reduction[WriteResult]):
 
     @abstractmethod
     def convert(self, reader: Reader, block: Block, batch: Batch, out: Mapping[str, Array]) -> Any:
-        """Fill each output from `batch`, and return its tally."""
+        """Fill the array of each output from `batch`, and give the batch's totals."""
 
     def cuts(self) -> Sequence[int]:
-        """Rows at which a batch must end."""
+        """List the rows before which a batch must end, to be converted."""
         return [self.first_new]
 
+    def losses(self, written: WriteResult) -> tuple[int, int]:
+        """Count the values that were missing, and the rows that were left out."""
+        return 0, 0
+
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> WriteResult:
-        stop = batch.start + len(batch.values)
-        edges = [*range(batch.start, stop, self.writer.piece_rows), stop]
-        pieces = (self._on_piece(reader, block, batch.between(*span)) for span in pairwise(edges))
+        edges = [*range(batch.start, batch.stop, self.writer.piece_rows), batch.stop]
+        pieces = [
+            self._on_piece(reader, block, batch.between(start, stop))
+            for start, stop in pairwise(edges)
+        ]
         return reduce(self.merge, pieces)
 
     def _on_piece(self, reader: Reader, block: Block, rows: Batch) -> WriteResult:
         values = self.writer.room(len(rows.values))
-        done = WriteResult(0, {}, None)
-        start = rows.start
-        stop = rows.start + len(rows.values)
-        cuts = sorted({start, *(cut for cut in self.cuts() if start < cut < stop), stop})
-        for low, high in pairwise(cuts):
-            out = {name: room[low - start : high - start] for name, room in values.items()}
-            tally = self.convert(reader, block, rows.between(low, high), out)
-            if low >= self.first_new:
-                done = done.merge(WriteResult(high - low, {}, tally))
-        piece = Piece(start, values, rows.carried, rows.partitions)
-        listed = (
-            [(start, by, *self.losses(done))] if (by := self.writer.rows_by_file(piece)) else []
-        )
-        return WriteResult(done.rows, self.writer.write(piece), done.tally, listed)
+        cuts = sorted({cut for cut in self.cuts() if rows.start < cut < rows.stop})
+        new = WriteResult.empty()
+        for start, stop in pairwise([rows.start, *cuts, rows.stop]):
+            own = slice(start - rows.start, stop - rows.start)
+            out = {name: room[own] for name, room in values.items()}
+            totals = self.convert(reader, block, rows.between(start, stop), out)
+            if start >= self.first_new:
+                new = new.merge(WriteResult(stop - start, {}, totals))
 
-    def losses(self, written: WriteResult) -> tuple[int, int]:
-        """How many values were missing, and how many rows were left out."""
-        return 0, 0
+        piece = Piece(rows.start, values, rows.carried, rows.partitions)
+        pieces = []
+        if rows_by_file := self.writer.rows_by_file(piece):
+            pieces.append((rows.start, rows_by_file, *self.losses(new)))
+        return WriteResult(new.rows, self.writer.write(piece), new.totals, pieces)
 
     def merge(self, first: WriteResult, second: WriteResult) -> WriteResult:
         return first.merge(second)
@@ -88,5 +96,6 @@ class WritePass(Reduction[WriteResult]):
     def may_be_saved(self, result: WriteResult) -> bool:
         return not 0 < result.rows < FEWEST_SAVED_ROWS
 
-    def restore(self, saved: WriteResult) -> bool:
-        return not any(damaged(self.writer.folder, *file) for file in saved.files.items())
+    def is_usable(self, saved: WriteResult) -> bool:
+        folder = self.writer.folder
+        return not any(damaged(folder, name, signature) for name, signature in saved.files.items())

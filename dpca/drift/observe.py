@@ -1,4 +1,4 @@
-"""What the workers gather of new rows to show drift: of all together, and place by place."""
+"""What the workers gather of new rows to show drift: of all together, and of each segment."""
 
 from __future__ import annotations
 
@@ -9,15 +9,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from dpca.dest.write_pass import merged
 from dpca.drift import profile
 from dpca.drift.profile import Observed, Sampler, Sums
 from dpca.drift.segments import Segment
-from dpca.engine import FEWEST_SAVED_ROWS, Reduction
-from dpca.engine.passes import seed_of
+from dpca.engine import FEWEST_SAVED_ROWS, Reduction, merged, seed_of
 from dpca.fs.packing import stored_as
 from dpca.linalg import Array, Marginals, Rows, float_dtype
-from dpca.model import Projecting, Projection
+from dpca.model import Model
+from dpca.model.scoring import score_batch
 from dpca.sources import Batch, Block, Reader
 
 stored_as("Sums")(Sums)
@@ -25,82 +24,88 @@ stored_as("Seen")(Observed)
 stored_as("Marginals")(Marginals)
 
 
-@stored_as("Watched")
+@stored_as("Watched", segments="places")
 @dataclass(frozen=True)
 class Observations:
+    """What was gathered of the new rows."""
+
     sums: Sums
     sample: Marginals | None
-    places: Mapping[str, Observed]
-    """By their numbers."""
+    segments: Mapping[str, Observed]
+    """The key is the segment's number, as text."""
 
     def merge(self, other: Observations) -> Observations:
-        both = {key: merged(self.places.get(key), seen) for key, seen in other.places.items()}
+        both = {key: merged(self.segments.get(key), seen) for key, seen in other.segments.items()}
         sample = merged(self.sample, other.sample)
-        return Observations(self.sums.merge(other.sums), sample, {**self.places, **both})
+        return Observations(self.sums.merge(other.sums), sample, {**self.segments, **both})
 
 
 @dataclass(frozen=True)
 class SegmentMap:
-    """Which rows are judged, as the workers know it."""
+    """Tells a worker which segment a row is in, if it is judged at all."""
 
     edges: Sequence[int]
     numbers: Sequence[int | None]
-    """Of the place that begins at each edge."""
+    """The segment of this number begins at each edge. None stands for rows not judged."""
     sizes: Sequence[int]
 
     @classmethod
-    def of(cls, places: Sequence[Segment]) -> SegmentMap:
-        begins: dict[int, int | None] = {s.stop: None for place in places for s in place.spans}
-        begins |= {s.start: number for number, place in enumerate(places) for s in place.spans}
+    def of(cls, segments: Sequence[Segment]) -> SegmentMap:
+        begins: dict[int, int | None] = {
+            s.stop: None for segment in segments for s in segment.spans
+        }
+        begins |= {
+            s.start: number for number, segment in enumerate(segments) for s in segment.spans
+        }
         steps = pairwise([(0, None), *sorted(begins.items())])
         changes = {row: number for (_, before), (row, number) in steps if number != before}
-        return cls(list(changes), list(changes.values()), [place.rows for place in places])
+        return cls(list(changes), list(changes.values()), [segment.rows for segment in segments])
 
     def number_at(self, row: int) -> int | None:
-        return self.numbers[at - 1] if (at := bisect_right(self.edges, row)) else None
+        """Give the number of the segment that `row` is in, or None if it is not judged."""
+        after = bisect_right(self.edges, row)
+        return self.numbers[after - 1] if after else None
 
     def of_rows(
-        self, model: Projection, start: int, rows: Rows, complete: Array, sums: Sums, seed: int
+        self, model: Model, start: int, rows: Rows, complete: Array, sums: Sums, seed: int
     ) -> Observations:
-        """`rows` lie in one place from `start` on, and `complete` are those that have scores."""
+        """Observe `rows`, which lie in one segment. Those at `complete` have scores."""
         number = self.number_at(start)
-        width = len(model.profiled)
+        width = len(model.schema.profiled)
         assert number is not None
 
         def sample(share: float, seed: int) -> Marginals | None:
             return Sampler(share, were_fitted=False).of(model, rows, complete, seed)
 
-        places = {}
+        segments = {}
         if len(self.sizes) > 1 and not 0 < len(complete) < FEWEST_SAVED_ROWS:
             own = sample(profile.segment_sample_size(width) / self.sizes[number], seed + 1)
-            places[str(number)] = Observed.of(model, sums, own)
+            segments[str(number)] = Observed.of(model, sums, own)
         return Observations(
-            sums, sample(profile.sample_size(width) / sum(self.sizes), seed), places
+            sums, sample(profile.sample_size(width) / sum(self.sizes), seed), segments
         )
 
 
 @dataclass(frozen=True)
 class ObservePass(Reduction[Observations]):
-    """For rows that get no scores."""
+    """Gathers the observations of rows whose scores are not written."""
 
-    model: Projection
+    model: Model
     missing: str
-    watch: SegmentMap
+    segment_map: SegmentMap
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Observations:
         model = self.model
-        values = batch.values
-        scores = np.empty((len(values), model.n_components), float_dtype(values.dtype))
+        scores = np.empty((len(batch.values), model.n_components), float_dtype(batch.values.dtype))
         sums = profile.SumsObserver(model)
-        for scored in (
-            projecting := Projecting(model, batch, scores, self.missing, reader.describe_row)
-        ):
-            sums.add(scored)
+        prepared = score_batch(
+            model, batch, scores, self.missing, reader.describe_row, [sums]
+        ).prepared
         complete = np.flatnonzero(~np.isnan(scores[:, 0]))
         seed = seed_of(block, batch, 1)
-        rows = projecting.prepared.rows
-        found = sums.of(projecting.prepared)
-        return self.watch.of_rows(model, batch.start, rows, complete, found, seed)
+        return self.segment_map.of_rows(
+            model, batch.start, prepared.rows, complete, sums.of(prepared), seed
+        )
 
     def merge(self, first: Observations, second: Observations) -> Observations:
         return first.merge(second)

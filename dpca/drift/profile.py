@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from dpca.linalg import Array, Counts, Marginals, Rows, Sparse, chance_distance, kuiper
-from dpca.model import messages
+from dpca.model import Model, messages
 from dpca.model.anomalies import misfits_of
 from dpca.model.preprocess import Prepared
-from dpca.model.projection import Projection, Scored
+from dpca.model.scoring import Observer, ScoredTile
 
 FALSE_ALARMS = 0.003
-"""The chance allowed for each comparison: of this batch, of its places, of all since the fit."""
+"""Each comparison may err with this chance: of a batch, its segments, all since the fit."""
 SMALLEST_DRIFT = 0.15
-"""The least distance that counts, however many rows show it."""
+"""A smaller distance does not count, however many rows show it."""
 GROSS_DRIFT = 0.75
-"""The same for one place, where nothing shows how much places usually differ."""
+"""This replaces it for one segment, where nothing shows how much segments usually differ."""
 _MOST_RESPONSIBLE = 5
 _MOST_NAMED = 100
 _NEGLIGIBLE = 1e-12
@@ -28,36 +28,38 @@ MOST_PROFILED = 1024
 
 
 def profiled_features(variances: Array) -> Array | None:
-    """Of sparse rows: those that vary most. A sample would show only zeros of the others."""
+    """Choose the features of sparse rows that vary most. A sample misses the others."""
     if len(variances) <= MOST_PROFILED:
         return None
     return np.sort(np.argsort(-variances, kind="stable")[:MOST_PROFILED])
 
 
 def sample_size(features: int) -> int:
-    """How many rows stand for a fit or a batch when their distributions are compared."""
+    """Count the rows that stand for a fit or a batch when their distributions are compared."""
     return min(max(2**21 // features, 128), 2048)
 
 
 def segment_sample_size(features: int) -> int:
-    """How many stand for one file or partition of a batch."""
+    """Count the rows that stand for one file or partition of a batch."""
     return min(max(2**16 // features, 64), 256)
 
 
-def most_segments(model: Projection) -> int:
-    """So that their counts take at most 32 MB."""
+def most_segments(model: Model) -> int:
+    """Count the segments whose counts together take at most 32 MB."""
     return min(2**18 // (model.n_features + model.n_components) + 1, 512)
 
 
-def profiled(model: Projection, sample: Marginals | None) -> Projection:
-    """`model`, with the profile of a sample of the rows that it was fitted on."""
+def with_profile(model: Model, sample: Marginals | None) -> Model:
+    """Give `model` the profile of a sample of the rows that it was fitted on."""
     if sample is None:
         return model
-    counts = sample.counts(cuts := sample.quantiles())
+    cuts = sample.quantiles()
+    counts = sample.counts(cuts)
     return replace(model, profile_cuts=cuts, profile_below=counts.below, profile_rows=counts.rows)
 
 
-def measured(model: Projection, rows: Rows, *, were_fitted: bool) -> Marginals | None:
+def measured(model: Model, rows: Rows, *, were_fitted: bool) -> Marginals | None:
+    """Give the distribution of each of the `_measures` over `rows`, if there are any."""
     if not len(rows):
         return None
     return Marginals.of(_measures(model, rows, 0 if were_fitted else _optimism(model)))
@@ -70,7 +72,7 @@ class Sampler:
     share: float
     were_fitted: bool
 
-    def of(self, model: Projection, rows: Rows, complete: Array, seed: int) -> Marginals | None:
+    def of(self, model: Model, rows: Rows, complete: Array, seed: int) -> Marginals | None:
         random = np.random.default_rng(seed)
         if not (count := random.binomial(len(complete), min(self.share, 1))):
             return None
@@ -83,10 +85,13 @@ class Sampler:
         return Marginals.of(random.permuted(sample.values, axis=1)[:, :count].T)
 
 
-def _measures(model: Projection, rows: Rows, optimism: float) -> Array:
-    """Per row: the profiled features and the scores in standard deviations, then the share left
-    unexplained, then that share less `optimism`."""
-    which = model.profiled
+def _measures(model: Model, rows: Rows, optimism: float) -> Array:
+    """Give, for each row, what drift is judged by.
+
+    Those are the profiled features and the scores in standard deviations, then the share that is
+    left unexplained, then that share less `optimism`.
+    """
+    which = model.schema.profiled
     floor = _NEGLIGIBLE * model.total_variance
     misfits, scores = misfits_of(model, rows)
     unexplained = 1 - np.vecdot(scores, scores) / (misfits.lengths + floor)
@@ -100,15 +105,15 @@ def _measures(model: Projection, rows: Rows, optimism: float) -> Array:
     return measures
 
 
-def _deviation(model: Projection) -> Array:
-    """Each feature's standard deviation, or a stand-in where it had none."""
+def _deviation(model: Model) -> Array:
+    """Give each feature's standard deviation, or a stand-in where it had none."""
     stand_in = np.where(model.feature_mean == 0, 1.0, np.abs(model.feature_mean))
     is_flat = model.constant | model.empty | (model.feature_variance == 0)
     return np.where(is_flat, stand_in, np.sqrt(model.feature_variance))
 
 
-def _optimism(model: Projection) -> float:
-    """The most by which components explain the very rows that they came from better than others.
+def _optimism(model: Model) -> float:
+    """Bound how much better components explain the very rows that they came from than others.
 
     A sample's variance overstates a component's by up to twice the root of the later variance
     over n times its own (Marchenko and Pastur).
@@ -120,20 +125,20 @@ def _optimism(model: Projection) -> float:
 
 @dataclass(frozen=True)
 class Sums:
-    """Of some new rows. The sums are over the complete ones, about the model's mean."""
+    """Sums over some new rows. They are over the complete ones, about the model's mean."""
 
     rows: int
     gaps: Array
-    """(d,) missing values. For a level: its column's, and those that the fit did not see."""
+    """These (d,) count the gaps. A level has its column's, and those that the fit did not see."""
     complete: int
     retained: Array
-    """(k,) squared scores."""
+    """These (k,) are the sums of the squared scores."""
     features: Array
     squares: Array
     zeros: int = 0
-    """Rows of nothing but zeros."""
+    """So many rows hold nothing but zeros."""
     uniform: int = 0
-    """Rows of one other value."""
+    """So many rows hold one other value throughout."""
 
     def merge(self, other: Sums) -> Sums:
         return Sums(
@@ -141,16 +146,16 @@ class Sums:
         )
 
 
-class SumsObserver:
+class SumsObserver(Observer):
     """Gathers the `Sums` of a batch from its tiles."""
 
-    def __init__(self, model: Projection) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
         self._complete = 0
         self._retained = np.zeros(model.n_components)
         self._features, self._squares = np.zeros((2, model.n_features))
 
-    def add(self, scored: Scored) -> None:
+    def add(self, scored: ScoredTile) -> None:
         count = len(scored.squared_scores)
         offset = scored.offset
         total, squares = scored.tile.column_sums()
@@ -163,7 +168,7 @@ class SumsObserver:
         values = prepared.rows.values
         gaps = prepared.gaps.copy()
         gaps[values.shape[1] :] += np.array(prepared.unseen, int)
-        gaps = gaps[self._model.input_of]
+        gaps = gaps[self._model.schema.input_of]
         if isinstance(values, Sparse):
             uniform = np.zeros(
                 np.sum((values.row_sums(values.data != 0) == 0) & ~values.absent_rows)
@@ -190,7 +195,7 @@ class Observed:
         return Observed(self.sums.merge(other.sums), both or self.counts or other.counts)
 
     @classmethod
-    def of(cls, model: Projection, sums: Sums, sample: Marginals | None) -> Observed:
+    def of(cls, model: Model, sums: Sums, sample: Marginals | None) -> Observed:
         return cls(sums, sample.counts(model.profile_cuts) if sample else None)
 
     @property
@@ -199,25 +204,28 @@ class Observed:
 
 
 def has_drifted(
-    model: Projection,
+    model: Model,
     seen: Observed,
     *,
     among: int = 1,
     usual: Sequence[Observed] = (),
     least: float = SMALLEST_DRIFT,
 ) -> bool:
-    """In one of `among` comparisons. What lies between the fit and `usual` rows is no drift."""
+    """Tell whether rows have drifted, in one of `among` comparisons.
+
+    What lies between the fit and the `usual` rows is no drift.
+    """
     return bool(_excess(model, seen, among, usual, least).max() > 1)
 
 
 def judge(
-    model: Projection,
+    model: Model,
     batch: Observed,
     since_fit: Counts | None,
     at_fault: Observed | None = None,
     places: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """The verdict on a batch of new rows, and the figures behind it, as run.json holds them.
+    """Give the verdict on a batch of new rows, and the figures behind it, as run.json holds them.
 
     `at_fault` are those of them that have drifted, which lie in `places`.
     """
@@ -231,10 +239,12 @@ def judge(
     floor = _NEGLIGIBLE * model.total_variance
     deviation = _deviation(model)
     scores = np.zeros(model.n_features)
-    scores[model.profiled] = excess[: len(model.profiled)]
+    scores[model.schema.profiled] = excess[: len(model.schema.profiled)]
     worst = np.argsort(-scores, kind="stable")
     # One level speaks for its column.
-    worst = worst[np.sort(np.unique(model.input_of[worst], True)[1])][:_MOST_RESPONSIBLE].tolist()
+    worst = worst[np.sort(np.unique(model.schema.input_of[worst], True)[1])][
+        :_MOST_RESPONSIBLE
+    ].tolist()
     moved = np.linalg.norm(_mean_and_spread(model, sums)[0] / model.scale)
     verdict = {
         "drifted": bool(at_fault or excess.max() > 1),
@@ -250,7 +260,7 @@ def judge(
         ).tolist(),
         "features": [
             {
-                "name": model.features.name(column),
+                "name": model.schema.features.name(column),
                 "score": float(scores[column]),
                 "mean_shift": float(shift[column] / deviation[column]),
                 "spread_ratio": float(spread[column] / deviation[column]),
@@ -260,31 +270,31 @@ def judge(
             for column in worst
         ],
     }
-    columns = [(model.features.describe(at), at >= len(model.inputs)) for at in worst]
+    columns = [(model.schema.features.describe(at), at >= len(model.schema.inputs)) for at in worst]
     return {"verdict": messages.of_drift(verdict, columns, vars(blamed.sums)), **verdict}
 
 
-def _mean_and_spread(model: Projection, sums: Sums) -> tuple[Array, Array]:
+def _mean_and_spread(model: Model, sums: Sums) -> tuple[Array, Array]:
     complete = max(sums.complete, 1)
     shift = np.where(model.empty, 0, sums.features / complete)
     return shift - model.uncentred, np.sqrt(np.maximum(sums.squares / complete - shift**2, 0))
 
 
 def _excess(
-    model: Projection,
+    model: Model,
     seen: Observed,
     among: int = 1,
     usual: Sequence[Observed] = (),
     least: float = SMALLEST_DRIFT,
 ) -> Array:
-    """Each measure's distance from the fit, as a multiple of what chance could explain."""
+    """Give each measure's distance from the fit, as a multiple of what chance could explain."""
     sums = seen.sums
-    width = len(model.profiled)
+    width = len(model.schema.profiled)
     excess = _distances(model, seen.counts, among, [r.counts for r in usual if r.counts], least)
     rows = min(sums.rows, model.profile_rows)
     missing = _beyond(seen.missing, [model.feature_missing, *(r.missing for r in usual)])
     excess[:width] = np.maximum(
-        excess[:width], np.abs(missing[model.profiled]) / _limit(model, rows, among, least)
+        excess[:width], np.abs(missing[model.schema.profiled]) / _limit(model, rows, among, least)
     )
     if sums.zeros:  # the commonest fault, and they are counted exactly
         known = max([_zeros_at_fit(model), *(r.sums.zeros / r.sums.rows for r in usual)])
@@ -293,13 +303,13 @@ def _excess(
     return excess
 
 
-def _limit(model: Projection, rows: int, among: int, least: float) -> float:
+def _limit(model: Model, rows: int, among: int, least: float) -> float:
     chance = FALSE_ALARMS / len(model.profile_cuts) / among
     return max(chance_distance(rows, model.profile_rows, chance), least)
 
 
 def _distances(
-    model: Projection,
+    model: Model,
     counts: Counts | None,
     among: int = 1,
     usual: Sequence[Counts] = (),
@@ -307,7 +317,7 @@ def _distances(
 ) -> Array:
     if counts is None:
         return np.zeros(len(model.profile_cuts))
-    gap = _beyond(counts.shares, [known.shares for known in (model.profile, *usual)])
+    gap = _beyond(counts.shares, [known.shares for known in (_fitted_counts(model), *usual)])
     distance = kuiper(gap)
     limits = np.full(len(gap), _limit(model, counts.rows, among, least))
     # Scores are distributed differently in the rows that were fitted, the more so the fewer.
@@ -315,7 +325,7 @@ def _distances(
     if model.profile_features is not None:  # most features are too rare to matter
         variances = model.feature_variance / model.scale**2
         varying = variances.sum() ** 2 / (variances @ variances)
-    limits[len(model.profiled) : -1] += np.sqrt(
+    limits[len(model.schema.profiled) : -1] += np.sqrt(
         varying / model.n_samples * min(model.n_components, 16)
     )
     # The last measure has allowed for that already, so it counts only if it has risen.
@@ -324,29 +334,36 @@ def _distances(
     return excess
 
 
-def _zeros_at_fit(model: Projection) -> float:
-    """At most this share of its rows were all zeros: each measure has them between two cuts."""
+def _zeros_at_fit(model: Model) -> float:
+    """Bound the share of fitted rows that were all zeros. Those lie between two cuts."""
     zero = Marginals.of(_measures(model, Rows(np.zeros((1, model.n_features))), 0))
     is_below = zero.counts(model.profile_cuts).below > 0
-    shares = model.profile.shares
+    shares = _fitted_counts(model).shares
     between = np.where(is_below, shares, 1).min(axis=1) - np.where(is_below, 0, shares).max(axis=1)
     return float(
-        between[: np.sum(model.profiled < len(model.inputs)) if model.categories else -2].min(
-            initial=1
-        )
+        between[
+            : np.sum(model.schema.profiled < len(model.schema.inputs)) if model.categories else -2
+        ].min(initial=1)
     )
 
 
+def _fitted_counts(model: Model) -> Counts:
+    return Counts(model.profile_rows, model.profile_below)
+
+
 def _beyond(values: Array, known: Sequence[Array]) -> Array:
+    """Give how far `values` lie outside the range of the `known` ones."""
     gap: Array = values - np.clip(values, np.min(known, axis=0), np.max(known, axis=0))
     return gap
 
 
-def turning(previous: Projection, model: Projection) -> dict[str, Any]:
-    """How a refit differs from the model before it."""
+def turning(previous: Model, model: Model) -> dict[str, Any]:
+    """Measure how a refit differs from the model before it."""
     shared = min(previous.n_components, model.n_components)
-    before = previous.components_over(model.features)[:shared]
-    lost = np.maximum(1 - np.vecdot(before, before), 0) * bool(previous.categories)
+    before = previous.schema.over_features_of_refit(previous.components, model.schema.features)
+    before = before[:shared]
+    # What lay along levels that are gone has turned away altogether.
+    lost = np.maximum(1 - np.vecdot(before, before), 0) if previous.categories else 0
     apart = np.sqrt(np.sum((before - model.components[:shared]) ** 2, axis=1) + lost)
     degrees = np.degrees(2 * np.arcsin(np.minimum(apart / 2, 1)))
     return {

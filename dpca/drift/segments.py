@@ -8,16 +8,18 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from dpca.sources import Source, Span
+from dpca.sources import RowRanges, Source, Span
 
 _FEWEST_ROWS = 16
-_OTHER_PLACES = 16
+_OTHER_SEGMENTS = 16
 _BAND_ROWS = 256
 _MOST_BANDS = 32
 
 
 @dataclass(frozen=True)
 class Segment:
+    """Rows that are judged for drift on their own: a file, a partition or a band of chunks."""
+
     spans: Sequence[Span]
 
     @property
@@ -43,25 +45,19 @@ class Segment:
         return " to ".join(dict.fromkeys(span.partition or span.file for span in (first, last)))
 
 
-def row_ranges(places: Iterable[Segment]) -> list[str]:
-    """The names of places in an array, with neighbours joined."""
-    edges: set[int] = set()
-    for span in (span for segment in places for span in segment.spans):
-        edges ^= {span.start, span.stop}
-    return [Segment([Span(*rows)]).name for rows in _pairs(sorted(edges))]
+def row_ranges(segments: Iterable[Segment]) -> list[str]:
+    """Name segments of an array by their rows, with neighbours joined."""
+    rows = RowRanges.of((span.start, span.stop) for each in segments for span in each.spans)
+    return [Segment([Span(start, stop)]).name for start, stop in rows]
 
 
-def _pairs(runs: Sequence[int]) -> Iterator[tuple[int, int]]:
-    return zip(runs[::2], runs[1::2], strict=True)
-
-
-def spans_of(source: Source, runs: Sequence[int]) -> list[Span]:
-    """`runs` are starts and stops, in turn."""
-    return [span for run in _pairs(runs) for span in source.spans(*run)]
+def spans_of(source: Source, rows: RowRanges) -> list[Span]:
+    """Cut `rows` at the source's files, or into runs of its chunks."""
+    return [span for start, stop in rows for span in source.spans(start, stop)]
 
 
 def unmixed(spans: Sequence[Span], old_rows: Mapping[str, int]) -> Iterator[Span]:
-    """Rewritten files may hide new rows among old ones: at the end, or in a stretch anywhere."""
+    """Cut rewritten files into bands, since new rows may hide among old ones anywhere in them."""
     step = max(Segment(spans).rows // _MOST_BANDS, _BAND_ROWS)
     for span in spans:
         end = min(span.start + old_rows.get(span.file, span.stop), span.stop)
@@ -73,7 +69,7 @@ def unmixed(spans: Sequence[Span], old_rows: Mapping[str, int]) -> Iterator[Span
 
 
 def segments_of(spans: Sequence[Span], most: int) -> list[Segment]:
-    """Each span; if they are too many or too small, each partition; or else some of those."""
+    """Make a segment of each span or, if those are too many, of each partition or several."""
     most = max(min(most, Segment(spans).rows // _FEWEST_ROWS), 1)
     keys: list[Callable[[Span], object]] = [lambda span: span, lambda span: span.partition or span]
     for key in keys:
@@ -87,14 +83,17 @@ def segments_of(spans: Sequence[Span], most: int) -> list[Segment]:
 def counterparts(
     old: Sequence[Span], suspects: Sequence[Segment], most_rows: int
 ) -> tuple[list[Segment], bool]:
-    """Old rows that show how much places differ, and whether all share partition values."""
+    """Choose old rows that show how much segments differ.
+
+    Also tell whether all the suspects share partition values with some of those.
+    """
     folders = [set(segment.partition.split("/")) - {""} for segment in suspects]
     wanted = set().union(*folders)
     alike = {frozenset(wanted.intersection(span.partition.split("/"))): span for span in old}
     chosen = {span for shared, span in alike.items() if shared}
     known = set().union(*alike)
     if not (are_alike := all(own & known for own in folders)):
-        chosen |= {old[at] for at in np.linspace(0, len(old) - 1, _OTHER_PLACES).astype(int)}
+        chosen |= {old[at] for at in np.linspace(0, len(old) - 1, _OTHER_SEGMENTS).astype(int)}
     rows = min(max(_BAND_ROWS, *(segment.rows for segment in suspects)), most_rows)
     spans = (span._replace(stop=min(span.stop, span.start + rows)) for span in sorted(chosen))
     return [Segment([span]) for span in spans], are_alike

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from dpca.engine.checkpoints import FEWEST_SAVED_ROWS, CheckpointPolicy, Checkpoints
 from dpca.engine.executor import Executor, this_machine
-from dpca.engine.passes import Passes, seed_of
+from dpca.engine.meter import Meter
 from dpca.engine.plan import Footprint, Machine, Plan
-from dpca.engine.reduction import Reduction
+from dpca.engine.reduction import Passes, Reduction, merged, seed_of
 from dpca.engine.sizing import Demand, make_plan
 from dpca.settings import ReadSettings
 
@@ -21,18 +21,20 @@ __all__ = [
     "Executor",
     "Footprint",
     "Machine",
+    "Meter",
     "Passes",
     "Plan",
     "Reduction",
     "executor_for",
     "make_plan",
+    "merged",
     "seed_of",
     "this_machine",
 ]
 
 
 def executor_for(settings: ReadSettings) -> Executor:
-    """The executor that `settings` ask for. Nothing starts or connects until it is used."""
+    """Give the executor that `settings` ask for. Nothing starts until it is used."""
     # Importing distributed takes a second, and without it there can be no active client.
     unasked = settings.scheduler is None and "distributed" not in sys.modules
     if unasked or settings.scheduler == "threads":

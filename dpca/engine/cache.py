@@ -7,27 +7,29 @@ import pickle
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import IO, Any
 
 import numpy as np
+from dask.task_spec import DataNode, Task
 
 from dpca.fs import Scratch
-from dpca.sources import Batch, Reader
+from dpca.sources import Batch, Block, Reader, Source
 
 _ALIGNMENT = 64
 
 Entry = tuple[IO[bytes], bytes, list[int], list[int]]
-"""A file, a pickled batch, and where each of its buffers starts there and how long it is."""
+"""This is a file, a pickled batch, and the start and size of each of its buffers there."""
 
 _loaded = Scratch()
 
 
 class BlockCache:
-    """It takes blocks while they fit `room`, or half of the free disk. Others are decoded again."""
+    """Keeps blocks while they fit `room` and half the free disk. Others are decoded again."""
 
     def __init__(self, room: int, *, carry: bool) -> None:
         self.carry = carry
@@ -39,6 +41,7 @@ class BlockCache:
             self._room = min(room, shutil.disk_usage(tempfile.gettempdir()).free // 2)
 
     def store(self, batch: Batch) -> Entry | None:
+        """Write a batch to this thread's file, or give None if there is no room."""
         if self._room <= 0:
             return None
         # NumPy would pickle a view that has gaps by copying it into the outline.
@@ -61,12 +64,28 @@ class BlockCache:
         return None
 
     def load(self, entry: Entry) -> Batch:
+        """Read a batch back, into a buffer that this thread's next call overwrites."""
         file, outline, starts, sizes = entry
         room = _loaded.take(starts[-1] + sizes[-1] - starts[0]).data
         os.preadv(file.fileno(), [room], starts[0])
         buffers = [room[at - starts[0] :][:size] for at, size in zip(starts, sizes, strict=True)]
         batch: Batch = pickle.loads(outline, buffers=buffers)
         return batch
+
+    def graph(
+        self, source: Source, blocks: Sequence[Block], batch_rows: int
+    ) -> tuple[dict[Any, Any], list[Any]]:
+        """Do as `source.graph`, with readers that go through this cache."""
+        keys = {block: (block.start, block.stamp, batch_rows) for block in blocks}
+        unread = [block for block in blocks if keys[block] not in self.blocks]
+        graph, nodes = source.graph(unread, batch_rows) if unread else ({}, [])
+        readers = dict(zip(unread, nodes, strict=True))
+        for block in keys.keys() - readers.keys():
+            readers[block] = DataNode(None, source.reader(block.start, block.stop, batch_rows))
+        return graph, [
+            Task(None, partial(CachingReader, self, keys[block]), readers[block])
+            for block in blocks
+        ]
 
     def close(self) -> None:
         for file in self._files.values():
@@ -75,6 +94,8 @@ class BlockCache:
 
 @dataclass(frozen=True)
 class CachingReader(Reader):
+    """Reads a block from the cache, or from its `reader` and into the cache."""
+
     cache: BlockCache
     key: object
     reader: Reader

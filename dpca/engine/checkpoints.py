@@ -15,11 +15,11 @@ from dpca.fs.packing import FORMAT, pack, unpack
 from dpca.sources import digest
 
 _SUFFIX = f".v{FORMAT}.npz"
-"""A listing shows which files are of an earlier format."""
+"""The name holds the format, so that a listing shows which files are of an earlier one."""
 _LONGEST_SPACING_BYTES = 4 * 2**30
 _SMALL_BYTES = 64 * 2**20
 FEWEST_SAVED_ROWS = 4
-"""A result of fewer would give them away."""
+"""A result of fewer rows would give them away."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Checkpoints:
         (self.folder / f"{key}{_SUFFIX}").write(pack([key, value]))
 
     def load(self, key: str) -> Any | None:
-        """None if it is not there, or damaged."""
+        """Give the result of that key, or None if it is not there, or damaged."""
         stored_key, value = _read(self.folder / f"{key}{_SUFFIX}")
         return value if stored_key == key else None
 
@@ -64,27 +64,29 @@ def _read(file: Location) -> tuple[Any, Any]:
 
 @dataclass(frozen=True)
 class CheckpointPolicy:
+    """Where a pass saves its results, and what decides which are worth it."""
+
     checkpoints: Checkpoints
     key: object
-    """Everything but the blocks that decides the results."""
+    """This holds everything but the blocks that decides the results."""
     result_bytes: int
     lasting: bool = False
-    """Whether later runs will build on the results, and not only a rerun of this one."""
+    """Later runs will build on the results, and not only a rerun of this one."""
 
 
 class SavedNodes:
-    """Which results of a pass are saved already, and which are worth saving."""
+    """Knows which nodes of a pass's tree are saved already, and which are worth saving."""
 
     def __init__(
-        self, tree: Tree, plan: Plan, row_bytes: int, saving: CheckpointPolicy | None
+        self, tree: Tree, plan: Plan, row_bytes: int, policy: CheckpointPolicy | None
     ) -> None:
         self._tree = tree
-        self._saving = saving
-        self._job = digest(saving and saving.key)
-        self._stored = saving.checkpoints.keys() if saving else set()
+        self._policy = policy
+        self._job = digest(policy and policy.key)
+        self._stored = policy.checkpoints.keys() if policy else set()
         self._row_bytes = row_bytes
         total = tree.rows(tree.root) * self._row_bytes
-        turns = 6 if saving and saving.checkpoints.folder.is_remote else 24  # each is a request
+        turns = 6 if policy and policy.checkpoints.folder.is_remote else 24  # each is a request
         self._spacing = min(total // (turns * plan.workers), _LONGEST_SPACING_BYTES)
 
     def key(self, node: Node) -> str:
@@ -93,34 +95,30 @@ class SavedNodes:
     def has(self, node: Node) -> bool:
         return bool(self._stored) and self.key(node) in self._stored
 
-    def name(self, node: Node) -> str | None:
-        """The key to save `node` under, if it is worth saving."""
+    def key_if_worth_saving(self, node: Node) -> str | None:
+        """Give the key to save `node` under, or None."""
         return self.key(node) if self._deserves(node) else None
 
     def _deserves(self, node: Node) -> bool:
-        """Saved results stay small beside the data that they spare reading."""
-        if self._saving is None:
+        """Tell whether to save `node`. What is saved stays small beside the data that it spares."""
+        if self._policy is None:
             return False
         tree = self._tree
-        size = self._saving.result_bytes
+        size = self._policy.result_bytes
         covered = tree.rows(node) * self._row_bytes
         if node == tree.root:
             return size <= max(covered // 4, _SMALL_BYTES)
-        if self._saving.lasting and node.is_last:
-            return 16 * size <= tree.rows(tree.root) * self._row_bytes
-        if (
-            self._saving.lasting
-            and not tree.is_chain
-            and tree.is_whole_files(node)
-            and covered >= 64 * size
-        ):
-            return True
+        if self._policy.lasting:
+            if node.is_last:
+                return 16 * size <= tree.rows(tree.root) * self._row_bytes
+            if not tree.is_chain and tree.is_whole_files(node) and covered >= 64 * size:
+                return True
         # Of a line of nodes that each add little, one every so often is enough.
         step = max(self._spacing, 32 * size)
-        inner = max(map(tree.rows, tree.children(node)), default=0) * self._row_bytes
-        return covered // step > inner // step
+        covered_by_a_child = max(map(tree.rows, tree.children(node)), default=0) * self._row_bytes
+        return covered // step > covered_by_a_child // step
 
-    def keep_sound(self, check: Callable[[list[str]], list[bool]]) -> None:
+    def forget_damaged(self, check: Callable[[list[str]], list[bool]]) -> None:
         """Forget the damaged ones among the results that the pass would use."""
         sound: set[str] = set()
         while self._stored and (keys := [*self._used() - sound]):
@@ -129,7 +127,9 @@ class SavedNodes:
             self._stored -= {key for key in keys if not verdicts[key]}
 
     def _used(self) -> set[str]:
+        """Give the keys of the saved results that the pass would build on."""
         return {self.key(node) for node in self._tree.walk(self.has) if self.has(node)}
 
     def current(self) -> set[str]:
-        return set(filter(None, map(self.name, self._tree.walk())))
+        """Give the keys of the results worth saving for the source as it is now."""
+        return set(filter(None, map(self.key_if_worth_saving, self._tree.walk())))

@@ -38,7 +38,7 @@ _RESUME = "Run the same command again: it resumes."
 
 
 class Cluster(Executor):
-    """A cluster that someone else runs: `given` is its address, or a client of it."""
+    """A cluster that someone else runs, `given` as its address or as a client of it."""
 
     blocks_per_task = 8  # a task costs the scheduler and a worker several milliseconds
     is_local = False
@@ -69,6 +69,7 @@ class Cluster(Executor):
         return client
 
     def client(self, plan: Plan | None = None) -> Any:
+        """Give the client, having connected and checked the cluster the first time."""
         if self._client is None:
             client = self._connect(plan)
             with self._explaining():
@@ -110,7 +111,7 @@ class Cluster(Executor):
         with self._explaining():
             seen = _on_workers(self.client(plan), _first_bytes, file)
         expected = _first_bytes(file)
-        if blind := [worker for worker, glimpse in seen.items() if glimpse != expected]:
+        if blind := [worker for worker, first_bytes in seen.items() if first_bytes != expected]:
             reason = f" ({seen[blind[0]]})" if isinstance(seen[blind[0]], Exception) else ""
             raise ClusterError(
                 f"Worker {listed(blind, 3)} does not see the same {what} as this machine, at "
@@ -132,15 +133,18 @@ class Cluster(Executor):
         advance: Callable[[int], None],
     ) -> list[Any]:
         # Progress comes from tiny followers, as a future of a block would pin its summary.
-        stride = max(1, len(weights) // 50)
-        ticks = {(f"tick-{key[0]}", key[1]): key for key in list(weights)[::stride]}
-        amounts = list(weights.values())
-        shares = [sum(amounts[i : i + stride]) for i in range(0, len(amounts), stride)]
-        graph = {**graph, **{t: Task(t, _nothing, TaskRef(key)) for t, key in ticks.items()}}
+        graph = dict(graph)
+        weighted = list(weights)
+        stride = max(1, len(weighted) // 50)
+        share_of = {}
+        for start in range(0, len(weighted), stride):
+            name, index = followed = weighted[start]
+            tick = (f"tick-{name}", index)
+            graph[tick] = Task(tick, _nothing, TaskRef(followed))
+            share_of[tick] = sum(weights[key] for key in weighted[start : start + stride])
         client = self.client(plan)
-        share_of = dict(zip(ticks, shares, strict=True))
         with self._explaining():
-            futures = client.get(graph, [*keys, *ticks], sync=False)
+            futures = client.get(graph, [*keys, *share_of], sync=False)
             try:
                 for future in self._finishing(client, futures):
                     if future.status != "finished":
@@ -154,6 +158,7 @@ class Cluster(Executor):
                 raise
 
     def _finishing(self, client: Any, futures: Sequence[Any]) -> Iterator[Any]:
+        """Yield the futures as they finish. Fail if there are no workers for too long."""
         done: queue.SimpleQueue[Any] = queue.SimpleQueue()
         for future in futures:
             future.add_done_callback(done.put)
@@ -173,6 +178,7 @@ class Cluster(Executor):
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
+        """Turn Dask's errors into dpca's."""
         try:
             yield
         except _TaskFailed as failed:
@@ -237,7 +243,7 @@ class Processes(Cluster):
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Dask logs a traceback for each fault that it mends, or that dpca goes on to explain."""
+    """Silence Dask, which logs a traceback for each fault that it mends or dpca explains."""
     loggers = [logging.getLogger(name) for name in ("distributed", "distributed.client", "tornado")]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
@@ -250,12 +256,13 @@ def _quiet() -> Iterator[None]:
 
 
 def _on_workers(client: Any, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
-    """Each worker's answer or error, but for those that a shrinking cluster took meanwhile."""
+    """Give each worker's answer or error, but for those that have left meanwhile."""
     answers = client.run(function, *arguments, on_error="return")
     return {worker: answer for worker, answer in answers.items() if not isinstance(answer, OSError)}
 
 
 def _check_versions(client: Any) -> None:
+    """Refuse a cluster on which dpca is missing, or is of another version."""
     # A standard function, since one of dpca's could not even be unpickled where dpca is missing.
     ask = (importlib.metadata.version, "dpca-pipeline")
     found = _on_workers(client, *ask)

@@ -23,7 +23,7 @@ _CONTAINER_LIMITS = ("memory.max", "memory.high", "memory/memory.limit_in_bytes"
 
 @cache
 def this_machine() -> Machine:
-    """The cores and memory that this process may use, in a container or a batch job too."""
+    """Give the cores and memory that this process may use, in a container or a batch job too."""
     limits = [psutil.virtual_memory().total]
     groups = {Path("/")}
     with suppress(OSError):
@@ -39,11 +39,11 @@ def this_machine() -> Machine:
 
 
 class Executor:
-    """Threads that last the whole run, and with them their buffers."""
+    """Runs tasks on threads. They last the whole run, and so do their buffers."""
 
     blocks_per_task = 1
     is_local = True
-    """Whether tasks run in this process."""
+    """The tasks run in this process."""
 
     def __init__(self) -> None:
         self._pool: Pool | None = None
@@ -55,7 +55,7 @@ class Executor:
         """Fail unless every worker reads the same `file` as this process."""
 
     def share(self, plan: Plan, value: object) -> Any:
-        """A reference to `value` that any number of tasks can hold."""
+        """Give a reference to `value` that any number of tasks can hold."""
         return DataNode(None, value)
 
     def compute(
@@ -66,7 +66,7 @@ class Executor:
         weights: Mapping[Any, int],
         advance: Callable[[int], None],
     ) -> list[Any]:
-        """The values of `keys`. `advance` is told the weight of each task that finishes."""
+        """Give the values of `keys`. `advance` is told the weight of each task that ends."""
         if self._pool is None or self._pool.size != plan.workers * plan.lanes:
             self.close()
             self._pool = Pool(plan.workers * plan.lanes)
@@ -90,17 +90,20 @@ class Executor:
     def map(
         self, plan: Plan, function: Callable[..., Any], shared: Any, items: Sequence[Any]
     ) -> list[Any]:
+        """Give `function(shared, item)` for each of `items`, computed by the workers."""
         name = f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
         graph = {
-            (name, place): Task((name, place), function, shared, DataNode(None, item))
-            for place, item in enumerate(items)
+            (name, index): Task((name, index), function, shared, DataNode(None, item))
+            for index, item in enumerate(items)
         }
         return self.compute(plan, graph, list(graph), {}, lambda _: None)
 
     def call(self, plan: Plan, function: Callable[[], Any]) -> Any:
+        """Call `function` on a worker."""
         return self.call_each(plan, [function])[0]
 
     def call_each(self, plan: Plan, functions: Sequence[Callable[[], Any]]) -> list[Any]:
+        """Call each of `functions` on some worker."""
         return self.map(plan, _call, None, functions)
 
     def close(self) -> None:

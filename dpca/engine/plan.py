@@ -12,7 +12,7 @@ from dpca.sources import Layout
 
 PIECE_BYTES = 8 * 2**20
 PROCESS_BYTES = 180 * 10**6
-"""The interpreter and its libraries, on top of the workers' budgets."""
+"""The interpreter and its libraries take this, on top of the workers' budgets."""
 _ARROW_BYTES = 120 * 10**6
 
 
@@ -23,55 +23,59 @@ class Machine:
     cores: int
     memory: int
     process_bytes: int = 0
-    """What each worker costs before it has any work, if it is a process of its own."""
+    """A worker that is a process of its own takes this before it has any work."""
     is_shared: bool = False
-    """Whether the number of workers is someone else's to choose."""
+    """Someone else chooses the number of workers."""
 
 
 class Footprint(NamedTuple):
     """The bytes that a job needs beside those for reading."""
 
     writing: int = 0
-    """By a task that writes results."""
+    """A task that writes results needs this."""
     held: int = 0
-    """By the client, throughout."""
+    """The client needs this throughout."""
     result: int = 0
-    """By what a block is reduced to."""
+    """What a block is reduced to is this large."""
     reducing: int = 0
-    """By a task that makes or merges results."""
+    """A task that makes or merges results needs this."""
     waiting: int = 0
-    """By results that wait their turn to merge."""
+    """The results that wait their turn to merge need this."""
     finishing: int = 0
-    """By what is done with the last result."""
+    """What is done with the last result needs this."""
     fewest_tasks: int = 1
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The blocks and the workers of a run, within a memory `budget` for each worker."""
+
     layout: Layout
     batch_rows: int
-    """Rows decoded at a time. A block of an array is one batch; a block of a table streams."""
+    """So many rows are decoded at once. A block of a table may have several batches."""
     budget: int
     is_chain: bool = False
-    """Merge each result into one running total, so that few are alive, instead of up a tree."""
+    """Each result merges into one running total, so few are alive, and not up a tree."""
     footprint: Footprint = Footprint()  # noqa: RUF009
     workers: int = 1
     process_bytes: int = 0
     lanes: int = 1
-    """Blocks that each worker has in hand, so that one is fetched while another is computed."""
+    """Each worker has so many blocks in hand, to fetch one while it computes another."""
 
     @cached_property
     def edges(self) -> Sequence[int]:
+        """List the first row of each block, and the end of the last."""
         return self.layout.edges(self.batch_rows)
 
     def edges_from(self, row: int, chunk_rows: int) -> Sequence[int]:
-        """`edges` from `row` on, moved so that no stored chunk of `chunk_rows` has two writers."""
+        """List the `edges` from `row` on, moved so that no stored chunk has two writers."""
         later = (edge for edge in self.edges if edge > row)
-        moved = (min(-(-edge // chunk_rows) * chunk_rows, self.layout.rows) for edge in later)
+        rounded_up = (edge + -edge % chunk_rows for edge in later)
+        moved = (min(edge, self.layout.rows) for edge in rounded_up)
         return list(dict.fromkeys([row - row % chunk_rows, *moved]))
 
     def unchained(self) -> Plan:
-        """For a pass whose results are small."""
+        """Give the plan for a pass whose results are small, and so can merge up a tree."""
         return replace(self, is_chain=False)
 
     @property
@@ -80,7 +84,7 @@ class Plan:
 
     @property
     def levels(self) -> int:
-        """Of the tree, at each of which a result may wait."""
+        """Count the levels of the tree, at each of which a result may wait."""
         levels = math.ceil(self.layout.rows / self.batch_rows).bit_length()
         return 0 if self.is_chain else levels * (2 if self.layout.is_table else 1)
 
@@ -90,7 +94,7 @@ class Plan:
 
     @property
     def decodes(self) -> int:
-        """How many blocks a stored chunk lies in, at most."""
+        """Count the blocks that one stored chunk lies in, at most."""
         chunk_rows = min(self.layout.chunk_rows, self.layout.rows)
         if self.batch_rows % chunk_rows == 0 or self.batch_rows >= self.layout.rows:
             return 1
@@ -99,11 +103,11 @@ class Plan:
 
     @property
     def restages(self) -> bool:
-        """Whether to copy the rows once into shorter chunks, rather than decode them often."""
+        """Tell whether to copy the rows once into shorter chunks, and not decode them often."""
         return self.layout.restageable and self.decodes > 2
 
     def piece_rows(self, columns: int) -> int:
-        """Rows of results in one stored chunk or file. For an array it divides a block."""
+        """Give the rows of results in one chunk or file. For an array, that divides a block."""
         most = max(1, PIECE_BYTES // max(8 * columns, 64))
         if self.batch_rows >= self.layout.rows:
             return min(most, self.batch_rows)
@@ -116,25 +120,24 @@ class Plan:
     @property
     def _reading_bytes(self) -> int:
         layout = self.layout
-        return layout.decode_bytes + self.rows_at_once * (
-            layout.row_bytes + (layout.stored or layout.features)
-        )
+        mask_bytes = layout.stored or layout.features  # one for each value, to mark its gaps
+        return layout.decode_bytes + self.rows_at_once * (layout.row_bytes + mask_bytes)
 
     @property
     def worker_bytes(self) -> int:
-        """The predicted peak of one worker, over every stage."""
+        """Predict the peak of one worker, over every stage."""
         needs = self.footprint
         working = max(needs.reducing + needs.waiting, needs.finishing, needs.writing)
         return self.lanes * (self._reading_bytes + working)
 
     @property
     def peak_bytes(self) -> int:
-        """The predicted peak of the whole run."""
+        """Predict the peak of the whole run."""
         needs = self.footprint
         tasks = self.workers * self.lanes
         # Workers share the upper levels of the tree, and only one finishes.
         reducing = tasks * needs.reducing + (tasks + 1) * needs.waiting // 2
         working = max(reducing, needs.finishing, tasks * needs.writing)
-        libraries = PROCESS_BYTES + _ARROW_BYTES * self.layout.is_table
+        libraries = PROCESS_BYTES + (_ARROW_BYTES if self.layout.is_table else 0)
         held = tasks * self._reading_bytes + needs.held
         return libraries + self.workers * self.process_bytes + held + working

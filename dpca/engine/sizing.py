@@ -1,4 +1,4 @@
-"""The largest blocks that fit the budget. Integers only, and no I/O."""
+"""Choosing the largest blocks that fit the budget. Nothing here reads or writes."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ class Demand(NamedTuple):
     """What a job asks of a plan."""
 
     footprint: Callable[[Plan], Footprint | None]
-    """None if it cannot run within that plan's budget at all."""
+    """This gives None if the job cannot run within that plan's budget at all."""
     rows: int
-    """In a batch: enough that reducing them outweighs merging the result."""
+    """With so many rows in a batch, reducing them outweighs merging the result."""
     purpose: str
 
 
 def make_plan(layout: Layout, demand: Demand, settings: ReadSettings, machine: Machine) -> Plan:
-    """The plan with the largest batches, up to the tuned size, that fit the budget.
+    """Give the plan with the largest batches, up to the tuned size, that fit the budget.
 
     Blocks never depend on the number of workers, and so neither do the bits of the result.
     """
@@ -59,6 +59,7 @@ def make_plan(layout: Layout, demand: Demand, settings: ReadSettings, machine: M
 
 
 def _fitting(layout: Layout, demand: Demand, settings: ReadSettings, budget: int) -> Plan | None:
+    """Give the best plan for one worker within `budget`, or None."""
     for rows in _batch_sizes(layout, demand.rows, settings):
         for is_chain in (False, True):
             plan = Plan(layout, rows, budget, is_chain)
@@ -66,13 +67,14 @@ def _fitting(layout: Layout, demand: Demand, settings: ReadSettings, budget: int
                 return None
             # Smaller blocks that merge up a tree beat a chain, unless the results are large.
             is_usable = not is_chain or footprint.result > BLOCK_BYTES
-            if is_usable and (plan := replace(plan, footprint=footprint)).worker_bytes <= budget:
+            plan = replace(plan, footprint=footprint)
+            if is_usable and plan.worker_bytes <= budget:
                 return plan
     return None
 
 
 def _batch_sizes(layout: Layout, enough: int, settings: ReadSettings) -> Iterator[int]:
-    """Batch lengths from the best to the smallest: whole chunks first, then parts of one."""
+    """Yield batch lengths from the best to the smallest: whole chunks, then parts of one."""
     chunk_rows = layout.chunk_rows
     wanted = BLOCK_BYTES * (3 if layout.is_table else 1)  # a table row is held three times
     wanted *= 4 if layout.in_memory else 1  # it is only a view
@@ -93,6 +95,7 @@ def _batch_sizes(layout: Layout, enough: int, settings: ReadSettings) -> Iterato
 
 
 def _too_large(layout: Layout, demand: Demand, settings: ReadSettings, budget: int) -> InputError:
+    """Explain what budget the job needs, and what for."""
     need = max(budget, 1000)
     while (plan := _fitting(layout, demand, settings, need)) is None:
         need = need * 11 // 10

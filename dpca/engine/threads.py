@@ -18,20 +18,24 @@ _this_thread = threading.local()
 
 
 class Pool(ThreadPoolExecutor):
+    """A thread pool that knows how many of its threads are idle."""
+
     def __init__(self, size: int) -> None:
         super().__init__(size, "dpca", lambda: setattr(_this_thread, "pool", self))
         self.size = size
         self._jobs: set[Future[Any]] = set()
 
     def submit(self, function: Callable[..., R], /, *args: Any, **options: Any) -> Future[R]:
-        self._jobs.add(job := super().submit(function, *args, **options))
+        job = super().submit(function, *args, **options)
+        self._jobs.add(job)
         job.add_done_callback(self._jobs.discard)
         return job
 
     @contextmanager
     def joined(self) -> Iterator[None]:
-        """With the calling thread at work as one of its own."""
-        self._jobs.add(job := Future[None]())
+        """Count the calling thread as one of the pool's, and as busy."""
+        job = Future[None]()
+        self._jobs.add(job)
         before = getattr(_this_thread, "pool", None)
         _this_thread.pool = self
         try:
@@ -42,14 +46,15 @@ class Pool(ThreadPoolExecutor):
 
     @property
     def idle(self) -> int:
-        """Negative while jobs wait."""
+        """Count the idle threads. That is negative while jobs wait."""
         return self.size - len(self._jobs)
 
 
 def helped_map(function: Callable[[T], R], items: Iterable[T], count: int) -> Generator[R]:
-    """As `map`, over `count` items. Whichever thread takes one also passes it to `function`.
+    """Do as `map` over `count` items, with the help of the pool's idle threads.
 
-    So an item may lie in a buffer that its thread reuses, but a result must not.
+    Whichever thread takes an item also passes it to `function`. So an item may lie in a buffer that
+    its thread reuses, but a result must not.
     """
     if (pool := getattr(_this_thread, "pool", None)) is None or count == 1:
         yield from map(function, items)

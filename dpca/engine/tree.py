@@ -17,12 +17,12 @@ from dpca.sources import Block, rank_of
 
 
 class Node(NamedTuple):
-    """Blocks low:high, merged."""
+    """The result of the blocks low:high."""
 
     low: int
     high: int
     is_last: bool
-    """Whether it, or its parent, ends the source: these are what an append builds on."""
+    """It or its parent ends the source. These nodes are what an append builds on."""
 
     @property
     def size(self) -> int:
@@ -30,6 +30,8 @@ class Node(NamedTuple):
 
 
 class Tree:
+    """A binary tree over blocks. Each node is cut in two before its strongest block."""
+
     def __init__(self, blocks: Sequence[Block], *, is_chain: bool = False) -> None:
         self.blocks = blocks
         self.is_chain = is_chain
@@ -51,28 +53,33 @@ class Tree:
     def walk(
         self, is_known: Callable[[Node], bool] = lambda _: False, top: Node | None = None
     ) -> Iterator[Node]:
-        """Children before their parent, and nothing below a node that is known."""
+        """Yield children before their parent, and nothing below a node that is known."""
         stack = [(top or self.root, False)]
         while stack:
             node, is_ready = stack.pop()
             if is_ready or is_known(node):
                 yield node
             else:
-                stack += [(node, True), *((child, False) for child in self.children(node)[::-1])]
+                stack.append((node, True))
+                stack += [(child, False) for child in reversed(self.children(node))]
 
     def rows(self, node: Node) -> int:
         return self._ends[node.high] - self._ends[node.low]
 
     def is_whole_files(self, node: Node) -> bool:
-        edges = self.blocks[node.low : node.low + 1], self.blocks[node.high : node.high + 1]
-        return all(block.index == 0 for edge in edges for block in edge)
+        """Tell whether `node` begins with a file, and ends with one."""
+        is_at_the_end = node.high == len(self.blocks)
+        return self.blocks[node.low].index == 0 and (
+            is_at_the_end or self.blocks[node.high].index == 0
+        )
 
     def stamp(self, node: Node) -> bytes:
+        """Give the bytes that change whenever a row of `node` does."""
         return self._stamps[self._stamp_ends[node.low] : self._stamp_ends[node.high]]
 
 
 def _strength(block: Block) -> int:
-    """Of the cut before `block`. Within a file the tree is binary; files join as a treap."""
+    """Rank the cut before `block`. Within a file the tree is binary. Files join as a treap."""
     if block.index:
         return (block.index & -block.index).bit_length()
     return 64 + rank_of(block.part)

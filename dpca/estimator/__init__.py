@@ -19,6 +19,7 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
 from dpca.blas import one_blas_thread
+from dpca.engine import Passes
 from dpca.errors import InputError
 from dpca.estimator.inputs import (
     along_rows,
@@ -29,12 +30,11 @@ from dpca.estimator.inputs import (
     is_stored,
 )
 from dpca.keywords import described
-from dpca.linalg import Array
-from dpca.model import Projection, likelihood, transform
+from dpca.linalg import Array, orient
+from dpca.model import Model, likelihood, transform
 from dpca.model.export.sklearn import fitted_attributes
-from dpca.objects.model import model_of, projection_of
-from dpca.runs import fit
-from dpca.runs.job import Run
+from dpca.runs.fit import Fitter
+from dpca.runs.job import reading
 from dpca.settings import FitSettings, ReadSettings
 from dpca.solvers import Statistics, add_rows, with_sample
 from dpca.sources import ExpectedSchema, Features, Source, open_source
@@ -44,7 +44,7 @@ _FITTED = (
     *("mean_", "scale_", "noise_variance_", "n_components_", "n_samples_"),
 )
 _OWN_NAMES = r"(?:(?<=`)|(?<=Setting ))(?:components|threshold)\b"
-"""The settings for which it has `n_components`, as messages name them."""
+"""A message names these settings where the estimator has `n_components`."""
 _finishing = threading.RLock()
 
 
@@ -55,6 +55,9 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     None for all. `min_eigenvalue` or `recall` takes its place. `random_state` has no effect, since
     every fit is repeatable. The fitted attributes are those of scikit-learn's PCA, with `scale_`,
     and `model_`, the `dpca.Model`.
+
+    Example:
+        >>> scores = dpca.PCA(0.95, standardize=True).fit_transform(frame)
     """
 
     n_features_in_: int
@@ -115,19 +118,27 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.random_state = random_state
 
     def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
-        with self._run(X, reset=True, least=2) as run:
-            weights = self._row_weights(sample_weight, X, run.source.rows)
-            rows = run.source.rows if weights is None else int(np.count_nonzero(weights))
+        """Fit all the rows at once.
+
+        Args:
+            X: An array, a data frame, or any other source that `dpca.fit` takes.
+            y: This is ignored.
+            sample_weight: A weight for each row.
+        """
+        with self._reading(X, reset=True, least=2) as passes:
+            weights = self._row_weights(sample_weight, X, passes.source.rows)
+            rows = passes.source.rows if weights is None else int(np.count_nonzero(weights))
             settings = self._settings(rows)
-            fitted = fit.fit(run, settings, lambda fit: fit, weights=weights, samples=1)
-            run.check_source()
+            fitted = Fitter(passes, settings, weights=weights, samples=1).fit()
+            passes.guard.check()
         self._keep(X, fitted.statistics, None)
         return self._adopt(fitted.model)
 
     def partial_fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         """Add a batch of any size. The result is that of `fit` on all the batches so far.
 
-        The estimator counts as fitted once they hold enough rows for `n_components`.
+        The estimator counts as fitted once they hold enough rows for `n_components`. The arguments
+        are those of `fit`.
         """
         before = getattr(self, "_statistics", None)
         now = self._preparation()
@@ -136,24 +147,23 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 "This estimator was copied after fit, which leaves out what adding rows needs. "
                 "Give the first rows to partial_fit too, or call fit on all of them."
             )
-        if changed := [
-            name for name, was in getattr(self, "_prepared", {}).items() if now[name] != was
-        ]:
+        earlier = getattr(self, "_prepared", {})
+        if changed := [name for name in earlier if now[name] != earlier[name]]:
             raise InputError(
                 f"{changed[0]} has changed since the earlier batches. Call fit instead."
             )
-        with self._run(X, reset=before is None, least=1) as run:
-            weights = self._row_weights(sample_weight, X, run.source.rows)
-            rows = run.source.rows if weights is None else int(np.count_nonzero(weights))
+        with self._reading(X, reset=before is None, least=1) as passes:
+            weights = self._row_weights(sample_weight, X, passes.source.rows)
+            rows = passes.source.rows if weights is None else int(np.count_nonzero(weights))
             settings = self._settings(rows + (before.rows if before else 0))
             with one_blas_thread():
-                statistics, finish = add_rows(run.passes, settings, before, weights)
+                statistics, finish = add_rows(passes, settings, before, weights)
         self._keep(X, statistics, finish)
         self.n_samples_seen_ = statistics.summary.count
         return self
 
     def transform(self, X: Any) -> Any:
-        """The scores: a lazy Dask array for a path, a Dask collection or a stored array."""
+        """Give the scores: a lazy Dask array for a path, a Dask collection or a stored array."""
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
         model = self._model
@@ -161,17 +171,18 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             rows = self._validated(X, reset=False, least=1)
             return transform.transform(model, rows, {"missing": self.missing})
         if isinstance(X, str | os.PathLike) or is_stored(X):
-            source = open_source(X, ReadSettings(), model.expected)
+            source = open_source(X, ReadSettings(), model.schema.expected)
             return transform.lazy_scores(model, source, self.missing, model.dtype)
         options = {} if model.feature_names else every_column(X, is_fit=False)
         return transform.transform(model, X, {"missing": self.missing, **options})
 
     def inverse_transform(self, X: Any) -> Any:
+        """Give the rows that the scores `X` stand for."""
         check_is_fitted(self)
         return transform.inverse_transform(self._model, X)
 
     def score_samples(self, X: Any) -> Array:
-        """The log-likelihood of each row under probabilistic PCA."""
+        """Give the log-likelihood of each row under probabilistic PCA."""
         check_is_fitted(self)
         rows = self._validated(X, reset=False, least=1) if self._is_plain(X) else X
         options = {} if self._model.feature_names else every_column(X, is_fit=False)
@@ -180,38 +191,41 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return likelihood.log_likelihoods(self._model, t2, spe)
 
     def score(self, X: Any, y: object = None) -> float:
-        """The mean of `score_samples`."""
+        """Give the mean of `score_samples`."""
         return float(np.nanmean(self.score_samples(X)))
 
     def get_covariance(self) -> Array:
-        """Of the features, under probabilistic PCA."""
+        """Give the covariance of the features under probabilistic PCA."""
         check_is_fitted(self)
         return likelihood.covariance(self._model)
 
     def get_precision(self) -> Array:
-        """The inverse of `get_covariance`."""
+        """Give the inverse of `get_covariance`."""
         check_is_fitted(self)
         return likelihood.covariance(self._model, -1)
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Name the scores: pc1, pc2 and so on."""
         check_is_fitted(self)
         OneToOneFeatureMixin.get_feature_names_out(self, input_features)  # checks those names
         return np.array(self._model.component_names, object)
 
     @contextmanager
-    def _run(self, X: Any, *, reset: bool, least: int) -> Iterator[Run]:
+    def _reading(self, X: Any, *, reset: bool, least: int) -> Iterator[Passes]:
+        """Open `X`, which must have at `least` so many rows. With `reset`, its features are new."""
         if self._is_plain(X):
             opening = partial(self._open_plain, X, reset=reset, least=least)
         else:
             opening = partial(self._open, X, reset=reset)
         try:
-            with Run(opening, FitSettings.parse(self._options())) as run:
-                yield run
+            with reading(opening, FitSettings.parse(self._options())) as passes:
+                yield passes
         except InputError as error:
             error.args = (re.sub(_OWN_NAMES, "n_components", str(error)),)
             raise
 
     def _open_plain(self, X: Any, *, reset: bool, least: int) -> Source:
+        """Open an array or a flat frame by scikit-learn's rules."""
         values = self._validated(X, reset=reset, least=least)
         if not reset and issparse(values) != self._is_sparse:  # their samples must merge
             values = csr_array(values) if self._is_sparse else values.toarray()
@@ -223,6 +237,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return replace(source, features=self._features)
 
     def _open(self, X: Any, *, reset: bool) -> Source:
+        """Open any other source by dpca's rules."""
         options = every_column(X, is_fit=reset) if reset or not self._features.names else {}
         expected = None if reset else getattr(self, "_expected", ExpectedSchema(self._features))
         source = open_source(X, FitSettings.parse(self._options(), options), expected)
@@ -251,6 +266,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return not self._names_columns() and is_plain(X)
 
     def _names_columns(self) -> bool:
+        """Tell whether a setting refers to columns, so that dpca must read them itself."""
         return any(
             given is not None
             for given in (self.categorical, self.weights, self.fit_where, self.mask)
@@ -272,7 +288,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
 
     def _validated(self, X: Any, *, reset: bool, least: int) -> Any:
-        """As scikit-learn checks it, but with its masks and its 64-bit integers whole."""
+        """Check `X` as scikit-learn does, but keep its masks and its 64-bit integers whole."""
         if is_matrix(X, least=least) and "feature_names_in_" not in self.__dict__:
             if reset:
                 self.n_features_in_ = X.shape[1]
@@ -287,11 +303,8 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             ensure_all_finite=False,
             ensure_min_samples=least,
         )
-        if (
-            hasattr(X, "iloc")
-            and values.dtype.kind == "f"
-            and np.nanmax(np.abs(values), initial=0) > 2**53
-        ):
+        may_be_rounded = hasattr(X, "iloc") and values.dtype.kind == "f"
+        if may_be_rounded and np.nanmax(np.abs(values), initial=0) > 2**53:
             return np.column_stack([column.to_numpy(np.longdouble) for _, column in X.items()])
         return X if np.ma.is_masked(X) else values
 
@@ -300,6 +313,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return options | {"center": self.center and not self.cosine}
 
     def _settings(self, rows: int) -> FitSettings:
+        """Give the settings for a fit of so many `rows`, with `n_components` in dpca's terms."""
         if self.recall is not None or self.min_eigenvalue is not None:
             return FitSettings.parse(self._options())
         wanted = self.n_components
@@ -308,16 +322,17 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             raise InputError(f'n_components is {wanted!r}. Give a count, a fraction or "mle".')
         if wanted == "mle" or (wanted is None and not (is_counted and self.missing == "error")):
             wanted = 1.0  # all that vary: how many rows and columns count is not known yet
-        wanted = min(rows, self.n_features_in_) if wanted is None else wanted
+        elif wanted is None:
+            wanted = min(rows, self.n_features_in_)
         if isinstance(wanted, Integral) and wanted == rows:  # `_adopt` adds one of no variance
             wanted = max(1, rows - self._options()["center"])
-        return FitSettings.parse(
-            self._options(), {"components" if isinstance(wanted, Integral) else "threshold": wanted}
-        )
+        setting = "components" if isinstance(wanted, Integral) else "threshold"
+        return FitSettings.parse(self._options(), {setting: wanted})
 
     def _keep(
-        self, X: Any, statistics: Statistics, finish: Callable[[], Projection | None] | None
+        self, X: Any, statistics: Statistics, finish: Callable[[], Model | None] | None
     ) -> None:
+        """Forget the last model, and keep what more batches build on. `finish` makes the next."""
         if self.missing == "error" and statistics.gaps.any() and self._is_plain(X):
             assert_all_finite(X, input_name="X")  # dpca itself would pass over an empty column
         for name in (*_FITTED, "_model", "model_"):
@@ -328,19 +343,22 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self._prepared = self._preparation()
 
     def _preparation(self) -> dict[str, Any]:
+        """Give the settings that must stay the same from batch to batch."""
         return {
             name: str(getattr(self, name))
             for name in ("normalize_total", "log1p", "cosine", "categorical", "missing")
         }
 
-    def _adopt(self, model: Projection) -> Self:
+    def _adopt(self, model: Model) -> Self:
+        """Set the fitted attributes from `model`, with as many components as scikit-learn would."""
         rows = model.n_samples
         is_ours = self.recall is None and self.min_eigenvalue is None
         if is_ours and self.n_components == "mle":
             model = likelihood.likeliest(model)
         elif is_ours and self.n_components in (None, rows) and not self.whiten:
             is_short = model.n_components == rows - 1 < np.sum(~model.empty)
-            model = model.completed() if is_short else model
+            if is_short:
+                model = _with_null_component(model)
         self._model = model
         self.__dict__.update(
             fitted_attributes(model),
@@ -351,7 +369,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def __getattr__(self, name: str) -> Any:
-        """Batches are decomposed, and the drift profile is taken, only when they are asked for."""
+        """Decompose the batches, or take the drift profile, only when that is asked for."""
         known = self.__dict__
         if name in (*_FITTED, "_model", "model_"):
             with _finishing, one_blas_thread():
@@ -359,7 +377,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                     self._adopt(model)
                     self._finish = None
                 if name == "model_" and name not in known and "_model" in known:
-                    known[name] = model_of(with_sample(self._model, self._statistics))
+                    known[name] = with_sample(self._model, self._statistics)
         if name not in known:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return known[name]
@@ -375,9 +393,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return {name: value for name, value in state.items() if name not in ("_model", "_finish")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(
-            state | ({"_model": projection_of(state["model_"])} if "model_" in state else {})
-        )
+        super().__setstate__(state | ({"_model": state["model_"]} if "model_" in state else {}))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
@@ -390,9 +406,23 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
     def to_sklearn(self) -> Any:
-        """A fitted scikit-learn transformer that gives the same scores and needs no dpca."""
+        """Give a fitted scikit-learn transformer that has the same scores and needs no dpca."""
         check_is_fitted(self)
         return self.model_.to_sklearn()
+
+
+def _with_null_component(model: Model) -> Model:
+    """Add a component of no variance, in a direction that the others leave out."""
+    axes = model.components
+    feature = np.argmin(np.where(model.empty, np.inf, model.leverage))
+    extra = -axes[:, feature] @ axes
+    extra[feature] += 1
+    return replace(
+        model,
+        components=np.vstack([axes, orient(extra[None] / np.linalg.norm(extra))]),
+        explained_variance=np.append(model.explained_variance, 0),
+        explained_variance_ratio=np.append(model.explained_variance_ratio, 0),
+    )
 
 
 _OPTIONS = [name for name in PCA().get_params() if name not in ("n_components", "random_state")]

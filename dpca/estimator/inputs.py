@@ -12,13 +12,13 @@ from dpca.sources import has_log, is_dataset, is_lazy, is_table
 
 
 def is_matrix(X: Any, *, least: int) -> bool:
-    """Whether scikit-learn's slow check would have nothing to object to or convert."""
+    """Tell whether scikit-learn's slow check would have nothing to object to or convert."""
     is_array = type(X) is np.ndarray and X.ndim == 2
     return is_array and X.dtype.kind == "f" and len(X) >= least and X.shape[1] > 0
 
 
 def is_plain(X: Any) -> bool:
-    """Whether it is an array or a flat data frame in memory, which scikit-learn has rules for."""
+    """Tell whether `X` is an array or a flat frame in memory, which scikit-learn has rules for."""
     if type(X) is np.ndarray:
         return True
     if (
@@ -36,16 +36,22 @@ def is_plain(X: Any) -> bool:
 
 
 def is_stored(X: Any) -> bool:
+    """Tell whether `X` is an object that stands for rows in storage."""
     return hasattr(X, "store_path") or is_lazy(X) or has_log(X)
 
 
 def is_numbered(X: Any) -> bool:
+    """Tell whether `X` is a pandas frame with names that are not text."""
     columns = getattr(X, "columns", ()) if hasattr(X, "iloc") else ()
     return not all(isinstance(name, str) for name in columns)
 
 
 def every_column(X: Any, *, is_fit: bool) -> dict[str, Any]:
-    """Of a data frame, as scikit-learn has it, but not its index. Stored tables are as paths."""
+    """Give the setting that makes all of a frame's columns features, as scikit-learn does.
+
+    The index is none of them. A stored table gets no such setting, and is read as its path would
+    be.
+    """
     if is_dataset(X):
         return {}
     if hasattr(X, "column_names"):

@@ -24,9 +24,17 @@ _OWN = {"digits.zarr", ".digits.zarr", "dpca.toml", "reduced", ".DS_Store"}
 
 @with_keywords(Settings)
 def demo(dest: Address = "dpca-demo", **options: Unpack[Options]) -> Result:
-    """Write the digits and a config in the folder `dest`, unless they are there, and run it."""
+    """Reduce scikit-learn's handwritten digits through a Prefect flow.
+
+    Args:
+        dest: The folder in which the digits and a config are written, unless they are there.
+
+    Example:
+        >>> dpca.demo(threshold=0.95).plot.scores()
+    """
     folder = locate(dest)
-    if folder.is_remote or ((entry := folder.entry()) and not entry.is_folder):
+    entry = None if folder.is_remote else folder.entry()
+    if folder.is_remote or (entry and not entry.is_folder):
         raise InputError(f"The demo needs a folder on this machine, and {folder} is not one.")
     names = {child.name for child in folder.children()}
     if others := sorted(name for name in names - _OWN if not name.startswith("._")):
@@ -42,7 +50,7 @@ def demo(dest: Address = "dpca-demo", **options: Unpack[Options]) -> Result:
 
 
 def write_digits(path: Path) -> None:
-    """A Zarr group with 1,797 images of 8 x 8 pixels, and the digit that each shows."""
+    """Write a Zarr group with 1,797 images of 8 x 8 pixels, and the digit that each shows."""
     import zarr
     from sklearn.datasets import load_digits
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from dpca import api
 from dpca.config import Config
@@ -23,19 +23,20 @@ quiet.install()
 def _as_tasks(
     job: Callable[..., Result], source: str, dest: str, *model: str, options: dict[str, Any]
 ) -> Result:
-    place = locate(dest, options.get("storage_options"))
+    """Run `job` with each stage as a task, and show what came of it."""
+    location = locate(dest, options.get("storage_options"))
     try:
         with watched_by(FlowMonitor(monitor())):
             result = job(source, dest, *model, **options)
     except HeldError as error:
-        announce_drift(place, error.result and error.result.version, error.verdict, is_held=True)
+        announce_drift(location, error.result and error.result.version, error.verdict, is_held=True)
         raise
     except DriftError as error:
         if error.result.is_new:
             announce(error.result)
         raise
     finally:
-        show_history(place)
+        show_history(location)
     if result.is_new:
         announce(result)
     return result
@@ -76,8 +77,15 @@ def config_flow(config: str, settings: Settings | None = None) -> Result:
 
 @with_keywords(Settings)
 def run(config: str | os.PathLike[str], **options: Unpack[Options]) -> Result:
-    """Run the job in a TOML file as a flow. `options` override the file's."""
+    """Run the job in a TOML file as a Prefect flow.
+
+    Args:
+        config: The path of the file. The keywords override its settings.
+
+    Example:
+        >>> dpca.run("dpca.toml", refit="always")
+    """
     job = Config.load(config, options)
-    chosen, places = (reduce_flow, []) if job.model is None else (transform_flow, [job.model])
-    result: Result = chosen(job.source, job.dest, *places, job.settings.given())
-    return result
+    if job.model is None:
+        return cast(Result, reduce_flow(job.source, job.dest, job.settings.given()))
+    return cast(Result, transform_flow(job.source, job.dest, job.model, job.settings.given()))

@@ -20,7 +20,7 @@ _HARMLESS = (type(None), Number, date, time, timedelta, Enum, UUID)
 
 
 def shown(value: object, name: str = "") -> Any:
-    """Of any other object only the type is shown, as Prefect would store all that it holds."""
+    """Give a parameter as Prefect may store it. Of an unknown object, that is only its type."""
     value = _plain(value)
     if isinstance(value, _HARMLESS):
         return value
@@ -34,7 +34,7 @@ def shown(value: object, name: str = "") -> Any:
 
 
 def check_storable(parameters: object) -> None:
-    """A deployment runs with what Prefect has stored, so there hiding would not do."""
+    """Refuse credentials in a deployment. It runs with what is stored, so hiding would not do."""
     for name in _credentials(parameters, "parameters"):
         raise InputError(
             f"Prefect would store {name} as plain text, with any credentials. Put that in a "
@@ -43,6 +43,7 @@ def check_storable(parameters: object) -> None:
 
 
 def _credentials(value: object, name: str) -> Iterator[str]:
+    """Yield the name of each parameter within `value` that holds credentials."""
     value = _plain(value)
     if (name == _OPTIONS and value) or (isinstance(value, str) and redact_url(value) != value):
         yield name

@@ -17,8 +17,9 @@ _FAILED = re.compile(r"Finished in state Failed\(.*? an exception:? (\w+)")
 
 
 def _said_once(record: logging.LogRecord) -> bool:
-    """The flow logs the message. Its tasks, the engine and the final states would repeat it."""
-    if isinstance(error := record.exc_info and record.exc_info[1], errors.DpcaError):
+    """Let only the flow log an error. Its tasks, the engine and the final states repeat it."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, errors.DpcaError):
         record.msg = "%s"
         record.args = (str(error),)
         record.exc_info = None
@@ -34,6 +35,7 @@ def _said_once(record: logging.LogRecord) -> bool:
 
 
 def install() -> None:
+    """Filter Prefect's logs and, in a process that Prefect started, its tracebacks."""
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(_said_once)
     if "PREFECT__FLOW_RUN_ID" in os.environ:  # a process that Prefect started for one run

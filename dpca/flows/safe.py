@@ -17,7 +17,7 @@ from dpca.secrets import redact_url
 
 
 class SafeFlow(Flow[..., Any]):
-    """It finds itself a server, and keeps credentials out of what Prefect stores."""
+    """A flow that finds itself a server, and keeps credentials out of what Prefect stores."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with a_server() as url:
@@ -77,6 +77,15 @@ def _with_safe_name(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def flow(**options: Any) -> Callable[[Callable[..., Any]], SafeFlow]:
-    """Like `prefect.flow`, for flows that call dpca."""
+    """Do as `prefect.flow`, for a flow that calls dpca.
+
+    Args:
+        options: Any that `prefect.flow` takes.
+
+    Example:
+        >>> @flow(name="nightly")
+        ... def nightly():
+        ...     config_flow("dpca.toml")
+    """
     options = {"persist_result": False, **_with_safe_name(options)}
     return lambda function: SafeFlow(function, **options)

@@ -44,10 +44,22 @@ def schedule(
     timezone: str = "UTC",
     **options: Unpack[Options],
 ) -> None:
-    """Run the job in a TOML file at every tick, never twice at once, until interrupted."""
+    """Run the job in a TOML file at every tick, never twice at once, until interrupted.
+
+    Args:
+        config: The path of the file. The keywords override its settings.
+        cron: When to run, such as "0 2 * * *".
+        interval: How often to run instead, such as "6h".
+        timezone: The zone of `cron`, such as "Europe/Paris".
+
+    Example:
+        >>> dpca.schedule("dpca.toml", cron="0 2 * * *")
+    """
     Config.load(config, options)
     path = Path(config).expanduser().resolve()
-    parameters = {"config": str(path), **({"settings": options} if options else {})}
+    parameters: dict[str, Any] = {"config": str(path)}
+    if options:
+        parameters["settings"] = options
     check_storable(parameters)
     ticks = _ticks(cron, interval, timezone)
     with a_server(full=True, port=_USUAL_PORT) as url:
@@ -72,7 +84,7 @@ def schedule(
 
 
 def _free_slot(deployment: Any) -> None:
-    """A run that died with the last server of this job would keep ticks out for minutes."""
+    """Free the slot of a run that died with the last server. It would block ticks for minutes."""
     with get_client(sync_client=True) as client:
         if limit := client.read_deployment(deployment).global_concurrency_limit:
             client.update_global_concurrency_limit(
@@ -93,12 +105,13 @@ async def _serve(runner: Runner) -> None:
 
 
 def _unless_cancelled(loop: asyncio.AbstractEventLoop, event: dict[str, Any]) -> None:
-    """A run in progress is cancelled on the way out, which asyncio would report as a fault."""
+    """Report a fault of the loop, but not that a run was cancelled on the way out."""
     if not isinstance(event.get("exception"), asyncio.CancelledError):
         loop.default_exception_handler(event)
 
 
 def _ticks(cron: str | None, interval: str | float | timedelta | None, timezone: str) -> Schedule:
+    """Give Prefect's schedule for a cron expression or an interval."""
     zones = {zone.casefold(): zone for zone in available_timezones() | {"UTC"}}
     if timezone.casefold() not in zones:
         raise InputError(

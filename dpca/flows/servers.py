@@ -36,7 +36,7 @@ sys.exit(server.wait())
 
 @contextmanager
 def a_server(*, full: bool = False, port: int = 0) -> Iterator[str]:
-    """The configured server's API, or else that of one started on the user's Prefect home.
+    """Give the configured server's API, or else that of one started on the user's Prefect home.
 
     The embedded server only records runs. A `full` one also fires schedules and has a UI.
     """
@@ -55,7 +55,8 @@ def a_server(*, full: bool = False, port: int = 0) -> Iterator[str]:
     environment.setdefault("PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT", "false")
     command = [sys.executable, "-P", "-c", _LEASH, sys.executable, "-P", "-m", "prefect"]
     command += ["--no-prompt", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
-    command += [] if full else ["--no-ui", "--no-scheduler", "--no-late-runs"]
+    if not full:
+        command += ["--no-ui", "--no-scheduler", "--no-late-runs"]
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
@@ -85,7 +86,7 @@ def a_server(*, full: bool = False, port: int = 0) -> Iterator[str]:
 
 
 def _free_port(port: int) -> int:
-    """`port` if it is free, else any that is."""
+    """Give `port` if it is free, else any that is."""
     with socket.socket() as probe:
         try:
             probe.bind(("127.0.0.1", port))
@@ -95,6 +96,7 @@ def _free_port(port: int) -> int:
 
 
 def _comes_up(url: str, server: subprocess.Popen[bytes]) -> bool:
+    """Wait until the server answers, and tell whether it did before it ended or time ran out."""
     patiently = Retrying(
         retry=retry_if_exception_type(httpx.TransportError),
         stop=stop_after_delay(_START_SECONDS),
@@ -106,7 +108,7 @@ def _comes_up(url: str, server: subprocess.Popen[bytes]) -> bool:
 
 
 def _flush() -> None:
-    """Prefect sends logs and task states in the background; they must arrive while it listens."""
+    """Wait for the logs and task states that Prefect sends in the background."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 

@@ -18,7 +18,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.events import emit_event
 from prefect.exceptions import PrefectException
 
-from dpca.dest.run_log import lines
+from dpca.dest.run_log import log_records
 from dpca.errors import DpcaError, StorageError
 from dpca.fs import Location
 from dpca.monitor import Monitor, monitor, throttled
@@ -33,12 +33,13 @@ _RUNS_SHOWN = 10
 
 
 def _may_pass(task: object, run: object, state: Any) -> bool:
+    """Tell Prefect whether a stage's failure is worth a retry."""
     return isinstance(state.result(raise_on_failure=False), StorageError)
 
 
 @contextmanager
 def _optional(what: str) -> Iterator[None]:
-    """What is only shown is not worth a job."""
+    """Go on if Prefect does not take `what`, since what is only shown is not worth a job."""
     try:
         yield
     except (httpx.HTTPError, PrefectException) as error:
@@ -101,7 +102,7 @@ class FlowMonitor(Monitor):
         self._show(update_progress_artifact, artifact, 100 * share)
 
     def _show(self, request: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """One failure ends the updates, since Prefect's client may retry each for a minute."""
+        """Send an update, unless one has failed: Prefect's client may retry each for a minute."""
         if self._shows_progress:
             with _optional("the progress"):
                 return request(*arguments, **keywords)
@@ -136,9 +137,12 @@ def announce(result: Result) -> None:
 def announce_drift(
     dest: Location, version: str | None, drift: Mapping[str, Any], *, is_held: bool
 ) -> None:
+    """Show a verdict as an artifact and, if the rows have drifted, emit an event."""
     # A table, since Markdown would interpret the names of the user's columns.
     with _optional("the verdict on drift"):
-        title = "Held for drift" if is_held else "Drift" if drift["drifted"] else "No drift"
+        title = "Drift" if drift["drifted"] else "No drift"
+        if is_held:
+            title = "Held for drift"
         create_table_artifact([{"verdict": drift["verdict"]}], "dpca-drift", title)
     if drift["drifted"]:
         resource = {
@@ -149,6 +153,7 @@ def announce_drift(
 
 
 def show_history(dest: Location) -> None:
+    """Show the last runs on `dest` as an artifact."""
     with suppress(DpcaError), _optional("the history"):
         rows = [
             {
@@ -158,7 +163,7 @@ def show_history(dest: Location) -> None:
                 "model": (line.model or "")[:8],
                 "why": " ".join(filter(None, (line.reason, line.verdict))),
             }
-            for line in reversed(lines(dest, _RUNS_SHOWN))
+            for line in reversed(log_records(dest, _RUNS_SHOWN))
         ]
         if rows:
             create_table_artifact(rows, "dpca-history", "The last runs, newest first")

@@ -29,7 +29,7 @@ __all__ = [
 
 
 def locate(address: Address | Location, options: Mapping[str, Any] | None = None) -> Location:
-    """The location of a path or an fsspec URL."""
+    """Give the location of a path or an fsspec URL, with those storage `options`."""
     if isinstance(address, Location):
         return address
     text = os.fspath(address)
@@ -51,5 +51,5 @@ def locate(address: Address | Location, options: Mapping[str, Any] | None = None
 
 
 def is_folded_url(text: str) -> bool:
-    """As `Path("s3://bucket")` leaves it. Taken for a path, its login would name a folder."""
+    """Tell whether a URL has lost a slash, as in a `Path`. Its login would name a folder."""
     return re.match(r"[A-Za-z][A-Za-z0-9+]+:/[^/]", text) is not None

@@ -16,13 +16,13 @@ _turns: defaultdict[int, threading.RLock] = defaultdict(threading.RLock)
 
 
 class Connection:
-    """`shared` is the instance that fsspec also hands to the user's own code."""
+    """The way to one file system. `shared` is the instance that the user's own code gets too."""
 
     def __init__(self, shared: Any) -> None:
         self.shared = shared
         settings = sorted(item for item in os.environ.items() if item[0].startswith(_CLOUDS))
         self.access = (shared, hash(tuple(settings)))
-        """It differs whenever the options, or the credentials in the environment, do."""
+        """This differs whenever the options, or the credentials in the environment, do."""
         is_shareable = shared.async_impl and shared.cachable
         self._fs = _without_cache(*self.access) if is_shareable else shared
 
@@ -31,7 +31,7 @@ class Connection:
 
     @contextmanager
     def request(self) -> Iterator[Any]:
-        """The file system, for one request."""
+        """Lend the file system for one request."""
         if self.shared.async_impl:
             yield self._fs
             return
@@ -41,7 +41,7 @@ class Connection:
             yield self._fs
 
     def renew(self) -> None:
-        """After a failure: a channel that has broken stays broken."""
+        """Connect anew after a failure, since a channel that has broken stays broken."""
         if not self.shared.async_impl:
             with suppress(Exception):  # the next request will tell
                 self._fs = _another(self.shared)
@@ -49,6 +49,7 @@ class Connection:
 
 @lru_cache(maxsize=32)
 def _without_cache(shared: Any, environment: int) -> Any:
+    """Give a twin of `shared` that caches no listings. A new `environment` makes a new one."""
     fs = _another(shared)
     fs.dircache.use_listings_cache = False
     return fs

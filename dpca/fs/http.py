@@ -31,12 +31,14 @@ _LINK = re.compile(r"""<a\s[^>]*?\bhref\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))"
 
 @dataclass
 class _Answer:
+    """A response whose body is yet to be read."""
+
     response: Any
     loop: Any
 
     @property
     def file_size(self) -> int | None:
-        """Of the whole file, unless the server does not say, or counts compressed bytes."""
+        """Give the whole file's size, unless the server does not say or compresses it."""
         headers = self.response.headers
         name = "Content-Range" if self.response.status == 206 else "Content-Length"
         size = headers.get(name, "").rpartition("/")[2]
@@ -67,9 +69,11 @@ class HttpLocation(RemoteLocation):
 
     @contextmanager
     def _get(self, fs: Any, span: str = "", slash: str = "") -> Iterator[_Answer]:
+        """Request the bytes `span` of this file, or with a `slash` its index page."""
         # Never HEAD, which a signed URL does not allow.
         headers = {**fs.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
-        headers |= {"Range": f"bytes={span}"} if span else {}
+        if span:
+            headers["Range"] = f"bytes={span}"
 
         async def get() -> Any:
             session = await fs.set_session()
@@ -95,6 +99,7 @@ class HttpLocation(RemoteLocation):
         return self._probe(fs, "")  # an empty file has no first byte
 
     def _probe(self, fs: Any, span: str) -> Info:
+        """Describe this file or folder from the answer to one small request."""
         with self._get(fs, span) as answer:
             headers = answer.response.headers
             head = next(answer.body(), b"")
@@ -113,6 +118,7 @@ class HttpLocation(RemoteLocation):
         return _is_page(answer, head) and not self.name.endswith((".html", ".htm"))
 
     def _is_folder(self, fs: Any, page: _Answer) -> bool:
+        """Tell whether a page is the index of a folder, and not a login or the like."""
         is_named_so = posixpath.splitext(self.name)[1] in ("", ".zarr")
         with suppress(FileNotFoundError):
             is_sent_on = page.response.url.path.endswith(f"/{unquote(self.name)}/")
@@ -151,7 +157,8 @@ class HttpLocation(RemoteLocation):
                     return data
                 if stop and not start:
                     return answer.first(stop)
-                download = _downloads[key] = _Download(answer.body())
+                download = _Download(answer.body())
+                _downloads[key] = download
             for old in list(_downloads)[:-_DOWNLOADS_KEPT]:
                 _downloads.pop(old, None)
         return download.read(start, stop)
@@ -182,5 +189,5 @@ class _StatusError(OSError):
 
 
 def _is_page(answer: _Answer, head: bytes) -> bool:
-    """Scripts often send data as text/html, so the label alone does not tell."""
+    """Tell whether an answer is a web page. Scripts often label data as text/html too."""
     return answer.response.content_type == "text/html" and head.lstrip().startswith(b"<")

@@ -160,14 +160,18 @@ def _seek(file: IO[bytes], start: int, stop: int | None) -> int:
 
 
 def _uncache(file: IO[bytes]) -> None:
-    """Free those of the file's cached pages that are on the disk, and start writing the rest."""
+    """Drop those of the file's cached pages that are on the disk, and start writing the rest."""
     if hasattr(os, "posix_fadvise"):
         with _where_supported():
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _sync(path: str, *, drive_too: bool = True) -> None:
-    """On macOS `fsync` stops at the drive's cache, and a slower call empties all of that."""
+    """Make a file or a folder outlast a crash.
+
+    On macOS `fsync` stops at the drive's cache. With `drive_too`, a slower call empties all of
+    that.
+    """
     import fcntl
 
     descriptor = os.open(path, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""What dpca needs of a place that holds files."""
+"""What dpca needs of a disk or a store that holds files."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Bytes = bytes | memoryview
 
 
 def crc32c(data: Bytes | NDArray[Any], before: int = 0) -> int:
-    """The checksum of `data`, continuing from the checksum `before`."""
+    """Give the checksum of `data`, continuing from the checksum `before`."""
     if isinstance(data, np.ndarray):
         octets = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
     else:
@@ -54,11 +54,13 @@ class Scratch(threading.local):
     _buffer = np.empty(0, np.uint8)
 
     def take(self, size: int) -> NDArray[np.uint8]:
+        """Give `size` bytes of this thread's buffer. They hold whatever was there before."""
         if size > len(self._buffer):
             self._buffer = np.empty(size + size // 16, np.uint8)  # the next may be a little larger
         return self._buffer[:size]
 
     def array(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+        """Give an array in this thread's buffer."""
         return self.take(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
 
 
@@ -66,7 +68,7 @@ class Location(ABC):
     """A file or folder. Its text form is safe to show; `path` may not be.
 
     A file that is not there is None, and a folder that is not there is empty. Every other
-    failure is a `DpcaError` that names the place.
+    failure is a `DpcaError` that names the location.
     """
 
     is_remote: ClassVar[bool]
@@ -103,7 +105,7 @@ class Location(ABC):
         return other
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """For independent requests to this place's file system: to a server, many at once."""
+        """Map `function` over independent requests. A server is sent many of them at once."""
         return list(map(function, items))
 
     def remove_each(self, entries: Iterable[Entry]) -> None:
@@ -111,11 +113,11 @@ class Location(ABC):
         self.each(lambda entry: (self / entry.name).remove(), entries)
 
     def holds(self, other: Location) -> bool:
-        """Whether `other` is this place or lies inside it, links followed."""
+        """Tell whether `other` is this location or lies inside it, links followed."""
         return f"{other.canonical}/".startswith(f"{self.canonical.rstrip('/')}/")
 
     def could_match(self, folder: Location) -> bool:
-        """Whether this place, read as a pattern, would take in what dpca writes to `folder`."""
+        """Tell whether this, read as a pattern, would take in what dpca writes to `folder`."""
         words = self.canonical.split("/")
         others = folder.canonical.split("/")
         if "**" in words:
@@ -126,6 +128,7 @@ class Location(ABC):
         return len(others) >= len(words) and all(map(fnmatchcase, others, words))
 
     def read_json(self) -> dict[str, Any] | None:
+        """Read this file as a JSON object."""
         data = self.read()
         if data is None:
             return None
@@ -137,34 +140,34 @@ class Location(ABC):
             raise InputError(f"{self} is damaged: it is not a JSON object. Restore it.")
         return document
 
-    def write_json(self, document: object) -> None:
-        self.write(json.dumps(document, indent=2).encode() + b"\n", durable=True)
-
     @property
     @abstractmethod
     def canonical(self) -> str:
-        """One spelling for this place, free of credentials."""
+        """Give one spelling for this location, free of credentials."""
 
     @abstractmethod
-    def entry(self) -> Entry | None: ...
+    def entry(self) -> Entry | None:
+        """Describe this file or folder."""
 
     @abstractmethod
-    def children(self) -> list[Entry]: ...
+    def children(self) -> list[Entry]:
+        """List the files and folders in this folder."""
 
     @abstractmethod
     def files(self) -> Iterator[Entry]:
-        """Every file below this folder, named relative to it, in no order."""
+        """Yield every file below this folder, named relative to it, in no order."""
 
     @abstractmethod
-    def read(self, start: int = 0, stop: int | None = None) -> bytes | None: ...
+    def read(self, start: int = 0, stop: int | None = None) -> bytes | None:
+        """Read the bytes start:stop of this file. A negative start counts from its end."""
 
     @abstractmethod
     def read_each(self, requests: Iterable[Request]) -> Iterator[Bytes | None]:
-        """Files of this folder, in order. Each may be overwritten by the next."""
+        """Read files of this folder in order. Each may be overwritten by the next."""
 
     @abstractmethod
     def open(self, size: int, buffer: int) -> IO[bytes]:
-        """This file of `size` bytes, read at least `buffer` at a time, or with 0 just as asked."""
+        """Open this file of `size` bytes. It reads at least `buffer` bytes at a time."""
 
     @abstractmethod
     def write(self, data: Bytes, *, durable: bool = False) -> None:
@@ -172,12 +175,13 @@ class Location(ABC):
 
     def create(self, data: bytes) -> bool:
         """Write this file unless it exists. On a disk, the caller's lock keeps others out."""
-        if is_new := self.entry() is None:
+        is_new = self.entry() is None
+        if is_new:
             self.write(data, durable=True)
         return is_new
 
     def release(self, size: int) -> None:
-        """This file of `size` bytes, just written, will not be read again soon."""
+        """Say that this file of `size` bytes, just written, will not be read again soon."""
         return
 
     @abstractmethod

@@ -32,17 +32,17 @@ NPZ_ERRORS = (
     zipfile.BadZipFile,
     zlib.error,
 )
-"""What NumPy raises for a file that is damaged, or is something else."""
+"""NumPy raises these for a file that is damaged, or is something else."""
 
 npy_header_lock = threading.RLock()
-"""NumPy parses a header with `ast`, which on two threads at once can raise a SystemError."""
+"""This keeps two threads from parsing headers at once, which can raise a SystemError."""
 
 _by_tag: dict[str, Any] = {}
 _stored: dict[type, tuple[str, dict[str, str]]] = {}
 
 
 def stored_as(tag: str, **keys: str) -> Callable[[T], T]:
-    """Allow a dataclass to be stored under `tag`, and its fields under their names or `keys`."""
+    """Let a dataclass be stored under `tag`, and its fields under their names or `keys`."""
 
     def register(kind: T) -> T:
         _by_tag[tag] = kind
@@ -57,11 +57,13 @@ def tag_of(kind: type) -> str:
 
 
 def pack(value: object) -> bytes:
+    """Give the bytes of a value made of JSON's types, arrays and classes that are `stored_as`."""
     arrays: dict[str, Any] = {}
 
     def plain(item: Any) -> object:
         if isinstance(item, np.ndarray):
-            arrays[name := f"array{len(arrays)}"] = item
+            name = f"array{len(arrays)}"
+            arrays[name] = item
             return {"\0array": name}
         if isinstance(item, np.generic):
             return item.item()
@@ -75,6 +77,8 @@ def pack(value: object) -> bytes:
 
 
 def unpack(data: bytes | None, label: object) -> Any:
+    """Rebuild what `pack` has made. Messages call its file `label`."""
+
     def rebuilt(item: dict[str, Any]) -> object:
         if "\0array" in item:
             return file[item["\0array"]]

@@ -25,7 +25,7 @@ from dpca.secrets import redact_url, scrub
 T = TypeVar("T")
 R = TypeVar("R")
 Info = Mapping[str, Any]
-"""What fsspec says of a file or a folder."""
+"""This is what fsspec says of a file or a folder."""
 
 PATIENCE_SECONDS = 30.0
 _REQUESTS_IN_FLIGHT = 16
@@ -44,11 +44,11 @@ _STAMP_KEYS = (
 
 
 class RemoteLocation(Location):
-    """It asks only what every file system can do. Subclasses know theirs better."""
+    """A location that asks only what every file system can do. Subclasses know theirs better."""
 
     is_remote = True
     _counts_from_end: ClassVar[bool] = False
-    """Whether a range may be given as the last so many bytes. Azure, for one, has no such range."""
+    """A range may be given as the last so many bytes. On Azure it may not."""
 
     def __init__(self, fs: Any, path: str, label: str, secrets: tuple[str, ...]) -> None:
         super().__init__(path.rstrip("/"), label)
@@ -61,7 +61,7 @@ class RemoteLocation(Location):
         return self._connection.shared
 
     def __eq__(self, other: object) -> bool:
-        """Places differ if their credentials do, so that no cache hands on ones that expired."""
+        """Compare the credentials too, so that no cache hands on ones that have expired."""
         if not isinstance(other, RemoteLocation):
             return False
         return super().__eq__(other) and self._connection.access == other._connection.access
@@ -74,11 +74,11 @@ class RemoteLocation(Location):
 
     @property
     def creates_atomically(self) -> bool:
-        """fsspec's fallback for `create` looks, and then writes in place."""
+        """Tell whether `create` is safe. fsspec's fallback looks, and then writes."""
         return not _inherits(self.fs, "pipe_file")
 
     def _ask(self, action: str, request: Callable[[Any], T]) -> T | None:
-        """The file system's answer to `request`, or None if there is no such file."""
+        """Give the answer to `request`, with retries, or None if there is no such file."""
         for attempt in Retrying(
             retry=retry_if_exception_type(StorageError),
             stop=stop_after_delay(PATIENCE_SECONDS),
@@ -104,7 +104,8 @@ class RemoteLocation(Location):
         return None
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        if len(items := list(items)) < 2:
+        items = list(items)
+        if len(items) < 2:
             return super().each(function, items)
         with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
             return list(pool.map(function, items))
@@ -125,12 +126,12 @@ class RemoteLocation(Location):
     def children(self) -> list[Entry]:
         found = dict(self._below(self._ask("list", self._list) or []))
         names = [name for name, info in found.items() if _is_link(info)]
-        links = dict(
-            zip(names, self.each(lambda n: self._followed(n, found[n]), names), strict=True)
-        )
+        targets = self.each(lambda name: self._followed(name, found[name]), names)
+        links = dict(zip(names, targets, strict=True))
         return [links.get(name) or self._entry(name, info) for name, info in found.items()]
 
     def _followed(self, name: str, link: Info) -> Entry:
+        """Describe what the child `name`, which is a link, points to."""
         entry = (self / name).entry()
         if link.get("to_folder") and not (entry and entry.is_folder):
             raise InputError(f"Cannot list {self / name}, which {self} names. Check the server.")
@@ -144,7 +145,10 @@ class RemoteLocation(Location):
 
     @property
     def _finds_at_once(self) -> bool:
-        """fsspec's own `find` leaves out a folder that it cannot list, and a wrapper may use it."""
+        """Tell whether the file system has a `find` of its own.
+
+        fsspec's general one leaves out a folder that it cannot list, and a wrapper may use that.
+        """
         return not (_inherits(self.fs, "find") or hasattr(self.fs, "fs"))
 
     def _found(self) -> dict[str, Info]:
@@ -162,6 +166,7 @@ class RemoteLocation(Location):
                 yield child
 
     def _below(self, found: Iterable[Info]) -> Iterator[tuple[str, Info]]:
+        """Yield each of `found` with its name relative to this folder."""
         for info in found:
             name = posixpath.relpath(f"/{info['name']}", f"/{self.path}")
             if name != ".":
@@ -224,6 +229,7 @@ class RemoteLocation(Location):
         return True
 
     def _written(self, put: Callable[[Any], bool]) -> bool:
+        """Make a write, and give what `put` says of it."""
         if (done := self._ask("write", put)) is None:
             raise InputError(f"Cannot write {self}: its bucket does not exist. Create it first.")
         self.fs.invalidate_cache()  # so that the user's own code sees the change
@@ -245,7 +251,7 @@ class RemoteLocation(Location):
             target.write(data)
 
     def flush(self) -> None:
-        """A write that the server has acknowledged is already durable."""
+        """Do nothing: a write that the server has acknowledged is already durable."""
 
     def remove(self) -> None:
         # By name, since fsspec would take a bracket in a path for a pattern.
@@ -259,8 +265,11 @@ class RemoteLocation(Location):
 
     def remove_each(self, entries: Iterable[Entry]) -> None:
         def remove(entry: Entry) -> None:
-            place = self / entry.name
-            return place.remove() if entry.is_folder else self._delete(place.path)
+            child = self / entry.name
+            if entry.is_folder:
+                child.remove()
+            else:
+                self._delete(child.path)
 
         self.each(remove, entries)
 
@@ -270,7 +279,7 @@ class RemoteLocation(Location):
 
 
 class _RangeFile(AbstractBufferedFile):  # type: ignore[misc]
-    """Each read is one range request, retried like any other."""
+    """A file of which each read is one range request, retried like any other."""
 
     def _fetch_range(self, start: int, end: int) -> bytes:
         return self.path.read(start, min(end, self.size)) or b""
@@ -283,9 +292,10 @@ class _RangeFile(AbstractBufferedFile):  # type: ignore[misc]
 
 
 def _inherits(fs: Any, method: str) -> bool:
-    """Whether `fs` has only fsspec's general form of `method`."""
-    base, name = (AsyncFileSystem, f"_{method}") if fs.async_impl else (AbstractFileSystem, method)
-    return getattr(type(fs), name) is getattr(base, name)
+    """Tell whether `fs` has only fsspec's general form of `method`."""
+    if fs.async_impl:
+        return getattr(type(fs), f"_{method}") is getattr(AsyncFileSystem, f"_{method}")
+    return getattr(type(fs), method) is getattr(AbstractFileSystem, method)
 
 
 def _is_link(info: Info) -> bool:
@@ -293,7 +303,7 @@ def _is_link(info: Info) -> bool:
 
 
 def _status(error: Exception) -> int | None:
-    """The HTTP status, which each library keeps under another name."""
+    """Give the HTTP status of an error, which each library keeps under another name."""
     if str(error).startswith("Forbidden"):  # gcsfs keeps none for this one
         return 403
     found = (getattr(error, name, None) for name in ("status", "status_code", "code"))
@@ -301,7 +311,7 @@ def _status(error: Exception) -> int | None:
 
 
 def _lasting_fault(error: Exception) -> str | None:
-    """Advice for a failure that waiting will not mend."""
+    """Give advice for a failure that waiting will not mend, or None for one that it may."""
     status = _status(error)
     kind = type(error).__name__
     if (

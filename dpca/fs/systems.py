@@ -16,7 +16,7 @@ logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 class BucketLocation(RemoteLocation):
-    """On S3 and GCS a copy is whole once it is answered, and a range may count from the end."""
+    """S3 or GCS, where a copy is whole once it is answered, and a range may count from the end."""
 
     _counts_from_end = True
 
@@ -36,7 +36,7 @@ class S3Location(BucketLocation):
 
 class AzureLocation(RemoteLocation):
     def _copy_to(self, target: Location) -> None:
-        """Only over the target as it was before the read, lest a late write undo a newer one."""
+        """Copy only over the target as it was before, lest a late write undo a newer one."""
         from azure.core import MatchConditions
         from azure.core.exceptions import ResourceModifiedError
 
@@ -50,12 +50,16 @@ class AzureLocation(RemoteLocation):
                 unchanged = MatchConditions.IfNotModified
                 fs.pipe_file(target.path, data, etag=before["etag"], match_condition=unchanged)
 
-        if data is not None:
-            target._ask("write", put) if before else target.create(data)
+        if data is None:
+            return
+        if before:
+            target._ask("write", put)
+        else:
+            target.create(data)
 
 
 class FtpLocation(RemoteLocation):
-    """fsspec takes whatever the server refuses for something that is not there."""
+    """An FTP server. fsspec takes whatever that refuses for something that is not there."""
 
     def _fetch(self, fs: Any, start: int, stop: int | None) -> bytes:
         try:
@@ -65,6 +69,7 @@ class FtpLocation(RemoteLocation):
             raise error.__cause__ or error from None
 
     def _list(self, fs: Any) -> list[Info]:
-        if not (found := super()._list(fs)):
-            fs.ftp.dir(self.path, lambda line: None)
+        found = super()._list(fs)
+        if not found:
+            fs.ftp.dir(self.path, lambda line: None)  # this fails if the listing was refused
         return found

@@ -30,6 +30,7 @@ _KINDS: dict[str, type[RemoteLocation]] = {
 
 
 def locate_url(url: str, options: Mapping[str, Any]) -> RemoteLocation:
+    """Give the location of a URL, of the class that suits its file system."""
     label = redact_url(url).rstrip("/")
     chosen = options_for(url, options)
     secrets = secrets_of(url, chosen)
@@ -52,7 +53,7 @@ def locate_url(url: str, options: Mapping[str, Any]) -> RemoteLocation:
 
 
 def options_for(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those for every URL, then those for each folder that holds `url`, the innermost last."""
+    """Give the options for every URL, overruled by those for each folder that holds `url`."""
     chosen = {key: value for key, value in options.items() if "://" not in key}
     for prefix in sorted(options.keys() - chosen.keys(), key=len):
         if not isinstance(options[prefix], Mapping):

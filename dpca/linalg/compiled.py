@@ -12,7 +12,7 @@ from dpca.linalg.products import Array
 def add_product(
     data: Array, rows: Array, indptr: Array, by_row: Array, by_column: Array, transposed: bool
 ) -> None:
-    """Of a CSC matrix: adds its product with `by_column` to `by_row`, or the reverse."""
+    """Add a CSC matrix times `by_column` to `by_row`, or if `transposed`, the reverse."""
     for column in range(len(indptr) - 1):
         for at in range(indptr[column], indptr[column + 1]):
             row = rows[at]

@@ -9,7 +9,7 @@ _SETTLED = 1e-8
 
 
 def varimax(loadings: Array) -> Array:
-    """The rotation (m, m) of `loadings` (d, m) that leaves a few large ones (Kaiser, normalized).
+    """Give the rotation (m, m) that leaves few of `loadings` (d, m) large (Kaiser, normalized).
 
     The factors come out strongest first, each with its largest loading positive.
     """

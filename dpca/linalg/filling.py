@@ -22,27 +22,27 @@ _MOST_INFLATION = 100
 
 @dataclass(frozen=True)
 class Filling:
-    """Of the first columns of a summary."""
+    """How the gaps in the numeric columns of a summary are filled for now."""
 
     values: Array
-    """What their gaps hold."""
+    """The gaps of each column hold this."""
     marked: Array
-    """Those that have both gaps and values. The summary ends with a column for each."""
+    """These columns have both gaps and values. The summary ends with a mark for each."""
     empty: Array
-    """A mask of those that have only gaps."""
+    """This mask is of the columns that have only gaps."""
 
     @classmethod
     def summarized(cls, kind: S, rows: Rows, gaps: Array, tile_rows: int) -> tuple[Filling, S]:
-        """Of `rows`, which have so many `gaps` in each column."""
+        """Give a filling and a summary of `rows`, which have so many `gaps` in each column."""
         empty = gaps == len(rows)
         marked = np.flatnonzero((gaps > 0) & ~empty)
         values = np.zeros(len(gaps))
         if len(marked) and isinstance(rows.values, np.ndarray):  # else zero is typical
             values[marked] = _typical(rows, marked)
         filling = cls(values, marked, empty)
-        summary = kind.of(
-            replace(rows, fill=values, gapped=marked) if gaps.any() else rows, tile_rows
-        )
+        if gaps.any():
+            rows = replace(rows, fill=values, gapped=marked)
+        summary = kind.of(rows, tile_rows)
         if len(marked):
             # What is far from the mean costs digits when it is taken out again.
             means, better = filling.settled(summary)
@@ -50,11 +50,11 @@ class Filling:
             after = better.squares()[marked]
             if np.any(before > _MOST_INFLATION * after):
                 filling = replace(filling, values=means)
-                summary = kind.of(replace(rows, fill=means, gapped=marked), tile_rows)
+                summary = kind.of(replace(rows, fill=means), tile_rows)
         return filling, summary
 
     def _observed(self, summary: Summary) -> tuple[Array, Array]:
-        """The weight of the values that each column has, and their mean."""
+        """Give the weight of the values that each column has, and their mean."""
         origin = summary.mean.origin
         offset = summary.mean.offset
         width = len(self.values)
@@ -66,17 +66,17 @@ class Filling:
         return summary.weight * shares, start + moved / np.where(shares > 0, shares, np.inf)
 
     def shared(self, own: Summary, other: Filling, others: Summary) -> Filling:
-        """For the rows of two summaries together: their means."""
+        """Give the filling for the rows of two summaries together, with their joint means."""
         weight, mean = self._observed(own)
-        more, further = other._observed(others)
-        share = more / np.where(more > 0, weight + more, 1)
-        means = np.where(weight > 0, mean + (further - mean) * share, further)
-        is_partly_empty = np.flatnonzero(self.empty ^ other.empty)
+        other_weight, other_mean = other._observed(others)
+        share = other_weight / np.where(other_weight > 0, weight + other_weight, 1)
+        means = np.where(weight > 0, mean + (other_mean - mean) * share, other_mean)
+        is_partly_empty = np.flatnonzero(self.empty != other.empty)
         marked = np.unique(np.concatenate([self.marked, other.marked, is_partly_empty]))
         return Filling(means, marked, self.empty & other.empty)
 
     def changed(self, summary: S, wanted: Filling, unmarked: Array) -> S:
-        """`summary` as `wanted` has it, after the columns at the places `unmarked`."""
+        """Give `summary` with the `wanted` filling, whose marks follow the columns `unmarked`."""
         marks = np.full(len(self.values), -1)
         marks[self.marked] = np.arange(-len(self.marked), 0) + len(summary.mean.origin)
         constants = np.append(np.zeros(len(unmarked)), self.empty[wanted.marked])
@@ -86,7 +86,7 @@ class Filling:
         )
 
     def settled(self, summary: S) -> tuple[Array, S]:
-        """The means, and the summary of the rows with those in their gaps, and no marks."""
+        """Give the means, and the summary of the rows with those in their gaps and no marks."""
         means = self._observed(summary)[1]
         marked = self.marked
         filled = summary.refilled(marked, self.values[marked], means[marked])
@@ -94,9 +94,9 @@ class Filling:
 
 
 def _typical(rows: Rows, columns: Array) -> Array:
-    """For each of `columns`, a value that it has, near its middle."""
+    """Give, for each of `columns`, a value that it has near its middle."""
     ordered = np.sort(rows.values[rows.spread(15).positions][:, columns], axis=0)  # NaN comes last
-    middle = np.maximum(np.sum(ordered == ordered, axis=0) - 1, 0) // 2
+    middle = np.maximum(np.sum(~np.isnan(ordered), axis=0) - 1, 0) // 2
     found: Array = ordered[middle, np.arange(len(columns))].astype(float)
     if len(unmet := np.flatnonzero(np.isnan(found))):
         found[unmet] = np.fmax.reduce(rows.values[:, columns[unmet]][rows.positions], axis=0)

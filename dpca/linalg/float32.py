@@ -13,7 +13,7 @@ from dpca.linalg.summaries import Moments
 
 AUDITED_ROWS = 2 * SUMMED_ROWS
 AUDIT_EVERY = 128
-"""So many rows are audited at a time, about once in that many times as many."""
+"""One row in so many is audited, `AUDITED_ROWS` at a time."""
 _AUDITED_RUNS = 4
 _ROUNDOFF = 2.0**-24
 # A tile's product of two columns is off by up to about so many roundoffs of its own size. Its
@@ -25,7 +25,7 @@ _AUDIT_MARGIN = 4
 # BLAS adds up some hundreds of terms in a row. At worst each addition rounds the same way.
 _WORST_ROUNDOFFS = 512
 _UNEVEN_ROWS = 4 * 8192
-"""Four times the longest tile."""
+"""This is four times the longest tile."""
 _SAMPLED_ROWS = 256
 _SPARSE = 16
 _DENSE = 64
@@ -46,20 +46,24 @@ class Float32Moments(Moments):
     """
 
     rounding: Array | float = 0.0
-    """As in `Products`."""
+    """This is the `rounding` of all their `Products`."""
     audit: Array | float = 0.0
-    """(d, d) by how much the scatter of the audited rows was off."""
+    """The scatter of the audited rows was off by this (d, d)."""
     audited: int = 0
     agreement: Array | float = 0.0
-    """(2,) how far the errors in the two halves of each audit agree, and how far they could."""
+    """This (2,) says how far the errors of each audit's halves agree, and could."""
 
     @classmethod
     def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
         origin = origin.astype(np.float32)
         count = len(rows)
-        if not rows.is_plain or _has_few_values(sample_rows := rows.sample_rows() - origin):
+        if not rows.is_plain:
             return cls._in_float64(rows, origin, tile_rows)
-        products = rows.gram(origin, tile_rows, units := _units(sample_rows))
+        sample = rows.sample_rows() - origin
+        if _has_few_values(sample):
+            return cls._in_float64(rows, origin, tile_rows)
+        units = _units(sample)
+        products = rows.gram(origin, tile_rows, units)
         origin = origin.astype(float)
         is_in_range = _is_in_range(products, origin if units is None else origin / units, count)
         if units is not None:
@@ -75,7 +79,7 @@ class Float32Moments(Moments):
         return cls(exact.count, exact.mean, exact.matrix)
 
     def audited_on(self, rows: Rows) -> Self:
-        """With the error that float32 makes on a few runs of the `rows` that it summarizes."""
+        """Add the error that float32 makes on a few runs of the `rows` that it is of."""
         run = min(len(rows), AUDITED_ROWS) // _AUDITED_RUNS
         origin = self.mean.origin.astype(np.float32)
         if not (run and np.any(self.rounding)):
@@ -85,16 +89,14 @@ class Float32Moments(Moments):
         half = run * _AUDITED_RUNS // 2
         for tile in rows.runs(_AUDITED_RUNS, run).tiles(origin, half):
             tile /= 1 if units is None else units
-            single, exact = (Products.of([t]).centred(half) for t in (tile, tile.astype(float)))
+            exact = Products.of([tile.astype(float)]).centred(half)
+            single = Products.of([tile]).centred(half)
             errors.append(np.subtract(single, exact, out=exact).astype(np.float32))
         audit = errors[0] + errors[1]
+        squares = self.squares() * (half / self.count)
         if units is not None:
             audit = audit * units.astype(float) * units[:, None]
-        squares = (
-            self.squares()
-            * (half / self.count)
-            / (1 if units is None else np.square(units, dtype=float))
-        )
+            squares /= np.square(units, dtype=float)
         weights = np.divide(1, np.sqrt(squares), np.zeros(rows.width), where=squares > 0)
         some = slice(None, None, 1 + rows.width // 256)
         first, second = (error[some] * weights * weights[some, None] for error in errors)
@@ -103,19 +105,20 @@ class Float32Moments(Moments):
 
     def merge(self, other: Self) -> Self:
         audits = [each.audit for each in (self, other) if each.audited] or [0.0]
-        evidence = (
-            self.rounding + other.rounding,
-            sum(audits[1:], audits[0]),
-            self.audited + other.audited,
-            self.agreement + other.agreement,
-        )
         merged = super().merge(other)
         return type(self)(
-            merged.count, merged.mean, merged.matrix, *evidence, weights=merged.weights
+            merged.count,
+            merged.mean,
+            merged.matrix,
+            rounding=self.rounding + other.rounding,
+            audit=sum(audits[1:], audits[0]),
+            audited=self.audited + other.audited,
+            agreement=self.agreement + other.agreement,
+            weights=merged.weights,
         )
 
     def extrapolated(self, times: float) -> Self:
-        """With one row in `AUDIT_EVERY` audited, and roundings that average out."""
+        """Expect one row in `AUDIT_EVERY` to be audited, and roundings to average out."""
         more_audits = self.count * times / AUDIT_EVERY / max(self.audited, 1)
         return replace(
             super().extrapolated(times),
@@ -125,7 +128,7 @@ class Float32Moments(Moments):
         )
 
     def error_bound(self, directions: Array) -> Array:
-        """How far off the sum of squares along each of `directions` (k, d) can be."""
+        """Bound the error of the sum of squares along each of `directions` (k, d)."""
         if not self.audited:
             return np.full(len(directions), np.inf if np.any(self.rounding) else 0)
         weights = directions**2 * np.sqrt(self.rounding)
@@ -144,12 +147,12 @@ class Float32Moments(Moments):
         # If tiles are alike, count * rounding / squares**2 is their length. Where it is far more, a
         # few of them hold the column's variance, and the audit does not speak for those.
         is_uneven = self.count * self.rounding > _UNEVEN_ROWS * squares**2
-        worst = _WORST_ROUNDOFFS * _ROUNDOFF * directions**2 @ (squares * is_uneven)
+        worst = _WORST_ROUNDOFFS * _ROUNDOFF * directions**2 @ np.where(is_uneven, squares, 0)
         error_bound: Array = np.hypot(_SIGMAS * chance, _AUDIT_MARGIN * lasting) + worst
         return error_bound
 
     def _deviation(self, shares: Array) -> Array:
-        """Of the relative error along directions, if every product is rounded independently."""
+        """Give the deviation of the relative error, if products round independently."""
         squares = self.squares()
         scale = np.divide(1, np.sqrt(squares), np.zeros(len(squares)), where=squares > 0)
         correlations = np.multiply(self.matrix, scale)
@@ -159,7 +162,7 @@ class Float32Moments(Moments):
         return deviation
 
     def _repeating(self, shares: Array) -> Array:
-        """The part of the errors that may be the same in every tile.
+        """Give the part of the errors that may be the same in every tile.
 
         The halves of an audit show it over all the products, which says the less of a direction
         the fewer columns it has. Summaries from before 0.3 have no halves.
@@ -170,29 +173,30 @@ class Float32Moments(Moments):
         return part
 
 
-def _has_few_values(sample_rows: Array) -> bool:
-    """Whether a column often repeats a value, or a few, whose roundings add up by the hundred.
+def _has_few_values(sample: Array) -> bool:
+    """Tell whether a column often repeats a few values, whose roundings add up by the hundred.
 
     Zeros, ones and other values of a few bits are added exactly.
     """
-    ordered = np.sort(sample_rows, axis=0)
+    ordered = np.sort(sample, axis=0)
     is_rounded = np.frexp(ordered)[0] % 2**-4 != 0
-    repeats, runs = (is_rounded[gap:] & (ordered[gap:] == ordered[:-gap]) for gap in (1, 6))
-    return bool(runs.any() or repeats.sum(axis=0).max() > len(sample_rows) // 2)
+    repeats = is_rounded[1:] & (ordered[1:] == ordered[:-1])
+    runs = is_rounded[6:] & (ordered[6:] == ordered[:-6])
+    return bool(runs.any() or repeats.sum(axis=0).max() > len(sample) // 2)
 
 
-def _units(sample_rows: Array) -> Array | None:
-    """Powers of two, which cost no digits, that bring the columns within float32's range.
+def _units(sample: Array) -> Array | None:
+    """Give powers of two that bring the columns within float32's range, or None if all are.
 
-    Embeddings often have a few dead features, of about 1e-33. None if no column needs it.
+    Those cost no digits. Embeddings often have a few dead features, of about 1e-33.
     """
-    _, exponents = np.frexp(np.abs(sample_rows).max(axis=0))
+    _, exponents = np.frexp(np.abs(sample).max(axis=0))
     is_far = (np.abs(exponents) > _SAFE_EXPONENT) & (np.abs(exponents) <= _LAST_EXPONENT)
-    return np.ldexp(np.float32(1), exponents * is_far) if is_far.any() else None
+    return np.ldexp(np.float32(1), np.where(is_far, exponents, 0)) if is_far.any() else None
 
 
 def _is_in_range(products: Products, origin: Array, count: int) -> bool:
-    """Whether no product can have overflowed, or lost its digits by underflow."""
+    """Tell whether no product can have overflowed, or lost its digits by underflow."""
     squares = products.scatter.diagonal()
     shows_any_change = (origin == 0) | (origin**2 > _SMALLEST_SQUARE)
     is_flat = (squares == 0) & (products.total == 0) & shows_any_change
@@ -200,7 +204,7 @@ def _is_in_range(products: Products, origin: Array, count: int) -> bool:
 
 
 def _has_outliers(products: Products, rows: Rows, origin: Array, tile_rows: int) -> bool:
-    """Whether a tile holds more of a column's squares than the audit's margin allows for.
+    """Tell whether a tile holds more of a column's squares than the audit's margin allows for.
 
     Small terms that are added to a large one are mostly rounded down, or lost whole.
     """

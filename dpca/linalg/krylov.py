@@ -18,15 +18,15 @@ _BLOCKS_AT_MOST = 4
 _STRIPE = 4096
 _DEPENDENT = 1e-10
 _RISK = 1e-6
-"""The chance that the random starts all but miss one of the leading eigenvectors."""
+"""With this chance, the random starts all but miss one of the leading eigenvectors."""
 
 
 class Estimate(NamedTuple):
-    """Of the eigenvalues from above, if nothing larger than it has seen lies outside a subspace."""
+    """Upper bounds on the eigenvalues, if nothing larger lies outside the subspace."""
 
     ceilings: Array
     rest: float
-    """For all that follow."""
+    """This bounds all that follow the `ceilings`."""
 
 
 class _Step(NamedTuple):
@@ -34,15 +34,15 @@ class _Step(NamedTuple):
 
     values: Array
     coupling: Array
-    """(m, b) their residuals, in the block that follows."""
+    """These (m, b) are their residuals, in the block that follows."""
     block: Array
-    """(b, m) the block that was multiplied."""
+    """This (b, m) is the block that was multiplied."""
     starts: Array
-    """(any, m) the random vectors that were new in it."""
+    """These (any, m) are the random vectors that were new in it."""
 
     @property
     def reach(self) -> Array:
-        """Each value plus the length of its residual: some eigenvalue lies that near it."""
+        """Give each value plus the length of its residual. Some eigenvalue lies that near it."""
         reach: Array = self.values + np.hypot.reduce(self.coupling, axis=1)
         return reach
 
@@ -52,12 +52,12 @@ class Subspace:
 
     def __init__(self, width: int, trace: float) -> None:
         self.values = np.zeros(0)
-        """Largest first. Each is at most the true eigenvalue."""
+        """These fall in size, and each is at most the true eigenvalue."""
         self.vectors = np.zeros((0, width))
         self.block = np.zeros((0, width))
-        """The orthonormal directions to multiply next. There are none once the space is used up."""
+        """These orthonormal directions are multiplied next, until the space is used up."""
         self._room = np.zeros((0, width))
-        """Begins with `vectors`. They are turned in place, since they may take gigabytes."""
+        """This begins with `vectors`. They are turned in place, since they may take gigabytes."""
         self._starts = np.zeros((0, width), np.float32)
         self._steps: list[_Step] = []
         self._trace = trace
@@ -65,10 +65,11 @@ class Subspace:
 
     @property
     def size(self) -> int:
-        """How many random vectors it has grown from."""
+        """Count the random vectors that it has grown from."""
         return len(self._starts)
 
     def widen(self, size: int) -> None:
+        """Draw more random vectors, until there are `size`."""
         if size > self.size:
             self._starts = np.vstack([self._starts, self._draw(size - self.size)])
 
@@ -107,13 +108,13 @@ class Subspace:
         self.vectors = _turned(rotation.T[kept], self.vectors)
 
     def estimate(self) -> Estimate:
-        """Good enough to plan by, but `is_accurate` does not rely on it."""
+        """Bound the eigenvalues well enough to plan by. `is_accurate` does not rely on it."""
         size = self.size
         reach = self._steps[-1].reach
         return Estimate(reach[:size], min(float(reach[size]), self._remainder(size)))
 
     def is_accurate(self, count: int, accuracy: float, noise: float) -> bool:
-        """Whether the first `count` values, fewer than `size`, are that near the eigenvalues."""
+        """Tell whether the first `count` values, fewer than `size`, are that accurate."""
         allowed = self.values[:count] * (1 + accuracy) + noise
         if self._is_within(allowed, allowed[-1]):
             return True
@@ -124,7 +125,7 @@ class Subspace:
         return bool(is_gap) and self._is_within(allowed, (upper + lower) / 2)
 
     def _is_within(self, allowed: Array, floor: float) -> bool:
-        """Whether every eigenvalue above `floor` has been found, and none exceeds `allowed`."""
+        """Tell whether each eigenvalue above `floor` is found, and none exceeds `allowed`."""
         found = self.values[self.values > floor]
         # Lehmann's bounds, which hold if there are no others.
         pull = self._steps[-1].coupling[: len(found)] / np.sqrt(found - floor)[:, None]
@@ -134,10 +135,11 @@ class Subspace:
         return self._remainder(len(found)) <= floor or not self._may_hide(len(found), floor)
 
     def _remainder(self, count: int) -> float:
+        """Give the variance that the first `count` values leave."""
         return max(self._trace - float(self.values[:count].sum()), 0)
 
     def _may_hide(self, count: int, value: float) -> bool:
-        """Whether an eigenvalue of `value` or more can have been missed by the first `count`.
+        """Tell whether the first `count` can have missed an eigenvalue of `value` or more.
 
         Small residuals do not exclude it: a spike above a wide plateau hardly shows in them. But
         its eigenvector u meets each Ritz vector by (residual . u) / (value - Ritz value), and so,
@@ -155,7 +157,7 @@ class Subspace:
         return not np.linalg.norm(shadow) < _least_singular_value(self.size, count + 1)
 
     def _draw(self, count: int) -> Array:
-        """Random vectors, whose directions join the block."""
+        """Draw so many random vectors, whose directions join the block."""
         drawn = self._random.standard_normal((count, self.block.shape[1])).astype(np.float32)
         directions = _new_directions(drawn.astype(float), np.vstack([self.vectors, self.block]))
         self.block = np.vstack([self.block, directions])
@@ -163,7 +165,7 @@ class Subspace:
 
 
 def _least_singular_value(rows: int, columns: int) -> float:
-    """What a tall Gaussian matrix has at least, but for `_RISK` (Chen and Dongarra)."""
+    """Bound that of a tall Gaussian matrix, but for `_RISK` (Chen and Dongarra)."""
     freedom = rows - columns + 1
     return math.exp((math.log(_RISK) + math.lgamma(freedom + 1)) / freedom) / math.sqrt(rows)
 
@@ -173,21 +175,21 @@ def _stripes(vectors: Array) -> Iterator[slice]:
 
 
 def _turned(rotation: Array, vectors: Array) -> Array:
-    """`rotation @ vectors`, in the first rows of `vectors`."""
+    """Give `rotation @ vectors`, in the first rows of `vectors`."""
     for stripe in _stripes(vectors):
         vectors[: len(rotation), stripe] = rotation @ vectors[:, stripe]
     return vectors[: len(rotation)]
 
 
 def _less(vectors: Array, shares: Array, basis: Array) -> Array:
-    """`vectors - shares @ basis`, in place."""
+    """Give `vectors - shares @ basis`, in place."""
     for stripe in _stripes(vectors):
         vectors[:, stripe] -= shares @ basis[:, stripe]
     return vectors
 
 
 def _new_directions(vectors: Array, basis: Array) -> Array:
-    """Orthonormal directions for all that `vectors` add to `basis`."""
+    """Give orthonormal directions for all that `vectors` add to `basis`."""
     vectors = vectors / (max(vectors.max(), -vectors.min()) or 1)
     # Along their principal axes, a short direction is not lost beside a long one.
     vectors = _turned(np.linalg.eigh(vectors @ vectors.T).eigenvectors.T, vectors)

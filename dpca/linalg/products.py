@@ -17,20 +17,23 @@ _STRIPE_VALUES = 2**16
 
 
 class Products(NamedTuple):
-    """Of rows X, in float64 whatever the dtype that they were multiplied in."""
+    """Sums of products of rows X, in float64 whatever the type that they were multiplied in."""
 
     scatter: Array
-    """(d, d) X' X."""
+    """This (d, d) is X' X."""
     total: Array
-    """(d,) the sum of each column."""
+    """This (d,) is the sum of each column."""
     rounding: Array
-    """(d,) the sum over tiles of each column's sum of squares, squared: it bounds rounding."""
+    """This (d,) adds up the square of each tile's sum of squares. It bounds the rounding."""
     peak: Array
-    """(d,) each column's largest sum of squares in any tile."""
+    """This (d,) is each column's largest sum of squares in any tile."""
 
     @classmethod
     def of(cls, tiles: Iterable[Array], roots: Iterable[Array] | None = None) -> Products:
-        """`roots` are those of the weights of each tile's rows, which are scaled in place."""
+        """Multiply the `tiles`.
+
+        `roots` are those of their rows' weights, which scale them in place.
+        """
         scatter: Any = None
         product = None
         total = np.zeros(1)
@@ -51,13 +54,13 @@ class Products(NamedTuple):
         return cls(scatter, total, np.square(squares).sum(axis=0), np.max(squares, axis=0))
 
     def times(self, units: Array) -> Products:
-        """Of the rows with each column multiplied by its unit."""
+        """Give the products of the rows with each column multiplied by its unit."""
         scatter = self.scatter * units
         scatter *= units[:, None]
         return Products(scatter, self.total * units, self.rounding * units**4, self.peak * units**2)
 
     def centred(self, weight: float) -> Array:
-        """The scatter about their mean of rows that weigh so much. It overwrites `scatter`."""
+        """Give the scatter about their mean of rows of that `weight`. It overwrites `scatter`."""
         root = self.total / weight**0.5
         return add_outer(self.scatter, -root, root)
 

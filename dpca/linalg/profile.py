@@ -27,12 +27,12 @@ class Marginals:
         return Marginals(np.sort(np.hstack([self.values, other.values]), axis=1))
 
     def quantiles(self) -> Array:
-        """Evenly spaced order statistics, (columns, cuts)."""
+        """Give evenly spaced order statistics, (columns, cuts)."""
         positions = (np.arange(_CUTS) + 0.5) * self.values.shape[1] / _CUTS
         return self.values[:, positions.astype(np.intp)]
 
     def counts(self, cuts: Array) -> Counts:
-        """The values must be on a scale of about one."""
+        """Count the values below each side of each cut. They must be on a scale of about one."""
         rows = self.values.shape[1]
         sides = np.hstack([cuts - _MARGIN, cuts + _MARGIN])
         if rows < 256 and rows * sides.size < 2**24:  # all pairs at once beat a search per column
@@ -44,7 +44,7 @@ class Marginals:
 
 @dataclass(frozen=True)
 class Counts:
-    """How many of `rows` rows lie below each side of each cut, (columns, 2 * cuts)."""
+    """The counts (columns, 2 * cuts) of the `rows` that lie below each side of each cut."""
 
     rows: int
     below: Array
@@ -59,13 +59,13 @@ class Counts:
 
 
 def kuiper(gap: Array) -> Array:
-    """Per column, from the gaps between two `shares`: the most by which any interval's differs."""
+    """Give, from the `gap` between two `shares`, the most by which any interval's share differs."""
     distance: Array = gap.max(axis=1, initial=0) - gap.min(axis=1, initial=0)
     return distance
 
 
 def chance_distance(first: int, second: int, probability: float) -> float:
-    """The distance that two samples of one distribution exceed with at most `probability`."""
+    """Give the distance that two samples of one law exceed with at most `probability`."""
     size = first * second / (first + second)
     # Kuiper's tail is 2 (4 x^2 - 1) exp(-2 x^2); a few rounds of substitution solve it.
     squared = 4.0

@@ -15,12 +15,12 @@ _CACHE_BYTES = 2**20
 
 
 def cached_tile_rows(width: int) -> int:
-    """For a tile that is used several times, and so should stay in the cache."""
+    """Give the rows of a tile that is used several times, and so should stay in the cache."""
     return min(max(_CACHE_BYTES // (4 * width or 1), 64), 4096)
 
 
 def gram_tile_rows(width: int, per_column: int = 4) -> int:
-    """Enough that multiplying a tile outweighs adding up its product."""
+    """Give enough rows that multiplying a tile outweighs adding up its product."""
     return max(2048, min(per_column * width, 8192))
 
 
@@ -39,7 +39,7 @@ class Mean:
         return difference
 
     def moved(self, step: Array) -> Mean:
-        """This mean plus `step`, with the origin as near to it as float64 allows."""
+        """Give this mean plus `step`, with the origin as near to it as float64 allows."""
         offset = self.offset + step
         origin = self.origin + offset
         absorbed = origin - self.origin  # Knuth's two-sum
@@ -50,7 +50,7 @@ class Tile(NamedTuple):
     """A few rows minus an origin. The next tile overwrites it."""
 
     positions: slice | Array
-    """Of its rows among the `values`."""
+    """Its rows lie here among the `values` of their `Rows`."""
     centred: Array
     weights: Array | None = None
 
@@ -63,19 +63,19 @@ class Tile(NamedTuple):
         return product
 
     def transposed_times(self, left: Array) -> Array:
-        """left' X, (m, d)."""
+        """Give left' X, (m, d)."""
         product: Array = left.T @ self.centred
         return product
 
     def column_sums(self) -> tuple[Array, Array]:
-        """Of the values and of their squares."""
+        """Give each column's sum, and its sum of squares."""
         tile = self.centred
         if self.weights is not None:
             return self.weights @ tile, np.einsum("i,ij,ij->j", self.weights, tile, tile)
         return np.dot(np.ones(len(tile), tile.dtype), tile), np.einsum("ij,ij->j", tile, tile)
 
     def row_squares(self, offset: Array | None, weights: Array | None) -> Array:
-        """The squared length of each row, less `offset` and times `weights`. Spoils the tile."""
+        """Give each row's squared length, less `offset` and times `weights`. It spoils the tile."""
         tile = self.centred
         if offset is not None:
             tile -= offset
@@ -86,7 +86,7 @@ class Tile(NamedTuple):
         return squares
 
     def furthest(self, left: Array, right: Array, units: Array) -> Array:
-        """For each row of the tile less `left @ right`, its largest column in `units`."""
+        """Give, for each row of the tile less `left @ right`, its largest column in `units`."""
         rest = left.astype(right.dtype) @ right
         rest -= self.centred
         rest /= units
@@ -106,12 +106,12 @@ class Rows:
     keep: Array | None = None
     fill: Array | None = None
     weights: Array | None = None
-    """(n,)"""
+    """Each row of `values` has one of these (n,)."""
     levels: int = 0
     ones: Array | None = None
-    """(n, any) which of the `levels` hold a one in each row. A negative number means none."""
+    """These (n, any) say which of the `levels` hold a one in each row. -1 stands for none."""
     gapped: Array | None = None
-    """The columns whose gaps are marked by a column of their own."""
+    """The gaps of each of these columns are marked in a column of their own."""
 
     def __len__(self) -> int:
         return len(self.values if self.keep is None else self.keep)
@@ -126,6 +126,7 @@ class Rows:
 
     @property
     def is_plain(self) -> bool:
+        """Tell whether the rows have no weights, and no columns beyond their values."""
         return self.weights is None and self.width == self.values.shape[1]
 
     @property
@@ -134,31 +135,33 @@ class Rows:
 
     @property
     def positions(self) -> Array:
+        """Give the positions of these rows in `values`."""
         return np.arange(len(self.values)) if self.keep is None else self.keep
 
     def gram(self, origin: Array, tile_rows: int, units: Array | None = None) -> Products:
-        """Of the rows minus `origin`, and over `units`, multiplied in the dtype of `origin`."""
+        """Multiply the rows minus `origin`, and over `units`, in the type of `origin`."""
         tiles = self.tiles(origin, tile_rows)
         tiles = tiles if units is None else (np.divide(tile, units, out=tile) for tile in tiles)
         return Products.of(tiles, None if self.weights is None else self.roots(tile_rows))
 
     def roots(self, size: int) -> Iterator[Array]:
-        """Of the weights, for each of the `tiles`."""
+        """Yield the roots of the weights of each of the `tiles`."""
         roots = (
             np.ones(len(self)) if self.weights is None else np.sqrt(self.weights[self.positions])
         )
         return (roots[start : start + size] for start in range(0, len(self), size))
 
     def column_sums(self, origin: Array) -> Array:
-        """(2, d): of the rows minus `origin`, and of their squares."""
+        """Give the sums (2, d) of the rows minus `origin`, and of their squares."""
         tiles = self.around(origin, max(2**18 // self.width, 8))
         return sum((np.array(tile.column_sums()) for tile in tiles), np.zeros((2, self.width)))
 
     def around(self, origin: Array, size: int) -> Iterator[Tile]:
-        """The rows minus `origin`, for multiplying by a matrix."""
+        """Yield the rows minus `origin`, dense or sparse, for multiplying by a matrix."""
         return self.dense_tiles(origin, size)
 
     def dense_tiles(self, origin: Array, size: int) -> Iterator[Tile]:
+        """Yield the `tiles`, each with its positions and weights."""
         for start, centred in zip(range(0, len(self), size), self.tiles(origin, size), strict=True):
             positions = self._positions(start, len(centred))
             yield Tile(
@@ -170,7 +173,7 @@ class Rows:
         return span if self.keep is None else self.keep[span]
 
     def columns(self, which: Array) -> Rows:
-        """Those at the rising places `which`."""
+        """Give only the columns at the rising positions `which`."""
         numbers = which[which < self.values.shape[1]]
         is_run = len(numbers) and numbers[-1] - numbers[0] == len(numbers) - 1
         taken = slice(numbers[0], numbers[-1] + 1) if is_run else numbers
@@ -188,27 +191,27 @@ class Rows:
         )
 
     def only(self, positions: Array) -> Rows:
-        """Those at `places`, as all that there are, and without their weights."""
+        """Give the rows at `positions` as all that there are, and without their weights."""
         ones = None if self.ones is None else self.ones[positions]
         return type(self)(self.values[positions], None, self.fill, None, self.levels, ones)
 
     def runs(self, count: int, length: int) -> Rows:
-        """So many runs of consecutive rows, evenly spaced."""
+        """Keep so many runs of consecutive rows, evenly spaced."""
         starts = np.linspace(0, len(self) - length, count).astype(np.intp)
         picks = np.add.outer(starts, np.arange(length)).ravel()
         return replace(self, keep=picks if self.keep is None else self.keep[picks])
 
     def spread(self, count: int) -> Rows:
-        """At most `count` of the rows, evenly spaced."""
+        """Keep at most `count` of the rows, evenly spaced."""
         picks = np.linspace(0, len(self) - 1, min(len(self), count)).astype(np.intp)
         return replace(self, keep=picks if self.keep is None else self.keep[picks])
 
     def sample_rows(self) -> Array:
-        """A few of the rows, evenly spaced, in float64."""
+        """Give a few of the rows, evenly spaced, in float64."""
         return next(self.spread(_SAMPLED_ROWS).tiles(np.zeros(self.width), _SAMPLED_ROWS))
 
     def typical(self) -> Array:
-        """A value from the middle of each column. A constant one centres on it to exact zeros."""
+        """Give a value from the middle of each column. A constant one centres on it exactly."""
         ordered = np.sort(self.sample_rows(), axis=0)
         middle: Array = ordered[len(ordered) // 2].copy()
         if self.values.dtype.kind == "f":
@@ -218,7 +221,7 @@ class Rows:
         return middle
 
     def tiles(self, origin: Array, size: int) -> Iterator[Array]:
-        """The rows minus `origin`, in its dtype, `size` at a time. Each overwrites the last."""
+        """Yield `size` rows at a time, minus `origin` and in its type. Each overwrites the last."""
         is_by_column = self.values.strides[0] < self.values.strides[1]
         numbers = self.values.shape[1]
         # A few rows are quickest taken whole.
@@ -226,12 +229,14 @@ class Rows:
         order: Any = "F" if is_by_column else "C"
         buffer = np.empty((min(size, len(self)), self.width), origin.dtype, order)
         for start in range(0, len(self), size):
-            values = _taken(self.values, positions := self._positions(start, size), is_by_column)
+            positions = self._positions(start, size)
+            values = _taken(self.values, positions, is_by_column)
             tile = buffer[: len(values)]
             head, levels, marks = np.hsplit(tile, [numbers, numbers + self.levels])
             _subtract(values, origin[:numbers], head)
             if self.fill is not None:
-                np.copyto(head, self.fill - origin[:numbers], where=(absent := np.isnan(values)))
+                absent = np.isnan(values)
+                np.copyto(head, self.fill - origin[:numbers], where=absent)
                 if marks.size:
                     _subtract(absent[:, self._gapped], origin[numbers + self.levels :], marks)
             if self.ones is not None:

@@ -20,21 +20,27 @@ class Sample:
 
     @classmethod
     def empty(cls, size: int, rows: int) -> Sample:
-        """Ready to sample `rows` rows in all. The cutoff only spares copying hopeless ones."""
+        """Get ready to sample so many `rows` in all.
+
+        The cutoff only spares copying hopeless ones.
+        """
         return cls(size, min(1.0, (size + 8 * size**0.5) / rows), np.zeros(0), np.zeros(0))
 
     def draw(self, rows: int, seed: int) -> tuple[Array, Array]:
-        """The tickets that can matter among `rows` rows, and which rows hold them."""
+        """Give the tickets that can matter among so many `rows`, and which rows hold them."""
         if not self.size:
             return np.zeros(0), np.zeros(0, int)
         random = np.random.default_rng(seed)
         count = random.binomial(rows, min(self.cutoff, 1))
         tickets = min(self.cutoff, 1) * random.random(count)
         picks = np.arange(rows) if count == rows else random.choice(rows, count, replace=False)
-        lowest = np.argpartition(tickets, self.size)[: self.size] if count > self.size else ...
+        if count <= self.size:
+            return tickets, picks
+        lowest = np.argpartition(tickets, self.size)[: self.size]
         return tickets[lowest], picks[lowest]
 
     def holding(self, tickets: Array, values: Array) -> Sample:
+        """Give a sample of the same size and cutoff that holds those rows."""
         return Sample(self.size, self.cutoff, tickets, values)
 
     def merge(self, other: Sample) -> Sample:

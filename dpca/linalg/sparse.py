@@ -16,7 +16,7 @@ from dpca.linalg.rows import Rows
 SPARSE_COST = 200
 """A multiplication between two sparse rows takes as long as so many in a dense product."""
 MANY_LEVELS = 512
-"""Beyond so many, rows with levels are multiplied as sparse ones."""
+"""Rows with more levels than this are multiplied as sparse ones."""
 _DENSE = 0.75
 """A column that is stored less often than this has a mean of under twice its deviation."""
 _COMPILED_WIDTH = 10_000
@@ -28,6 +28,7 @@ _GATHERED = 2**20
 
 
 def csr(*parts: Any, **options: Any) -> Any:
+    """Make a SciPy CSR array. SciPy is slow to load, so it is loaded only now."""
     from scipy.sparse import csr_array
 
     return csr_array(*parts, **options)
@@ -42,21 +43,21 @@ class Sparse:
     indptr: Array
     width: int
     absent: Array | None = None
-    """A mask of the rows that are missing as a whole."""
+    """This mask is of the rows that are missing as a whole."""
 
     @classmethod
     def of(cls, matrix: Any, absent: Array | None = None) -> Sparse:
         return cls(matrix.data, matrix.indices, matrix.indptr, matrix.shape[1], absent)
 
     @classmethod
-    def joined(cls, pieces: Sequence[Sparse]) -> Sparse:
-        """A copy, in which each row has each of its columns once."""
-        data, indices = (
-            np.concatenate([getattr(p, name) for p in pieces]) for name in ("data", "indices")
-        )
-        ends = np.cumsum(np.concatenate([[0], *(np.diff(piece.indptr) for piece in pieces)]))
-        absent = np.concatenate([piece.absent_rows for piece in pieces])
-        (matrix := cls(data, indices, ends, pieces[0].width).matrix()).sum_duplicates()
+    def joined(cls, slabs: Sequence[Sparse]) -> Sparse:
+        """Copy the rows of `slabs` into one, in which each row has each of its columns once."""
+        data = np.concatenate([slab.data for slab in slabs])
+        indices = np.concatenate([slab.indices for slab in slabs])
+        ends = np.cumsum(np.concatenate([[0], *(np.diff(slab.indptr) for slab in slabs)]))
+        absent = np.concatenate([slab.absent_rows for slab in slabs])
+        matrix = cls(data, indices, ends, slabs[0].width).matrix()
+        matrix.sum_duplicates()
         return cls.of(matrix, absent if absent.any() else None)
 
     def __len__(self) -> int:
@@ -84,17 +85,17 @@ class Sparse:
         return Sparse(self.data[stored], self.indices[stored], ends - ends[0], self.width, absent)
 
     def matrix(self) -> Any:
-        """SciPy's view of it."""
+        """Give SciPy's view of it."""
         kind = np.int32 if max(len(self.data), self.width) < 2**31 else np.int64
         matrix = csr((1, 1))  # its constructor would check the arrays again, and copy slices
         matrix.data = self.data
         matrix._shape = self.shape
-        matrix.indices, matrix.indptr = (
-            a.astype(kind, copy=False) for a in (self.indices, self.indptr)
-        )
+        matrix.indices = self.indices.astype(kind, copy=False)
+        matrix.indptr = self.indptr.astype(kind, copy=False)
         return matrix
 
     def times(self, given: Array, *, transposed: bool = False) -> Array:
+        """Multiply it, or its transpose, by the dense matrix `given`."""
         # Numba takes a second to start, which only the many passes over wide rows repay.
         is_long = (
             self.width >= _COMPILED_WIDTH and len(self.data) * given.shape[1] >= _COMPILED_WORK
@@ -105,39 +106,46 @@ class Sparse:
 
         given = np.ascontiguousarray(given, np.result_type(self.data, given))
         out = np.zeros((self.width if transposed else len(self), given.shape[1]), given.dtype)
-        by_row, by_column = (given, out) if transposed else (out, given)
+        by_row = given if transposed else out
+        by_column = out if transposed else given
         for start, strip in self._strips.items():
-            parts = strip.data, strip.indices.view(f"u{strip.indices.itemsize}"), strip.indptr
-            add_product(*parts, by_row[start:], by_column, transposed)
+            rows = strip.indices.view(f"u{strip.indices.itemsize}")  # spares Numba a sign check
+            add_product(strip.data, rows, strip.indptr, by_row[start:], by_column, transposed)
         return out
 
     @cached_property
     def _strips(self) -> dict[int, Any]:
-        """By column, so that a product runs through the long side and keeps the short in cache."""
+        """Give strips of rows in CSC, so that a product keeps its short side in the cache."""
         starts = range(0, len(self), _STRIP_ROWS)
         return {start: self[start : start + _STRIP_ROWS].matrix().tocsc() for start in starts}
 
     def take(self, columns: Array) -> Sparse:
+        """Give only those `columns`."""
         return Sparse.of(self.matrix()[:, columns], self.absent)
 
     def by_value(self, of_rows: Array) -> Array:
-        """For each stored value, what its row has."""
+        """Repeat what each row has for each of its stored values."""
         return np.repeat(of_rows, np.diff(self.indptr))
 
     def row_of(self, positions: Array) -> Array:
+        """Give the row of each of the stored values at `positions`."""
         return np.searchsorted(self.indptr, positions, "right") - 1
 
     def row_sums(self, data: Array) -> Array:
+        """Sum `data`, which has an item for each stored value, over each row."""
         sums = np.zeros(len(self))
         is_filled = np.diff(self.indptr) > 0
-        sums[is_filled] = (
-            np.add.reduceat(data, self.indptr[:-1][is_filled], dtype=float) if len(data) else 0
-        )
+        if len(data):
+            sums[is_filled] = np.add.reduceat(data, self.indptr[:-1][is_filled], dtype=float)
         return sums
 
 
 class SparseTile:
-    """As a `Tile`. Columns that are mostly stored may be far from zero, and are centred apart."""
+    """A `Tile` of sparse rows.
+
+    The *heavy* columns are mostly stored, and may be far from zero, so they are centred as dense
+    ones. The *light* ones stay sparse, and their origin is taken out of each product.
+    """
 
     def __init__(
         self, positions: slice | Array, stored: Sparse, origin: Array, weights: Array | None
@@ -179,12 +187,11 @@ class SparseTile:
         origin = self._origin.astype(float)
         dense = self._dense
         weights = np.ones(len(light)) if self.weights is None else self.weights
-        weighted = (
-            light.data.astype(float)
-            if self.weights is None
-            else light.data * light.by_value(weights)
-        )
-        stored, squares = (self._by_column(light, d) for d in (weighted, weighted * light.data))
+        weighted = light.data.astype(float)
+        if self.weights is not None:
+            weighted *= light.by_value(weights)
+        stored = self._by_column(light, weighted)
+        squares = self._by_column(light, weighted * light.data)
         total = stored - self._total * origin
         squares = squares - origin * (stored + total)
         total[self._heavy] = weights @ dense
@@ -195,16 +202,17 @@ class SparseTile:
         light = self._light
         origin = self._origin
         total, _ = self.column_sums()
-        left = (
-            light
-            if self.weights is None
-            else replace(light, data=light.data * light.by_value(self.weights))
-        )
+        left = light
+        dense = self._dense
+        if self.weights is not None:
+            left = replace(light, data=light.data * light.by_value(self.weights))
+            dense = dense * self.weights[:, None]
         scatter = (left.matrix().T.tocsr() @ light.matrix()).toarray()
         if origin.any():
-            add_outer(add_outer(scatter, -origin, total + self._total * origin), -total, origin)
-        dense = self._dense if self.weights is None else self._dense * self.weights[:, None]
-        scatter[self._heavy] = crossed = self.transposed_times(dense)
+            add_outer(scatter, -origin, total + self._total * origin)
+            add_outer(scatter, -total, origin)
+        crossed = self.transposed_times(dense)
+        scatter[self._heavy] = crossed
         scatter[:, self._heavy] = crossed.T
         return Products(scatter, total, *np.zeros((2, len(total))))
 
@@ -218,14 +226,15 @@ class SparseTile:
             weights = weights.astype(self.dtype)
             self._dense *= weights[self._heavy]
             self._origin *= weights
-            self._light = light = replace(light, data=light.data * weights[light.indices])
+            light = replace(light, data=light.data * weights[light.indices])
+            self._light = light
         stored = light.row_sums(light.data * (light.data - 2 * self._origin[light.indices]))
         squares: Array = stored + np.sum(np.square(self._origin, dtype=float))
         squares += np.vecdot(self._dense, self._dense)
         return squares
 
     def furthest(self, left: Array, right: Array, units: Array) -> Array:
-        """Among the columns that a row stores, or that most rows do. -1 if there is none."""
+        """Choose among the columns that a row stores or that are heavy, or else give -1."""
         light = self._light
         heavy = self._heavy
         left = left.astype(right.dtype)
@@ -247,7 +256,7 @@ class SparseTile:
 
 
 def _parted(stored: Sparse, columns: Array) -> tuple[Sparse, Sparse]:
-    """With only the values in the `columns` that are marked, and with only the others."""
+    """Split `stored` into the values in the `columns` that are marked, and the others."""
     is_marked = columns.take(stored.indices)
     positions = np.flatnonzero(is_marked)
     stays = ~is_marked
@@ -259,23 +268,24 @@ def _parted(stored: Sparse, columns: Array) -> tuple[Sparse, Sparse]:
 
 
 class SparseRows(Rows):
-    """Its `values` are `Sparse`, or else it has very many `levels`."""
+    """Rows whose `values` are `Sparse`, or that have very many `levels`."""
 
     def stored(self, positions: slice | Array) -> Sparse:
-        """All its columns."""
+        """Give the rows at `positions` with all their columns: numbers, levels and marks."""
         values: Any = self.values[positions]
         values = values if isinstance(values, Sparse) else Sparse.of(csr(values.astype(float)))
         count = len(values)
         blocks = []
         if self.ones is not None:
-            row, column = np.nonzero((ones := self.ones[positions]) >= 0)
-            blocks.append(
-                csr((np.ones(len(row)), (row, ones[row, column])), shape=(count, self.levels))
-            )
+            ones = self.ones[positions]
+            row, column = np.nonzero(ones >= 0)
+            cells = (np.ones(len(row)), (row, ones[row, column]))
+            blocks.append(csr(cells, shape=(count, self.levels)))
         if self.fill is not None:
             gaps = np.flatnonzero(np.isnan(values.data))
             data = values.data.astype(float)
-            data[gaps], values = self.fill[values.indices[gaps]], replace(values, data=data)
+            data[gaps] = self.fill[values.indices[gaps]]
+            values = replace(values, data=data)
             if self.gapped is not None and len(self.gapped):
                 marks = (np.ones(len(gaps)), (values.row_of(gaps), values.indices[gaps]))
                 blocks.append(csr(marks, shape=values.shape)[:, self.gapped])
@@ -299,12 +309,10 @@ class SparseRows(Rows):
         return self._tile(self._positions(0, len(self)), origin).gram()
 
     def around(self, origin: Array, size: int) -> Iterator[Any]:
-        """Each tile has a cost for every column, so they are taller than dense ones."""
-        starts = range(0, len(self), _TILE_ROWS)
-        return (
-            self._tile(self._positions(at, min(_TILE_ROWS, len(self) - at)), origin)
-            for at in starts
-        )
+        """Yield tiles that are taller than dense ones, since each has a cost for every column."""
+        for start in range(0, len(self), _TILE_ROWS):
+            positions = self._positions(start, min(_TILE_ROWS, len(self) - start))
+            yield self._tile(positions, origin)
 
     def _tile(self, positions: slice | Array, origin: Array) -> SparseTile:
         weights = None if self.weights is None else self.weights[positions]
@@ -336,14 +344,22 @@ class SparseRows(Rows):
         return SparseRows(self.stored(slice(None)).take(which), self.keep, None, self.weights)  # type: ignore[arg-type]
 
 
-def rows_of(values: Any, *fields: Any, levels: int = 0, ones: Array | None = None) -> Rows:
-    """With the fields of `Rows`, held as suits them."""
+def rows_of(
+    values: Any,
+    keep: Array | None = None,
+    fill: Array | None = None,
+    weights: Array | None = None,
+    *,
+    levels: int = 0,
+    ones: Array | None = None,
+) -> Rows:
+    """Make `Rows` of these fields, held dense or sparse as suits them."""
     kind = SparseRows if isinstance(values, Sparse) or levels > MANY_LEVELS else Rows
-    return kind(values, *fields, levels=levels, ones=ones)  # type: ignore[misc]
+    return kind(values, keep, fill, weights, levels, ones)
 
 
 def packed(rows: Rows, positions: Array) -> Array:
-    """Some of the rows as one array for a `Sample`: their values, then their `ones`."""
+    """Give some of the rows as one array for a `Sample`: their values, then their `ones`."""
     if not len(positions):
         return np.zeros(0)
     values: Any = rows.values[positions]
@@ -356,13 +372,14 @@ def packed(rows: Rows, positions: Array) -> Array:
 
 
 def unpacked(sample: Array, fill: Array, categories: int, levels: int) -> Rows:
+    """Turn a `packed` sample, with so many `categories` and `levels`, back into rows."""
     values, ones = np.hsplit(sample, [sample.shape[1] - categories])
     found = Sparse.joined(list(values[:, 0])) if values.dtype == object else values
     return rows_of(found, None, fill, levels=levels, ones=ones.astype(int) if categories else None)
 
 
 def row_sums(values: Any) -> Array:
-    """Of dense or sparse rows, without their gaps."""
+    """Sum each of some dense or sparse rows, without its gaps."""
     with np.errstate(invalid="ignore"):
         if not isinstance(values, Sparse):
             return np.asarray(np.nansum(values, axis=1, dtype=float))

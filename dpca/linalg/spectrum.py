@@ -21,26 +21,27 @@ _RELATED = 0.1
 
 
 def svd_rounding(rows: int) -> float:
-    """The singular value, relative to the whole, that an SVD's rounding can leave."""
+    """Give the singular value, relative to the whole, that an SVD's rounding can leave."""
     return float(ROUNDING * np.clip(np.sqrt(rows) / 2, 4, 5000))
 
 
 def is_single(dtype: np.dtype[Any]) -> bool:
+    """Tell whether a type is float32, or a shorter float."""
     return dtype.kind == "f" and dtype.itemsize <= 4
 
 
 def float_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
-    """Of what is computed from such values, such as their scores."""
+    """Give the type of what is computed from values of that type, such as their scores."""
     return np.dtype(np.float32 if is_single(stored) else np.float64)
 
 
 def tolerance(dtype: np.dtype[Any]) -> float:
-    """The relative accuracy of every kept variance that an exact solver promises."""
+    """Give the relative accuracy of every kept variance that an exact solver promises."""
     return 1e-6 if is_single(dtype) else 1e-9
 
 
 def reaching(variances: Array, total: float, threshold: float, rest: float = 0.0) -> int:
-    """How many of `variances`, then of any number of size `rest`, make `threshold` of `total`.
+    """Count how many of `variances`, and then of size `rest`, make up `threshold` of `total`.
 
     With no `rest`, one more than there are means that they fall short.
     """
@@ -53,17 +54,17 @@ def reaching(variances: Array, total: float, threshold: float, rest: float = 0.0
 
 @dataclass(frozen=True)
 class ColumnStats:
-    """Each column on its own, about the point that is subtracted: all arrays are (d,)."""
+    """How to centre and scale each column, and how much it varies. All arrays are (d,)."""
 
     dtype: np.dtype[Any]
     divisor: float
     origin: Mean
-    """The mean, or zero if the rows are not centred."""
+    """This is subtracted: the mean, or zero if the rows are not centred."""
     variance: Array
     constant: Array
-    """Whether it adds nothing."""
+    """This mask is of the columns that add nothing."""
     scale: Array
-    """Infinite for a weight of zero."""
+    """This divides the column. It is infinite for a weight of zero."""
     is_centred: bool
 
     @classmethod
@@ -78,7 +79,7 @@ class ColumnStats:
         levels: int = 0,
         weights: Array | None = None,
     ) -> ColumnStats:
-        """The columns of `summary`, whose rows were stored as `dtype` and end in the `levels`."""
+        """Describe the columns of `summary`, which were stored as `dtype` and end in `levels`."""
         nothing = np.zeros_like(summary.mean.origin)
         divisor = summary.divisor(ddof)
         origin = summary.mean.moved(nothing)
@@ -107,7 +108,7 @@ class ColumnStats:
         return float(np.sum((self.variance / self.scale**2)[~self.constant]))
 
     def widened(self, vectors: Array) -> Array:
-        """`vectors` over the columns that vary, with zeros for the others."""
+        """Give `vectors` over all the columns, with zeros for those that do not vary."""
         if not self.constant.any():
             return vectors
         wide = np.zeros((len(vectors), len(self.scale)))
@@ -115,6 +116,7 @@ class ColumnStats:
         return wide
 
     def narrowed(self, vectors: Array) -> Array:
+        """Give `vectors` over just the columns that vary."""
         return vectors[:, self.varying] if self.constant.any() else vectors
 
 
@@ -125,13 +127,13 @@ class Spectrum:
     columns: ColumnStats
     variances: Array
     axes: Array
-    """For at least those of `variances` that may be kept, over the columns that vary."""
+    """At least the components that may be kept have theirs, over the columns that vary."""
     noise: float
-    """The variance that the solver's own rounding can produce."""
+    """The solver's own rounding can produce a variance of this size."""
 
     @classmethod
     def of(cls, summary: Moments | Triangle, columns: ColumnStats, needed: Needed) -> Spectrum:
-        """`needed` is given the shares of the total variance."""
+        """Decompose `summary`. `needed` is given the shares of the total variance."""
         varying = columns.varying
         whole = columns.total * columns.divisor
         summary = summary if columns.is_centred else summary.about_zero()
@@ -145,7 +147,7 @@ class Spectrum:
 
     @property
     def rank(self) -> int:
-        """How many components stand above rounding, the solver's and the stored values'."""
+        """Count the components that stand above rounding: the solver's, and the stored values'."""
         columns = self.columns
         resolution = float(np.finfo(columns.dtype).eps) if columns.dtype.kind == "f" else 0.0
         size = np.hypot(columns.origin.origin, np.sqrt(columns.variance))
@@ -158,17 +160,17 @@ class Spectrum:
         return int(np.flatnonzero(self.variances > floor).max(initial=-1)) + 1
 
     def reaching(self, threshold: float) -> int:
-        """The fewest components whose cumulative contribution reaches `threshold`."""
+        """Count the fewest components whose cumulative contribution reaches `threshold`."""
         if threshold == 1:
             return self.rank
         return min(reaching(self.variances, self.columns.total, threshold), len(self.variances))
 
     def above(self, least: float) -> int:
-        """How many variances are above `least`, by more than rounding."""
+        """Count the variances that are above `least` by more than rounding."""
         return int(np.count_nonzero(self.variances > least * (1 + _THRESHOLD_SLACK) + self.noise))
 
     def leading(self, count: int, spare: Array) -> tuple[Array, Array]:
-        """The first `count` variances (k,) and components (k, d).
+        """Give the first `count` variances (k,) and components (k, d).
 
         Once the columns that vary are used up, those in the mask `spare` follow, one each.
         """
@@ -180,7 +182,7 @@ class Spectrum:
 
 
 def orient(components: Array, previous: Array | None = None) -> Array:
-    """Fix each component's sign: as in `previous`, else with its largest loading positive."""
+    """Choose each component's sign: as in `previous`, else with its largest loading positive."""
     rows = np.arange(len(components))
     size = np.abs(components)
     largest = np.argmax(size >= size.max(axis=1, keepdims=True) - _EQUAL_LOADINGS, axis=1)
@@ -188,9 +190,9 @@ def orient(components: Array, previous: Array | None = None) -> Array:
     if previous is not None:
         cosines = components @ previous.T
         # Each follows its predecessor in the same place, unless it has become another.
-        same_place = np.minimum(rows, len(previous) - 1)
-        stayed = (rows < len(previous)) & (np.abs(cosines[rows, same_place]) > _RELATED)
-        agreement = cosines[rows, np.where(stayed, same_place, np.abs(cosines).argmax(axis=1))]
+        same_number = np.minimum(rows, len(previous) - 1)
+        stayed = (rows < len(previous)) & (np.abs(cosines[rows, same_number]) > _RELATED)
+        agreement = cosines[rows, np.where(stayed, same_number, np.abs(cosines).argmax(axis=1))]
         signs = np.where(np.abs(agreement) > _RELATED, np.sign(agreement), signs)
     oriented: Array = components * signs[:, None] + 0.0  # no negative zeros
     return oriented

@@ -27,7 +27,7 @@ class Summary(ABC):
     mean: Mean
     matrix: Array
     weights: Sequence[float] = field(default=(), kw_only=True)
-    """If the rows have any: their sum, and that of their squares."""
+    """If the rows have weights, these are their sum and the sum of their squares."""
 
     @property
     def _weights(self) -> Array:
@@ -39,16 +39,16 @@ class Summary(ABC):
 
     @property
     def effective_count(self) -> float:
-        """So many rows of one weight would tell as much (Kish)."""
+        """Count the rows of equal weight that would tell as much (Kish)."""
         return self.weights[0] ** 2 / self.weights[1] if self.weights else self.count
 
     def divisor(self, ddof: int) -> float:
-        """As NumPy's `cov` has it under `aweights`."""
+        """Give what turns sums of squares into variances, as NumPy's `cov` with `aweights`."""
         return self.weight - ddof * (self.weights[1] / self.weight if self.weights else 1)
 
     @classmethod
     def empty(cls, width: int) -> Self:
-        """The identity of `merge`."""
+        """Give the summary of no rows, which changes nothing in a `merge`."""
         return cls(0, Mean(np.zeros(width), np.zeros(width)), np.zeros((0, width)))
 
     @classmethod
@@ -64,12 +64,11 @@ class Summary(ABC):
                 summary = cls._around(rows, mean.origin + mean.offset, tile_rows)
         if rows.weights is None:
             return summary
-        return replace(
-            summary, weights=(rows.weight, float(np.sum(rows.weights[rows.positions] ** 2)))
-        )
+        squares = float(np.sum(rows.weights[rows.positions] ** 2))
+        return replace(summary, weights=(rows.weight, squares))
 
     def merge(self, other: Self) -> Self:
-        """The summary of both sets of rows (Chan, Golub and LeVeque)."""
+        """Give the summary of both sets of rows (Chan, Golub and LeVeque)."""
         if not (self.count and other.count):
             return self if self.count else other
         weight = self.weight + other.weight
@@ -81,25 +80,25 @@ class Summary(ABC):
         return type(self)(self.count + other.count, mean, matrix, weights=weights)
 
     def about_zero(self) -> Self:
-        """With the second moments of the rows as they are, and a mean of zero."""
+        """Give the second moments of the rows as they are, with a mean of zero."""
         mean = self.mean.origin + self.mean.offset
         nothing = np.zeros_like(self.mean.origin)
         matrix = self._joined(np.zeros_like(self.matrix[:1]), mean * self.weight**0.5)
         return replace(self, mean=Mean(nothing, nothing), matrix=matrix)
 
     def rearranged(self, positions: Array, constants: Array | float = 0.0) -> Self:
-        """With the columns at `places`. Where that is negative comes a new one, of a constant."""
+        """Give the columns at `positions`. A negative one makes a new column of a constant."""
         if not self.count:
             return self.empty(len(positions))
         if np.array_equal(positions, np.arange(len(self.mean.origin))):
             return self
         is_old = positions >= 0
         origin = np.where(is_old, self.mean.origin[positions], constants)
-        mean = Mean(origin, self.mean.offset[positions] * is_old)
+        mean = Mean(origin, np.where(is_old, self.mean.offset[positions], 0))
         return replace(self, mean=mean, matrix=self._rearranged(positions))
 
     def refilled(self, columns: Array, old: Array, new: Array) -> Self:
-        """With `new` for `old` in the gaps of `columns`, which as many last columns mark."""
+        """Put `new` for `old` in the gaps of `columns`, which as many last columns mark."""
         if not (self.count and len(columns)):
             return self
         origin = self.mean.origin
@@ -114,50 +113,52 @@ class Summary(ABC):
         return replace(self, mean=self.mean.moved(moves), matrix=matrix)
 
     def is_within(self, largest: float) -> bool:
-        """False if a value was NaN, or so far beyond `largest` that merging could overflow."""
+        """Tell whether no value was NaN, or so far beyond `largest` that merging overflows."""
         with np.errstate(all="ignore"):
             bound = 4 * self.weight * largest**2
-            return bool(
-                np.all(self.squares() <= bound) & np.all(np.abs(self.mean.origin) <= largest)
-            )
+            is_mean_within = np.all(np.abs(self.mean.origin) <= largest)
+            return bool(is_mean_within and np.all(self.squares() <= bound))
 
     @abstractmethod
     def squares(self) -> Array:
-        """Each column's sum of squares about its mean, (d,)."""
+        """Give each column's sum of squares about its mean, (d,)."""
 
     @classmethod
     @abstractmethod
-    def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self: ...
+    def _around(cls, rows: Rows, origin: Array, tile_rows: int) -> Self:
+        """Summarize `rows`, which are near `origin`."""
 
     @abstractmethod
-    def _joined(self, matrix: Array, between: Array) -> Array: ...
+    def _joined(self, matrix: Array, between: Array) -> Array:
+        """Give the matrix of both sets of rows. `between` is their means' weighted difference."""
 
     def _rearranged(self, positions: Array) -> Array:
+        """Give the matrix with the columns at `positions`, and zeros for negative ones."""
         matrix = self.matrix.take(positions, axis=1)
         matrix[:, positions < 0] = 0
         return matrix
 
     def _added(self, columns: Array, others: slice, step: Array, products: Array) -> Array:
-        """With `step` times the `others` added to `columns`. `products` are those of each pair."""
+        """Add `step` times the `others` to `columns`. `products` are those of each such pair."""
         matrix = self.matrix.copy()
         matrix[:, columns] += matrix[:, others] * step
         return matrix
 
 
 class Moments(Summary):
-    """`matrix` is the scatter Xc' Xc of the centred rows, (d, d)."""
+    """A summary whose `matrix` is the scatter Xc' Xc of the centred rows, (d, d)."""
 
     def squares(self) -> Array:
         return self.matrix.diagonal() if self.count else np.zeros(self.matrix.shape[1])
 
     def extrapolated(self, times: float) -> Self:
-        """What to expect of `times` as many rows of the same kind."""
+        """Give what to expect of `times` as many rows of the same kind."""
         count = round(self.count * times)
         weights = [times * each for each in self.weights]
         return replace(self, count=count, matrix=self.matrix * times, weights=weights)
 
     def decompose(self, columns: Array, scale: Array, needed: Needed) -> tuple[Array, Array]:
-        """Sums of squares along the principal axes of `columns` / `scale`, and the axes as rows."""
+        """Give the sums of squares along the principal axes of `columns` / `scale`, and those."""
         is_all = len(columns) == len(self.matrix)
         scatter = (self.matrix if is_all else self.matrix[np.ix_(columns, columns)]) / scale
         scatter /= scale[:, None]
@@ -187,11 +188,11 @@ class Moments(Summary):
 
 
 def byte_products(rows: Rows) -> tuple[Array, Products]:
-    """A whole-number origin near the mean of 8-bit `rows`, and their exact products around it.
+    """Give a whole origin near the mean of 8-bit `rows`, and their exact products around it.
 
     Around the middle of their range, every sum within a tile is an integer that float32 holds.
     """
-    middle = np.full(rows.width, 128 * (rows.values.dtype == np.uint8), np.float32)
+    middle = np.full(rows.width, 128 if rows.values.dtype == np.uint8 else 0, np.float32)
     scatter, total, *_ = rows.gram(middle, _EXACT_BYTE_ROWS)
     step = np.rint(total / len(rows))
     rest = total - len(rows) * step
@@ -202,14 +203,14 @@ def byte_products(rows: Rows) -> tuple[Array, Products]:
 
 
 class Triangle(Summary):
-    """`matrix` is the R of a QR of the centred rows, (at most d, d). It is as exact as an SVD."""
+    """A summary whose `matrix` is the R of a QR of the centred rows. It is as exact as an SVD."""
 
     def squares(self) -> Array:
         squares: Array = np.einsum("ij,ij->j", self.matrix, self.matrix)
         return squares
 
     def decompose(self, columns: Array, scale: Array, needed: Needed) -> tuple[Array, Array]:
-        """As for `Moments`."""
+        """Give the sums of squares along the principal axes of `columns` / `scale`, and those."""
         _, singular, axes = np.linalg.svd(self.matrix[:, columns] / scale, full_matrices=False)
         return singular**2, axes
 
@@ -226,7 +227,7 @@ class Triangle(Summary):
 
 
 def _householder(rows: Rows, origin: Array, tile_rows: int) -> Array:
-    """The R of [1, rows - origin], each row times the root of its weight."""
+    """Give the R of [1, rows - origin], with each row times the root of its weight."""
     factor = np.zeros((0, rows.width + 1))
     for tile, roots in zip(rows.tiles(origin, tile_rows), rows.roots(tile_rows), strict=True):
         stack = np.empty((len(factor) + len(tile), rows.width + 1), order="F")
@@ -238,7 +239,7 @@ def _householder(rows: Rows, origin: Array, tile_rows: int) -> Array:
 
 
 def _preconditioned(rows: Rows, origin: Array, tile_rows: int) -> Array | None:
-    """The same R from matrix products, twice as fast. None if they would lose digits.
+    """Give the same R from matrix products, twice as fast, or None if they would lose digits.
 
     In the principal axes of a sample, scaled to unit length, the rows are so well conditioned that
     squaring them is harmless.
@@ -273,7 +274,10 @@ def _triangular(stack: Array) -> Array:
 
 
 class Diagonal(Summary):
-    """`matrix` is only the diagonal of the scatter, (1, d): where the wide solvers begin."""
+    """A summary whose `matrix` (1, d) is only the scatter's diagonal.
+
+    Wide solvers begin with it.
+    """
 
     def squares(self) -> Array:
         squares: Array = self.matrix.sum(axis=0)

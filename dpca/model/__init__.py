@@ -1,5 +1,5 @@
-"""The fitted function: preparing rows, projecting them, judging drift, and its file."""
+"""The fitted function: how it prepares and projects rows, its file, and its exports."""
 
-from dpca.model.projection import Projecting, Projection, Scored
+from dpca.model.model import Model
 
-__all__ = ["Projecting", "Projection", "Scored"]
+__all__ = ["Model"]

@@ -13,18 +13,18 @@ from dpca.errors import InputError
 from dpca.linalg import Array
 
 Levels = Sequence[Sequence[str]]
-"""Those of each categorical column."""
+"""Each categorical column has a list of its levels."""
 
 MISSING_LEVEL = "(missing)"
 MOST_LEVELS = 100_000
-"""Of all the columns together."""
+"""All the categorical columns together may have so many levels."""
 SPELLINGS = {
     r"^\s+|\s+$": "",
     r"^(True|TRUE)$": "true",
     r"^(False|FALSE)$": "false",
     r"^([-\d]+)( 00:00:00)?(\.0+)?$": r"\1",
 }
-"""What makes a level the same in a text file as in a typed one."""
+"""These replacements make a level the same in a text file as in a typed one."""
 
 
 @lru_cache(maxsize=2 * MOST_LEVELS)
@@ -35,13 +35,14 @@ def _spelled(text: str) -> str:
 
 
 class Coded(NamedTuple):
-    """A column as numbers into its `distinct` values. One past the last is missing."""
+    """A column as indices into its `distinct` values. The index one past the last is a gap."""
 
     codes: Array
     distinct: Any
 
     @classmethod
     def of(cls, column: Any) -> Coded:
+        """Encode an Arrow column. Null, NaN and blank text are gaps."""
         import pyarrow as pa
         import pyarrow.compute as pc
 
@@ -50,17 +51,20 @@ class Coded(NamedTuple):
         cells = column.combine_chunks()
         is_uuid = cells.type == pa.uuid()
         cells = unwrapped(cells)
-        cells = cells if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
-        is_level = is_valid(distinct := cells.dictionary).copy()
+        if not pa.types.is_dictionary(cells.type):
+            cells = cells.dictionary_encode()
+        distinct = cells.dictionary
+        is_level = is_valid(distinct).copy()
         if pa.types.is_floating(distinct.type):
             is_level &= ~np.isnan(to_numpy(distinct))
         elif is_text(distinct.type):
             is_level &= to_numpy(pc.binary_length(pc.utf8_trim_whitespace(as_text(distinct)))) > 0
-        count = len(distinct)
-        codes = to_numpy(cells.indices)
-        numbers = np.append(np.where(is_level, np.arange(count), count), count)
-        codes = np.where(is_valid(cells), codes, np.int64(-1)) if cells.null_count else codes
-        return cls(numbers[codes], pa.uuid().wrap_array(distinct) if is_uuid else distinct)
+        gap = len(distinct)
+        code_of = np.append(np.where(is_level, np.arange(gap), gap), gap)
+        indices = to_numpy(cells.indices)
+        if cells.null_count:
+            indices = np.where(is_valid(cells), indices, np.int64(-1))
+        return cls(code_of[indices], pa.uuid().wrap_array(distinct) if is_uuid else distinct)
 
     @property
     def is_missing(self) -> Array:
@@ -68,7 +72,7 @@ class Coded(NamedTuple):
         return is_missing
 
     def used(self, rows: Array | slice) -> dict[int, str]:
-        """By their numbers, the levels of those rows, spelled as Python and pandas spell them."""
+        """Give the levels of those `rows` by their codes, spelled as Python and pandas do."""
         import pyarrow as pa
 
         from dpca.sources.arrow import from_numpy, to_numpy
@@ -83,44 +87,53 @@ class Coded(NamedTuple):
 def encoded(
     columns: Sequence[Coded], rows: Array | slice, known: Levels | None
 ) -> tuple[Array, Levels]:
-    """For each cell of `rows` its place among all the levels, or -1; and those levels."""
+    """Give each cell's position among all the levels, or -1 for a new one, and those levels.
+
+    Unless they are `known`, the levels are those that `rows` have.
+    """
     ones = np.empty((len(columns[0].codes), len(columns)), np.int32)
-    found = []
-    first = 0
+    all_levels: list[Sequence[str]] = []
     for number, column in enumerate(columns):
         used = column.used(rows)
-        found.append(levels := in_order(used.values()) if known is None else known[number])
-        positions = {level: place for place, level in enumerate(levels, first)}
-        table = np.full(len(column.distinct) + 1, -1, np.int32)
-        table[list(used)] = [positions.get(text, -1) for text in used.values()]
-        ones[:, number] = table[column.codes]
-        first = first + len(levels)
-    return ones, found
+        levels = in_order(used.values()) if known is None else known[number]
+        positions = {level: at for at, level in enumerate(levels, count(all_levels))}
+        position_of_code = np.full(len(column.distinct) + 1, -1, np.int32)
+        position_of_code[list(used)] = [positions.get(text, -1) for text in used.values()]
+        ones[:, number] = position_of_code[column.codes]
+        all_levels.append(levels)
+    return ones, all_levels
 
 
 def in_order(levels: Iterable[str]) -> list[str]:
-    """Each once, with whole numbers by their size, and the missing level last."""
-    return sorted(
-        set(levels), key=lambda text: (text == MISSING_LEVEL, text.isdigit() * len(text), text)
-    )
+    """List each level once, with whole numbers by their size, and the missing level last."""
+
+    def rank(text: str) -> tuple[bool, int, str]:
+        digits = len(text) if text.isdigit() else 0
+        return text == MISSING_LEVEL, digits, text
+
+    return sorted(set(levels), key=rank)
 
 
 def count(levels: Levels) -> int:
+    """Count the levels of all the columns."""
     return sum(map(len, levels))
 
 
-def places_of(wanted: Levels, among: Levels) -> list[int]:
-    """Where each of `wanted` stands among all of the others, or -1."""
+def positions_of(wanted: Levels, among: Levels) -> list[int]:
+    """Give the position of each of `wanted` among all of the others, or -1."""
     every = ((column, level) for column, levels in enumerate(among) for level in levels)
-    known = {pair: place for place, pair in enumerate(every)}
+    known = {pair: position for position, pair in enumerate(every)}
     return [known.get((at, level), -1) for at, levels in enumerate(wanted) for level in levels]
 
 
 class TooManyLevels(InputError):
+    """The columns have `count` levels or more, which is more than was planned for."""
+
     count = 0
 
 
 def check_count(levels: Levels, columns: Sequence[str], most: int = MOST_LEVELS) -> None:
+    """Refuse more than `most` levels, and name the column that has the most."""
     if count(levels) > most:
         own, name = max(zip(map(len, levels), columns, strict=True))
         error = TooManyLevels(

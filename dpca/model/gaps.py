@@ -13,13 +13,14 @@ from dpca.sources import Features
 
 
 class Gaps:
-    """Among the `present` rows of `values`, and in `more` columns that are given as masks."""
+    """The gaps in the `present` rows of `values`, and in `more` columns given as masks."""
 
     counts: Array
-    """For each column."""
+    """Each column has so many gaps."""
 
     @staticmethod
     def of(values: Any, more: Sequence[Array], present: Array) -> Gaps:
+        """Find the gaps of dense or sparse `values`."""
         return (_SparseGaps if isinstance(values, Sparse) else Gaps)(values, more, present)
 
     def __init__(self, values: Array, more: Sequence[Array], present: Array) -> None:
@@ -33,20 +34,23 @@ class Gaps:
         self.counts = self._mask.sum(axis=0, dtype=np.uint32).astype(np.int64)
 
     def in_all(self, ignored: Array) -> Array:
-        """A mask of the rows that have no value outside the columns `ignored`."""
+        """Give a mask of the rows that have no value outside the columns `ignored`."""
         self._mask[:, ignored] = True
         return np.asarray(self._mask.all(axis=1))
 
     def in_any(self, ignored: Array) -> Array:
+        """Give a mask of the rows that have a gap outside the columns `ignored`."""
         self._mask[:, ignored] = False
         return np.asarray(self._mask.any(axis=1))
 
     def first(self, row: int) -> int:
-        """After `in_any`."""
+        """Give the column of the first gap in `row`, among those that `in_any` counted."""
         return int(self._mask[row].argmax())
 
 
 class _SparseGaps(Gaps):
+    """The gaps of sparse rows, as a list of cells and a mask of wholly absent rows."""
+
     def __init__(self, values: Sparse, more: Sequence[Array], present: Array) -> None:
         self._whole = values.absent_rows & present
         self._width = values.width + len(more)
@@ -63,6 +67,7 @@ class _SparseGaps(Gaps):
         self.counts[: values.width] += self._whole.sum()
 
     def _per_row(self, ignored: Array) -> Array:
+        """Count each row's gaps outside the columns `ignored`, and forget the others."""
         counts = ~np.isin(self._columns, ignored)
         self._rows = self._rows[counts]
         self._columns = self._columns[counts]
@@ -79,7 +84,7 @@ class _SparseGaps(Gaps):
 
 
 def first_extreme(values: Any, chosen: Array, limit: float) -> tuple[int, int, float] | None:
-    """The row, the column and the value of the first that lies beyond `limit`."""
+    """Give the row, the column and the value of the first that lies beyond `limit`."""
     data = values.data if isinstance(values, Sparse) else values
     if data.dtype.kind != "f" or not data.size:
         return None

@@ -21,50 +21,57 @@ _PALETTE = (
 
 
 def colourings(points: Points) -> dict[str, list[Figure]]:
-    """By column, best first: groups of points, each with a `marker` and the places it is `at`."""
+    """Give, for each column and the best first, groups of points with a `marker` each.
+
+    A group's points lie at the positions in its `at`.
+    """
     ranked = []
     for name, cells in [*points.carried.items(), ("row number", points.rows)]:
-        kinds = Counter(cells)
+        kinds = len(set(cells))
         is_numeric = all(isinstance(cell, int | float | None) for cell in cells)
-        is_few = len(kinds) <= (len(_PALETTE) if is_numeric else len(cells) / 2)
-        if is_few and 1 < len(kinds) < len(cells):
-            ranked.append((-_told_apart(points, groups := by_category(cells)), name, groups))
-        elif is_numeric and len(kinds) > 1:
-            rank = 3 if is_identifier(name) else 2 if cells is points.rows else 1
-            ranked.append((rank, name, _by_value(cells)))
+        is_few = kinds <= (len(_PALETTE) if is_numeric else len(cells) / 2)
+        if is_few and 1 < kinds < len(cells):
+            groups = by_category(cells)
+            ranked.append((-_told_apart(points, groups), name, groups))
+        elif is_numeric and kinds > 1:
+            # A measure comes after any category, then the row number, and an id last.
+            rank = 2 if cells is points.rows else 1
+            ranked.append((3 if is_identifier(name) else rank, name, _by_value(cells)))
     plain = [{"at": list(range(len(points.rows))), "marker": {"color": BLUE}}]
     ranked.append((0.5 if points.names else 1.5, "nothing", plain))
     return {name: groups for _, name, groups in sorted(ranked, key=lambda each: each[0])}
 
 
 def _told_apart(points: Points, groups: Sequence[Figure]) -> float:
-    """How much of the spread of the first two scores lies between the groups."""
+    """Measure how much of the spread of the first two scores lies between the groups."""
     scores = points.scores[:, :2] / (np.abs(points.scores[:, :2]).max() or 1)
     scores = scores - scores.mean(axis=0)
     return float(sum(np.sum(scores[g["at"]].sum(axis=0) ** 2) / len(g["at"]) for g in groups))
 
 
 def by_category(cells: Sequence[Any]) -> list[Figure]:
-    """Of too many for the colours, the rarest are one group."""
+    """Make a group of each category. Of too many for the colours, the rarest share one."""
     counts = Counter(cells)
-    common = [cell for cell, _ in counts.most_common(len(_PALETTE) - (len(counts) > len(_PALETTE)))]
+    own_colours = len(_PALETTE) - 1 if len(counts) > len(_PALETTE) else len(_PALETTE)
+    common = [cell for cell, _ in counts.most_common(own_colours)]
     common.sort(key=_in_order)
     groups = [{"name": "missing" if cell is None else label(cell), "at": []} for cell in common]
-    places: dict[Any, Figure] = dict(zip(common, groups, strict=True))
+    group_of: dict[Any, Figure] = dict(zip(common, groups, strict=True))
     others: Figure = {"name": "others", "at": []}
     for at, cell in enumerate(cells):
-        places.get(cell, others)["at"].append(at)
+        group_of.get(cell, others)["at"].append(at)
     coloured = zip([*groups, others], _PALETTE, strict=False)
     return [group | {"marker": {"color": colour}} for group, colour in coloured if group["at"]]
 
 
 def _in_order(cell: Any) -> tuple[int, float, str]:
-    """Numbers first, also those that are held as text, as the names of clusters are."""
+    """Rank numbers first, also those that are held as text, as the names of clusters are."""
     is_number = isinstance(cell, int | float) or str(cell).isdecimal()
     return (0, float(cell), "") if is_number else (1, 0, str(cell))
 
 
 def _by_value(cells: Sequence[Any]) -> list[Figure]:
+    """Make one group, coloured along a scale."""
     values = [cell if cell is not None and math.isfinite(cell) else None for cell in cells]
     marker = {"color": values, "colorscale": "Viridis", "showscale": True, "colorbar": COLOUR_BAR}
     return [{"at": list(range(len(cells))), "marker": marker}]

@@ -7,19 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from dpca.model import Projection
+from dpca.model import Model
 from dpca.report.drawing import ABOVE, BLUE, DARK, GREY, ORANGE, Figure, axis, short
 
 _MOST_BARS = 200
 
 
-def scree(model: Projection) -> Figure:
+def scree(model: Model) -> Figure:
+    """Draw each component's share of the variance, and their running sum."""
     shares = model.spectrum / model.total_variance
-    shown = np.unique(
-        np.linspace(0, min(len(shares), max(2 * model.n_components, 20)) - 1, _MOST_BARS)
-        .round()
-        .astype(int)
-    )
+    last = min(len(shares), max(2 * model.n_components, 20)) - 1
+    shown = np.unique(np.linspace(0, last, _MOST_BARS).round().astype(int))
     numbers = (shown + 1).tolist()
     colours = [BLUE if number <= model.n_components else GREY for number in numbers]
     data = [
@@ -57,9 +55,10 @@ def scree(model: Projection) -> Figure:
 
 
 def recall(found: Mapping[str, Any]) -> Figure:
-    sizes, shares, errors = (
-        [p[key] for p in found["curve"]] for key in ("bytes", "recall", "uncertainty")
-    )
+    """Draw the measured recall against the bytes of a row."""
+    sizes = [point["bytes"] for point in found["curve"]]
+    shares = [point["recall"] for point in found["curve"]]
+    errors = [point["uncertainty"] for point in found["curve"]]
     measured: Figure = {
         "type": "scatter",
         "name": "recall",
@@ -77,6 +76,7 @@ def recall(found: Mapping[str, Any]) -> Figure:
 
 
 def _level(name: str, height: float, *across: float) -> Figure:
+    """Draw a dotted line at that `height`."""
     line = {"color": DARK, "dash": "dot", "width": 1}
     return {
         "type": "scatter",

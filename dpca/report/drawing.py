@@ -6,12 +6,13 @@ A figure may have a second layout, `narrow`, for a phone.
 from __future__ import annotations
 
 import html
+import math
 from typing import Any
 
 import numpy as np
 
 from dpca.linalg import Array
-from dpca.model import Projection
+from dpca.model import Model
 
 Figure = dict[str, Any]
 
@@ -38,13 +39,14 @@ def shortened(value: object, most: int) -> str:
 
 
 def label(value: object, most: int = 48) -> str:
-    """Plotly reads some HTML in any label. Escaped, it stays text."""
+    """Escape `value` so that it stays text. Plotly reads some HTML in any label."""
     return html.escape(shortened(value, most), quote=False)
 
 
 def short(values: Array) -> Any:
-    """Four digits are all that a figure shows. NaN leaves a gap."""
-    cells = [None if value != value else float(f"{value:.4g}") for value in values.ravel().tolist()]
+    """Round `values` to the four digits that a figure shows. NaN leaves a gap."""
+    flat = values.ravel().tolist()
+    cells = [None if math.isnan(value) else float(f"{value:.4g}") for value in flat]
     return np.array(cells, object).reshape(values.shape).tolist()
 
 
@@ -52,5 +54,6 @@ def axis(title: str, **options: Any) -> dict[str, Any]:
     return {"title": {"text": title}, **options}
 
 
-def title_of(model: Projection, index: int) -> str:
+def title_of(model: Model, index: int) -> str:
+    """Name a component, with its share of the variance."""
     return f"pc{index + 1} ({model.explained_variance_ratio[index]:.1%})"

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from dpca.linalg import Array
-from dpca.model import Projection
+from dpca.model import Model
 from dpca.model.explain import telling_features
 from dpca.report.drawing import ABOVE, COLOUR_BAR, Figure, axis, label, short, title_of
 from dpca.sources import Features
@@ -21,14 +21,13 @@ _PICTURE_SIDE = 96
 
 
 def _upright(components: Array, features: Features) -> tuple[Array, list[Array]]:
-    """As images, whose first row is the top; and of a map, its latitudes and longitudes."""
+    """Give the components as images with the top row first, and a map's coordinates."""
     shape = features.shape
     dims = features.dims or ("",) * len(features.shape)
     by_size = sorted(range(len(shape)), key=lambda axis: (shape[axis], -axis), reverse=True)
-    north, east = (
-        next((a for a in by_size if shape[a] > 1 and word in dims[a].lower()), None)
-        for word in ("lat", "lon")
-    )
+    long_axes = [axis for axis in by_size if shape[axis] > 1]
+    north = next((axis for axis in long_axes if "lat" in dims[axis].lower()), None)
+    east = next((axis for axis in long_axes if "lon" in dims[axis].lower()), None)
     if north is None:
         shown = sorted(by_size[:2])
     else:
@@ -40,21 +39,24 @@ def _upright(components: Array, features: Features) -> tuple[Array, list[Array]]
     }
     if north is None or dims[north] not in labels:
         return grids, []
-    step = -1 if (latitudes := labels[dims[north]])[0] < latitudes[-1] else 1
+    latitudes = labels[dims[north]]
+    step = -1 if latitudes[0] < latitudes[-1] else 1
     across = labels.get(dims[shown[1]], np.zeros(2))
     is_map = shown[1] == east and np.all(np.diff(across) > 0)
     return grids[:, ::step], [latitudes[::step], across] if is_map else []
 
 
-def is_grid(model: Projection) -> bool:
-    return sum(size > 1 for size in model.all_inputs.shape) > 1
+def is_grid(model: Model) -> bool:
+    return sum(size > 1 for size in model.schema.all_inputs.shape) > 1
 
 
-def pictures(model: Projection) -> Figure:
-    """The first components of a grid, each scaled to its largest value."""
+def pictures(model: Model) -> Figure:
+    """Draw the first components of a grid, each scaled to its largest value."""
     components = np.where(model.empty, np.nan, model.components[:_MOST_IMAGES])
-    grids, degrees = _upright(model.over_all_inputs(components, np.nan), model.all_inputs)
-    down, across = (-(-size // _PICTURE_SIDE) for size in grids.shape[1:])
+    grids, degrees = _upright(
+        model.schema.over_all_inputs(components, np.nan), model.schema.all_inputs
+    )
+    down, across = (math.ceil(size / _PICTURE_SIDE) for size in grids.shape[1:])
     grids = grids[: _MOST_MAPS if degrees else None, ::down, ::across]
     data: list[Figure] = []
     layout: Figure = {"annotations": [], "plot_bgcolor": _BLANK}
@@ -69,8 +71,14 @@ def pictures(model: Projection) -> Figure:
     bar = COLOUR_BAR | {"orientation": "h", "len": 220, "lenmode": "pixels"}
     bar |= {"yref": "container", "y": 0, "yanchor": "bottom"}
     layout["coloraxis"] = {"colorscale": _DIVERGING, "cmin": -1, "cmax": 1, "colorbar": bar}
-    tall = np.ptp(degrees[0]) / np.ptp(degrees[1]) if degrees else grids.shape[1] / grids.shape[2]
-    wide, narrow = (2, 1) if degrees else (6, 3) if tall > 0.75 else (3, 2)
+    # So many panels stand side by side, on a wide screen and on a narrow one.
+    if degrees:
+        tall = np.ptp(degrees[0]) / np.ptp(degrees[1])
+        wide = 2
+    else:
+        tall = grids.shape[1] / grids.shape[2]
+        wide = 6 if tall > 0.75 else 3
+    narrow = math.ceil(wide / 2)
     return {
         "data": data,
         "layout": layout | _in_columns(len(grids), wide, 960 / wide * tall, bool(degrees)),
@@ -79,29 +87,36 @@ def pictures(model: Projection) -> Figure:
 
 
 def _with_panel(layout: Figure, n: str, title: str, *, is_map: bool) -> Figure:
+    """Add the axes and the title of the panel whose axes have the suffix `n`."""
     across = {"visible": is_map, "constrain": "domain", "showgrid": False, "zeroline": False}
     across |= {"ticksuffix": "°", "ticks": "outside"}
     up = across | {"scaleanchor": f"x{n}", "autorange": is_map or "reversed"}
-    place = {"xref": f"x{n} domain", "yref": f"y{n} domain", "x": 0.5, "y": 1, "yanchor": "bottom"}
-    titles = [*layout["annotations"], {"text": title, "showarrow": False, **place}]
+    position = {
+        "xref": f"x{n} domain",
+        "yref": f"y{n} domain",
+        "x": 0.5,
+        "y": 1,
+        "yanchor": "bottom",
+    }
+    titles = [*layout["annotations"], {"text": title, "showarrow": False, **position}]
     return layout | {f"xaxis{n}": across, f"yaxis{n}": up, "annotations": titles}
 
 
 def _in_columns(count: int, columns: int, height: float, has_axes: bool) -> Figure:
-    """For `count` panels of about that `height`."""
+    """Lay out `count` panels of about that `height`."""
     lines = math.ceil(count / columns)
     height = min(max(0.9 * height, 60), 340)
-    gap = 34 + 30 * has_axes
+    gap = 64 if has_axes else 34
     grid = {"rows": lines, "columns": min(count, columns), "pattern": "independent"}
     return {
         "height": round((height + gap) * lines) + 50,
-        "margin": {"l": 40 * has_axes, "r": 0, "t": 24, "b": 50 + 24 * has_axes},
+        "margin": {"l": 40 if has_axes else 0, "r": 0, "t": 24, "b": 74 if has_axes else 50},
         "grid": grid | {"xgap": 0.12, "ygap": gap / (height + gap)},
     }
 
 
-def along_features(model: Projection) -> Figure:
-    """The first components of rows that are no grid: bars for named features, else lines."""
+def along_features(model: Model) -> Figure:
+    """Draw the first components of rows that are no grid: bars if named, else lines."""
     is_named = bool(model.feature_names and model.feature_coords is None)
     shown = sorted(telling_features(model)) if is_named else list(range(model.n_features))
     data = [
@@ -112,7 +127,7 @@ def along_features(model: Projection) -> Figure:
         }
         for index, row in enumerate(model.components[:_MOST_LINES])
     ]
-    ticks = list(range(0, len(shown), 1 if is_named else -(-len(shown) // 10)))
-    names = [label(model.features.title(shown[at]), 24) for at in ticks]
+    ticks = list(range(0, len(shown), 1 if is_named else math.ceil(len(shown) / 10)))
+    names = [label(model.schema.features.title(shown[at]), 24) for at in ticks]
     across = axis("feature", tickvals=ticks, ticktext=names)
     return {"data": data, "layout": {"xaxis": across, "yaxis": axis("weight"), "legend": ABOVE}}

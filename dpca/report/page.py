@@ -16,7 +16,8 @@ import jinja2
 import numpy as np
 
 from dpca.errors import byte_size, counted, listed
-from dpca.model import Projection
+from dpca.linalg import Array
+from dpca.model import Model
 from dpca.model.explain import MOST_FACTORS, explain, telling_features
 from dpca.model.messages import of_recall, of_turning, of_unseen
 from dpca.report import curves, maps, points
@@ -42,7 +43,7 @@ def _template(name: str) -> jinja2.Template:
 
 
 def _with_code(text: str) -> str:
-    """As HTML, with the settings that it names as code."""
+    """Give `text` as HTML, with the settings that it names as code."""
     return re.sub(r"`([\w=]+)`", r"<code>\1</code>", html.escape(text))
 
 
@@ -53,17 +54,17 @@ def _plotly() -> bytes:
     return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes()
 
 
-def _has_telling_names(model: Projection) -> bool:
-    """Places in a grid or in a long vector mean nothing as a list."""
-    names = model.all_inputs.names or ()
-    if len(model.all_inputs.shape) > 1:
+def _has_telling_names(model: Model) -> bool:
+    """Tell whether features are worth listing. Positions in a grid or a vector are not."""
+    names = model.schema.all_inputs.names or ()
+    if len(model.schema.all_inputs.shape) > 1:
         return False
     is_vector = all(name.endswith("]") or name.isdecimal() for name in names)
     return model.n_features <= _MOST_NUMBERED or not is_vector or bool(model.categories)
 
 
-def summary(model: Projection, run: Mapping[str, Any] | None = None, place: str = "") -> str:
-    """Of a model, or of the version at `place` that has that record."""
+def summary(model: Model, run: Mapping[str, Any] | None = None, place: str = "") -> str:
+    """Give the HTML for a notebook: of a model, or of the version at `place` with that `run`."""
     facts = explain(model)
     recall = facts["recall"] and of_recall(facts["recall"], model.n_components)
     return _template("summary.html").render(
@@ -71,62 +72,58 @@ def summary(model: Projection, run: Mapping[str, Any] | None = None, place: str 
     )
 
 
-def _kind(model: Projection, run: Mapping[str, Any], shown: points.Points) -> str:
+def _kind(model: Model, run: Mapping[str, Any], shown: points.Points) -> str:
+    """Name the kind of data, which decides the figures."""
     if "obs" in run["source"]["carried"] and _has_telling_names(model):
         return "cells"
     if maps.is_grid(model):
-        return "field" if shown.times or model.all_inputs.coords else "images"
+        return "field" if shown.times or model.schema.all_inputs.coords else "images"
     return "table" if _has_telling_names(model) else "vectors"
 
 
-def _figures(model: Projection, kind: str, shown: points.Points, recall: Any) -> dict[str, Any]:
+def _figures(model: Model, kind: str, shown: points.Points, recall: Any) -> dict[str, Any]:
+    """Draw the figures that suit the data, by their names in the page."""
     count = shown.scores.shape[1]
-    has_rows = bool(shown.rows)
-    has_scatter = has_rows and not (kind == "field" and shown.times)
-    has_plane = count > 1 and model.explained_variance[1] > 0
-    drawn = {
-        "scree": curves.scree(model),
-        "recall": recall and curves.recall(recall),
-        "pictures": kind in ("field", "images") and maps.pictures(model),
-        "series": has_rows and not has_scatter and points.series(model, shown),
-        "flat": has_scatter and points.scatter(model, shown),
-        "deep": has_scatter
-        and count > 2
-        and kind in ("table", "images")
-        and not shown.names
-        and points.in_depth(model, shown),
-        "biplot": kind == "table" and has_plane and points.biplot(model, shown),
-    }
-    return {name: figure for name, figure in drawn.items() if figure}
+    figures = {"scree": curves.scree(model)}
+    if recall:
+        figures["recall"] = curves.recall(recall)
+    if kind in ("field", "images"):
+        figures["pictures"] = maps.pictures(model)
+    if shown.rows and kind == "field" and shown.times:
+        figures["series"] = points.series(model, shown)
+    elif shown.rows:
+        figures["flat"] = points.scatter(model, shown)
+        if count > 2 and kind in ("table", "images") and not shown.names:
+            figures["deep"] = points.in_depth(model, shown)
+    if kind == "table" and count > 1 and model.explained_variance[1] > 0:
+        figures["biplot"] = points.biplot(model, shown)
+    return figures
 
 
-def _loadings(model: Projection) -> list[tuple[str, list[float]]]:
+def _loadings(model: Model) -> list[tuple[str, list[float]]]:
     correlations = model.correlations[:MOST_FACTORS].T
     return [
-        (model.features.title(j), correlations[j].tolist()) for j in sorted(telling_features(model))
+        (model.schema.features.title(j), correlations[j].tolist())
+        for j in sorted(telling_features(model))
     ]
 
 
-def _ends(model: Projection) -> list[list[list[str]]]:
-    """Of each first component, the features that weigh most at its high end, and at its low."""
-    return [
-        [
-            [
-                model.features.title(j)
-                for j in np.argsort(-side)[:_LEADING_GENES].tolist()
-                if side[j] > 0
-            ]
-            for side in (axis, -axis)
-        ]
-        for axis in model.components[:MOST_FACTORS]
-    ]
+def _ends(model: Model) -> list[list[list[str]]]:
+    """Name, for each first component, the features that weigh most at its high and its low end."""
+
+    def heaviest(weights: Array) -> list[str]:
+        order = np.argsort(-weights)[:_LEADING_GENES].tolist()
+        return [model.schema.features.title(j) for j in order if weights[j] > 0]
+
+    return [[heaviest(axis), heaviest(-axis)] for axis in model.components[:MOST_FACTORS]]
 
 
-def render(model: Projection, run: Mapping[str, Any], sample: Sequence[Mapping[str, Any]]) -> bytes:
-    """`run` is the version's record, and `sample` some of its rows."""
+def render(model: Model, run: Mapping[str, Any], sample: Sequence[Mapping[str, Any]]) -> bytes:
+    """Give report.html for a version with the record `run`, and a `sample` of its rows."""
     facts = explain(model)
     shown = points.Points.of(sample)
-    figures = _figures(model, kind := _kind(model, run, shown), shown, facts["recall"])
+    kind = _kind(model, run, shown)
+    figures = _figures(model, kind, shown, facts["recall"])
     rows = run["source"]["rows"]
     source = run["source"]
     scores = run["scores"]

@@ -11,14 +11,14 @@ from dpca.report.drawing import GREY, Figure, label
 
 _LETTER = 6.6
 _LINE = 14
-"""Pixels, at most, in a font of 11."""
+"""In a font of 11, a letter is at most so many pixels wide, and a line so many high."""
 _ANGLES = np.radians([0, 30, -30, 60, -60, 90, -90, 120, -120, 150, -150, 180])
 
 
 def placed(
     points: Array, pixels: Array, box: Array, names: Sequence[str], gaps: Sequence[int], colour: str
 ) -> list[Figure]:
-    """Annotations for `points` (n, 2), which lie those `pixels` from the centre of a `box`.
+    """Give annotations for `points` (n, 2), which lie those `pixels` from the centre of a `box`.
 
     A name goes outward, at the first of `gaps` that has room. One that finds none is left out.
     """
@@ -33,9 +33,9 @@ def placed(
         shifts = np.concatenate([edge * (half + gap) for gap in gaps])
         spots = pixels[at] + shifts
         is_apart = np.any(np.abs(spots[:, None] - centres) >= half + halves, axis=2).all(axis=1)
-        if not len(
-            free := np.flatnonzero(is_apart & np.all(np.abs(spots) + half <= box / 2, axis=1))
-        ):
+        is_inside = np.all(np.abs(spots) + half <= box / 2, axis=1)
+        free = np.flatnonzero(is_apart & is_inside)
+        if not len(free):
             continue
         centres = np.vstack([centres, spots[free[0]]])
         halves = np.vstack([halves, half])

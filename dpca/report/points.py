@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dpca.linalg import Array
-from dpca.model import Projection
+from dpca.model import Model
 from dpca.report.drawing import (
     BLUE,
     DARK,
@@ -29,7 +29,7 @@ from dpca.sources.names import MOST_NAMED_ROWS, is_time
 _ARROWS = 12
 _MOST_SERIES = 6
 _BOXES = {"layout": np.array([640, 480]), "narrow": np.array([300, 330])}
-"""Pixels of a plot with names: in the least width at which it is shown."""
+"""A plot with names has so many pixels, in the least width at which it is shown."""
 _MARGIN = {"l": 50, "r": 10, "t": 10, "b": 40, "autoexpand": False}
 _ARROW_LENGTH = 3
 
@@ -46,18 +46,20 @@ class Points:
     def of(cls, records: Sequence[Mapping[str, Any]]) -> Points:
         records = sorted(records, key=lambda record: record["row"])
         width = min((len(record["scores"]) for record in records), default=0)
+        scores = np.array([record["scores"][:width] for record in records])
+        columns = records[0]["carried"] if records else ()
         return cls(
-            [record["row"] for record in records],
-            np.array([record["scores"][:width] for record in records]).reshape(len(records), width),
-            {name: [r["carried"][name] for r in records] for name in records[0]["carried"]}
-            if records
-            else {},
+            rows=[record["row"] for record in records],
+            scores=scores.reshape(len(records), width),
+            carried={name: [record["carried"][name] for record in records] for name in columns},
         )
 
     @cached_property
     def names(self) -> Sequence[str] | None:
-        """If they are few, and a column tells them apart."""
-        for column, cells in self.carried.items() if len(self.rows) <= MOST_NAMED_ROWS else ():
+        """Give the rows' names, if the rows are few and a column tells them apart."""
+        if len(self.rows) > MOST_NAMED_ROWS:
+            return None
+        for column, cells in self.carried.items():
             is_text = all(isinstance(cell, str) for cell in cells) and not is_time(column)
             if is_text and len(set(cells)) == len(cells):
                 return cells
@@ -65,7 +67,7 @@ class Points:
 
     @property
     def times(self) -> Sequence[Any] | None:
-        """The first column that is named as a time, holds numbers or dates, and seldom repeats."""
+        """Give the first column that is named as a time, looks like one, and seldom repeats."""
         for name, cells in self.carried.items():
             are_times = all(not isinstance(cell, str) or cell[:1].isdecimal() for cell in cells)
             if is_time(name) and are_times and 2 * len(set(cells)) > len(cells):
@@ -81,8 +83,8 @@ class Points:
         ]
 
 
-def scatter(model: Projection, points: Points, pair: Sequence[int] = (0, 1)) -> Figure:
-    """With one trace of all the points, which a colouring splits into its groups."""
+def scatter(model: Model, points: Points, pair: Sequence[int] = (0, 1)) -> Figure:
+    """Draw the rows on two components, as one trace that a colouring splits into its groups."""
     is_flat = points.scores.shape[1] < 2  # the row number stands in for a second component
     at = np.c_[points.scores[:, :1], points.rows] if is_flat else points.scores[:, list(pair)]
     titles = [title_of(model, pair[0]), "row" if is_flat else title_of(model, pair[1])]
@@ -105,14 +107,13 @@ def scatter(model: Projection, points: Points, pair: Sequence[int] = (0, 1)) -> 
     if points.names:
         middle = (at.max(axis=0) + at.min(axis=0)) / 2
         span = 1.25 * np.ptp(at, axis=0)
-        figure = _with_names(
-            titles, at, points.names, middle, np.where(span > 0, span, 1), (4, 14, 28), DARK
-        )
+        span = np.where(span > 0, span, 1)
+        figure = _with_names(titles, at, points.names, middle, span, gaps=(4, 14, 28), colour=DARK)
     return {"data": [trace], **figure}
 
 
-def in_depth(model: Projection, points: Points) -> Figure:
-    """As `scatter`, of three components."""
+def in_depth(model: Model, points: Points) -> Figure:
+    """Draw the rows on three components."""
     (trace,) = scatter(model, points)["data"]
     trace |= {"type": "scatter3d", "z": short(points.scores[:, 2]), "marker": {"size": 2.2}}
     scene: Figure = {f"{name}axis": axis(title_of(model, at)) for at, name in enumerate("xyz")}
@@ -130,12 +131,12 @@ def _with_names(
     names: Sequence[str],
     middle: Array,
     span: Array,
+    *,
     gaps: Sequence[int],
     colour: str,
-    *,
     is_square: bool = False,
 ) -> Figure:
-    """The layouts of a plot of that `span` about its `middle`. The outermost are named first."""
+    """Lay out a plot of that `span` about its `middle`. The outermost points are named first."""
     layouts = {}
     order = np.argsort(-np.hypot(*((at - middle) / span).T), kind="stable")
     for key, box in _BOXES.items():
@@ -156,16 +157,13 @@ def _with_names(
     return layouts
 
 
-def biplot(model: Projection, points: Points | None, pair: Sequence[int] = (0, 1)) -> Figure:
-    """Scores in standard deviations, under the features' correlations drawn three times as long."""
+def biplot(model: Model, points: Points | None, pair: Sequence[int] = (0, 1)) -> Figure:
+    """Draw scores in standard deviations, under the features' correlations three times as long."""
     both = list(pair)
     data = []
     if points is not None and len(points.rows):
-        x, y = (
-            points.scores[:, both]
-            * model.score_scale[both]
-            / np.sqrt(model.explained_variance[both])
-        ).T
+        deviations = np.sqrt(model.explained_variance[both])
+        x, y = (points.scores[:, both] * model.score_scale[both] / deviations).T
         trace = {"type": "scatter", "mode": "markers", "x": short(x), "y": short(y)}
         data.append(
             trace
@@ -174,7 +172,7 @@ def biplot(model: Projection, points: Points | None, pair: Sequence[int] = (0, 1
     length = 1 if points is None else _ARROW_LENGTH
     arrows = length * model.correlations[both].T
     longest = np.argsort(-np.hypot(*arrows.T), kind="stable")[:_ARROWS].tolist()
-    names = [model.features.title(j) for j in longest]
+    names = [model.schema.features.title(j) for j in longest]
     for name, (right, up) in zip(names, arrows[longest].tolist(), strict=True):
         trace = {"type": "scatter", "mode": "lines+markers", "x": [0, right], "y": [0, up]}
         head = {"symbol": "arrow", "angleref": "previous", "size": [0, 10]}
@@ -188,8 +186,8 @@ def biplot(model: Projection, points: Points | None, pair: Sequence[int] = (0, 1
         names,
         np.zeros(2),
         span,
-        range(4, 160, 14),
-        "#8a4500",
+        gaps=range(4, 160, 14),
+        colour="#8a4500",
         is_square=True,
     )
     circle = {"type": "circle", "x0": -length, "y0": -length, "x1": length, "y1": length}
@@ -197,13 +195,14 @@ def biplot(model: Projection, points: Points | None, pair: Sequence[int] = (0, 1
     return {"data": data, **{key: layout | more for key, layout in layouts.items()}}
 
 
-def series(model: Projection, points: Points) -> Figure:
-    """The first scores against a carried time, or else the row number."""
+def series(model: Model, points: Points) -> Figure:
+    """Draw the first scores against a carried time, or else the row number."""
     cells = points.times or points.rows
     count = min(points.scores.shape[1], _MOST_SERIES)
     order = sorted((at for at, cell in enumerate(cells) if cell is not None), key=cells.__getitem__)
     line: Figure = {"type": "scatter", "mode": "lines", "line": {"color": BLUE, "width": 1}}
-    line["x"] = [c if isinstance(c := cells[at], int | float) else label(c) for at in order]
+    in_order = (cells[at] for at in order)
+    line["x"] = [cell if isinstance(cell, int | float) else label(cell) for cell in in_order]
     data = []
     layout = {"grid": {"rows": count, "columns": 1}, "showlegend": False}
     for at in range(count):

@@ -1,93 +1,196 @@
-"""Gathering the facts that `decide` goes by."""
+"""How tonight's source differs from the one that the previous version was made of."""
 
 from __future__ import annotations
 
+import glob
+import os
+import re
 from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dpca.dest.records import SourceRecord
 from dpca.dest.reuse import ReusedFiles
 from dpca.dest.version import Version
-from dpca.model import Projection
-from dpca.runs.decide import Decision, Last, Tonight, decide, feature_changes
-from dpca.runs.job import Run
-from dpca.runs.moving import doubt, followed
-from dpca.runs.project import projection_plan, row_column
-from dpca.settings import WriteSettings
+from dpca.errors import listed
+from dpca.model import Model
 from dpca.solvers import count_matches
+from dpca.sources import RowRanges, Source
+
+if TYPE_CHECKING:
+    from dpca.runs.job import AnyJob
 
 
-def last_of(result: Version | None) -> Last | None:
-    if result is None:
-        return None
-    return Last(str(result.location), result.record, result.model, pinned=result.pinned)
+class SourceDiff:
+    """The facts that a run goes by. Some cost a look at the storage, or even a pass.
+
+    So each is worked out when it is first asked for, and then kept. All but `new_rows` are only
+    for a job that has a previous version.
+    """
+
+    def __init__(self, job: AnyJob) -> None:
+        self._job = job
+        self.source = job.source
+
+    @property
+    def _previous(self) -> Version:
+        assert self._job.previous is not None
+        return self._job.previous
+
+    @property
+    def is_comparable(self) -> bool:
+        """Tell whether it is the same stored source, read in the same way."""
+        is_stored = self.source.fingerprint is not None
+        return is_stored and self.source.meaning == self._previous.record.source.meaning
+
+    @property
+    def is_identical(self) -> bool:
+        """Tell whether not one of its files has changed."""
+        fingerprint = self._previous.record.source.fingerprint
+        return self.is_comparable and self.source.fingerprint == fingerprint
+
+    @property
+    def rows_gained(self) -> int:
+        """Count how many more rows it has than the previous version. That may be negative."""
+        return self.source.rows - self._previous.rows
+
+    @cached_property
+    def has_old_rows(self) -> bool:
+        """Tell whether every row of the previous version is still stored as it was."""
+        plan = self._job.plan_for(self._previous.model.n_components)
+        return self._job.passes.guard.still_has(self._previous.manifest.source, plan)
+
+    @cached_property
+    def new_rows(self) -> RowRanges:
+        """Give the rows that are new or rewritten. In doubt, that is all of them."""
+        if self._job.previous is None or not self.is_comparable:
+            return self.source.all_rows
+        return self.source.new_rows(self._previous.manifest.source, self.has_old_rows)
+
+    def new_rows_in(self, source: Source) -> RowRanges:
+        """Give the `new_rows` by their numbers in `source`, which is this one or `appendable`."""
+        if source is self.source:
+            return self.new_rows
+        return RowRanges.between(self._previous.rows, source.rows)
+
+    @cached_property
+    def reused_files(self) -> ReusedFiles | None:
+        """Give the files of a shared table that still hold the right scores."""
+        results_format = self._previous.format
+        if not results_format.is_shared:
+            return None
+        manifest = self._previous.manifest
+        shifts = self.source.shifts(manifest.source, self.has_old_rows)
+        if results_format.row_column(self.source):  # a file holds the old numbers of its rows
+            shifts = [shift for shift in shifts if shift.old == shift.new]
+        return ReusedFiles.of(manifest.pieces, shifts)
+
+    @cached_property
+    def appendable(self) -> Source | None:
+        """Give the source in an order in which new scores can join the old ones, if any."""
+        if self.reused_files is not None:  # the files of a shared table are in no order
+            return self.source if self.reused_files.is_all else None
+        if self.rows_gained < 0 or not self.has_old_rows:
+            return None
+        snapshot = self._previous.manifest.source
+        ordered = self.source.with_old_rows_first(snapshot)
+        at_the_end = RowRanges.between(self._previous.rows, self.source.rows)
+        if ordered is None or ordered.new_rows(snapshot, True) != at_the_end:
+            return None
+        return ordered
+
+    @cached_property
+    def spares_fitted_rows(self) -> bool:
+        """Tell whether the source has changed, but no row that meets `fit_where` has."""
+        record = self._previous.record
+        if not self.source.auxiliary.condition or self.is_identical or not self.is_comparable:
+            return False
+        if record.fit is None or record.fit.fingerprint != record.source.fingerprint:
+            return False  # the fit was out of date already
+        if not (self.has_old_rows or self.source.is_table):
+            return False  # an array does not tell which of its rows have changed
+        if self._count_matches(self.new_rows):
+            return False
+        return self.has_old_rows or self._count_matches(self.source.all_rows) == record.fit.matching
+
+    def _count_matches(self, rows: RowRanges) -> int:
+        whole = np.array([0, self.source.rows])
+        return int(count_matches(self._job.passes, self._job.settings, rows, whole)[0])
+
+    @cached_property
+    def columns(self) -> str:
+        """Say how the features differ from the previous model's, or nothing if they do not."""
+        return column_changes(self.source, self._previous.model)
+
+    @cached_property
+    def why_unrecognized(self) -> str:
+        """Say why rows that may well be the same cannot be shown to be, if that is the case."""
+        source = self.source
+        old = self._previous.record.source
+        if source.location is None or old.place is None:
+            return ""
+        if source.location.canonical != old.place and source.origin is None:
+            return f"It was at {old.location}, and nothing shows that these are the same files."
+        stamp = _stamp(source) if source.version is None and old.stamp else None
+        if not (stamp and old.stamp) or stamp == old.stamp:
+            return ""
+        if stamp.split(":")[:2] != old.stamp.split(":")[:2]:  # its size and modification time
+            return ""
+        return (
+            f"{source.probe_file} has its old size and modification time, but a new change time. "
+            "A chmod or a copy leaves it so, and so does a rewrite that sets the time back."
+        )
 
 
-def decision_for(run: Run, settings: WriteSettings, model: Projection | None) -> Decision:
-    """It leaves the run's source with its columns and rows in the order that the decision needs."""
-    previous = run.previous
-    last = last_of(run.previous)
-    if previous and last:
-        previous.check_records()
-        last = replace(last, is_whole=previous.is_whole())
-        if model is None and not feature_changes(
-            run.opened.features, run.opened.auxiliary, last.model
-        ):
-            run.opened = run.opened.conformed(last.model.inputs)
-        run.opened = run.passes.source = followed(run.opened, last.record.source)
-    source = run.source
-    tonight = Tonight(
-        source.label,
-        source.features,
-        source.rows,
-        source.fingerprint,
-        source.meaning,
-        source.usual_format,
-        doubt=doubt(source, last.record.source) if last else "",
-        auxiliary=source.auxiliary,
-    )
-    decision = decide(last, tonight, settings, model)
-    is_changed = last and source.fingerprint != last.record.source.fingerprint
-    if previous and is_changed and source.auxiliary.condition:
-        hoped = replace(tonight, fits_the_same=True)
-        kept_model = decide(last, hoped, settings, model)
-        if kept_model.action != "fit" and _fits_the_same(run, previous, settings):
-            tonight = hoped
-            decision = kept_model
-    if not (previous and decision.model and decision.same_scores and previous.stem == "scores"):
-        return decision
-    may_keep_files = decision.action == "project" and previous.format == "delta"
-    if not (decision.action == "append" or may_keep_files):
-        return decision
-    old = previous.manifest.source
-    columns = decision.model.n_components
-    plan = projection_plan(run, settings, columns)
-    if previous.format == "delta":  # its files are in no order, so any of them can stay
-        shifts = source.shifts(old, run.is_unchanged(old, plan))
-        shifts = [shift for shift in shifts if shift.old == shift.new or not row_column(source)]
-        kept = ReusedFiles.of(previous.manifest.pieces, shifts)
-        return decide(last, replace(tonight, continues=kept.is_all, kept=kept), settings, model)
-    continued = source.continuing(old) if run.is_unchanged(old, plan) else None
-    new_rows = [previous.rows, source.rows] if source.rows > previous.rows else []
-    continues = continued is not None and continued.unseen(old, True) == new_rows
-    run.passes.source = continued if continued and continues else source
-    return decide(last, replace(tonight, continues=continues), settings, model)
+def column_changes(source: Source, model: Model) -> str:
+    """Say how a source's features differ from a model's, other than by order or letter case."""
+    now = source.features
+    before = model.schema.inputs
+    categorical = source.auxiliary.categorical
+    if list(map(str.casefold, categorical)) != list(map(str.casefold, model.categories)):
+        return f"has as categorical {listed(categorical) or 'none'}"
+    if change := now.change_of_units(before) or now.change_of_place(before):
+        return change
+    if not (now.names and before.names):
+        return "" if now.shape == before.shape else f"has {now.grid()} features"
+    changes = {"lacks": now.lacking(before), "has gained": before.lacking(now)}
+    return " and ".join(f"{verb} {listed(names)}" for verb, names in changes.items() if names)
 
 
-def _fits_the_same(run: Run, previous: Version, settings: WriteSettings) -> bool:
-    """Whether no row that meets the condition has come, gone or changed since a fit that stood."""
-    source = run.source
-    fit = previous.record.fit
-    was = previous.record.source
-    if not (fit and fit.fingerprint == was.fingerprint and was.meaning == source.meaning):
-        return False
-    old = previous.manifest.source
-    edges = np.array([0, source.rows])
-    is_unchanged = run.is_unchanged(old, projection_plan(run, settings, 1))
-    if not (is_unchanged or source.is_table):  # its neighbours may be what has changed
-        return False
-    if count_matches(run.passes, settings, source.unseen(old, is_unchanged), edges).any():
-        return False
-    return (
-        is_unchanged or count_matches(run.passes, settings, list(edges), edges)[0] == fit.matching
-    )
+# A source that has moved.
+
+
+def whereabouts(source: Source) -> dict[str, Any]:
+    """Give the fields of a `SourceRecord` by which a later run knows this source again."""
+    if source.location is None:
+        return {}
+    address = source.location.canonical
+    stamp = None if source.location.is_remote else _stamp(source)
+    return {"origin": source.origin or address, "place": address, "stamp": stamp}
+
+
+def under_first_name(source: Source, old: SourceRecord) -> Source:
+    """Give a source that has moved its first address back, so that its stamps still count."""
+    if not (source.location and old.place) or source.meaning == old.meaning:
+        return source
+    moved = replace(source, origin=old.origin)
+    if moved.meaning != old.meaning:
+        return source
+    if source.version is not None:  # a log names its table, and each file once
+        return moved
+    if source.location.canonical == old.place:
+        return moved
+    if source.location.is_remote:
+        are_stamps_checksums = re.search(r"[\da-f]{32}", _stamp(source) or "")
+        return moved if are_stamps_checksums else source
+    # Small files that were written in one instant can have the same stamps, so a twin is no move.
+    is_old_still_there = os.path.lexists(old.place) or glob.glob(old.place, recursive=True)
+    is_old_a_link_here = os.path.realpath(old.place) == source.location.canonical
+    return moved if is_old_a_link_here or not is_old_still_there else source
+
+
+def _stamp(source: Source) -> str | None:
+    entry = source.probe_file and source.probe_file.entry()
+    return entry.stamp if entry else None

@@ -11,38 +11,38 @@ from dataclasses import replace
 from typing import Any
 
 from dpca.dest.version import Version
-from dpca.model import Projection
+from dpca.model import Model
 
 
-def absent_levels(model: Projection, seen: Collection[int], base: Version | None) -> list[int]:
+def absent_levels(model: Model, seen: Collection[int], base: Version | None) -> list[int]:
     """List the features that are levels which no published row is known to have.
 
     `seen` are the levels of the rows that this run read, and `base` the version that it adds to.
     """
-    width = len(model.inputs)
+    width = len(model.schema.inputs)
     unknown = base.record.absent_levels if base else range(width, model.n_features)
     return [feature for feature in unknown if feature - width not in seen]
 
 
-def without_levels(model: Projection, absent: Sequence[int]) -> Projection:
+def without_levels(model: Model, absent: Sequence[int]) -> Model:
     """Give the model as a report may show it, with a number in place of each absent level."""
     if not absent:
         return model
-    features = iter(range(len(model.inputs), model.n_features))
     hidden = set(absent)
-    levels = {
-        column: [
-            f"(level {n})" if next(features) in hidden else text for n, text in enumerate(own, 1)
-        ]
-        for column, own in model.categories.items()
-    }
-    names = [f"{column}={level}" for column, own in levels.items() for level in own]
-    return replace(
-        model, feature_names=(*(model.inputs.names or ()), *names), levels=json.dumps(levels)
-    )
+    names = list(model.schema.inputs.names or ())
+    shown_levels: dict[str, list[str]] = {}
+    feature = len(model.schema.inputs)
+    for column, levels in model.categories.items():
+        shown_levels[column] = []
+        for number, level in enumerate(levels, 1):
+            shown = f"(level {number})" if feature in hidden else level
+            shown_levels[column].append(shown)
+            names.append(f"{column}={shown}")
+            feature += 1
+    return replace(model, feature_names=tuple(names), levels=json.dumps(shown_levels))
 
 
-def censored(verdict: dict[str, Any] | None, model: Projection) -> dict[str, Any] | None:
+def censored(verdict: dict[str, Any] | None, model: Model) -> dict[str, Any] | None:
     """Give a drift verdict that names only the column of each level that `model` does not show."""
     if not (verdict and model.categories):
         return verdict

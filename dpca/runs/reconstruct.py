@@ -1,81 +1,160 @@
-"""What `reconstruct` was given: scores, or raw rows."""
+"""Going back from scores to the features. Raw rows are denoised: projected, and then taken back."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, get_args
 
+import numpy as np
+
+from dpca.dest.formats.base import Output
 from dpca.dest.records import COMMIT, RUN
 from dpca.dest.version import Version
+from dpca.dest.write_pass import WritePass
 from dpca.errors import InputError, counted
 from dpca.fs import Location, locate
-from dpca.model import Projection
-from dpca.settings import ReconstructSettings
-from dpca.sources import ExpectedSchema, Source, open_source
+from dpca.linalg import Array, float_dtype
+from dpca.model import Model, quantize
+from dpca.model.scoring import float64_scores
+from dpca.runs.draft import DraftVersion, write_draft
+from dpca.runs.job import Job
+from dpca.settings import FormatName, ReconstructSettings
+from dpca.sources import Batch, Block, ExpectedSchema, Features, Reader, Source, open_source
 
 _SCORES_DIM = "dpca:component"
+"""A source of scores is marked by having its features along this dimension."""
 
 
-def holds_scores(source: Source) -> bool:
-    return source.features.dims == (_SCORES_DIM,)
+def write_reconstructed(job: Job[ReconstructSettings], model: Model) -> DraftVersion:
+    """Write the reconstruction of every row into a draft."""
+    source = job.source
+    inputs = model.schema.inputs
+    if not len(inputs):
+        raise InputError("The model has only levels. Use its inverse_transform, in Python.")
+    holds_scores = source.features.dims == (_SCORES_DIM,)
+    dtype = quantize.computed_dtype(source.dtype) if holds_scores else float_dtype(source.dtype)
+    outputs = [Output("reconstructed", inputs, dtype)]
+    for name, levels in model.categories.items():
+        if name not in source.carried_names:
+            outputs.append(Output.scalar(name, np.int32, Features((len(levels),), tuple(levels))))
+    make_pass = partial(
+        _ReconstructPass,
+        model=model,
+        missing=job.settings.missing,
+        score_dtype=source.dtype if holds_scores else None,
+    )
+    plan = job.plan_for(model.n_features)
+    job.passes.guard.begin(plan)
+    action = "reconstruct" if holds_scores else "denoise"
+    write = partial(write_draft, job, model, outputs, make_pass, action=action, plan=plan)
+    return job.passes.stage("Reconstruct", write)
 
 
-def open_scores_or_rows(data: Any, model: Projection, settings: ReconstructSettings) -> Source:
-    scores = model.score_features(_SCORES_DIM)
-    if settings.source_version is None and (result := _published(data, settings)) is not None:
-        if result.model.id != model.id:
+@dataclass(frozen=True, kw_only=True)
+class _ReconstructPass(WritePass):
+    """Writes the numbers that scores stand for, and the likeliest level of each category."""
+
+    model: Model
+    missing: str
+    score_dtype: np.dtype[Any] | None
+    """The source's scores are stored as this type. With None, the source holds raw rows."""
+
+    def convert(self, reader: Reader, block: Block, batch: Batch, out: Mapping[str, Array]) -> None:
+        model = self.model
+        if self.score_dtype is None:
+            scores = float64_scores(model, batch, self.missing, reader.describe_row)
+        else:
+            scores = quantize.unrounded(batch.values, self.score_dtype, model)
+        if not model.categories:
+            model.projector.reconstruct(scores, out["reconstructed"])
+            return
+        rows = np.empty((len(scores), model.n_features))
+        model.projector.reconstruct(scores, rows)
+        first = len(model.schema.inputs)
+        out["reconstructed"][...] = rows[:, :first]
+        for name, levels in model.categories.items():
+            shares = rows[:, first : first + len(levels)]
+            first += len(levels)
+            if name in out:
+                out[name][:, 0] = np.where(np.isnan(shares[:, 0]), -1, shares.argmax(axis=1))
+
+
+def open_scores_or_rows(data: Any, model: Model, settings: ReconstructSettings) -> Source:
+    """Open a source that holds scores, or raw rows, and find out which."""
+    as_scores = model.schema.scores(_SCORES_DIM)
+    version = _published_scores(data, settings) if settings.source_version is None else None
+    if version is not None:
+        if version.model.id != model.id:
             raise InputError(
-                f"The scores in {result.location} were made by another model. Pass "
-                f"`model={str(result.location)!r}`."
+                f"The scores in {version.location} were made by another model. Pass "
+                f"`model={str(version.location)!r}`."
             )
-        return replace(result.values_source(), features=scores)
+        return replace(version.values_source(), features=as_scores)
 
+    readings = _readings(data, model, settings)
+    if "scores" not in readings:
+        return readings["rows"]
+    source = readings["scores"]
+    if "rows" in readings:
+        names = source.features.names
+        is_named_as_scores = names in (as_scores.names, _in_one_column(as_scores).names)
+        if not is_named_as_scores or names == model.feature_names:
+            raise InputError(
+                f"{source.label} could be scores or raw rows, since the model keeps as many "
+                "components as it has features. Pass `input='scores'` or `input='rows'`."
+            )
+    if source.metadata.get(b"dpca.model") not in (None, model.id.encode()):
+        raise InputError(
+            f"The scores in {source.label} were made by another model. Pass that one as `model`."
+        )
+    return replace(source, features=as_scores)
+
+
+def _readings(data: Any, model: Model, settings: ReconstructSettings) -> dict[str, Source]:
+    """Open `data` as "rows" and as "scores", as far as it can be each. It must be one."""
+    scores = model.schema.scores(_SCORES_DIM)
+    attempts = [
+        ("rows", model.schema.expected),
+        ("scores", ExpectedSchema(scores)),
+        ("scores", ExpectedSchema(_in_one_column(scores))),
+    ]
     readings: dict[str, Source] = {}
     refusals = []
-    vector = replace(scores, names=tuple(f"scores[{at}]" for at in range(len(scores))))
-    as_scores = [("scores", ExpectedSchema(scores)), ("scores", ExpectedSchema(vector))]
-    for kind, expected in [("rows", model.expected), *as_scores]:
+    for kind, expected in attempts:
         if settings.input in (None, kind) and kind not in readings:
             try:
                 readings[kind] = open_source(data, settings, expected)
             except InputError as refusal:
-                refusals.append(refusal)
-    if not readings:
-        hint = f" As scores, it would need {counted(model.n_components, 'column')}." * (
-            len({str(r) for r in refusals}) > 1
-        )
-        raise InputError(f"{refusals[0]}{hint}")
-    if (
-        len(readings) > 1
-        and readings["scores"].features.names in (scores.names, vector.names)
-        and model.feature_names != readings["scores"].features.names
-    ):
-        del readings["rows"]
-    if len(readings) > 1:
-        raise InputError(
-            f"{readings['rows'].label} could be scores or raw rows, since the model keeps as many "
-            "components as it has features. Pass `input='scores'` or `input='rows'`."
-        )
-    ((kind, source),) = readings.items()
-    if kind == "scores" and source.metadata.get(b"dpca.model") not in (None, model.id.encode()):
-        raise InputError(
-            f"The scores in {source.label} were made by another model. Pass that one as `model`."
-        )
-    return replace(source, features=scores) if kind == "scores" else source
+                refusals.append(str(refusal))
+    if readings:
+        return readings
+    message = refusals[0]
+    if len(set(refusals)) > 1:
+        message += f" As scores, it would need {counted(model.n_components, 'column')}."
+    raise InputError(message)
 
 
-def _published(data: Any, settings: ReconstructSettings) -> Version | None:
-    """The version whose scores `data` names, as a DEST, a version's folder or the scores in it."""
-    if isinstance(data, Version) or not isinstance(data, str | os.PathLike | Location):
-        return data if isinstance(data, Version) else None
-    place = locate(data, settings.storage_options)
-    place = (
-        place.parent if place.name in ("scores.zarr", "scores.parquet", "scores.delta") else place
-    )
-    if (place / COMMIT).entry() or (place / RUN).entry():
+def _in_one_column(scores: Features) -> Features:
+    """Name the scores as the items of a vector column."""
+    return replace(scores, names=tuple(f"scores[{item}]" for item in range(len(scores))))
+
+
+def _published_scores(data: Any, settings: ReconstructSettings) -> Version | None:
+    """Find the version that `data` names: as a DEST, a version's folder or the scores in it."""
+    if isinstance(data, Version):
+        return data
+    if not isinstance(data, str | os.PathLike | Location):
+        return None
+    location = locate(data, settings.storage_options)
+    if location.name in [f"scores.{name}" for name in get_args(FormatName)]:
+        location = location.parent
+    if (location / COMMIT).entry() or (location / RUN).entry():
         with suppress(InputError):
-            if (result := Version.open(place)).stem == "scores":
-                return result
+            version = Version.open(location)
+            if version.stem == "scores":
+                return version
     return None

@@ -8,10 +8,9 @@ from typing import Any
 
 from dpca.dest.destination import Destination
 from dpca.dest.records import COMMIT, Commit
-from dpca.dest.run_log import UNFINISHED, LogEntry, lines
+from dpca.dest.run_log import UNFINISHED, LogEntry, log_records
 from dpca.dest.version import Version
 from dpca.errors import DpcaError, InputError, listed
-from dpca.extras import imported
 from dpca.fs import Location
 from dpca.settings import Settings, TransformSettings
 from dpca.sources import open_source
@@ -21,41 +20,44 @@ _BATCH_ROWS = 1024
 _OF_ONE_RUN = ("source_version", "hold_on_drift", "fail_on_drift")
 
 
-def rollback(
-    location: Location, to: str | None, storage_options: Mapping[str, Any], line: LogEntry
+def roll_back(
+    location: Location, to: str | None, storage_options: Mapping[str, Any], log: LogEntry
 ) -> Version:
+    """Make the version `to`, or else the one before, current again, and pin its model."""
     # As the user saw it: taking hold may complete the commit of a run that was killed.
     seen = _commit_of(location)
     dest = Destination(location)
-    version = (
-        _previous(location, seen) if to is None else f"v{to}" if to.isdecimal() else to.lower()
-    )
+    if to is None:
+        version = _previous(location, seen)
+    else:
+        version = f"v{to}" if to.isdecimal() else to.lower()
     with dest.held():
         current = Version.open(location)
         target = Version.open(location, version)
-        line.add_current(current)
+        log.add_current(current)
         _check(target, current)
         is_safe = _has_no_other_rows(target, current)
         if not (is_safe or _is_in_source(target, current, storage_options)):
             raise _would_restore_rows(location, target, current)
-        line.add(reason=f"From {seen.version} back to {version}, whose model is now pinned.")
-        line.add(version=version)
-        line.write()
+        log.add(reason=f"From {seen.version} back to {version}, whose model is now pinned.")
+        log.add(version=version)
+        log.write()
         draft = dest.drafts.begin("rollback", version)
-        if target.format == "delta" and not target.is_the_table():
-            draft.files = [imported("runs.tabling:draft_return")(target, draft)]
+        draft.names = target.format.draft_rollback(draft, target)
         dest.commit(draft, _commit_of(location).back_at(version, target.rows))
-        return line.end("rolled back", Version.open(location))
+        return log.end("rolled back", Version.open(location))
 
 
-def unpin(location: Location, line: LogEntry) -> Version:
+def remove_pin(location: Location, log: LogEntry) -> Version:
+    """Let the runs on the DEST at `location` refit again."""
     _commit_of(location)
-    with (dest := Destination(location)).held():
+    dest = Destination(location)
+    with dest.held():
         last = _commit_of(location)
         dest.amend(last.model_copy(update={"pinned": None}))
         was = f"{last.pinned} is no longer pinned." if last.pinned else "Nothing was pinned."
-        line.add(reason=was)
-        return line.end("unpinned", Version.open(location))
+        log.add(reason=was)
+        return log.end("unpinned", Version.open(location))
 
 
 def _commit_of(location: Location) -> Commit:
@@ -65,7 +67,8 @@ def _commit_of(location: Location) -> Commit:
 
 
 def _previous(location: Location, commit: Commit) -> str:
-    last = next(iter(lines(location, 1)), None)
+    """Name the version before the current one, or explain that there is none."""
+    last = next(iter(log_records(location, 1)), None)
     is_cut_short = last and last.command == "rollback" and last.outcome in (UNFINISHED, "stopped")
     if last and is_cut_short and last.version == commit.version == commit.pinned:
         return commit.version  # running it again must not go back twice
@@ -82,8 +85,9 @@ def _previous(location: Location, commit: Commit) -> str:
 
 
 def _check(target: Version, current: Version) -> None:
+    """Refuse a `target` that is damaged, or whose rows the DEST's readers would not get."""
     target.check_records()
-    if current.format == "delta" and target.format != "delta":
+    if current.format.is_shared and target.format is not current.format:
         raise InputError(
             f"{target.version} is not in {current.values_location}, whose readers would be left "
             f"with the scores of {current.version}. Transform with "
@@ -129,14 +133,14 @@ def _has_no_other_rows(target: Version, current: Version) -> bool:
 def _is_in_source(target: Version, current: Version, storage_options: Mapping[str, Any]) -> bool:
     """Tell whether today's source can be reached, and holds the rows of `target` as they were."""
     stored = target.record.source
-    place = current.record.source.place or current.record.source.location
+    address = current.record.source.place or current.record.source.location
     if stored.fingerprint is None:
         return False
     unused = {"source_version": None, "catalog": None, "storage_options": storage_options}
     try:
         settings = Settings.parse(target.record.settings | unused | {"input": None})
-        expected = replace(target.model.expected, carried=stored.carried)
-        source = open_source(place, settings, expected)
+        expected = replace(target.model.schema.expected, carried=stored.carried)
+        source = open_source(address, settings, expected)
         return source.is_unchanged(target.manifest.source, _BATCH_ROWS, lambda work: work())
     except (DpcaError, ValueError):  # a source of another kind has other records
         return False

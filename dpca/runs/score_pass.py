@@ -1,124 +1,133 @@
-"""Projecting rows, while tallying what checks the fit, shows drift and fills the report."""
+"""The pass that writes scores. On the way it gathers what checks, judges and reports on them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from dpca.dest.report_rows import WORST_ROWS, ReportRows
-from dpca.dest.write_pass import WritePass, WriteResult, merged
+from dpca.dest.write_pass import WritePass, WriteResult
 from dpca.drift.observe import Observations, SegmentMap
 from dpca.drift.profile import SumsObserver
-from dpca.engine.passes import seed_of
+from dpca.engine import merged, seed_of
 from dpca.fs.packing import stored_as
 from dpca.linalg import Array, Rows
-from dpca.model import Projecting, Projection, quantize
+from dpca.model import Model
 from dpca.model.anomalies import Misfits
-from dpca.runs.measuring import FitEvidence, FitObserver
+from dpca.model.scoring import score_batch
+from dpca.runs.fit_evidence import FitEvidence, FitObserver
 from dpca.solvers import RowFilter
 from dpca.sources import Batch, Block, Reader
 
 
-@stored_as("Tally", report_rows="highlights")
-@dataclass(frozen=True)
+@stored_as("Tally", report_rows="highlights", observations="watched", evidence="measured")
+@dataclass(frozen=True, kw_only=True)
 class ScoreTotals:
+    """What was learned in scoring some rows."""
+
     complete: int
+    """So many of them have scores."""
     gaps: int
-    """Missing values, in the columns that the model uses."""
+    """So many values are missing, in the columns that the model uses."""
     absent_chunks: int
     report_rows: ReportRows
-    watched: Observations | None = None
-    """Of the rows that are judged for drift."""
-    measured: FitEvidence | None = None
-    """If the model has just been fitted."""
+    observations: Observations | None = None
+    """These are of the rows that are judged for drift."""
+    evidence: FitEvidence | None = None
+    """This is there if the model has just been fitted."""
     unseen: Sequence[int] = ()
-    """As in `Prepared`."""
+    """In each category, so many rows have a level that the model lacks."""
     flagged: int = 0
     clipped: int = 0
     levels: Sequence[int] = ()
-    """Those of the model's levels that some row has, by their places among all levels."""
+    """Some row has the model's levels at these positions."""
+
+    @classmethod
+    def empty(cls, source_rows: int) -> ScoreTotals:
+        return cls(complete=0, gaps=0, absent_chunks=0, report_rows=ReportRows.empty(source_rows))
 
     def merge(self, other: ScoreTotals) -> ScoreTotals:
         return ScoreTotals(
-            self.complete + other.complete,
-            self.gaps + other.gaps,
-            self.absent_chunks + other.absent_chunks,
-            self.report_rows.merge(other.report_rows),
-            merged(self.watched, other.watched),
-            merged(self.measured, other.measured),
-            [a + b for a, b in zip(self.unseen, other.unseen, strict=True)],
-            self.flagged + other.flagged,
-            self.clipped + other.clipped,
-            sorted({*self.levels, *other.levels}),
+            complete=self.complete + other.complete,
+            gaps=self.gaps + other.gaps,
+            absent_chunks=self.absent_chunks + other.absent_chunks,
+            report_rows=self.report_rows.merge(other.report_rows),
+            observations=merged(self.observations, other.observations),
+            evidence=merged(self.evidence, other.evidence),
+            unseen=[a + b for a, b in zip(self.unseen, other.unseen, strict=True)],
+            flagged=self.flagged + other.flagged,
+            clipped=self.clipped + other.clipped,
+            levels=sorted({*self.levels, *other.levels}),
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ScorePass(WritePass):
-    model: Projection
+    """Writes the scores, and any anomaly columns, and gives `ScoreTotals`."""
+
+    model: Model
     missing: str
-    watch: SegmentMap
-    selection: RowFilter | None
-    """The rows of the fit, if it was of this source."""
+    segment_map: SegmentMap
+    """This says which rows are judged for drift."""
+    fitted_rows: RowFilter | None
+    """If the model has just been fitted, this chose its rows."""
     no_rows: ReportRows
     shown: Sequence[str]
-    """The carried columns that the report's rows hold."""
+    """The report's rows hold these carried columns."""
 
     def cuts(self) -> Sequence[int]:
-        return [self.first_new, *self.watch.edges]
+        return [self.first_new, *self.segment_map.edges]
 
     def convert(
         self, reader: Reader, block: Block, batch: Batch, out: Mapping[str, Array]
     ) -> ScoreTotals:
-        storing = quantize.Storing(self.model, batch, out["scores"], reader.describe_row)
         model = self.model
-        scores = storing.scores
-        flags = "anomalous" in out
-        sums = SumsObserver(model) if self.watch.number_at(batch.start) is not None else None
-        misfits = Misfits(model, len(scores), blames=flags)
-        fit = (
-            FitObserver(model, self.selection, batch, reader.describe_row)
-            if self.selection
-            else None
+        writes_flags = "anomalous" in out
+        misfits = Misfits(model, len(batch.values), blames=writes_flags)
+        drift = None
+        if self.segment_map.number_at(batch.start) is not None:
+            drift = SumsObserver(model)
+        fit = None
+        if self.fitted_rows:
+            fit = FitObserver(model, self.fitted_rows, batch, reader.describe_row)
+        observers = [observer for observer in (misfits, drift, fit) if observer]
+        scored = score_batch(
+            model, batch, out["scores"], self.missing, reader.describe_row, observers
         )
-        for scored in (
-            projecting := Projecting(model, batch, scores, self.missing, reader.describe_row)
-        ):
-            for gathering in (sums, misfits, fit):
-                if gathering:
-                    gathering.add(scored)
 
-        prepared = projecting.prepared
+        prepared = scored.prepared
         rows = prepared.rows
         seed = seed_of(block, batch, self.first_new + 1)
-        measured = fit.of(rows, misfits, seed + 1) if fit else None  # the fit counted every row
-        misfits.leave_out(projecting.faint)
+        # The fit counted the faint rows too, so its evidence is taken before those are left out.
+        evidence = fit.evidence(rows, misfits, seed + 1) if fit else None
+        misfits.leave_out(scored.faint)
         complete = misfits.complete
         if self.missing == "mean":
-            self._discount_gaps(misfits, rows, seed, flags=flags)
-        watched = None
-        if sums:
-            found = sums.of(prepared)
-            watched = self.watch.of_rows(model, batch.start, rows, complete, found, seed + 1)
+            self._discount_gaps(misfits, rows, seed, of_all=writes_flags)
+        observations = None
+        if drift:
+            sums = drift.of(prepared)
+            observations = self.segment_map.of_rows(
+                model, batch.start, rows, complete, sums, seed + 1
+            )
         return ScoreTotals(
             complete=len(complete),
             gaps=int(prepared.gaps.sum() - prepared.gaps[np.flatnonzero(model.empty)].sum()),
             absent_chunks=batch.absent_chunks,
-            report_rows=self.no_rows.of(batch, self.shown, scores, misfits.values, seed),
-            watched=watched,
-            measured=measured,
+            report_rows=self.no_rows.of(batch, self.shown, scored.scores, misfits.values, seed),
+            observations=observations,
+            evidence=evidence,
             unseen=prepared.unseen,
-            flagged=misfits.write(out) if flags else 0,
-            clipped=storing.finish(),
+            flagged=misfits.write(out) if writes_flags else 0,
+            clipped=scored.clipped,
             levels=_levels_among(rows),
         )
 
-    def _discount_gaps(self, misfits: Misfits, rows: Rows, seed: int, *, flags: bool) -> None:
-        """Judge by their observed values all the rows whose misfits anyone will see."""
-        if flags:
+    def _discount_gaps(self, misfits: Misfits, rows: Rows, seed: int, *, of_all: bool) -> None:
+        """Judge by their observed values all rows, or else those that the report may show."""
+        if of_all:
             misfits.discount_gaps(rows)
             return
         _, picks = self.no_rows.sample.draw(len(misfits.complete), seed)
@@ -126,41 +135,12 @@ class ScorePass(WritePass):
         misfits.discount_gaps_of_worst(rows, WORST_ROWS)
 
     def losses(self, written: WriteResult) -> tuple[int, int]:
-        return written.tally.gaps, written.rows - written.tally.complete
+        return written.totals.gaps, written.rows - written.totals.complete
 
 
 def _levels_among(rows: Rows) -> list[int]:
+    """List the positions of the levels that some of `rows` have."""
     if rows.ones is None:
         return []
     counts = np.bincount(rows.ones[rows.positions].ravel() + 1)  # -1 stands for none of them
     return list(np.flatnonzero(counts[1:]).tolist())
-
-
-@dataclass(frozen=True)
-class Reconstructing(WritePass):
-    """From scores, or through them, back to the features."""
-
-    model: Projection
-    missing: str
-    stored: np.dtype[Any] | None
-    """The type of the scores, unless the source holds rows."""
-
-    def convert(self, reader: Reader, block: Block, batch: Batch, out: Mapping[str, Array]) -> None:
-        if self.stored is not None:
-            scores = quantize.unrounded(batch.values, self.stored, self.model)
-        else:
-            scores = self.model.scores_of(
-                batch, self.missing, reader.describe_row, np.dtype(np.float64)
-            )
-        if not self.model.categories:
-            return self.model.reconstruct(scores, out["reconstructed"])
-        first = len(self.model.inputs)
-        rows = np.empty((len(scores), self.model.n_features))
-        self.model.reconstruct(scores, rows)
-        out["reconstructed"][...] = rows[:, :first]
-        for name, levels in self.model.categories.items():
-            shares = rows[:, first : first + len(levels)]
-            first = first + len(levels)
-            if name in out:
-                out[name][:, 0] = np.where(np.isnan(shares[:, 0]), -1, shares.argmax(axis=1))
-        return None

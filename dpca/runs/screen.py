@@ -12,93 +12,107 @@ import numpy as np
 from dpca.errors import HeldError, ShrunkError
 from dpca.monitor import monitor
 from dpca.runs import recognize
+from dpca.runs.changes import SourceDiff
 from dpca.runs.decide import Decision
-from dpca.runs.job import Run
-from dpca.runs.judge import Finding, judge_before_refit, new_rows
-from dpca.runs.project import projection_plan
-from dpca.settings import WriteSettings
+from dpca.runs.job import AnyJob, ScoringJob
+from dpca.runs.judge import Finding, judge_before_refit
 from dpca.sources import digest
 
 _SAMPLED_BLOCKS = 5
 
 
-def before_work(run: Run, decision: Decision) -> dict[str, Any] | None:
-    """If the new rows had to be judged before a refit, the verdict on them."""
-    refuse_shrunk(run, decision)
+def screen(job: ScoringJob, changes: SourceDiff, decision: Decision) -> dict[str, Any] | None:
+    """Stop the run if its rows must not be published, as far as that can be told before the work.
+
+    A refit that may be held must judge the new rows first. Then this gives the verdict on them.
+    """
+    refuse_shrunk(job, changes)
     model = decision.model
-    settings = decision.settings
+    may_hold = job.settings.hold_on_drift
     if model is None or not model.profile_rows:
-        if settings.hold_on_drift and (model or run.previous):
+        if may_hold and (model or job.previous):
             cause = "has no profile of its rows" if model else "has other features"
-            monitor().warn(text := f"No rows can be held for drift, since the model {cause}.")
-            run.line.add_reason(text)
+            text = f"No rows can be held for drift, since the model {cause}."
+            monitor().warn(text)
+            job.log.add_reason(text)
         return None
+
     # Good rows that arrive later must not water down those that were held.
-    held = run.dest.held_rows.load(_key(run, decision))
-    if not (held or settings.hold_on_drift):
+    held = job.dest.held_rows.load(_key_of_hold(job, decision))
+    if held and job.passes.guard.still_has(held["snapshot"], job.plan_for(model.n_components)):
+        if may_hold:
+            raise _held(job, "The rows that were held before are still there.", held["verdict"])
+        job.say("The rows that were held before are accepted.")
+
+    if not (may_hold and decision.action == "fit"):
+        return None  # projecting the rows will tell
+    finding = judge_before_refit(job, changes, model)
+    if finding is None:
         return None
-    plan = projection_plan(run, settings, model.n_components)
-    if held and run.is_unchanged(held["snapshot"], plan):
-        if settings.hold_on_drift:
-            raise _held(run, "The rows that were held before are still there.", held["verdict"])
-        run.say("The rows that were held before are accepted.")
-    if not (settings.hold_on_drift and decision.action == "fit"):
-        return None  # projecting them will tell
-    if (finding := judge_before_refit(run, model, settings, plan)) is None:
-        return None
-    hold_if_drifted(run, decision, finding)
+    hold_if_drifted(job, decision, finding)
     monitor().note(finding.verdict["verdict"])
     return finding.verdict
 
 
-def hold_if_drifted(run: Run, decision: Decision, finding: Finding) -> None:
-    """Slow drift holds nothing: it lies in rows that were accepted."""
-    if decision.settings.hold_on_drift and finding.verdict["sudden"]:
-        if run.source.fingerprint:
-            blamed = [entry for entry in run.snapshot if entry[0] in finding.files]
-            held = {"snapshot": blamed or run.snapshot, "verdict": finding.verdict}
-            run.dest.held_rows.save(key := _key(run, decision), held)
-            run.dest.held_rows.keep_only([key])
-        raise _held(run, "The new rows have drifted.", finding.verdict)
+def hold_if_drifted(job: ScoringJob, decision: Decision, finding: Finding | None) -> None:
+    """Hold the run for sudden drift, if it asks for that. Slow drift lies in accepted rows."""
+    if finding is None:
+        return
+    job.log.add(verdict=finding.verdict["verdict"])
+    if not (job.settings.hold_on_drift and finding.verdict["sudden"]):
+        return
+    if job.source.fingerprint:
+        snapshot = job.passes.guard.snapshot
+        blamed = [entry for entry in snapshot if entry[0] in finding.files]
+        key = _key_of_hold(job, decision)
+        job.dest.held_rows.save(key, {"snapshot": blamed or snapshot, "verdict": finding.verdict})
+        job.dest.held_rows.keep_only([key])
+    raise _held(job, "The new rows have drifted.", finding.verdict)
 
 
-def _key(run: Run, decision: Decision) -> str:
+def _key_of_hold(job: ScoringJob, decision: Decision) -> str:
+    """Name a hold by all that it rests on, so that it lapses when any of that changes."""
     assert decision.model is not None
-    published = run.previous and run.previous.record.source.fingerprint
-    return digest(published, decision.model.id, run.source.meaning, decision.settings.missing).hex()
+    published = job.previous and job.previous.record.source.fingerprint
+    return digest(published, decision.model.id, job.source.meaning, job.settings.missing).hex()
 
 
-def _held(run: Run, finding: str, verdict: Mapping[str, Any]) -> HeldError:
-    stays = f", so {run.previous.version} stays as it was" if run.previous else ""
+def _held(job: ScoringJob, finding: str, verdict: Mapping[str, Any]) -> HeldError:
+    stays = f", so {job.previous.version} stays as it was" if job.previous else ""
     message = (
         f"Held: nothing was published{stays}. {finding} {verdict['verdict']} Mend or delete those "
         "rows, or accept them by running once with `hold_on_drift=False`."
     )
-    return HeldError(message, run.previous, finding, verdict)
+    return HeldError(message, job.previous, finding, verdict)
 
 
-def refuse_shrunk(run: Run, decision: Decision) -> None:
-    previous = run.previous
-    source = run.source
-    allowed = decision.settings.max_loss
-    if previous is None or (loss := (previous.rows - source.rows) / previous.rows) <= allowed:
+def refuse_shrunk(job: AnyJob, changes: SourceDiff) -> None:
+    """Stop the run if its source has lost too many rows. A source of other rows is no loss."""
+    previous = job.previous
+    if previous is None:
+        return
+    allowed = job.settings.max_loss
+    loss = -changes.rows_gained / previous.rows
+    if loss <= allowed:
         return
     # Reconstructed rows cannot be searched for those of the source, so any loss of them counts.
-    are_scores = previous.stem == "scores"
-    if not are_scores or _has_published_rows(run, previous.model.n_components, decision.settings):
-        enough = min(math.ceil(round(100 * loss, 9)) / 100, 1)
-        raise ShrunkError(
-            f"Held: {source.label} has shrunk from {previous.rows:,} rows to {source.rows:,}, by "
-            f"more than {allowed:.0%}, so {previous.version} stays as it was. Restore the rows, or "
-            f"accept the loss by running once with `max_loss={enough:g}`."
-        )
+    if previous.stem == "scores" and not _has_published_rows(job, changes):
+        return
+    enough = min(math.ceil(round(100 * loss, 9)) / 100, 1)
+    raise ShrunkError(
+        f"Held: {job.source.label} has shrunk from {previous.rows:,} rows to {job.source.rows:,}, "
+        f"by more than {allowed:.0%}, so {previous.version} stays as it was. Restore the rows, or "
+        f"accept the loss by running once with `max_loss={enough:g}`."
+    )
 
 
-def _has_published_rows(run: Run, components: int, settings: WriteSettings) -> bool:
-    plan = projection_plan(run, settings, components)
-    if new_rows(run, plan) != [0, run.source.rows]:
+def _has_published_rows(job: AnyJob, changes: SourceDiff) -> bool:
+    """Tell whether some rows are the previous version's, by their files or else by their scores."""
+    assert job.previous is not None
+    if changes.new_rows != job.source.all_rows:
         return True
+    plan = job.plan_for(job.previous.model.n_components)
     blocks = list(pairwise(plan.edges))
     picked = np.unique(np.linspace(0, len(blocks) - 1, _SAMPLED_BLOCKS).astype(int))
-    found = recognize.find(run, settings, plan, [blocks[at] for at in picked])
-    return any(sample.has_published_rows for sample in found)
+    samples = recognize.find(job, plan, [blocks[index] for index in picked])
+    return any(sample.has_published_rows for sample in samples)

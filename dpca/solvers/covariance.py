@@ -1,27 +1,19 @@
-"""One pass, then one decomposition: of the covariance, or of a QR's triangle."""
+"""The eigenvectors of the covariance. It is the fastest, but squaring resolves less than an SVD."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 
 from dpca.engine import Footprint, Passes
 from dpca.errors import InputError
-from dpca.linalg import (
-    SPARSE_COST,
-    Array,
-    Float32Moments,
-    Moments,
-    Spectrum,
-    Triangle,
-    gram_tile_rows,
-)
-from dpca.solvers.base import VERY_WIDE, Shortfall, Solution, Solver
-from dpca.solvers.operator import CentredRows, Operator
-from dpca.solvers.refusals import columns_of
-from dpca.solvers.statistics import Statistics
+from dpca.linalg import SPARSE_COST, Array, Float32Moments, Moments
+from dpca.solvers.base import Shortfall, Solution
+from dpca.solvers.footprint import VERY_WIDE
+from dpca.solvers.one_pass import OnePass
+from dpca.solvers.operator import Operator
 from dpca.sources import Layout, SourceInfo
 
 FLOAT32_FROM_VALUES = 2**25
@@ -31,56 +23,6 @@ _SIGMAS = 4
 _BLOCKS_PER_SAMPLED = 64
 _FEWEST_SAMPLED = 4
 _MOST_SAMPLED = 16
-
-
-class OnePass(Solver):
-    is_incremental = True
-    summary: ClassVar[type[Moments] | type[Triangle]]
-
-    @property
-    def kind(self) -> type[Moments] | type[Triangle]:
-        return self.summary
-
-    def solve(self, passes: Passes) -> Solution:
-        work = self.summarizing(passes, self.kind)
-        return self.decompose(
-            self.summarize(passes, work, self.plan.footprint.result), passes.source
-        )
-
-    def decompose(self, statistics: Statistics, source: SourceInfo) -> Solution:
-        columns = columns_of(statistics, source, self.settings)
-        summary = statistics.settled[1]
-        assert isinstance(summary, Moments | Triangle)
-        spectrum = Spectrum.of(summary, columns, self.axes_needed)
-        solution = Solution(statistics, spectrum, self.select(spectrum))
-        return self.choose(solution) if self.choose else solution
-
-    def footprint_of(self, size: int, tiles: float, copies: int, levels: int) -> Footprint:
-        """For summaries of `size` bytes, of which a task holds `copies` and `levels` wait."""
-        reducing = int(tiles * self.tile_bytes + copies * size)
-        return self.projecting()._replace(
-            result=size, reducing=reducing, waiting=levels * size, finishing=6 * size
-        )
-
-
-class Tsqr(OnePass):
-    name = "tsqr"
-    summary = Triangle
-
-    def cost(self) -> float:
-        n, d = self.shape
-        small = min(self.shape)
-        return self.read_cost + 8 * n * d * small + 25 * small**2 * d
-
-    def footprint(self) -> Footprint:
-        n = self.shape[0]
-        d = self.summarized_width
-        levels = self.plan.levels
-        return self.footprint_of(8 * d * min(n, d), 4, 8, min(levels, 1) if n < d else levels)
-
-    @property
-    def tile_rows(self) -> int:
-        return min(self.plan.batch_rows, gram_tile_rows(self.plan.layout.features, 16))
 
 
 class Covariance(OnePass):
@@ -98,59 +40,60 @@ class Covariance(OnePass):
         return self.read_cost + n * products + 10 * d**3
 
     def footprint(self) -> Footprint:
-        more = 1.5 if self.float32 else 1
-        size = int(8 * self.summarized_width**2 * more)
-        is_aligned = self.summarized_width > self.plan.layout.features
-        return self.footprint_of(size, more, 7 if is_aligned else 4, self.plan.levels)
+        with_audit = 1.5 if self.float32 else 1
+        size = int(8 * self.summarized_width**2 * with_audit)
+        # Summaries with levels or marked gaps are copied into one order before they merge.
+        is_rearranged = self.summarized_width > self.plan.layout.features
+        copies = 7 if is_rearranged else 4
+        return self.footprint_of(size, tiles=with_audit, copies=copies, waiting=self.plan.levels)
 
     @property
-    def kind(self) -> type[Moments]:
+    def summary_type(self) -> type[Moments]:
         return Float32Moments if self.float32 else Moments
 
     def in_float32(self) -> Self:
         n, d = self.shape
         plan = replace(self.plan, footprint=replace(self, float32=True).footprint())
-        least = FLOAT32_FROM_VALUES // (16 if plan.layout.in_memory else 1)
+        fewest = FLOAT32_FROM_VALUES // (16 if plan.layout.in_memory else 1)
         is_plain = not (self.settings.weights or self.settings.categorical)
-        pays = is_plain and n * d >= least and plan.worker_bytes <= plan.budget
+        pays = is_plain and n * d >= fewest and plan.worker_bytes <= plan.budget
         return replace(self, plan=plan, float32=True) if pays else self
 
-    def solve(self, passes: Passes) -> Solution:
-        solution = super().solve(passes)
+    def verified(self, solution: Solution, passes: Passes) -> Solution:
+        self.require_accuracy(solution, passes.source)
         spectrum = solution.spectrum
-        count = solution.count
-        if self.settings.threshold != 1 or count == len(spectrum.variances):
+        if self.settings.threshold != 1 or solution.count == len(spectrum.variances):
             return solution
-        centring = CentredRows.of(self, passes, solution.statistics, spectrum.columns)
-        operator = Operator(self, passes, centring, spectrum.columns)
-        return replace(solution, spectrum=operator.past_the_rank(spectrum, count))
+        # Asked for everything, it must also show that what it leaves out is nothing.
+        operator = Operator.of(self, passes, solution.statistics, spectrum.columns)
+        return replace(solution, spectrum=operator.past_the_rank(spectrum, solution.count))
 
-    def decompose(self, statistics: Statistics, source: SourceInfo) -> Solution:
-        solution = super().decompose(statistics, source)
-        if isinstance(summary := statistics.settled[1], Float32Moments):
+    def require_accuracy(self, solution: Solution, source: SourceInfo) -> None:
+        summary = solution.statistics.settled.summary
+        if isinstance(summary, Float32Moments):
             self._require_float32_is_enough(summary, solution, self.accuracy(source))
         self.require_resolved(solution.spectrum, solution.count, source)
-        return solution
 
     def _require_float32_is_enough(
         self, summary: Float32Moments, solution: Solution, accuracy: float
     ) -> None:
-        spectrum = solution.spectrum
-        count = solution.count
         settings = self.settings
+        spectrum = solution.spectrum
         columns = spectrum.columns
-        kept = spectrum.variances[:count]
-        directions = columns.widened(spectrum.axes[:count]) / columns.scale
-        error_bound = summary.error_bound(directions) / columns.divisor
+        kept = spectrum.variances[: solution.count]
+        directions = columns.widened(spectrum.axes[: solution.count]) / columns.scale
+        errors = summary.error_bound(directions) / columns.divisor
         if settings.cosine:
-            error_bound += _doubt_of_unit_rows(directions, columns.variance, kept, summary.count)
+            errors += _error_of_unit_rows(directions, columns.variance, kept, summary.count)
+        # Standardizing divides by variances that carry the same error.
+        allowed = accuracy / 2 if settings.standardize else accuracy
+
         margins = {
             "threshold": np.cumsum(kept) / columns.total - settings.share,
             "min_eigenvalue": spectrum.variances / (settings.min_eigenvalue or 1) - 1,
         }
-        is_close_call = np.abs(margins.get(settings.selection, 1)).min() < 2 * accuracy
-        # Half, since standardizing divides by variances that carry the same error.
-        if is_close_call or not np.all(error_bound <= accuracy / (1 + settings.standardize) * kept):
+        is_count_a_close_call = np.abs(margins.get(settings.selection, 1)).min() < 2 * accuracy
+        if is_count_a_close_call or not np.all(errors <= allowed * kept):
             reason = f"float32 products may not give every kept variance within {accuracy:.0e}"
             raise Shortfall(reason, of_float32=True)
 
@@ -160,18 +103,19 @@ class Covariance(OnePass):
         count = min(len(blocks) // _BLOCKS_PER_SAMPLED, _MOST_SAMPLED)
         # Part of a Dask array may cost as much as all of it.
         is_cheap = source.location and self.shape[1] <= VERY_WIDE and not self.plan.restages
-        if count < _FEWEST_SAMPLED or not is_cheap or self.choose:
+        if count < _FEWEST_SAMPLED or not is_cheap or self.settings.recall:
             return
-        work = replace(self.summarizing(passes, self.kind), audit_spacing=1)
-        spread = [blocks[(2 * place + 1) * len(blocks) // (2 * count)] for place in range(count)]
+        reduction = replace(self.summary_pass(source, self.summary_type), audit_spacing=1)
+        sampled = [blocks[(2 * index + 1) * len(blocks) // (2 * count)] for index in range(count)]
         try:
-            sample = passes.over_sample(work, self.plan, spread)
+            sample = passes.over_sample(reduction, self.plan, sampled)
             assert isinstance(sample.summary, Moments)
-            if sample.summary.count >= 4 * self.shape[1]:  # fewer are ill conditioned by chance
-                rows = sum(block.stop - block.start for block in blocks)
-                expected = sample.summary.extrapolated(rows / (sample.rows + sample.passed_over))
-                others = source.rows - expected.count
-                self.decompose(replace(sample, summary=expected, passed_over=others), source)
+            if sample.summary.count < 4 * self.shape[1]:  # so few are ill conditioned by chance
+                return
+            rows = sum(block.stop - block.start for block in blocks)
+            summary = sample.summary.extrapolated(rows / (sample.rows + sample.passed_over))
+            expected = replace(sample, summary=summary, passed_over=source.rows - summary.count)
+            self.require_accuracy(self.decompose(expected, source), source)
         except Shortfall as shortfall:
             shortfall.reason = f"judging by a sample, {shortfall.reason}"
             raise
@@ -179,7 +123,7 @@ class Covariance(OnePass):
             pass  # a sample can be constant or empty where the source is not: the pass will tell
 
 
-def _doubt_of_unit_rows(directions: Array, squares: Array, variances: Array, rows: int) -> Array:
+def _error_of_unit_rows(directions: Array, squares: Array, variances: Array, rows: int) -> Array:
     """Bound what the rounding of unit rows to float32 adds to the variance along `directions`."""
     noise = _FLOAT32_ROUNDOFF * np.sqrt(directions**2 @ squares)
     return np.asarray(noise**2 + 2 * _SIGMAS * noise * np.sqrt(variances / rows))

@@ -31,7 +31,7 @@ def input_weights(given: Given, source: SourceInfo) -> Array:
             "Name them, as in age=2."
         )
     else:
-        weights = _by_place(given, source)
+        weights = _by_position(given, source)
     if np.isnan(weights).any():
         first = int(np.isnan(weights).argmax())
         raise InputError(
@@ -44,11 +44,11 @@ def input_weights(given: Given, source: SourceInfo) -> Array:
 
 
 def _by_name(given: Mapping[str, float], names: Sequence[str], source: SourceInfo) -> Array:
-    """The name of a vector column, or of one of several variables, stands for all its items."""
+    """Give weights by name. That of a vector column, or of a variable, stands for all its items."""
     positions: dict[str, list[int]] = {}
-    for place, name in enumerate(names):
+    for position, name in enumerate(names):
         for word in {name, column_of(name), name.rpartition(f"{VARIABLE}=")[2].partition(",")[0]}:
-            positions.setdefault(word, []).append(place)
+            positions.setdefault(word, []).append(position)
     weights = np.ones(len(names))
     known = list(positions)
     for word, weight in given.items():
@@ -58,8 +58,8 @@ def _by_name(given: Mapping[str, float], names: Sequence[str], source: SourceInf
     return weights
 
 
-def _by_place(given: Labelled | Sequence[float], source: SourceInfo) -> Array:
-    """Under a mask, the weights may be of all the features, or of those that it marks."""
+def _by_position(given: Labelled | Sequence[float], source: SourceInfo) -> Array:
+    """Give weights by position. Under a mask, they may be of all features or of those marked."""
     is_of_marked = not isinstance(given, Labelled) and len(given) == len(source.features)
     if source.unmasked is None or is_of_marked:
         return over_features(given, source.features, "`feature_weights`", source.label)
@@ -68,15 +68,17 @@ def _by_place(given: Labelled | Sequence[float], source: SourceInfo) -> Array:
 
 
 def _by_latitude(source: SourceInfo) -> Array:
+    """Give each feature the root of the cosine of its latitude, which evens out the areas."""
     for axis in axes_of(source.unmasked or source.features):
         if axis.direction == "latitude" and axis.labels is not None and axis.labels.dtype != object:
             degrees = axis.labels.astype(float)
             if not np.all(np.abs(degrees) <= 90):
                 raise InputError(f"{axis.name} of {source.label} is not in degrees from -90 to 90.")
             # At a pole the cosine is 6e-17, and should be nothing.
-            roots = np.sqrt(np.cos(np.radians(degrees)) * (np.abs(degrees) < 90))
+            cosines = np.where(np.abs(degrees) < 90, np.cos(np.radians(degrees)), 0)
+            roots = np.sqrt(cosines)
             along = Labelled(dims=[axis.name], shape=[axis.size], labels=[None], values=list(roots))
-            return _by_place(along, source)
+            return _by_position(along, source)
     raise InputError(
         f"`feature_weights='coslat'` needs a latitude coordinate along the features, and "
         f"{source.label} has none. Give the weights as numbers."

@@ -9,8 +9,9 @@ import numpy as np
 
 from dpca.engine import Footprint
 from dpca.linalg import ROUNDING, Array, Spectrum, eigenpairs
-from dpca.solvers.base import WIDE, Solution
-from dpca.solvers.operator import CentredRows, Operator, ProductPass, SumReduction
+from dpca.solvers.base import Solution
+from dpca.solvers.footprint import WIDE
+from dpca.solvers.operator import Centring, Operator, ProductPass, SumReduction
 from dpca.solvers.statistics import Statistics
 from dpca.solvers.wide import WideSolver
 from dpca.sources import Block, Layout, Reader, digest
@@ -23,18 +24,20 @@ class Gram(WideSolver):
 
     @classmethod
     def suits(cls, layout: Layout) -> bool:
-        return WIDE <= layout.width > layout.rows
+        return layout.width >= WIDE and layout.width > layout.rows
 
     @property
-    def _step(self) -> int:
-        """How many columns a task holds, over all the rows."""
+    def _columns_per_task(self) -> int:
+        """Count the columns that a task holds, over all the rows."""
         n, d = self.shape
-        ranges = max(math.ceil(8 * n * d / min(_RANGE_BYTES, self.plan.budget // 3)), n // 600)
-        return math.ceil(d / (ranges + ranges % 2 * (ranges > 1)))
+        tasks = max(math.ceil(8 * n * d / min(_RANGE_BYTES, self.plan.budget // 3)), n // 600)
+        if tasks > 1:
+            tasks += tasks % 2  # so that two workers finish together
+        return math.ceil(d / tasks)
 
     @property
     def passes(self) -> int:
-        return 2 + math.ceil(self.shape[1] / self._step)
+        return 2 + math.ceil(self.shape[1] / self._columns_per_task)
 
     def cost(self) -> float:
         n, d = self.shape
@@ -44,72 +47,81 @@ class Gram(WideSolver):
         if self.capacity < (self.settings.components or 1):
             return None
         n = self.shape[0]
-        levels = math.ceil(self.shape[0] / self.plan.batch_rows).bit_length()
-        working = max(8 * n * (self._step + 4 * n), (levels + 3) * self.product_bytes)
+        levels = math.ceil(n / self.plan.batch_rows).bit_length()
+        for_pairing = 8 * n * (self._columns_per_task + 4 * n)
+        for_loadings = (levels + 3) * self.product_bytes
         return self.projecting()._replace(
             result=8 * n * n,
-            reducing=self.tile_bytes + working,
+            reducing=self.tile_bytes + max(for_pairing, for_loadings),
             finishing=48 * n * n,
             fewest_tasks=2,
         )
 
     def solve_surveyed(self, statistics: Statistics, operator: Operator) -> Solution:
-        passes = operator.passes
-        centring = operator.centring
         columns = operator.columns
-        source = passes.source
-        key = [centring.key, source.fingerprint, *self.selection.key(source)]
-        saving = passes.saving(passes.summaries, key, self.plan.footprint.result, lasting=True)
-        pairing = _Pairing(centring, source.rows)
-        blocks = self.blocks(passes)
-        firsts = range(0, len(columns.scale), self._step)
-        products = passes.over_columns("Pairing", pairing, self.plan, blocks, firsts, saving)
-        whole = columns.total * columns.divisor
-        squares, left = eigenpairs(products, lambda squares: self.axes_needed(squares / whole))
+        source = operator.passes.source
+        key = [operator.centring.key, source.fingerprint, *self.row_filter.key(source)]
+        sum_of_squares = columns.total * columns.divisor
+        squares, left = eigenpairs(
+            self._row_products(operator, key),
+            lambda squares: self.axes_needed(squares / sum_of_squares),
+        )
 
-        most = min(statistics.summary.count - columns.is_centred, len(columns.varying))
-        squares = squares[:most]
-        left = left.T
+        rank = min(statistics.summary.count - columns.is_centred, len(columns.varying))
+        variances = squares[:rank] / columns.divisor
         no_axes = np.zeros((0, len(columns.varying)))
-        spectrum = Spectrum(columns, squares / columns.divisor, no_axes, ROUNDING * columns.total)
-        count = min(self.select(spectrum), most)
+        spectrum = Spectrum(columns, variances, no_axes, ROUNDING * columns.total)
+        count = min(self.count_to_keep(spectrum), rank)
         # Its vectors past the rank give no components to measure, so everything must be resolved.
-        self.require_resolved(spectrum, most if self.settings.threshold == 1 else count, source)
+        self.require_resolved(spectrum, rank if self.settings.threshold == 1 else count, source)
         if count > self.capacity:
             raise self.too_many(count)
 
-        left = left[:, :count] / np.sqrt(squares[:count])
-        axes = np.empty((count, len(columns.varying)))
-        for first in range(0, count, self.vectors_per_pass):
-            span = slice(first, first + self.vectors_per_pass)
-            work = ProductPass(centring, np.float64, left=np.ascontiguousarray(left[:, span]))
-            own = [key, digest(work.left).hex()]
-            size = axes[span].nbytes
-            product = self.reduce(passes, "Loadings", work, own, size, keep=False)
-            axes[span] = columns.narrowed(product * centring.weights)
-        axes /= np.linalg.norm(axes, axis=1, keepdims=True)
+        axes = self._axes(operator, left.T[:, :count] / np.sqrt(squares[:count]), key)
         spectrum = replace(spectrum, axes=axes)
-        return Solution(statistics, spectrum, self.select(spectrum))
+        return Solution(statistics, spectrum, self.count_to_keep(spectrum))
+
+    def _row_products(self, operator: Operator, key: object) -> Array:
+        """Give X X', (n, n)."""
+        passes = operator.passes
+        policy = passes.policy(passes.summaries, key, self.plan.footprint.result, lasting=True)
+        reduction = _PairingPass(operator.centring, passes.source.rows)
+        columns = range(0, len(operator.columns.scale), self._columns_per_task)
+        blocks = self.blocks(passes)
+        return passes.over_columns("Pairing", reduction, self.plan, blocks, columns, policy)
+
+    def _axes(self, operator: Operator, left: Array, key: object) -> Array:
+        """Give the components (k, varying) that go with the left singular vectors (n, k)."""
+        axes = np.empty((left.shape[1], len(operator.columns.varying)))
+        for first in range(0, len(axes), self.vectors_per_pass):
+            some = slice(first, first + self.vectors_per_pass)
+            vectors = np.ascontiguousarray(left[:, some])
+            reduction = ProductPass(operator.centring, np.float64, left=vectors)
+            own_key = [key, digest(vectors).hex()]
+            product = operator.run("Loadings", reduction, own_key, axes[some].nbytes)
+            axes[some] = operator.columns.narrowed(product * operator.centring.weights)
+        axes /= np.linalg.norm(axes, axis=1, keepdims=True)
+        return axes
 
 
 @dataclass(frozen=True)
-class _Pairing(SumReduction):
-    """X X', (n, n), summed over ranges of columns: a block's start and stop are columns here."""
+class _PairingPass(SumReduction):
+    """Gives X X', summed over ranges of columns. A block's start and stop are columns here."""
 
-    centring: CentredRows
+    centring: Centring
     rows: int
 
     def on_block(self, reader: Reader, block: Block) -> Array:
         mean = self.centring.mean
-        span = slice(block.start, block.stop)
-        scaled = np.zeros((self.rows, block.stop - block.start))
+        columns = np.arange(block.start, block.stop)
+        scaled = np.zeros((self.rows, len(columns)))
         for batch in reader.batches(carry=False):
-            rows = self.centring.rows(reader, batch).columns(np.arange(block.start, block.stop))
-            for positions, tile, weights in rows.dense_tiles(mean.origin[span], len(batch.values)):
-                tile -= mean.offset[span]
-                tile *= self.centring.weights[span]
-                scaled[batch.start :][positions] = (
-                    tile if weights is None else tile * weights[:, None] ** 0.5
-                )
-        product: Array = scaled @ scaled.T
-        return product
+            rows = self.centring.rows(reader, batch).columns(columns)
+            tiles = rows.dense_tiles(mean.origin[columns], len(batch.values))
+            for positions, tile, weights in tiles:
+                tile -= mean.offset[columns]
+                tile *= self.centring.weights[columns]
+                if weights is not None:
+                    tile *= np.sqrt(weights)[:, None]
+                scaled[batch.start :][positions] = tile
+        return np.asarray(scaled @ scaled.T)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dpca.engine import Passes, Reduction
-from dpca.linalg import Array, ColumnStats, Mean, Rows, Spectrum, add_outer, rows_of
+from dpca.linalg import Array, ColumnStats, Mean, Rows, Spectrum, Tile, add_outer, rows_of
 from dpca.model.preprocess import Preprocessor
 from dpca.solvers.base import Solver
 from dpca.solvers.row_filter import RowFilter
@@ -16,96 +16,84 @@ from dpca.solvers.statistics import Statistics
 from dpca.sources import Batch, Block, Reader, digest
 
 _NULL = 1e-24
-"""The share of the variance that leaks into a computed null vector."""
+"""This share of the variance leaks into a computed null vector."""
 
 
-@dataclass(frozen=True)
-class CentredRows:
+@dataclass(frozen=True, kw_only=True)
+class Centring:
+    """How each row is prepared, centred and scaled, as the first pass has found."""
+
     mean: Mean
     weights: Array
-    """(d,) one over the scale, and zero for a column that does not vary."""
-    preparation: Preprocessor
-    selection: RowFilter
+    """These (d,) are one over the scale, and zero for a column that does not vary."""
+    preprocessor: Preprocessor
+    row_filter: RowFilter
     is_ready: bool
-    """Whether the first pass has shown that every row counts as it is, but for filling its gaps."""
+    """The first pass has shown that every row counts as it is, but for filling its gaps."""
     has_gaps: bool
     tile_rows: int
 
-    @classmethod
-    def of(
-        cls, solver: Solver, passes: Passes, found: Statistics, columns: ColumnStats
-    ) -> CentredRows:
-        preparation = solver.preparation(passes.source)
-        selection = solver.selection
-        fill = found.settled[0][: len(found.empty)] if found.filling else preparation.fill
-        is_plain = preparation.is_plain and not selection.is_weighted
-        return cls(
-            columns.origin,
-            np.where(columns.constant, 0, 1 / columns.scale),
-            replace(preparation, fill=fill, empty=found.empty, levels=found.levels),
-            selection,
-            is_plain and found.summary.count == passes.source.rows,
-            bool(found.gaps.any()),
-            solver.tile_rows,
-        )
-
     @property
     def key(self) -> str:
-        """A fingerprint of what it does to a row."""
-        parts = (self.mean.origin, self.mean.offset, self.weights, self.preparation.fill)
-        return digest(*parts, self.preparation.missing, *self.preparation.levels or ()).hex()
+        """Give a fingerprint of what it does to a row."""
+        preprocessor = self.preprocessor
+        arrays = (self.mean.origin, self.mean.offset, self.weights, preprocessor.fill)
+        return digest(*arrays, preprocessor.missing, *preprocessor.levels or ()).hex()
 
     def rows(self, reader: Reader, batch: Batch) -> Rows:
+        """Give the prepared rows of `batch` that the fit is of."""
         if self.is_ready:
-            return rows_of(batch.values, None, self.preparation.fill if self.has_gaps else None)
-        chosen = self.selection.chosen(batch, reader.describe_row)
-        return self.preparation.prepare(batch, reader.describe_row, chosen).rows
+            return rows_of(batch.values, None, self.preprocessor.fill if self.has_gaps else None)
+        chosen = self.row_filter.chosen(batch, reader.describe_row)
+        return self.preprocessor.prepare(batch, reader.describe_row, chosen).rows
 
 
 class SumReduction(Reduction[Array]):
+    """A pass whose results add up."""
+
     def merge(self, first: Array, second: Array) -> Array:
-        total: Array = first + second
-        return total
+        return np.asarray(first + second)
 
 
 @dataclass(frozen=True)
 class ProductPass(SumReduction):
-    """Y' X, (m, d), for the centred rows X, each times the root of its weight.
+    """Gives Y' X, (m, d), for the centred rows X, each times the root of its weight.
 
     Y is X V' for the `vectors` V (m, d), which applies the scatter to them. Or it is `left` (n, m).
     """
 
-    centring: CentredRows
+    centring: Centring
     dtype: Any
     vectors: Array | None = None
     left: Array | None = None
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> Array:
-        centring = self.centring
         mean = self.centring.mean
         origin = mean.origin.astype(self.dtype)
         # What the origin misses of the mean is taken out of the products instead of the rows.
-        offset = (mean.origin - origin) + mean.offset
-        shift = None if self.vectors is None else self.vectors @ offset.astype(self.dtype)
+        offset = ((mean.origin - origin) + mean.offset).astype(self.dtype)
+        shift = None if self.vectors is None else self.vectors @ offset
         total: Any = None
         sums: Any = 0
-        for tile in centring.rows(reader, batch).around(origin, centring.tile_rows):
-            if self.vectors is None:
-                left = np.asarray(self.left)[batch.start :][tile.positions]
-            else:
-                left = (tile.times(self.vectors.T) - shift).astype(self.dtype)
-            if tile.weights is not None:
-                weights = np.sqrt(tile.weights) if self.vectors is None else tile.weights
-                left = left * weights[:, None]
+        for tile in self.centring.rows(reader, batch).around(origin, self.centring.tile_rows):
+            left = self._left_of(tile, batch.start, shift)
             product = tile.transposed_times(left.astype(self.dtype, copy=False))
             total = product if total is None else np.add(total, product, out=total)
             sums = sums + left.sum(axis=0, dtype=float)
         if total is None:
-            width = (
-                len(self.vectors) if self.vectors is not None else np.asarray(self.left).shape[1]
-            )
-            return np.zeros((width, len(origin)), self.dtype)
-        return add_outer(total, -sums.astype(self.dtype), offset.astype(self.dtype))
+            m = np.shape(self.left)[1] if self.vectors is None else len(self.vectors)  # type: ignore[arg-type]
+            return np.zeros((m, len(origin)), self.dtype)
+        return add_outer(total, -sums.astype(self.dtype), offset)
+
+    def _left_of(self, tile: Tile, start: int, shift: Array | None) -> Array:
+        """Give the rows of Y that go with `tile`, with all the weight that Y' X needs."""
+        if self.vectors is None:
+            left = np.asarray(self.left)[start:][tile.positions]
+            weights = None if tile.weights is None else np.sqrt(tile.weights)
+        else:
+            left = (tile.times(self.vectors.T) - shift).astype(self.dtype)
+            weights = tile.weights
+        return left if weights is None else left * weights[:, None]
 
 
 @dataclass(frozen=True)
@@ -114,23 +102,55 @@ class Operator:
 
     solver: Solver
     passes: Passes
-    centring: CentredRows
+    centring: Centring
     columns: ColumnStats
 
+    @classmethod
+    def of(
+        cls, solver: Solver, passes: Passes, statistics: Statistics, columns: ColumnStats
+    ) -> Operator:
+        """Give the operator of the rows that a first pass has found `statistics` of."""
+        preprocessor = solver.preprocessor(passes.source)
+        fill = preprocessor.fill
+        if statistics.filling:
+            fill = statistics.settled.means[: len(fill)]
+        is_plain = preprocessor.is_plain and not solver.row_filter.is_weighted
+        centring = Centring(
+            mean=columns.origin,
+            weights=np.where(columns.constant, 0, 1 / columns.scale),
+            preprocessor=replace(
+                preprocessor, fill=fill, empty=statistics.empty, levels=statistics.levels
+            ),
+            row_filter=solver.row_filter,
+            is_ready=is_plain and statistics.summary.count == passes.source.rows,
+            has_gaps=bool(statistics.gaps.any()),
+            tile_rows=solver.tile_rows,
+        )
+        return cls(solver, passes, centring, columns)
+
+    def run(self, label: str, reduction: ProductPass, key: object, size: int) -> Array:
+        """Make one pass, whose results take `size` bytes and are saved under `key`."""
+        policy = self.solver.policy(self.passes, key, size)
+        blocks = self.solver.blocks(self.passes)
+        return self.passes.over_rows(
+            label, reduction, self.solver.plan, blocks, policy, read_for="fit"
+        )
+
     def times(self, vectors: Array, label: str, dtype: type = np.float64) -> Array:
+        """Give `vectors` (m, varying) times the covariance."""
         # A sparse product takes a column of every vector at a time.
         order: Any = "F" if self.solver.plan.layout.is_sparse else "C"
-        wide: Array = np.empty((len(vectors), len(self.centring.weights)), dtype, order)
-        np.multiply(self.columns.widened(vectors), self.centring.weights, out=wide)
+        weights = self.centring.weights
+        wide: Array = np.empty((len(vectors), len(weights)), dtype, order)
+        np.multiply(self.columns.widened(vectors), weights, out=wide)
         fingerprint = digest(wide.ravel("K")).hex() if self.passes.summaries else None
-        work = ProductPass(self.centring, dtype, wide)
         key = [fingerprint, self.centring.key]
-        product = self.solver.reduce(self.passes, label, work, key, vectors.nbytes, keep=False)
-        factors = self.centring.weights / self.columns.divisor
+        product = self.run(label, ProductPass(self.centring, dtype, wide), key, vectors.nbytes)
+        factors = weights / self.columns.divisor
         return self.columns.narrowed(np.multiply(product, factors, order="C"))
 
     def past_the_rank(self, spectrum: Spectrum, first: int) -> Spectrum:
-        """`spectrum`, with its variances from `first` on measured and shown to be rounding noise.
+        """Measure the variances of `spectrum` from `first` on, which must be rounding noise.
 
         Squaring cannot tell a very small component from none, but projecting onto it can.
         """

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial, reduce
 from typing import Self
 
 import numpy as np
 
 from dpca.engine import Footprint
 from dpca.linalg import Array, Spectrum, Subspace, reaching
-from dpca.solvers.base import WIDE, Shortfall, Solution
+from dpca.solvers.base import Shortfall, Solution
+from dpca.solvers.footprint import WIDE
 from dpca.solvers.operator import Operator
 from dpca.solvers.statistics import Statistics
 from dpca.solvers.wide import SUBSPACE_COPIES, WideSolver
@@ -22,7 +22,7 @@ _ACCURACY = 1e-4
 _FIRST_GUESS = 24
 _PROBES = 4
 _SPARSE_TIMES = 12
-"""So many times as long as a dense value does a stored one take to multiply by vectors."""
+"""Multiplying a stored value by vectors takes so many times as long as a dense one."""
 _NOISE = 1e-14
 _FLOAT32_RESOLVES = 1e-3
 _FLOAT32_RANGE = 1e10
@@ -46,7 +46,8 @@ class Randomized(WideSolver):
     def cost(self) -> float:
         n, d = self.shape
         count = self.settings.components
-        vectors, passes = (count + 16, 7) if count else (128, 12)
+        vectors = count + 16 if count else 128
+        passes = 7 if count else 12
         layout = self.plan.layout
         values = n * layout.values * _SPARSE_TIMES + 10 * d * vectors if layout.is_sparse else n * d
         products = (2 if layout.is_single else 4) * values * vectors
@@ -81,7 +82,7 @@ class Randomized(WideSolver):
             raise Shortfall("the kept variances span too much for float32", of_float32=True)
 
         # Asked for everything, it must also show that what comes next is nothing.
-        shown = count + _PROBES * (self.settings.threshold == 1)
+        shown = count + _PROBES if self.settings.threshold == 1 else count
         noise = _NOISE * columns.total
         spectrum = Spectrum(columns, subspace.values[:shown], subspace.vectors[:shown], noise)
         real = min(spectrum.rank, count)
@@ -93,29 +94,27 @@ class Randomized(WideSolver):
     def _iterate(self, operator: Operator) -> tuple[Subspace, int]:
         """Grow a subspace until it gives the kept variances, and count those."""
         settings = self.settings
-        numbers = itertools.count(1)
+        pass_numbers = itertools.count(1)
         width = len(operator.columns.varying)
         total = operator.columns.total
         subspace = Subspace(width, total)
-        size = 0
         subspace.widen(self.block_size(settings.components or _FIRST_GUESS))
+        size = 0
         while True:
-            subspace.add(
-                reduce(partial(np.append, axis=0), self._images(operator, subspace.block, numbers))
-            )
-            is_fresh = size < subspace.size
-            size = subspace.size
+            subspace.add(self._image(operator, subspace.block, pass_numbers))
             values = subspace.values
+            was_widened = size < subspace.size
+            size = subspace.size
             count = min(settings.components or reaching(values, total, settings.share), width)
             if len(values) == width:
                 return subspace, count
-            if is_fresh:
+            if was_widened:
                 continue  # a random block says too little of what lies outside it
 
             ceilings, rest = subspace.estimate()
             if count >= size:
                 fewest = reaching(ceilings, total, settings.share, rest)
-                if fewest >= self.capacity < width:
+                if fewest >= self.capacity and self.capacity < width:
                     raise self.too_many(fewest)
                 is_found = count <= len(values)
                 subspace.widen(self.block_size(count if is_found else max(fewest, size * 3 // 2)))
@@ -125,15 +124,18 @@ class Randomized(WideSolver):
             if is_beyond_float32 or subspace.is_accurate(count, _ACCURACY / 2, _NOISE * total):
                 return subspace, count
 
-    def _images(self, operator: Operator, block: Array, numbers: Iterator[int]) -> Iterator[Array]:
+    def _image(self, operator: Operator, block: Array, pass_numbers: Iterator[int]) -> Array:
+        """Give the vectors of `block` times the covariance, in as many passes as that takes."""
+        dtype = np.float32 if self.float32 else np.float64
+        images = []
         for first in range(0, len(block), self.vectors_per_pass):
-            if (number := next(numbers)) > self.settings.max_passes:
+            number = next(pass_numbers)
+            if number > self.settings.max_passes:
                 raise Shortfall(
                     f"after {number - 1} passes the kept variances may still be off by more than "
                     f"{_ACCURACY:.0e}, because they lie so close to those that follow",
                     "Raise `max_passes`, or keep fewer components.",
                 )
             vectors = block[first : first + self.vectors_per_pass]
-            yield operator.times(
-                vectors, f"Pass {number}", np.float32 if self.float32 else np.float64
-            )
+            images.append(operator.times(vectors, f"Pass {number}", dtype))
+        return images[0] if len(images) == 1 else np.vstack(images)

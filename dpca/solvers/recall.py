@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections import deque
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +14,8 @@ from dpca.blas import one_blas_thread
 from dpca.engine import Passes, Reduction, this_machine
 from dpca.errors import InputError, counted
 from dpca.linalg import NEAREST, Array, Search, float_dtype
-from dpca.model import Projection, quantize
+from dpca.model import Model, quantize
+from dpca.model.scoring import score_rows
 from dpca.monitor import monitor
 from dpca.solvers.base import RECALL_BYTES, Solution, Solver
 from dpca.solvers.finalize import finished_model
@@ -32,17 +32,19 @@ _STRETCHES = 32
 
 
 class _Point(NamedTuple):
+    """The recall at one number of components."""
+
     components: int
     bytes: int
     recall: float
-    """To expect of the whole source."""
+    """This is what to expect of the whole source."""
     uncertainty: float
-    """Two standard errors."""
+    """This is two standard errors."""
     sample_recall: float
 
 
 def by_recall(passes: Passes, solver: Solver, solution: Solution) -> Solution:
-    """With the fewest components that reach the target, and the measurements."""
+    """Keep the fewest components that reach the target recall, and add the measurements."""
     settings = solver.settings
     source = passes.source
     rank = solution.spectrum.rank
@@ -62,11 +64,14 @@ def by_recall(passes: Passes, solver: Solver, solution: Solution) -> Solution:
         advance(len(rows))
     if count is None:
         best = max(curve.points.values(), key=lambda point: point.recall)
+        advice = "Lower `recall`"
+        if quantize.is_short(dtype):
+            advice += ", or use a wider `dtype`"
+        if settings.whiten:
+            advice += ", or drop `whiten`"
         raise InputError(
             f"A recall of {target:g} is out of reach as {dtype}. The best is {best.recall:.3f}, "
-            f"with {counted(best.components, 'component')}. Lower `recall`"
-            f"{', or use a wider `dtype`' * quantize.is_short(dtype)}"
-            f"{', or drop `whiten`' * settings.whiten}."
+            f"with {counted(best.components, 'component')}. {advice}."
         )
     found = {
         "target": target,
@@ -80,7 +85,7 @@ def by_recall(passes: Passes, solver: Solver, solution: Solution) -> Solution:
     return replace(solution, count=count, recall=json.dumps(found))
 
 
-def _metric(model: Projection) -> str:
+def _metric(model: Model) -> str:
     """Name the search that the scores are for. Only uncentred ones keep inner products."""
     if model.cosine:
         return "cosine"
@@ -90,9 +95,7 @@ def _metric(model: Projection) -> str:
 class _Curve:
     """Recall against the number of components, measured where it is asked for."""
 
-    def __init__(
-        self, model: Projection, rows: Array, share: float, dtype: np.dtype[Any], threads: int
-    ):
+    def __init__(self, model: Model, rows: Array, share: float, dtype: np.dtype[Any], threads: int):
         self._model = model
         self._rows = rows
         self._dtype = dtype
@@ -105,36 +108,43 @@ class _Curve:
         self.search = Search(rows, queries, parts=parts, threads=threads, by_product=by_product)
 
     def reaching(self, target: float) -> int | None:
-        """To within a hundredth, since each trial is a search."""
-        low = 0
+        """Count the components that reach `target`, to within 1%, since each trial is a search."""
         most = self._model.n_components
+        low = 0
         high = min(max(most // 16, 2), most)
         while self._at(high) < target:
             if high == most:
                 return None
             low = high
             high = min(2 * high, most)
-        while (gap := high - low) > max(1, high // 100):
+        while high - low > max(1, high // 100):
             below = self._at(low) if low else 0
             above = self._at(high)
             share = np.clip((target - below) / (above - below), 0.2, 0.8)
-            middle = int(np.clip(round(low + share * gap), low + 1, high - 1))
-            low, high = (middle, high) if self._at(middle) < target else (low, middle)
+            middle = int(np.clip(round(low + share * (high - low)), low + 1, high - 1))
+            if self._at(middle) < target:
+                low = middle
+            else:
+                high = middle
         return high
 
     def _at(self, count: int) -> float:
+        """Give the recall of the first `count` components, as their scores would be stored."""
         if count not in self.points:
             model = self._model.leading(count)
-            scores = model.finished(self._rows[:, :count].copy())
-            stored = quantize.rounded(scores, self._dtype, model, lambda _: "a row")[0]
+            scores = model.projector.finish(self._rows[:, :count].copy())
+            stored, _ = quantize.rounded(scores, self._dtype, model)
             scores[...] = stored
-            found = self.search.recall(scores, by_product=not model.center)
-            self.points[count] = self._point(count, *found)
+            among_all, among_part = self.search.recall(scores, by_product=not model.center)
+            self.points[count] = self._point(count, among_all, among_part)
         return self.points[count].recall
 
     def _point(self, count: int, among_all: Array, among_part: Array) -> _Point:
-        """Where neighbours are lost as the sample grows, it expects that to go on at the same rate.
-        Where they are gained it does not count on more."""
+        """Extend the recall among a part of the sample, and among all of it, to the source.
+
+        Where neighbours are lost as the sample grows, it expects that to go on at the same rate.
+        Where they are gained, it does not count on more.
+        """
         missed = 1 - among_all.mean()
         missed_before = 1 - among_part.mean()
         growth = max((missed + 1e-3) / (missed_before + 1e-3), 1) ** self._steps
@@ -143,12 +153,17 @@ class _Curve:
         # Queries that lie together may be alike.
         means = [stretch.mean() for stretch in np.array_split(each, _STRETCHES)]
         error = max(each.std() / len(each) ** 0.5, np.std(means) / _STRETCHES**0.5)
-        figures = (round(float(figure), 4) for figure in (1 / (1 + odds), 2 * error, 1 - missed))
-        return _Point(count, count * self._dtype.itemsize, *figures)
+        return _Point(
+            components=count,
+            bytes=count * self._dtype.itemsize,
+            recall=round(float(1 / (1 + odds)), 4),
+            uncertainty=round(float(2 * error), 4),
+            sample_recall=round(float(1 - missed), 4),
+        )
 
 
-def _sample(passes: Passes, solver: Solver, model: Projection) -> tuple[Array, float]:
-    """Distinct rows of the whole source, turned to the components, and the share that was drawn.
+def _sample(passes: Passes, solver: Solver, model: Model) -> tuple[Array, float]:
+    """Draw distinct rows, turned to the components, and give the share that was drawn too.
 
     A query with copies in the sample would not be held out.
     """
@@ -156,11 +171,11 @@ def _sample(passes: Passes, solver: Solver, model: Projection) -> tuple[Array, f
     plan = solver.plan.unchained()
     dtype = float_dtype(passes.source.dtype)
     wanted = min(RECALL_BYTES // (dtype.itemsize * model.n_features), _MOST_ROWS)
-    edges = np.array(source.layout.cells(wanted // _STRETCHES))
-    selection = RowFilter(edges=edges, counts=np.diff(edges)).sample(wanted)
+    edges = np.array(source.layout.readable_ranges(wanted // _STRETCHES))
+    row_filter = RowFilter(edges=edges, counts=np.diff(edges)).sample(wanted)
     _require(source.label, model, model.effective_samples or model.n_samples, "fitted row")
-    work = _Sampling(_turning(model, dtype), selection, dtype)
-    found = passes.over_sample(work, plan, selection.blocks(source, plan))
+    reduction = _SamplePass(_rotation_model(model, dtype), row_filter, dtype)
+    found = passes.over_sample(reduction, plan, row_filter.blocks(source, plan))
     keys = np.concatenate([keys for keys, _ in found])
     is_first = np.isin(np.arange(len(keys)), np.unique(keys, return_index=True)[1])
     rows = np.empty((int(is_first.sum()), model.n_features), dtype)
@@ -169,12 +184,15 @@ def _sample(passes: Passes, solver: Solver, model: Projection) -> tuple[Array, f
         _require(source.label, model, len(rows), "distinct row")
     while found:  # so that there are never two copies
         _, some = found.pop(0)
-        some, is_first = some[is_first[: len(some)]], is_first[len(some) :]
-        rows[start : (start := start + len(some))] = some
+        distinct = some[is_first[: len(some)]]
+        is_first = is_first[len(some) :]
+        rows[start : start + len(distinct)] = distinct
+        start += len(distinct)
     return rows, min(wanted / source.rows, 1)
 
 
-def _require(label: str, model: Projection, rows: float, noun: str) -> None:
+def _require(label: str, model: Model, rows: float, noun: str) -> None:
+    """Refuse too few rows to tell how new queries fare."""
     if rows < (needed := max(_ROWS_PER_FEATURE * model.n_features, _FEWEST_ROWS)):
         raise InputError(
             f"{label} has {counted(int(rows), noun)}, and `recall` needs {needed:,} to tell how "
@@ -182,8 +200,8 @@ def _require(label: str, model: Projection, rows: float, noun: str) -> None:
         )
 
 
-def _turning(model: Projection, dtype: np.dtype[Any]) -> Projection:
-    """Onto all d axes: rows that were not fitted may vary where the fitted ones do not."""
+def _rotation_model(model: Model, dtype: np.dtype[Any]) -> Model:
+    """Give `model` all d axes, since rows that were not fitted may vary along any."""
     axes = model.components
     if len(axes) < model.n_features:
         axes = np.vstack([axes, np.linalg.qr(axes.T, "complete").Q.T[len(axes) :]])
@@ -191,21 +209,23 @@ def _turning(model: Projection, dtype: np.dtype[Any]) -> Projection:
 
 
 _Sample = list[tuple[Array, Array]]
-"""For each batch, a fingerprint of each row, and the rows."""
+"""For each batch, this holds a fingerprint of each row, and the rows."""
 
 
 @dataclass(frozen=True)
-class _Sampling(Reduction[_Sample]):
-    model: Projection
-    selection: RowFilter
+class _SamplePass(Reduction[_Sample]):
+    """Gives the sampled rows, turned to the components."""
+
+    model: Model
+    row_filter: RowFilter
     dtype: np.dtype[Any]
 
     def on_batch(self, reader: Reader, block: Block, batch: Batch) -> _Sample:
         model = self.model
-        chosen = self.selection.chosen(batch, reader.describe_row)
-        rows = model.preparation(model.missing).prepare(batch, reader.describe_row, chosen).rows
+        chosen = self.row_filter.chosen(batch, reader.describe_row)
+        rows = model.preprocessor.prepare(batch, reader.describe_row, chosen).rows
         scores = np.empty((len(batch.values), model.n_components), self.dtype)
-        deque(model.scored(rows, scores), maxlen=0)
+        score_rows(model, rows, scores)
         tiles = rows.tiles(np.zeros(rows.width, self.dtype), 256)
         keys = [hashlib.sha1(row.tobytes()).digest()[:8] for tile in tiles for row in tile]
         return [(np.frombuffer(b"".join(keys), np.uint64), scores[rows.positions])]

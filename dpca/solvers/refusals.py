@@ -20,8 +20,10 @@ _LIGHTEST = 1e-30
 
 
 def describe_columns(features: Features, mask: Array) -> str:
+    """Name the columns that `mask` marks, for a message."""
     names = features.names_where(mask)
-    return f"column{'s' * (len(names) > 1)} {listed(names)}"
+    noun = "columns" if len(names) > 1 else "column"
+    return f"{noun} {listed(names)}"
 
 
 def check_shape(
@@ -30,8 +32,10 @@ def check_shape(
     """Refuse what cannot be fitted on `rows` rows of so many `features`, out of those `chosen`."""
     chosen = source.rows if chosen is None else chosen
     has = f"{source.label} has {counted(rows, 'complete row' if rows < chosen else 'row')}"
-    has += " to fit on" * (chosen < source.rows)
-    if rows < max(2, settings.ddof + 1):
+    if chosen < source.rows:
+        has += " to fit on"
+    fewest = max(2, settings.ddof + 1)
+    if rows < fewest:
         advice = "Give it more."
         if rows < chosen:
             advice = "Fill the gaps with `missing='mean'`, or leave out the sparse columns."
@@ -39,10 +43,11 @@ def check_shape(
             advice = "Check the weights, `fit_where` and `fit_rows`."
         elif features > 1 and not source.is_table:
             advice = "Give it more, or `features_in_rows=True` if the samples are its columns."
-        raise InputError(f"{has}, and PCA needs at least {max(2, settings.ddof + 1)}. {advice}")
+        raise InputError(f"{has}, and PCA needs at least {fewest}. {advice}")
     most = min(rows - settings.is_centred, features)
     if settings.components is not None and settings.components > most:
-        has += f" of {counted(int(features), 'feature')}" if features < math.inf else ""
+        if features < math.inf:
+            has += f" of {counted(int(features), 'feature')}"
         raise InputError(
             f"`components` is {settings.components}, but {has}, which give at most {most}. Ask "
             f"for {most} or fewer."
@@ -50,6 +55,7 @@ def check_shape(
 
 
 def _check_loss(statistics: Statistics, source: SourceInfo, settings: FitSettings) -> None:
+    """Refuse a fit that has left out more rows for their gaps than `max_loss` allows."""
     rows = source.rows - statistics.passed_over
     lost = rows - statistics.summary.count
     if statistics.summary.count < 2 or lost / rows <= settings.max_loss:
@@ -60,11 +66,10 @@ def _check_loss(statistics: Statistics, source: SourceInfo, settings: FitSetting
     advice = "Check the job that writes it"
     if settings.missing == "drop" and gaps.any():
         worst = int(gaps.argmax())
-        name = (
-            source.features.describe(worst)
-            if worst < width
-            else f"column {source.auxiliary.categorical[worst - width]!r}"
-        )
+        if worst < width:
+            name = source.features.describe(worst)
+        else:
+            name = f"column {source.auxiliary.categorical[worst - width]!r}"
         advice = (
             f"The emptiest is {name}, with {gaps[worst]:,} gaps. Fill "
             "the gaps with `missing='mean'`, name sparse columns in `exclude`"
@@ -77,6 +82,7 @@ def _check_loss(statistics: Statistics, source: SourceInfo, settings: FitSetting
 
 
 def _check_weights(summary: Summary, source: SourceInfo, ddof: int) -> None:
+    """Refuse weights that are too small, or that leave too few rows for a variance."""
     if summary.weight < _LIGHTEST:
         raise InputError(
             f"The weights of {source.label} add up to {summary.weight:.0e}, which is too little to "
@@ -89,12 +95,12 @@ def _check_weights(summary: Summary, source: SourceInfo, ddof: int) -> None:
         )
 
 
-def columns_of(statistics: Statistics, source: SourceInfo, settings: FitSettings) -> ColumnStats:
-    """The columns, unless they can have no components."""
-    summary = statistics.settled[1]
+def column_stats(statistics: Statistics, source: SourceInfo, settings: FitSettings) -> ColumnStats:
+    """Work out how to centre and scale each column, or refuse rows with no components."""
+    summary = statistics.settled.summary
     empty = statistics.empty
     chosen = source.rows - statistics.passed_over
-    more = categories.count(statistics.levels)
+    level_count = categories.count(statistics.levels)
     if empty.all() and chosen and not statistics.levels:
         raise InputError(
             f"{source.label} has no values: all are missing. Check the job that writes it."
@@ -102,7 +108,7 @@ def columns_of(statistics: Statistics, source: SourceInfo, settings: FitSettings
     present = statistics.rows - statistics.gaps[: len(empty)]
     refuse_alternating(source.features, present, statistics.rows)
     _check_loss(statistics, source, settings)
-    check_shape(source, settings, summary.count, int(np.sum(~empty)) + more, chosen)
+    check_shape(source, settings, summary.count, int(np.sum(~empty)) + level_count, chosen)
     _check_weights(summary, source, settings.ddof)
     mean = np.abs(summary.mean.origin) + np.abs(summary.mean.offset)
     vanishing = (summary.squares() < _SMALLEST**2) & (mean > 0) & (mean < _SMALLEST)
@@ -120,7 +126,7 @@ def columns_of(statistics: Statistics, source: SourceInfo, settings: FitSettings
         standardize=settings.standardize,
         ddof=settings.ddof,
         center=settings.is_centred,
-        levels=more,
+        levels=level_count,
         weights=weights,
     )
     if columns.constant.all():

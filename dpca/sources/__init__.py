@@ -5,10 +5,12 @@ from dpca.sources.condition import Condition
 from dpca.sources.features import ExpectedSchema, Features
 from dpca.sources.formats import as_numpy, has_log, is_dataset, is_lazy, is_table, open_source
 from dpca.sources.layout import Layout, Reading
+from dpca.sources.ranges import RowRanges
 from dpca.sources.source import (
     Batch,
     Block,
     Reader,
+    Runner,
     Shift,
     Snapshot,
     Source,
@@ -28,6 +30,8 @@ __all__ = [
     "Layout",
     "Reader",
     "Reading",
+    "RowRanges",
+    "Runner",
     "Shift",
     "Snapshot",
     "Source",

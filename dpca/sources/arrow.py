@@ -44,7 +44,7 @@ def is_spark_vector(kind: pa.DataType) -> bool:
 
 
 def item_type(kind: pa.DataType) -> pa.DataType:
-    """Of the values in a vector, however deeply it is nested."""
+    """Give the type of the values in a vector, however deeply it is nested."""
     if is_spark_vector(kind):
         return pa.float64()
     return item_type(plain(kind).value_type) if is_list(kind) else kind
@@ -67,7 +67,9 @@ def can_be_level(kind: pa.DataType) -> bool:
 
 
 def holds_numbers(kind: pa.DataType) -> bool:
-    """Anywhere inside it: in a struct, a map or the levels of a category."""
+    """Tell whether a type has numbers anywhere inside it, as in a struct, a map or the levels of a
+    category.
+    """
     inner = [plain(kind).field(index).type for index in range(plain(kind).num_fields)]
     inner += [kind.value_type] if pa.types.is_dictionary(kind) else []
     return is_numeric(kind) or any(map(holds_numbers, inner))
@@ -95,7 +97,10 @@ def as_text(column: pa.Array) -> pa.Array:
 
 
 def longest_cell(column: pa.Array) -> int:
-    """In bytes, among a dictionary's values whether used or not. If it is nested, a bound."""
+    """Measure the longest cell in bytes, counting a dictionary's unused values.
+
+    For a nested column it is a bound.
+    """
     values = unwrapped(getattr(column, "dictionary", column))
     if not (is_text(values.type) or is_bytes(values.type)):
         return int(values.nbytes)
@@ -115,7 +120,10 @@ def is_valid(column: pa.Array) -> Array:
 
 
 def to_numpy(items: pa.Array) -> Array:
-    """The values without a copy, and zero under nulls. (Arrow's own would import pandas.)"""
+    """Give the values without a copy, and zero under nulls.
+
+    Arrow's own method would import pandas.
+    """
     if pa.types.is_decimal(items.type):  # the direct cast is not correctly rounded
         items = items.cast(pa.string()).cast(pa.float64())
     elif pa.types.is_boolean(items.type) or pa.types.is_null(items.type):
@@ -129,7 +137,7 @@ def to_numpy(items: pa.Array) -> Array:
 
 
 def from_texts(texts: Sequence[str]) -> pa.Array:
-    """Likewise without pandas, which Arrow imports to convert any Python value."""
+    """Make an array of text without pandas, which Arrow imports to convert any Python value."""
     encoded = [text.encode() for text in texts]
     ends = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
     buffers = [None, pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))]
@@ -137,7 +145,7 @@ def from_texts(texts: Sequence[str]) -> pa.Array:
 
 
 def from_numpy(values: Array) -> pa.Array:
-    """Numbers without a copy."""
+    """Make an array of numbers without a copy."""
     values = np.ascontiguousarray(values).reshape(-1)
     if values.dtype == bool:
         return from_numpy(values.view(np.uint8)).cast(pa.bool_())

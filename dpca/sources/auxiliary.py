@@ -47,7 +47,7 @@ class AuxiliaryColumns:
         expected: ExpectedSchema | None,
         label: str,
     ) -> AuxiliaryColumns:
-        """Among the columns `names`: those of a fit's settings, or else of a model."""
+        """Find among the columns `names` those that a fit's settings ask for, or else a model."""
         if not _are_for_a_fit(settings):
             wanted = expected.categorical if expected else ()
             return cls(tuple(find_names(wanted, names, "The model", label)))
@@ -68,7 +68,7 @@ class AuxiliaryColumns:
 
     @property
     def taken(self) -> list[str]:
-        """Those that cannot be numeric features too."""
+        """List the columns that cannot be numeric features too."""
         return [*self.categorical, *filter(None, [self.weights])]
 
     @property
@@ -90,7 +90,7 @@ class AuxiliaryColumns:
         return replace(auxiliary, schema=pa.schema(map(schema.field, auxiliary.names)))
 
     def typed(self, fields: Sequence[pa.Field], label: str) -> AuxiliaryColumns:
-        """With the `fields` of its `names`, if they suit."""
+        """Add the `fields` of the columns, and refuse a type that does not suit."""
         if not fields:
             return self
         import pyarrow as pa

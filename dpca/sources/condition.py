@@ -32,7 +32,7 @@ _CHANGING = re.compile(
 _OF_NUMBERS = re.compile(r"[-+*/%^]+|row|make_\w+|mod|abs|greatest|least|floor|ceil|round", re.I)
 _WITH_OFFSET = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.]+ ?[-+]\d\d(:?\d\d)?")
 _PADDED_KEY = "a padded key"
-"""A way to read text that applies only to partition keys such as month=01."""
+"""This way to read text applies only to partition keys such as month=01."""
 _OF_DATES = re.compile(r"(iso)?(year|quarter|month|week|day|hour|minute|dow)\w*|date_?\w+", re.I)
 _SIGNS = {
     "COMPARE_LESSTHAN": ["<"],
@@ -58,18 +58,20 @@ _READINGS = {
     "lower case": "lower(?)",
     _PADDED_KEY: "CAST(? AS BIGINT)",
 }
-"""As text, 01/10/2026 would come before 2026-01-01, and 10 before 9."""
+"""Text is converted by these, since as text 01/10/2026 comes before 2026-01-01, and 10 before 9."""
 _this_thread = threading.local()
 
 
 @dataclass(frozen=True)
 class Condition:
+    """A condition is a SQL expression that says which rows are fitted."""
+
     text: str
     columns: tuple[str, ...]
     labels: tuple[str, ...]
-    """Those of them that must equal a value."""
+    """These are the columns that must equal a value."""
     readings: Mapping[str, tuple[str, str]]
-    """By the name that `sql` has for it, a column and how it is read if it holds text."""
+    """Each name in `sql` stands for a column, and for how that is read if it holds text."""
     sql: str
     on_bounds: str
     """A condition on a group's least and greatest values that is false only if no row matches."""
@@ -105,7 +107,8 @@ class Condition:
         readings = {}
         for node, how in _readings(root):
             name = found[node["column_names"][0]]
-            readings[alias := f"{name} as {how}" if how else name] = name, how
+            alias = f"{name} as {how}" if how else name
+            readings[alias] = name, how
             node["column_names"][0] = alias
         with _explaining(text):
             columns = tuple(dict.fromkeys(found.values()))
@@ -113,17 +116,22 @@ class Condition:
 
     @property
     def identity(self) -> str:
-        """What the rows that it chooses depend on: its text, with the times as they are read."""
+        """Give what the chosen rows depend on: the text, with the times as they are read."""
         return _WITH_OFFSET.sub(lambda time: _in_utc(time[0]), self.text)
 
     def holds(self, table: pa.Table) -> Array:
-        """(n,) for which rows it is true. A null or a NaN makes a comparison false."""
+        """Tell for each row whether it meets the condition.
+
+        A null or a NaN makes a comparison false.
+        """
         columns = {alias: (how, table[name]) for alias, name, how in self._columns()}
         with _explaining(self.text):
             return self._evaluated(self.sql, columns, unknown=False)
 
     def may_hold(self, bounds: Mapping[str, Sequence[pa.Array]]) -> Array:
-        """(groups,) given the least and the greatest values of some columns, null if unknown."""
+        """Tell for each row group whether it can match, from the bounds of some columns, which are
+        null if unknown.
+        """
         import pyarrow as pa
         import pyarrow.compute as pc
 
@@ -148,7 +156,7 @@ class Condition:
             yield alias, name, "" if how == _PADDED_KEY and name not in self.padded else how
 
     def _evaluated(self, sql: str, columns: Mapping[str, tuple[str, Any]], unknown: bool) -> Array:
-        """Each of `columns` comes with how to read it."""
+        """Evaluate `sql` on `columns`, each of which comes with how to read it."""
         import duckdb
         import pyarrow as pa
 
@@ -330,7 +338,7 @@ def _equated(node: Node) -> Iterator[str]:
 
 
 def _readings(root: Node) -> list[tuple[Node, str]]:
-    """Each mention of a column, and what it is taken for there."""
+    """Yield each mention of a column, and what it is taken for there."""
     found = {id(root): "true or false"}
     for node in _walk(root):
         if node["class"] == "CONJUNCTION" or node["type"] == "OPERATOR_NOT":

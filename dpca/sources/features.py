@@ -24,7 +24,7 @@ _ITEM = re.compile(r"(.+?)((?:\[[0-9]+\])*)", re.DOTALL)
 
 
 class Column(NamedTuple):
-    """Where the features of a table's column begin, and their shape: () unless it is a vector."""
+    """A table's column has its features from `start` on. The shape is () unless it is a vector."""
 
     start: int
     shape: tuple[int, ...]
@@ -35,21 +35,26 @@ class Column(NamedTuple):
 
 
 def item_names(column: str, shape: Sequence[int]) -> list[str]:
-    """The features of a column: `x` itself, or `x[0]`, `x[1]` and so on, or `x[0][0]`."""
+    """Name the features of a column: `x` itself, or `x[0]`, `x[1]` and so on, or `x[0][0]`."""
     indices = ([f"[{index}]" for index in range(size)] for size in shape)
     return list(map("".join, itertools.product([column], *indices)))
 
 
 def column_of(feature: str) -> str:
-    return match[1] if feature.endswith("]") and (match := _ITEM.fullmatch(feature)) else feature
+    """Name the column that holds a feature, which is `x` for `x[0]`."""
+    if feature.endswith("]") and (match := _ITEM.fullmatch(feature)):
+        return match[1]
+    return feature
 
 
 @dataclass(frozen=True)
 class Features:
-    """What one row consists of."""
+    """The features are what one row consists of."""
 
     shape: tuple[int, ...]
-    """Before flattening: (d,) for a matrix or a table, (height, width) for images."""
+    """This is the shape before flattening: (d,) for a matrix or a table, (height, width) for
+    images.
+    """
     names: tuple[str, ...] | None = None
     dims: tuple[str, ...] | None = None
     coords: str | None = None
@@ -57,9 +62,10 @@ class Features:
     attributes: str | None = field(default=None, compare=False)
     """JSON: by dimension, the attributes that decode those labels into the names."""
     units: str | None = field(default=None, compare=False)
-    """JSON: by variable, the unit of its values. A lone variable has no name."""
+    """This JSON gives the unit of each variable. A lone variable has no name."""
     corners: str | None = field(default=None, compare=False)
-    """JSON: the latitudes and longitudes at the corners of a grid that only those locate."""
+    """This JSON gives the latitudes and longitudes at the corners of a grid that only those locate.
+    """
 
     def __len__(self) -> int:
         return math.prod(self.shape)
@@ -81,13 +87,13 @@ class Features:
         return [self.name(column) for column in np.flatnonzero(mask).tolist()]
 
     def title(self, column: int) -> str:
-        """As `name`, but the place in a grid says more than a number."""
+        """Name a feature for a reader, to whom its position in a grid says more than a number."""
         if self.names or len(self.shape) == 1:
             return self.name(column)
         return str([int(index) for index in np.unravel_index(column, self.shape)])
 
     def titles(self, columns: Array, none: str | None) -> Array:
-        """As objects, with `none` for -1."""
+        """Give the title of each feature as an object, and `none` for -1."""
         distinct, which = np.unique(columns.ravel(), return_inverse=True)
         return np.array([none if at < 0 else self.title(at) for at in distinct.tolist()], object)[
             which
@@ -106,7 +112,7 @@ class Features:
         return Features((len(names),), names, units=self.units, corners=self.corners)
 
     def labels(self) -> dict[str, Array]:
-        """The coordinates of a row's dimensions."""
+        """Give the coordinates of a row's dimensions."""
         if self.coords is None and self.names and self.dims and len(self.dims) == 1:
             return {self.dims[0]: np.array(self.names, object)}
         found = {dim: np.array(values) for dim, values in json.loads(self.coords or "{}").items()}
@@ -116,7 +122,9 @@ class Features:
         return dict(json.loads(self.attributes or "{}").get(dim, {}))
 
     def by_column(self) -> dict[str, Column]:
-        """The names as columns of a table: a run of `x[0]`, `x[1]`, ... is the vector `x`."""
+        """Group the names as columns of a table, where a run of `x[0]`, `x[1]`, ... is the vector
+        `x`.
+        """
         columns = {}
         start = 0
         for column, run in itertools.groupby(map(self.name, range(len(self))), column_of):
@@ -126,12 +134,15 @@ class Features:
             if is_whole and column not in columns:
                 columns[column] = Column(start, shape)
             else:
-                columns |= {name: Column(start + place, ()) for place, name in enumerate(names)}
+                columns |= {name: Column(start + at, ()) for at, name in enumerate(names)}
             start += len(names)
         return columns
 
     def positions(self, wanted: Features, label: str) -> list[int] | None:
-        """Where each of a model's features is among these: None if they are in place."""
+        """Find where each of a model's features is among these.
+
+        Return None if they are in order.
+        """
         if change := self.change_of_units(wanted):
             raise InputError(
                 f"{label} {change}, as the model's rows were. Convert it. If the two are one unit, "
@@ -178,7 +189,7 @@ class Features:
         return ""
 
     def is_renamed(self, wanted: Features) -> bool:
-        """Whether both are one vector column, which differs only in its name."""
+        """Tell whether both are one vector column, and differ only in its name."""
         own, other = (list(each.by_column().values()) for each in (self, wanted))
         return len(own) == 1 and own == other and bool(own[0].shape)
 
@@ -189,40 +200,44 @@ class Features:
 
 @dataclass(frozen=True)
 class ExpectedSchema:
-    """What a model that exists says of a source that is about to be opened."""
+    """This is what an existing model says of a source that is about to be opened."""
 
     features: Features
     carried: Collection[str] | None = None
     """If the source is that of a DEST: the columns that it had beside the features."""
     categorical: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By categorical column, its levels."""
+    """Each categorical column has these levels."""
     mask: Array | None = None
-    """Where its features lay among all those of the source, if it does not use all."""
+    """This marks the model's features among all those of the source, if it does not use all."""
     unmasked: Features | None = None
     has_totals: bool = False
-    """Whether each row is summed over all of those."""
+    """It is true if each row is summed over all the features, masked or not."""
     is_logged: bool = False
     has_bare_levels: bool = False
-    """Whether a bare NA in a CSV file was a level at its fit, as before format 3."""
+    """It is true if a bare NA in a CSV file was a level at the fit, as before format 3."""
 
     @property
     def is_for_model(self) -> bool:
-        """Whether a given model is to be applied, and not a DEST's own fit carried on."""
+        """It is true if a given model is to be applied, and false if a DEST's own fit is carried
+        on.
+        """
         return self.carried is None
 
     @property
     def all_features(self) -> Features:
-        """Before any mask."""
+        """Give the features before any mask."""
         return self.unmasked or self.features
 
     @property
     def has_raw_names(self) -> bool:
-        """Models of format 1 are named by their coordinates as stored, not as decoded."""
+        """Tell whether the names come from coordinates as stored and not as decoded, as in format
+        1.
+        """
         return self.features.coords is not None and self.features.attributes is None
 
 
 def check_order(names: Sequence[str], wanted: Sequence[str], label: str) -> None:
-    """For `names` of which some were repeats, and were numbered in their order."""
+    """Refuse another order of `names`, of which some were repeats, numbered in their order."""
     known = set(wanted)
     if [name for name in names if name in known] != list(wanted):
         raise InputError(
@@ -232,7 +247,7 @@ def check_order(names: Sequence[str], wanted: Sequence[str], label: str) -> None
 
 
 def _require_same_vectors(found: Features, wanted: Features, label: str) -> None:
-    """The first items of a longer vector have the right names, and are other features."""
+    """Refuse a longer vector, whose first items have the right names but are other features."""
     shapes = {name.casefold(): column.shape for name, column in found.by_column().items()}
     if len(shapes) == len(own := wanted.by_column()) == 1 and all(shapes.values()):
         shapes = {next(iter(own)).casefold(): next(iter(shapes.values()))}  # whatever its name

@@ -32,7 +32,7 @@ _UNREAD = {
     "Loom": (r"\.loom$", f"{_CONVERT} to .h5ad"),
     "ORC or Avro": (r"\.(orc|avro)$", f"{_CONVERT} to Parquet"),
 }
-"""Formats of data that are not read from a folder: how their files are named, and what to do."""
+"""These formats are not read from a folder. Each has the names of its files, and what to do."""
 _MODEL = re.compile(rb"mean_residual\.npy.*explained_variance_ratio\.npy", re.DOTALL)
 _DIRECTORY_BYTES = 2**13
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -40,41 +40,51 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 @dataclass(frozen=True)
 class Format:
+    """A format says how its files are recognized, and what opens them."""
+
     name: str
     opener: str
-    """`module:function` under `dpca.sources`, which takes a `Listing`, the settings and `ExpectedSchema`.
+    """This is `module:function` under `dpca.sources`, called with a `Listing`, settings and schema.
 
     Without `suffixes` it takes a `Location` instead, and returns None if that is something else.
     """
     suffixes: str = ""
-    """Of its files, as a regular expression."""
+    """This regular expression matches the suffixes of its files."""
     loose_suffixes: str = ""
-    """Those that count only if the user chose the file, as for notes.txt."""
+    """These count only if the user chose the file, as for notes.txt."""
     magic: bytes = b""
-    """How a file begins that has no such suffix."""
+    """A file without such a suffix is known by these first bytes."""
     is_table: bool = True
     yields: bool = False
-    """Whether its files are passed over if they are small beside those of one that does not."""
-    sign: Callable[[Location], object] = lambda _: True
-    """Without `suffixes`: whether a place may be of this format, which spares importing it."""
+    """If true, its files are passed over when they are small beside those of a format that does not
+    yield.
+    """
+    may_be_at: Callable[[Location], object] = lambda _: True
+    """For a format without `suffixes`, this tells whether a location may hold it, before any
+    import.
+    """
 
     def names(self, file: str, *, is_chosen: bool = True) -> bool:
-        suffixes = "|".join(filter(None, (self.suffixes, self.loose_suffixes * is_chosen)))
+        """Tell whether a file's name has one of this format's suffixes."""
+        loose = self.loose_suffixes if is_chosen else ""
+        suffixes = "|".join(filter(None, (self.suffixes, loose)))
         return bool(suffixes and re.search(rf"\.({suffixes})$", file, re.IGNORECASE))
 
 
 @dataclass(frozen=True)
 class Listing:
+    """A listing is the files of one format that a path, a folder or a pattern stands for."""
+
     location: Location
-    """As the user gave it."""
+    """This is the location as the user gave it."""
     root: Location
     """The folder that the files are named relative to."""
     format: Format
     files: tuple[Entry, ...]
-    """In the order of their rows."""
+    """The files are in the order of their rows."""
     passed_over: tuple[str, ...]
     remembered: Callable[[], Mapping[str, Any]] = dict
-    """The `memo` of an earlier opening."""
+    """This is the `memo` of an earlier opening."""
 
     @classmethod
     def of(
@@ -127,11 +137,11 @@ class Listing:
 
     @property
     def is_one_file(self) -> bool:
-        """Whether the user named a file, and not a folder or a pattern."""
+        """Tell whether the user named a file, and not a folder or a pattern."""
         return (self.root / self.files[0].name).path == self.location.path
 
     def each(self, function: Callable[[Entry], T]) -> list[T]:
-        """Of every file, several at a time."""
+        """Call a function on every file, several at a time."""
         threads = 32 if self.root.is_remote else 2
         turns = [self.files[first::threads] for first in range(min(threads, len(self.files)))]
         with ThreadPoolExecutor(threads) as pool:  # a task for each would cost as much as a footer
@@ -142,7 +152,7 @@ class Listing:
         return {file.name: file.stamp for file in _find(self.location)[1]}
 
     def partition(self, file: Entry) -> tuple[str, dict[str, str | None]]:
-        """The hive folders of `file`, and the keys and values that they spell."""
+        """Give the hive folders of `file`, and the keys and values that they spell."""
         folders, keys = partition_of(file.name)
         if list(keys) != list(partition_of(self.files[0].name)[1]):
             raise InputError(
@@ -168,7 +178,9 @@ def is_pattern(location: Location) -> bool:
 
 
 def _find(location: Location) -> tuple[Location, list[Entry], set[str], bool]:
-    """The root, the files, the names of all that was met on the way, and whether it is a folder."""
+    """Find the root, the files, the names of all that was met on the way, and whether it is a
+    folder.
+    """
     if (entry := location.entry()) is not None and not entry.is_folder:
         return location.parent, [entry._replace(name=location.name)], set(), False
     root = location
@@ -186,12 +198,15 @@ def _find(location: Location) -> tuple[Location, list[Entry], set[str], bool]:
 
 
 def _walk(root: Location, words: Sequence[str]) -> list[Entry]:
-    """All that a pattern could match. Libraries' globs pass over a folder that they cannot list."""
+    """List all that a pattern could match.
+
+    Libraries' globs pass over a folder that they cannot list.
+    """
     found = []
     folders = [""]
     for word in [*words, "**"]:
-        places = [root / folder if folder else root for folder in folders]
-        listings = root.each(_files if word == "**" else type(root).children, places)
+        locations = [root / folder if folder else root for folder in folders]
+        listings = root.each(_files if word == "**" else type(root).children, locations)
         level = [
             entry._replace(name=posixpath.join(folder, entry.name))
             for folder, entries in zip(folders, listings, strict=True)
@@ -213,7 +228,7 @@ def _files(folder: Location) -> list[Entry]:
 
 
 def _matches(path: Sequence[str], words: Sequence[str]) -> bool:
-    """Whether `words` match `path` or a folder that holds it."""
+    """Tell whether `words` match `path` or a folder that holds it."""
     if not (words and path):
         return not words
     if words[0] == "**":
@@ -222,7 +237,7 @@ def _matches(path: Sequence[str], words: Sequence[str]) -> bool:
 
 
 def _is_hidden(name: str, named: Sequence[str]) -> bool:
-    """Markers, checksums, editors' locks and the folders of unfinished jobs, unless `named`."""
+    """Tell a marker, a checksum, an editor's lock or an unfinished job, unless it is `named`."""
     words = (word for word in name.split("/") if word not in named)
     return any(word.startswith((".", "_", "~$")) and "=" not in word for word in words)
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dpca.errors import InputError, listed
-from dpca.extras import imported
+from dpca.extras import needs_extra
 from dpca.fs import Location, locate
 from dpca.sources.features import ExpectedSchema
 from dpca.sources.files import Format, Listing
@@ -25,22 +28,22 @@ Remembered = Callable[[], Mapping[str, Any]]
 _PACKED = r"(\.(gz|bz2|xz|zst|zip))?"
 
 
-def _is_delta(place: Location) -> bool:
-    return (place / "_delta_log").entry() is not None
+def _is_delta(location: Location) -> bool:
+    return (location / "_delta_log").entry() is not None
 
 
-def _is_iceberg(place: Location) -> bool:
-    if place.name.endswith((".metadata.json", ".metadata.json.gz")):
-        return place.entry() is not None
-    return (place / VERSION_HINT).entry() is not None
+def _is_iceberg(location: Location) -> bool:
+    if location.name.endswith((".metadata.json", ".metadata.json.gz")):
+        return location.entry() is not None
+    return (location / VERSION_HINT).entry() is not None
 
 
 FORMATS = [
     Format("Zarr", "arrays.zarr:open_store"),
     Format("Parquet", "tables.parquet:open_parquet", r"parquet|parq|pq", magic=b"PAR1"),
     Format("CSV", "tables.csv:open_csv", f"(csv|tsv|tab|psv){_PACKED}", f"(txt|dat|data){_PACKED}"),
-    Format("Delta", "tables.lake.delta:open_delta", sign=_is_delta),
-    Format("Iceberg", "tables.lake.iceberg:open_iceberg", sign=_is_iceberg),
+    Format("Delta", "tables.lake.delta:open_delta", may_be_at=_is_delta),
+    Format("Iceberg", "tables.lake.iceberg:open_iceberg", may_be_at=_is_iceberg),
     Format("Arrow", "tables.ipc:open_ipc", "arrows?|feather|ipc", magic=b"ARROW1", yields=True),
     Format(
         "safetensors",
@@ -58,12 +61,22 @@ FORMATS = [
 ]
 
 
+_EXTRAS = {
+    "tables.lake.delta": ("delta", "Delta tables"),
+    "tables.lake.iceberg": ("iceberg", "Iceberg tables"),
+    "arrays.anndata": ("hdf5", "AnnData files"),
+}
+"""The openers in these modules need an extra."""
+
+
 def _has(*attributes: str) -> Callable[[Any], bool]:
     return lambda data: any(hasattr(type(data), name) for name in attributes)
 
 
 def is_table(data: Any) -> bool:
-    """Whether an object has columns: pandas, Dask, polars, or anything that speaks Arrow."""
+    """Tell whether an object has columns, as do pandas, Dask, polars and anything that speaks
+    Arrow.
+    """
     marks = ("iloc", "to_frame", "collect_schema", "scanner", "projected_schema")
     return (_has(*marks, "__arrow_c_stream__")(data) or is_dataset(data)) and not _is_xarray(data)
 
@@ -77,14 +90,14 @@ _is_iceberg_object = _has("current_snapshot")
 
 
 def is_lazy(data: Any) -> bool:
-    """Whether it is an array that is read by slicing it, as an HDF5 dataset is."""
+    """Tell whether an object is an array that is read by slicing it, as an HDF5 dataset is."""
     is_other = _has("__dlpack__", "toarray", "compute", "obs_names")(data) or is_table(data)
     is_array = hasattr(data, "dtype") and bool(getattr(data, "shape", ()))
     return is_array and _has("__getitem__")(data) and not is_other
 
 
 def as_numpy(data: Any) -> Any:
-    """A tensor, or whatever else is an array in memory, as NumPy's. All else stays as it is."""
+    """Convert a tensor, or any other array in memory, to NumPy's. All else stays as it is."""
     if _has("detach")(data):  # PyTorch: NumPy has neither its gradients nor its bfloat16
         data = data.detach().cpu()
         data = data.float() if "bfloat16" in str(data.dtype) else data
@@ -171,7 +184,7 @@ def _open_stored(
     entry = location.entry()
     if not (entry and not entry.is_folder and any(f.names(location.name) for f in FORMATS)):
         for store in (
-            format for format in FORMATS if not format.suffixes and format.sign(location)
+            format for format in FORMATS if not format.suffixes and format.may_be_at(location)
         ):
             source: Source | None = _imported(store.opener)(location, settings, expected)
             if source is not None:
@@ -188,5 +201,9 @@ def _open_stored(
     return files
 
 
+@cache
 def _imported(opener: str) -> Any:
-    return imported(f"sources.{opener}")
+    """Import an opener. Its libraries can take longer to load than a small job takes to run."""
+    module = opener.partition(":")[0]
+    with needs_extra(*_EXTRAS[module]) if module in _EXTRAS else nullcontext():
+        return resolve_name(f"dpca.sources.{opener}")

@@ -53,7 +53,10 @@ class Mismatch(Exception):
 
 @dataclass(frozen=True)
 class Axis:
-    """One dimension of a grid. Its labels are numbers, or else text as Python objects."""
+    """An axis is one dimension of a grid.
+
+    Its labels are numbers, or else text as Python objects.
+    """
 
     name: str | None
     size: int
@@ -66,7 +69,7 @@ class Axis:
 
     @property
     def direction(self) -> str | None:
-        """Latitude or longitude, if its name or its units say that it is one of them."""
+        """Say whether it is latitude or longitude, if its name or its units tell."""
         for direction, (names, units) in _DIRECTIONS.items():
             is_named = re.fullmatch(names, self.name or "", re.IGNORECASE)
             if is_named or re.fullmatch(units, self.units, re.IGNORECASE):
@@ -92,10 +95,12 @@ def cell_order(own: Sequence[Axis], wanted: Sequence[Axis]) -> Array:
     order = np.zeros(math.prod(sizes), np.intp)
     is_absent = np.zeros(len(order), bool)
     for axis, partner in zip(own, _partners(own, wanted), strict=True):
-        places = places_on(axis, wanted[partner])
-        places = np.tile(places.repeat(math.prod(sizes[partner + 1 :])), math.prod(sizes[:partner]))
-        order = order * axis.size + places
-        is_absent |= places == ABSENT
+        positions = positions_on(axis, wanted[partner])
+        positions = np.tile(
+            positions.repeat(math.prod(sizes[partner + 1 :])), math.prod(sizes[:partner])
+        )
+        order = order * axis.size + positions
+        is_absent |= positions == ABSENT
     return np.where(is_absent, ABSENT, order)
 
 
@@ -104,7 +109,7 @@ def first_absent(own: Sequence[Axis], wanted: Sequence[Axis]) -> str:
     for axis, partner in zip(own, _partners(own, wanted), strict=True):
         other = wanted[partner]
         if other.labels is not None:
-            absent = other.labels[places_on(axis, other) == ABSENT]
+            absent = other.labels[positions_on(axis, other) == ABSENT]
             if len(absent):
                 return f"{other.name}={absent[0]}" if other.name else str(absent[0])
     return ""
@@ -126,7 +131,7 @@ def _in_words(axes: Sequence[Axis]) -> str:
     return " x ".join(f"{axis.size} {axis.name or ''}".strip() for axis in axes)
 
 
-def places_on(own: Axis, wanted: Axis) -> Array:
+def positions_on(own: Axis, wanted: Axis) -> Array:
     """Give, for each label of `wanted`, its place along `own`, or ABSENT."""
     if own.labels is None or wanted.labels is None:
         if own.size != wanted.size:
@@ -136,35 +141,35 @@ def places_on(own: Axis, wanted: Axis) -> Array:
         return np.arange(own.size)
     if own.labels.dtype == object or wanted.labels.dtype == object:
         return _places_of_texts(own.labels, wanted.labels)
-    places = _places_of_numbers(own.labels, wanted.labels)
+    positions = _positions_of_numbers(own.labels, wanted.labels)
     if wanted.direction == "longitude":
         for turn in (360, -360):
-            turned = _places_of_numbers(own.labels, wanted.labels.astype(float) + turn)
-            places = np.where(places == ABSENT, turned, places)
-    return places
+            turned = _positions_of_numbers(own.labels, wanted.labels.astype(float) + turn)
+            positions = np.where(positions == ABSENT, turned, positions)
+    return positions
 
 
 def _places_of_texts(own: Array, wanted: Array) -> Array:
-    places = {str(label): at for at, label in enumerate(own)}
-    if len(places) < len(own):
+    positions = {str(label): at for at, label in enumerate(own)}
+    if len(positions) < len(own):
         raise _repeating(own.astype(str))
-    return np.array([places.get(str(label), ABSENT) for label in wanted], np.intp)
+    return np.array([positions.get(str(label), ABSENT) for label in wanted], np.intp)
 
 
-def _places_of_numbers(own: Array, wanted: Array) -> Array:
-    values, places = np.unique(own, return_index=True)
+def _positions_of_numbers(own: Array, wanted: Array) -> Array:
+    values, positions = np.unique(own, return_index=True)
     if len(values) < len(own):
         raise _repeating(own)
     above = np.minimum(np.searchsorted(values, wanted), len(values) - 1)
     if own.dtype.kind != "f" and wanted.dtype.kind != "f":
-        return np.where(values[above] == wanted, places[above], ABSENT)
+        return np.where(values[above] == wanted, positions[above], ABSENT)
     below = np.maximum(above - 1, 0)
     is_below_nearer = np.abs(values[below] - wanted) < np.abs(values[above] - wanted)
     nearest = np.where(is_below_nearer, below, above)
     # Far from zero, as in UTM, the rounding of float32 may be wider than a cell.
     step = np.diff(values.astype(float)).min(initial=np.inf)
     is_in_cell = np.abs(values[nearest] - wanted) < step / 4
-    return np.where(is_in_cell & are_same(values[nearest], wanted), places[nearest], ABSENT)
+    return np.where(is_in_cell & are_same(values[nearest], wanted), positions[nearest], ABSENT)
 
 
 def are_same(own: Array, wanted: Array) -> Array:

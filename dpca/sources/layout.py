@@ -15,7 +15,7 @@ from dpca.linalg import MANY_LEVELS
 _MOST_FILES = 512
 _FEWEST_BLOCKS = 16
 """A block of small files is read again when one is added, so it is a small share of them all."""
-_CELL_BITS = 16
+_MOST_RANGES_BITS = 16
 
 
 SPARSE_VALUE_BYTES = 40
@@ -23,7 +23,10 @@ SPARSE_VALUE_BYTES = 40
 
 
 def stored_per_row(counts: Any) -> int:
-    """A power of two: saved summaries are found again by the size of a batch, which follows it."""
+    """Round the values in a sparse row up to a power of two.
+
+    The batch size follows it, and saved summaries are found again by that.
+    """
     return 1 << (math.ceil(max(np.max(counts, initial=1), 1)) - 1).bit_length()
 
 
@@ -37,26 +40,30 @@ class Reading(IntEnum):
 
 @dataclass(frozen=True)
 class Layout:
+    """A layout says how the rows are stored, which decides how they are cut into blocks and
+    batches.
+    """
+
     rows: int
     features: int
     row_bytes: int
-    """Of one row while it is being worked on, copies and carried columns included."""
+    """A row takes so much while it is being worked on, copies and carried columns included."""
     chunk_rows: int = 1
     """Rows that can only be decoded together."""
     decode_bytes: int = 0
-    """What a read needs whatever its length."""
+    """A read needs so much whatever its length."""
     groups: Sequence[Sequence[int]] | None = None
-    """For a source that streams: the edges of each file's row groups, as rows of the source."""
+    """A source that streams gives the edges of each file's row groups, as rows of the source."""
     ranks: Sequence[int] | None = None
     """The `rank_of` each of those files, if small ones may share a block."""
     remote: bool = False
     in_memory: bool = False
-    """Whether it is a NumPy array."""
+    """It is true of a NumPy array."""
     reading: Reading = Reading.PLAIN
     is_single: bool = False
-    """Whether its values are float32 or shorter floats."""
+    """It is true if the values are float32 or shorter floats."""
     restageable: bool = False
-    """Whether it can be copied into shorter chunks."""
+    """It is true if the source can be copied into shorter chunks."""
     levels: int = 0
     """About how many features its categorical columns will add."""
     stored: int | None = None
@@ -76,11 +83,14 @@ class Layout:
 
     @property
     def values(self) -> int:
-        """That are worked on in each row."""
+        """Count the values that are worked on in each row."""
         return (self.stored or self.features) + (self.levels if self.levels <= MANY_LEVELS else 8)
 
     def edges(self, batch_rows: int) -> list[int]:
-        """Block i is rows edges[i]:edges[i + 1]: row groups of one file, or whole small files."""
+        """Cut the rows so that block i is edges[i]:edges[i + 1].
+
+        It holds row groups of one file, or whole small files.
+        """
         if self.groups is None:
             return [*range(0, self.rows, batch_rows), self.rows]
         edges = [0]
@@ -90,15 +100,15 @@ class Layout:
                     edges.append(edge)
         return edges
 
-    def cells(self, rows: int) -> list[int]:
-        """The edges of runs of about so many rows, or more, of which each can be read alone."""
+    def readable_ranges(self, rows: int) -> list[int]:
+        """Give the edges of runs of at least about so many rows, each readable alone."""
         if self.is_table:
             return self.edges(max(rows, 1))
-        rows = max(rows, 2 ** max(self.rows.bit_length() - _CELL_BITS, 0))
+        rows = max(rows, 2 ** max(self.rows.bit_length() - _MOST_RANGES_BITS, 0))
         return self.edges(-(-rows // self.chunk_rows) * self.chunk_rows)
 
     def _joined(self, files: Sequence[Sequence[int]], most: int) -> Iterator[Sequence[int]]:
-        """Runs of files are cut where the merge tree cuts them, until each has `most` rows."""
+        """Join small files into runs of up to `most` rows, cutting where the merge tree cuts."""
         if self.ranks is None:
             yield from files
             return

@@ -28,13 +28,16 @@ def readers(source: Source) -> Iterator[Reader]:
 def lazily(
     source: Source, convert: Callable[[Reader, range], Array], width: int, dtype: np.dtype[Any]
 ) -> Any:
-    """A Dask array of what `convert` makes of each block and its rows: `width` values a row."""
+    """Give a Dask array of what `convert` makes of each block and its rows, with `width` values a
+    row.
+    """
     import dask.array as da
     from dask.task_spec import DataNode, Task
 
     rows = _batch_rows(source)
     name = f"dpca-{uuid.uuid4().hex}"
-    graph, nodes = source.graph(source.blocks(edges := source.layout.edges(rows)), rows)
+    edges = source.layout.edges(rows)
+    graph, nodes = source.graph(source.blocks(edges), rows)
     for at, (node, span) in enumerate(zip(nodes, pairwise(edges), strict=True)):
         graph[name, at, 0] = Task((name, at, 0), convert, node, DataNode(None, range(*span)))
     graph[f"held-{name}"] = DataNode(f"held-{name}", _Held(source.keep_alive))

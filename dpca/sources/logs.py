@@ -21,7 +21,10 @@ _LOGS = {
     "snapshot": ("a Paimon table", r"snapshot-\d+"),
     "_spark_metadata": ("the sink of a Spark stream", None),
 }
-"""By the log's folder: what it shows, and, if its name does not tell, a file that must be in it."""
+"""Each folder of a log shows a kind of table.
+
+If its name does not tell, a file must be in it too.
+"""
 _WAY_IN = {
     "_delta_log": "Give the table's own folder, which holds the log",
     "metadata": "Give its current metadata file, or its name with `catalog`",
@@ -64,11 +67,12 @@ def _refusal(source: Location, table: str, log: str = "") -> InputError:
 
 def _ancestors(name: str) -> Iterator[str]:
     while name:
-        yield (name := posixpath.dirname(name))
+        name = posixpath.dirname(name)
+        yield name
 
 
 def real_paths(root: Location, files: Iterable[str]) -> Iterator[str]:
-    """Of files on a disk, with links followed. Each folder is resolved only once."""
+    """Give the paths of files on a disk, with links followed. Each folder is resolved only once."""
     resolved = cache(os.path.realpath)
     for path in (os.path.join(root.path, name) for name in files):
         folder, name = os.path.split(path)
@@ -76,7 +80,7 @@ def real_paths(root: Location, files: Iterable[str]) -> Iterator[str]:
 
 
 def _above(root: Location, files: Collection[str]) -> list[Location]:
-    """`root` and the folders that hold it, or that hold what links below it lead to."""
+    """List `root` and the folders that hold it, or that hold what links below it lead to."""
     if root.path.startswith(("http://", "https://")):  # a web site has no folders to look into
         return []
     if root.is_remote:
@@ -98,7 +102,8 @@ def _if_log(folder: Location) -> Location | None:
     pattern = _LOGS[folder.name][1]
     with suppress(InputError):  # what is above the source may be closed to its reader
         if pattern is None:
-            return folder if (entry := folder.entry()) and entry.is_folder else None
+            entry = folder.entry()
+            return folder if entry and entry.is_folder else None
         if any(re.fullmatch(pattern, entry.name) for entry in folder.children()):
             return folder
     return None
@@ -107,7 +112,9 @@ def _if_log(folder: Location) -> Location | None:
 def _refuse_uncommitted(
     source: Location, root: Location, files: Collection[str], seen: Collection[str]
 ) -> None:
-    """Databricks marks each write, and leaves the files that it replaced until a vacuum."""
+    """Refuse a folder where Databricks has left replaced or unfinished files, as it does until a
+    vacuum.
+    """
     folders = set(map(posixpath.dirname, files))
     files = set(files)
     for name in seen:

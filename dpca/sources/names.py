@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from dpca.errors import InputError, listed, suggestion
 
 MOST_NAMED_ROWS = 100
-"""In a table of so few rows, text that tells them apart is their names."""
+"""If a table has no more rows than this, text that tells them apart is their names."""
 
 # Both are matched against a name in snake case. The manual lists them.
 _IDENTIFIER = re.compile(
@@ -26,7 +26,7 @@ def is_identifier(name: str) -> bool:
 
 
 def is_label(name: str) -> bool:
-    """Whether it names a class, a date or a place: a number that measures nothing."""
+    """Tell whether a name is that of a class, a date or a place, whose numbers measure nothing."""
     return _LABEL.fullmatch(snake_case(name)) is not None
 
 
@@ -39,7 +39,7 @@ def snake_case(name: str) -> str:
 
 
 def find_names(wanted: Iterable[str], names: Sequence[str], setting: str, label: str) -> list[str]:
-    """The `names` that `wanted` means: exactly, else in any case and with * as a wildcard."""
+    """Find the `names` that `wanted` means: exactly, else in any case and with * as a wildcard."""
     known = set(names)
     found: list[str] = []
     for word in _rejoined(list(wanted), names):
@@ -55,7 +55,7 @@ def find_names(wanted: Iterable[str], names: Sequence[str], setting: str, label:
 
 
 def matching_names(wanted: Iterable[str], names: Sequence[str]) -> list[str]:
-    """As `find_names`, but pass over the words that match nothing."""
+    """Find names as `find_names` does, but pass over the words that match nothing."""
     words = _rejoined(list(wanted), names)
     return [name for word in words for name in ([word] if word in names else _matches(word, names))]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,12 +20,13 @@ from dpca.sources.auxiliary import AuxiliaryColumns
 from dpca.sources.condition import Condition
 from dpca.sources.features import Features
 from dpca.sources.layout import SPARSE_VALUE_BYTES, Layout
+from dpca.sources.ranges import RowRanges
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 AS_ID = "an id"
-"""The one reason for setting a column aside that surprises nobody."""
+"""This is the one reason for setting a column aside that surprises nobody."""
 
 LOG_VERSION = "\0version"
 """Stands in a snapshot like the name of a file."""
@@ -36,7 +36,8 @@ _SPAN_ROWS = 64
 _MOST_SPANS = 64
 
 Snapshot = Sequence[Sequence[Any]]
-"""Plain values by which a source knows the rows that it once had: an entry a file or an array."""
+"""A source knows the rows that it once had by these plain values, an entry for each file or array.
+"""
 Runner = Callable[[Callable[[], Any]], Any]
 """Calls a function where the data is read: on a worker."""
 
@@ -48,7 +49,7 @@ def files_in(snapshot: Snapshot) -> dict[str, str]:
 
 
 def digest(*parts: object) -> bytes:
-    """A 128-bit fingerprint of bytes, arrays and anything that JSON can spell."""
+    """Give a 128-bit fingerprint of bytes, arrays and anything that JSON can spell."""
     hasher = hashlib.blake2b(digest_size=16)
     for part in parts:
         if isinstance(part, np.ndarray):
@@ -61,7 +62,10 @@ def digest(*parts: object) -> bytes:
 
 
 def rank_of(part: str) -> int:
-    """A run of files is cut in two before the one of the highest rank, whatever comes or goes."""
+    """Rank a file by its name.
+
+    A run of files is cut in two before the highest, whatever comes or goes.
+    """
     return int.from_bytes(digest(part)[:7])
 
 
@@ -81,7 +85,7 @@ class Span(NamedTuple):
     file: str = ""
     partition: str = ""
     is_band: bool = False
-    """Whether it is a stretch within its file."""
+    """It is true of a stretch within a file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,13 +95,13 @@ class Block:
     start: int
     stop: int
     part: str
-    """The file that it begins in. An array is a single part."""
+    """It begins in this file. An array is a single part."""
     index: int
-    """Its place among the blocks of that part."""
+    """This is its position among the blocks of that part."""
     stamp: bytes
     """Changes whenever the stored rows do, and not when other rows come or go."""
     is_first: bool = False
-    """Whether it is the first that its pass reads."""
+    """It is true of the first block that a pass reads."""
 
 
 @dataclass(frozen=True)
@@ -106,27 +110,38 @@ class Batch:
 
     start: int
     values: Any
-    """An array, or `Sparse`."""
+    """The features are an array, or `Sparse`."""
     carried: pa.Table | None = None
     partitions: Sequence[tuple[int, str]] = ()
-    """The hive folders of the rows, such as `day=2026-01-01`, each with its first row."""
+    """These are the hive folders of the rows, such as `day=2026-01-01`, each with its first row."""
     absent_chunks: int = 0
     dropped: Array | None = None
-    """A mask of the rows that are NaN because their chunk is absent and is to be dropped."""
+    """This masks the rows that are NaN because their chunk is absent and is to be dropped."""
     auxiliary: pa.Table | None = None
-    """The columns of the source's `AuxiliaryColumns`, in its order."""
+    """This holds the source's `AuxiliaryColumns`, in their order."""
     totals: Array | None = None
     """The sums of the rows before a mask, if they are wanted."""
 
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.values)
+
     def between(self, start: int, stop: int) -> Batch:
-        span = slice(start - self.start, stop - self.start)
-        carried = None if self.carried is None else self.carried[span]
-        absent = self.absent_chunks if stop == self.start + len(self.values) else 0
-        dropped = None if self.dropped is None else self.dropped[span]
-        auxiliary = None if self.auxiliary is None else self.auxiliary[span]
-        totals = None if self.totals is None else self.totals[span]
+        """Give the rows start:stop of the source, which this batch must hold."""
+        own = slice(start - self.start, stop - self.start)
+
+        def cut(values: Any) -> Any:
+            return None if values is None else values[own]
+
         return Batch(
-            start, self.values[span], carried, self.partitions, absent, dropped, auxiliary, totals
+            start=start,
+            values=self.values[own],
+            carried=cut(self.carried),
+            partitions=self.partitions,
+            absent_chunks=self.absent_chunks if stop == self.stop else 0,  # so that they count once
+            dropped=cut(self.dropped),
+            auxiliary=cut(self.auxiliary),
+            totals=cut(self.totals),
         )
 
 
@@ -142,17 +157,17 @@ class Reader(ABC):
 
     @abstractmethod
     def describe_row(self, row: int) -> str:
-        """Where a person finds row `row` of the source."""
+        """Say where a person finds row `row` of the source."""
 
     def matching(self, condition: Condition) -> Iterator[Array]:
-        """The numbers of the rows that meet `condition`, in order."""
+        """Yield the numbers of the rows that meet `condition`, in order."""
         for batch in self.batches(carry=False):
             yield batch.start + np.flatnonzero(condition.holds(batch.auxiliary))
 
 
 @dataclass(frozen=True)
 class SourceInfo:
-    """What is known of some rows without holding them."""
+    """This is what is known of some rows without holding them."""
 
     label: str
     features: Features
@@ -160,7 +175,7 @@ class SourceInfo:
     layout: Layout
     auxiliary: AuxiliaryColumns = AuxiliaryColumns()  # noqa: RUF009
     mask: Array | None = None
-    """Which of the `unmasked` features it has, if not all."""
+    """This marks which of the `unmasked` features it has, if not all."""
     unmasked: Features | None = None
 
     @property
@@ -177,24 +192,24 @@ class Source(SourceInfo, ABC):
     """A matrix of features, one row per sample, and the columns that are carried beside it."""
 
     location: Location | None = None
-    """None for an object in memory, which has no fingerprint."""
+    """An object in memory has no location, and no fingerprint."""
     origin: str | None = None
-    """Where it was first read, if it has moved since."""
+    """This is where it was first read, if it has moved since."""
     identity: object = None
     """Everything but the stored bytes that decides what the rows are."""
     carried: pa.Schema | None = None
     partition_keys: tuple[str, ...] = ()
     version: int | None = None
-    """Of a table that has a log."""
+    """A table that has a log was read at this version."""
     usual_format: str = "zarr"
-    """Of its results."""
+    """Its scores are written in this format, unless the user asks for another."""
     sample_dim: str = "row"
     take: list[int] | None = None
-    """Which of the decoded columns are the features, if not all of them in order."""
+    """These of the decoded columns are the features. None stands for all of them, in order."""
     set_aside: Mapping[str, str] = field(default_factory=dict)
     """Columns of numbers that were judged not to be features, each with the reason."""
     keep_alive: object = None
-    """Whatever must last as long as its rows may be read, such as a folder of staged files."""
+    """This must last as long as the rows may be read, as a folder of staged files must."""
     memo: Mapping[str, object] = field(default_factory=dict)
     """Plain values, none of them a cell, that would spare the next opening some work."""
     notes: tuple[str, ...] = ()
@@ -205,11 +220,11 @@ class Source(SourceInfo, ABC):
 
     @property
     def metadata(self) -> Mapping[bytes, bytes]:
-        """What the writer of a table has put in its first file."""
+        """Give what the writer of a table has put in its first file."""
         return {}
 
     def narrowed(self, columns: list[int], features: Features) -> Self:
-        """With only `columns`, in that order, as `features`."""
+        """Keep only `columns`, in that order, as `features`."""
         take = columns if self.take is None else [self.take[i] for i in columns]
         row_bytes = self.layout.row_bytes + len(columns) * max(self.dtype.itemsize, 4)
         layout = replace(self.layout, features=len(columns), row_bytes=row_bytes)
@@ -220,28 +235,28 @@ class Source(SourceInfo, ABC):
         return replace(self, take=take, features=features, layout=layout)
 
     def conformed(self, wanted: Features) -> Self:
-        """With its features in a model's order. It is an error if they are not the model's."""
+        """Put the features in a model's order. It is an error if they are not the model's."""
         columns = self.features.positions(wanted, self.label)
         if columns is not None and self.features.is_renamed(wanted):
             own, other = (next(iter(each.by_column())) for each in (self.features, wanted))
-            note = [f"Column {own!r} stands for the model's {other!r}."] * (
-                own.casefold() != other.casefold()
-            )
-            return replace(self, features=wanted).noting(*note)
+            renamed = replace(self, features=wanted)
+            if own.casefold() == other.casefold():
+                return renamed
+            return renamed.noting(f"Column {own!r} stands for the model's {other!r}.")
         return self if columns is None else self.narrowed(columns, wanted)
 
     def for_condition(self) -> Self:
-        """Itself without what need not be read to evaluate the condition."""
+        """Leave out whatever need not be read to evaluate the condition."""
         return self
 
     def noting(self, *notes: str) -> Self:
         return replace(self, notes=(*self.notes, *notes))
 
     def describe(self) -> list[str]:
-        """What a user should know of how this source was understood."""
+        """Say what a user should know of how this source was understood."""
         grid = f" ({self.features.grid()})" if len(self.features.shape) > 1 else ""
         size = f"{counted(self.rows, 'row')} x {counted(len(self.features), 'feature')}"
-        kind = "sparse " * bool(self.layout.stored) + self.dtype.name
+        kind = f"sparse {self.dtype.name}" if self.layout.stored else self.dtype.name
         lines = [f"Source: {self.label}, {size}{grid}, {kind}"]
         if (
             self.features.names
@@ -261,7 +276,7 @@ class Source(SourceInfo, ABC):
         return [*lines, *self.notes]
 
     def describe_set_aside(self) -> str:
-        """Every one by name, however many there are."""
+        """Name every column that was set aside, however many there are."""
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.set_aside.items():
             by_reason.setdefault(reason, []).append(name)
@@ -276,9 +291,9 @@ class Source(SourceInfo, ABC):
 
     @property
     def meaning(self) -> str:
-        """A fingerprint of how the stored bytes become rows."""
-        place = self.origin or (self.location and self.location.canonical)
-        return digest(place, self.identity, self.take).hex()
+        """Give a fingerprint of how the stored bytes become rows."""
+        origin = self.origin or (self.location and self.location.canonical)
+        return digest(origin, self.identity, self.take).hex()
 
     def _stamp_of_all(self) -> bytes:
         return self.stamp(0, self.rows)
@@ -291,13 +306,17 @@ class Source(SourceInfo, ABC):
             blocks.append(Block(start, stop, part, index, self.stamp(start, stop)))
         return blocks
 
-    def blocks_within(self, edges: Sequence[int], runs: Sequence[int]) -> list[Block]:
-        """The blocks between `edges`, cut down to `runs`: starts and stops, in turn."""
-        blocks = self.blocks(sorted({*edges, *runs}))
-        return [block for block in blocks if bisect_right(runs, block.start) % 2]
+    def blocks_within(self, edges: Sequence[int], rows: RowRanges) -> list[Block]:
+        """Give the blocks between `edges`, cut down to those `rows`."""
+        blocks = self.blocks(sorted({*edges, *rows.edges}))
+        return [block for block in blocks if block.start in rows]
+
+    @property
+    def all_rows(self) -> RowRanges:
+        return RowRanges.between(0, self.rows)
 
     def graph(self, blocks: Sequence[Block], batch_rows: int) -> tuple[dict[Any, Any], list[Any]]:
-        """For each block a Dask node that gives its `Reader`, and the graph that they need."""
+        """Give for each block a Dask node that makes its `Reader`, and the graph that they need."""
         from dask.task_spec import DataNode
 
         return {}, [DataNode(None, self.reader(b.start, b.stop, batch_rows)) for b in blocks]
@@ -305,14 +324,16 @@ class Source(SourceInfo, ABC):
     def staged(
         self, blocks: Sequence[Block], batch_rows: int, folder: Location
     ) -> tuple[Self, Location | None, list[Callable[[], None]]]:
-        """Itself reading `blocks` from a copy, a file of that copy, and the tasks that make it."""
+        """Give this source reading `blocks` from a copy, a file of that copy, and the tasks that
+        make it.
+        """
         return self, None, []
 
     def part_at(self, row: int) -> str:
         return ""
 
     def rows_by_file(self, snapshot: Snapshot) -> dict[str, int]:
-        """If that is the snapshot of a table."""
+        """Count the rows of each file in a snapshot, if that is the snapshot of a table."""
         return {entry[0]: entry[2] for entry in snapshot if len(entry) == 3}
 
     def spans(self, start: int, stop: int) -> list[Span]:
@@ -326,41 +347,46 @@ class Source(SourceInfo, ABC):
 
     @abstractmethod
     def stamp(self, start: int, stop: int) -> bytes:
-        """A fingerprint of the files that held the features of rows start:stop at opening."""
+        """Give a fingerprint of the files that held the features of rows start:stop at opening."""
 
     @abstractmethod
     def snapshot(self, batch_rows: int, run: Runner) -> Snapshot:
-        """Of the rows seen at opening."""
+        """Take a snapshot of the rows that were seen at opening."""
 
     @abstractmethod
     def is_unchanged(self, snapshot: Snapshot, batch_rows: int, run: Runner) -> bool:
-        """Whether those rows are stored as they were, right now. More may have been added."""
+        """Tell whether a snapshot's rows are stored as they were, right now.
+
+        More may have been added.
+        """
 
     @abstractmethod
-    def unseen(self, snapshot: Snapshot, is_unchanged: bool) -> list[int]:
-        """The starts and stops, in turn, of the runs of rows that are new or rewritten since."""
+    def new_rows(self, snapshot: Snapshot, is_unchanged: bool) -> RowRanges:
+        """Give the rows that are new or rewritten since the snapshot."""
 
     @abstractmethod
     def shifts(self, snapshot: Snapshot, is_unchanged: bool) -> list[Shift]:
-        """The runs of those rows that are still stored as they were, in their old order."""
+        """Find the runs of a snapshot's rows that are still stored as they were, in their old
+        order.
+        """
 
-    def continuing(self, snapshot: Snapshot) -> Self | None:
-        """With those rows as its first, unless that would part scores from their rows."""
+    def with_old_rows_first(self, snapshot: Snapshot) -> Self | None:
+        """Put a snapshot's rows first, unless that would part scores from their rows."""
         return self
 
     @property
     @abstractmethod
     def probe_file(self) -> Location | None:
-        """A file that whoever can read this source can read."""
+        """Give a file that whoever can read this source can read."""
 
 
 def taken_columns(values: Any, columns: Sequence[int] | Array) -> Any:
-    places = np.asarray(columns, np.intp)
-    return values.take(places) if isinstance(values, Sparse) else values.take(places, axis=1)
+    positions = np.asarray(columns, np.intp)
+    return values.take(positions) if isinstance(values, Sparse) else values.take(positions, axis=1)
 
 
 def wide_float(*columns: Array) -> np.dtype[Any]:
-    """float64, or a longer float if that would round an integer in `columns`."""
+    """Choose float64, or a longer float if that would round an integer in `columns`."""
     for column in columns:
         is_long = column.dtype.kind in "iu" and column.itemsize == 8 and column.size
         if is_long and max(int(column.max()), -int(column.min())) > 2**53:

@@ -154,7 +154,7 @@ def test_a_terminal_gets_bars():
 
 
 HANGING = """
-import ctypes, pathlib, dpca.cli, dpca.runs
+import ctypes, pathlib, dpca.cli, dpca.runs.job
 
 def hang(*_):
     pathlib.Path("hanging").touch()
@@ -163,7 +163,7 @@ def hang(*_):
     library.pthread_mutex_lock(mutex)
     library.pthread_mutex_lock(mutex)
 
-dpca.runs.open_source = hang
+dpca.runs.job.open_source = hang
 dpca.cli.main(["reduce", "x.zarr", "out"])
 """
 

@@ -254,7 +254,7 @@ def test_killed_at_any_step(change):
     CHANGES[change]()
     Path("out").mkdir(exist_ok=True), shutil.copytree("out", "start", symlinks=True)
     live = delta_rows("t")
-    for step in itertools.count(0, min(STRIDE + 1, 3)):
+    for step in itertools.count(0, min(STRIDE, 3)):
         shutil.rmtree("out"), shutil.copytree("start", "out", symlinks=True)
         was_killed = killed_at(step, "t", "out", **options)
         if list(Path(TABLE).glob("_delta_log/*.json")):
@@ -353,7 +353,7 @@ def test_a_stalled_run_wakes_after_two_others(s3, monkeypatch):
     monkeypatch.setattr(locks, "LEASE_SECONDS", 0.05)
     options = {"storage_options": s3.options, "refit": "never", "keep_versions": 1, "workers": 1}
     add_day(0), add_day(1), DeltaTable("t").delete("id = 5")
-    for step in itertools.count(0, 11):
+    for step in itertools.count(0, 2 * STRIDE):
         with stalled_at(step, "t", dest := f"{s3.url}/{step}", source_version=1, **options) as wake:
             if wake is None:
                 break

@@ -22,7 +22,7 @@ def test_a_stalled_run_wakes_after_two_others(s3, monkeypatch, stalled_run):
     x, access = rows(90, 2), {"storage_options": s3.options}
     options = {**access, "refit": "never", "components": 1, "workers": 1}
     outcomes = set()
-    for step in itertools.count(0, max(STRIDE + 2, 5)):
+    for step in itertools.count(0, STRIDE):
         source, dest = store(x[:60], f"{step}.zarr"), f"{s3.url}/{step}"
         if stalled_run == "append":
             dpca.reduce(source, dest, **options)
@@ -56,7 +56,7 @@ def test_a_run_stalls_while_it_finishes_the_commit_of_an_earlier_release(s3, mon
         "journal.json": {"moves": [], "commit": commit, "prune": []},
         "drafts.json": {"drafts": {"a": {"version": "v2", "folder": "v2"}}},
     }
-    for step in range(0, 8, 2):
+    for step in range(0, 8, min(STRIDE, 2)):
         dpca.reduce(source, dest := f"{s3.url}/{step}", components=1, **options)
         s3.fs.pipe_file(f"{dest}/v2/model.npz", b"unfinished")
         for name, record in left.items():

@@ -14,7 +14,6 @@ import dpca
 from dpca.drift.profile import Sampler
 from dpca.linalg import Rows
 from dpca.monitor import Monitor, watched_by
-from dpca.objects.model import projection_of
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -58,7 +57,7 @@ def test_a_file_of_one_row_leaves_no_summary_of_it():
 
 def test_the_sample_of_the_scoring_pass_cannot_be_put_together_again():
     x = rows(1000, 30)
-    model = projection_of(dpca.fit(x))
+    model = dpca.fit(x)
     samples = (Sampler(0.001, True).of(model, Rows(x), np.arange(1000), seed) for seed in range(20))
     lone = next(s.values[:30, 0] for s in samples if s and s.values.shape[1] == 1)
     is_from = np.isclose((x - model.mean) / x.std(axis=0, ddof=1), lone, rtol=1e-6, atol=0)

@@ -165,7 +165,7 @@ def test_a_server_that_stays_away(s3, monkeypatch, short_lease):
 def test_killed_throughout(s3, short_lease, refit):
     x, options = rows(170), {"storage_options": s3.options, "refit": refit}
     store(x[:70])
-    steps = range(0, 100, 9 + 2 * STRIDE)
+    steps = range(0, 100, 6 + 2 * STRIDE)
     for dest in [*steps, "unbroken"]:
         old = dpca.reduce("x.zarr", f"{s3.url}/{dest}", **options).scores.compute()
     append("x.zarr", x[70:])

@@ -111,7 +111,7 @@ def test_processes_listen_on_loopback_only(threads):
 
 def test_a_worker_killed_in_each_pass(threads):
     with cluster(3) as running:
-        kills = Midway(SummaryPass=running.workers[0].kill, Projecting=running.workers[1].kill)
+        kills = Midway(Summarizing=running.workers[0].kill, Projecting=running.workers[1].kill)
         with watched_by(kills):
             assert bits(dpca.reduce("x.zarr", "out", scheduler=running.address)) == bits(threads)
     assert not kills.actions

@@ -302,13 +302,13 @@ TRIAL = """
 import asyncio, contextlib, pathlib, dpca
 from dpca.errors import StorageError
 from dpca.flows import reduce_flow, watching
-from dpca import runs
+from dpca.runs import job
 from dpca.fs import locate, remote
 from prefect.schedules import Cron
 
 watching.RETRY_SECONDS[:] = [0.0]
 remote.PATIENCE_SECONDS = 0
-attempts, open_source = [], runs.open_source
+attempts, open_source = [], job.open_source
 
 def flaky(source, *rest):
     attempts.append(source)
@@ -316,7 +316,7 @@ def flaky(source, *rest):
         raise StorageError("a blip")
     return open_source(source, *rest)
 
-runs.open_source = flaky
+job.open_source = flaky
 result = reduce_flow("x.zarr", "out", components=2)
 with contextlib.suppress(dpca.InputError):
     reduce_flow("typo.zarr", "out")

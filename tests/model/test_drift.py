@@ -7,7 +7,6 @@ import dpca
 from dpca.drift import profile
 from dpca.drift.profile import sample_size
 from dpca.linalg import Rows
-from dpca.objects.model import projection_of
 
 D = 20
 MIXING = (
@@ -22,7 +21,7 @@ KINDS = {
 
 
 def is_flagged(model, batch):
-    model = projection_of(model)
+    model = model
     counts = profile.measured(model, Rows(batch[: sample_size(D)]), were_fitted=False).counts(
         model.profile_cuts
     )

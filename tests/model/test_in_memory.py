@@ -16,7 +16,7 @@ from dpca.linalg import Triangle
 def threads(request, monkeypatch):
     monkeypatch.setattr("dpca.solvers.covariance.FLOAT32_FROM_VALUES", 0)
     if request.param == "all threads":
-        monkeypatch.setattr("dpca.model.projection._ONE_THREAD_VALUES", 10)
+        monkeypatch.setattr("dpca.model.scoring._ONE_THREAD_VALUES", 10)
 
 
 @pytest.mark.parametrize("whiten", [False, True])

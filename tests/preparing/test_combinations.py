@@ -43,7 +43,7 @@ def meets(frame):
     return (frame.event_ts < "2026-01-14") & (frame.tier != 2)
 
 
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(
     OPTIONS,
     st.booleans(),
@@ -57,7 +57,7 @@ def test_every_solver(options, is_filtered, solver, dtype, seed):
     truth = by_numpy(frame, meets(frame) if is_filtered else True, **options)
     options |= {"fit_where": WHERE if is_filtered else None, "solver": solver, "components": 2}
     with tempfile.TemporaryDirectory() as folder:
-        source = files(frame, 2, f"{folder}/t", row_group_size=120)
+        source = files(frame, 3, f"{folder}/t", row_group_size=70)
         result = dpca.reduce(source, f"{folder}/out", columns=NUMBERS, anomaly=True, **options)
         model, stored = result.model, result.to_pandas()
     rtol = 1e-4 if solver == "randomized" and dtype == "f4" else 1e-6 if dtype == "f4" else 1e-9

@@ -1,6 +1,7 @@
 """What a run will do, and why, as a table."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,14 +9,16 @@ import zarr
 from helpers import append, rows, snapshot, store
 
 import dpca
+from dpca.dest.formats import output_format
 from dpca.dest.records import FitRecord, RunRecord, ScoresRecord, SourceRecord, Verdict
-from dpca.objects.model import projection_of
-from dpca.runs.decide import Last, Tonight, decide
+from dpca.runs import decide as deciding
+from dpca.runs.changes import SourceDiff
+from dpca.runs.inherit import inherited
 from dpca.settings import Settings, TransformSettings
-from dpca.sources import Features
+from dpca.sources import AuxiliaryColumns, Features
 
 OPTIONS = {"components": 2, "whiten": True}
-MODEL, OTHER = map(projection_of, [dpca.fit(rows(), **OPTIONS), dpca.fit(rows(seed=1))])
+MODEL, OTHER = dpca.fit(rows(), **OPTIONS), dpca.fit(rows(seed=1))
 RECORD = RunRecord.model_construct(
     version="v1",
     model=MODEL.id,
@@ -30,13 +33,44 @@ RECORD = RunRecord.model_construct(
         needed_solver="tsqr",
     ),
 )
-FITTED = Last("out/v1", RECORD, MODEL)
+
+
+@dataclass(frozen=True)
+class Previous:
+    record: RunRecord
+    is_whole: bool = True
+    location, model, rows, pinned = "out/v1", MODEL, 300, None
+    format = output_format("zarr")
+
+
+@dataclass(frozen=True)
+class Tonight:
+    features: Features
+    rows: int
+    fingerprint: str | None
+    meaning: str
+    continues: bool = False
+    label, location, auxiliary = "x", None, AuxiliaryColumns()
+
+
+def decide(previous, source, settings, model=None):
+    settings = settings if model else inherited(previous, settings)
+    results_format = output_format(settings.format or "zarr")
+    job = SimpleNamespace(
+        source=source, previous=previous, settings=settings, format=results_format
+    )
+    changes = SourceDiff(job)
+    changes.appendable = source if source.continues else None
+    return deciding.decide(job, changes, model)
+
+
+FITTED = Previous(RECORD)
 GIVEN = replace(FITTED, record=RECORD.model_copy(update={"fit": None}))
 DRIFTED = replace(
     FITTED, record=RECORD.model_copy(update={"drift": Verdict.model_construct(drifted=True)})
 )
 DAMAGED = replace(FITTED, is_whole=False)
-SAME = Tonight("x", MODEL.features, 300, "monday", "x")
+SAME = Tonight(MODEL.schema.features, 300, "monday", "x")
 GROWN = replace(SAME, rows=400, fingerprint="tuesday", continues=True)
 REWRITTEN, TOUCHED = replace(GROWN, continues=False), replace(GROWN, rows=300)
 MOVED, IN_MEMORY = replace(GROWN, meaning="y"), replace(SAME, fingerprint=None)
@@ -120,8 +154,8 @@ def test_refusals(last, source, options, message):
 
 
 def test_a_refit_begins_with_the_solver_that_the_same_job_needed():
-    assert decide(FITTED, GROWN, Settings(**OPTIONS)).needs == (True, "tsqr")
-    assert decide(FITTED, GROWN, Settings(components=1)).needs == (True, None)
+    assert decide(FITTED, GROWN, Settings(**OPTIONS)).fallbacks == (True, "tsqr")
+    assert decide(FITTED, GROWN, Settings(components=1)).fallbacks == (True, None)
 
 
 def test_the_settings_of_a_model_travel_with_it():

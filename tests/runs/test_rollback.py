@@ -79,7 +79,7 @@ def test_killed_at_any_step(output, is_remote, request, monkeypatch):
     s3 = request.getfixturevalue("s3") if is_remote else None
     dest, access = (f"{s3.url}/out", {"storage_options": s3.options}) if s3 else ("out", {})
     results = [night(day, dest, format=output, components=3 - day, **access) for day in range(3)]
-    for step in itertools.count(0, 4 if s3 else min(STRIDE, 2)):
+    for step in itertools.count(0, 3 if s3 else min(STRIDE, 2)):
         was_killed = killed_at(step, dest, command="rollback", **access)
         seen = dpca.open(dest, **access)
         assert (seen.version, seen.pinned) in [("v2", "v2"), ("v3", "v3" if step else None)]

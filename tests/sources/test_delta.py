@@ -95,7 +95,7 @@ def test_a_writer_may_go_on_meanwhile():
     from dpca.monitor import watched_by
 
     live = delta_rows(days())
-    with watched_by(Midway(SummaryPass=lambda: DeltaTable(days(1, first=3)).delete("id < 150"))):
+    with watched_by(Midway(Summarizing=lambda: DeltaTable(days(1, first=3)).delete("id < 150"))):
         assert_published(dpca.reduce("t", "out"), live)
 
 
@@ -230,10 +230,10 @@ def test_what_cannot_be_honoured_is_named():
 def test_a_missing_library_is_named(monkeypatch):
     import sys
 
-    from dpca.extras import imported
+    from dpca.sources.formats import _imported
 
     days()
-    imported.cache_clear()
+    _imported.cache_clear()
     monkeypatch.delitem(sys.modules, "dpca.sources.tables.lake.delta", raising=False)
     monkeypatch.setitem(sys.modules, "pyroaring", None)
     refused(r"pip install '.\[delta\]'", "t")

@@ -9,7 +9,7 @@ import json
 import re
 import time
 import uuid
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -17,7 +17,6 @@ from urllib.parse import quote, unquote
 import pyarrow as pa
 from deltalake import Schema
 
-from dpca.dest.formats.delta import delta_type
 from dpca.errors import InputError, listed
 from dpca.fs import Location, Request
 from dpca.sources.files import partition_of
@@ -30,9 +29,9 @@ _OUR_MARK = b'"engineInfo":"dpca/'
 _LEGACY = ["appendOnly", "invariants"]
 _LOCAL_TIMES = "timestampNtz"
 _HONOURED = {*_LEGACY, _LOCAL_TIMES, "vacuumProtocolCheck", "checkConstraints", "changeDataFeed"}
-"""Some only while no property turns them on."""
+"""dpca can write a table with these features, some only while no `_BINDING` property is set."""
 _OF_READERS = {_LOCAL_TIMES, "vacuumProtocolCheck"}
-"""Those of them that the protocol has readers know of too."""
+"""The protocol lists these of them for readers too."""
 _BINDING = re.compile(
     r"delta\.(constraints\..*|(appendOnly|enableChangeDataFeed)=true|columnMapping\.mode=(id|name))",
     re.IGNORECASE,
@@ -41,9 +40,11 @@ _BINDING = re.compile(
 
 @dataclass(frozen=True)
 class _State:
+    """What a table holds now. The default is a table that does not exist yet."""
+
     version: int = -1
     files: Mapping[str, str] = field(default_factory=dict)
-    """The live ones, each with its path as the log spells it."""
+    """These are the live files, each with its path as the log spells it."""
     features: frozenset[str] = frozenset()
     metadata: Any = None
 
@@ -52,27 +53,24 @@ class Contents(NamedTuple):
     """What the table should hold."""
 
     files: Mapping[str, tuple[int, int]]
-    """By their names within it, their bytes and rows."""
+    """Each file has its bytes and its rows, under its name within the table."""
     schema: str
     about: Mapping[str, str]
-    """Names the model."""
+    """This names the model and the version."""
 
 
-def schema_of(columns: pa.Schema, own: Collection[str], about: Mapping[str, str]) -> str:
-    """As the log has it, with `about` on each of the columns `own`."""
-    fields = [
-        pa.field(f.name, delta_type(f.type), metadata=dict(about) if f.name in own else None)
-        for f in columns
-    ]
-    return Schema.from_arrow(pa.schema(fields)).to_json()
+def schema_json(schema: pa.Schema) -> str:
+    """Spell a schema as the log has it."""
+    return Schema.from_arrow(schema).to_json()
 
 
 def holds_only(table: Location, files: set[str], version: int | None) -> bool:
-    """Whether these are its live files, as they were at `version`, and it is dpca's to write."""
+    """Tell whether `files` are the live ones, as they were at the table's `version`."""
     return versions(table)[-1:] == [version] or set(_state(table).files) == files
 
 
 def _state(table: Location, *, may_checkpoint: bool = False) -> _State:
+    """Read the table's log, and refuse a table that is not dpca's to write."""
     if not versions(table):
         return _State()
     with loaded(table) as (found, folder):
@@ -127,7 +125,7 @@ def _check(table: Location, found: Any, features: frozenset[str]) -> None:
 
 
 def next_commit(table: Location, contents: Contents, *, is_append: bool) -> tuple[int, str, bytes]:
-    """Its version, its name within the table, and its bytes."""
+    """Give the number of the next commit, its name within the table, and its bytes."""
     state = _state(table, may_checkpoint=True)
     now = time.time_ns() // 10**6
     removed = [path for name, path in state.files.items() if name not in contents.files]
@@ -139,18 +137,20 @@ def next_commit(table: Location, contents: Contents, *, is_append: bool) -> tupl
         "userMetadata": json.dumps(contents.about),
         **contents.about,
     }
-    actions = [
-        {"commitInfo": info},
-        *([] if is_append and state.metadata else _description(state, contents, now)),
-        *({"remove": {"path": p, "deletionTimestamp": now, "dataChange": True}} for p in removed),
-        *(_add(n, *of, now) for n, of in contents.files.items() if n not in state.files),
-    ]
+    actions: list[dict[str, Any]] = [{"commitInfo": info}]
+    if not (is_append and state.metadata):
+        actions += _description(state, contents, now)
+    for path in removed:
+        actions.append({"remove": {"path": path, "deletionTimestamp": now, "dataChange": True}})
+    for name, (size, rows) in contents.files.items():
+        if name not in state.files:
+            actions.append(_add(name, size, rows, now))
     lines = "".join(f"{json.dumps(action, separators=(',', ':'))}\n" for action in actions)
     return state.version + 1, f"{LOG}/{commit_name(state.version + 1)}", lines.encode()
 
 
 def _description(state: _State, contents: Contents, now: int) -> list[dict[str, Any]]:
-    """The schema, and the protocol unless the table's will do."""
+    """Give the actions that set the schema, and the protocol unless the table's will do."""
     schema = contents.schema
     old = state.metadata
     metadata = {
@@ -169,7 +169,9 @@ def _description(state: _State, contents: Contents, now: int) -> list[dict[str, 
         writers = list(dict.fromkeys([*_LEGACY, *readers, *sorted(state.features)]))
         protocol = {"minReaderVersion": 3, "minWriterVersion": 7}
         protocol |= {"readerFeatures": readers, "writerFeatures": writers}
-    return [*([{"protocol": protocol}] if protocol else []), {"metaData": metadata}]
+    if not protocol:
+        return [{"metaData": metadata}]
+    return [{"protocol": protocol}, {"metaData": metadata}]
 
 
 def _add(name: str, size: int, rows: int, now: int) -> dict[str, Any]:

@@ -9,30 +9,33 @@ import numpy as np
 
 from dpca.errors import InputError
 from dpca.linalg import Array
-from dpca.model.export import score_weights
-from dpca.model.projection import Projection
+from dpca.model.export.formula import score_weights
+from dpca.model.model import Model
+from dpca.model.steps import Mask, UnitLength
 from dpca.monitor import monitor
 
 _MOST_CANCELLATION = 1e6
-"""It leaves float32 four digits of a score."""
+"""This leaves float32 four digits of a score."""
 
 
-def to_bytes(model: Projection) -> bytes:
-    """One linear transform. Under `cosine` more follow, which FAISS stores only with an index."""
+def to_bytes(model: Model) -> bytes:
+    """Give one linear transform. Under `cosine` more follow, so those are stored with an index."""
     weights = score_weights(model)
-    _refuse_the_rest(model, weights)
+    _refuse_what_is_not_linear(model, weights)
     shift = weights @ model.mean + weights @ model.mean_residual
-    weights = model.over_all_inputs(weights, 0)
+    weights = model.schema.over_all_inputs(weights, 0)
     unit = model.int8_scale if model.dtype == "int8" else 1
     if model.dtype in ("int8", "float16"):
         monitor().note(f"FAISS will give the scores before they are rounded to {model.dtype}.")
     writer = faiss.VectorIOWriter()
     if model.cosine:
         count = model.n_components
+        transforms = [_linear(weights), faiss.NormalizationTransform(count)]
+        if unit != 1:
+            transforms.append(_linear(np.eye(count) / unit))
         index = faiss.IndexPreTransform(faiss.IndexFlatIP(count))
-        scaling = [_linear(np.eye(count) / unit)] if unit != 1 else []
-        for step in [*scaling, faiss.NormalizationTransform(count), _linear(weights)]:
-            index.prepend_transform(step)
+        for transform in reversed(transforms):
+            index.prepend_transform(transform)
         faiss.write_index(index, writer)
     else:
         faiss.write_VectorTransform(_linear(weights / unit, -shift / unit), writer)
@@ -49,20 +52,17 @@ def _linear(matrix: Array, bias: Array | None = None) -> Any:
     return transform
 
 
-def _refuse_the_rest(model: Projection, weights: Array) -> None:
+def _refuse_what_is_not_linear(model: Model, weights: Array) -> None:
+    # A mask becomes zero weights, and the length of a row does not change its direction.
+    steps = model.preprocessor.steps
+    obstacles = [step.title for step in steps if not isinstance(step, Mask | UnitLength)]
+    if model.categories:
+        obstacles.append("categorical columns")
     terms = np.square(weights * model.mean).sum(axis=1) * model.score_scale**2
-    for what, is_there in {
-        "normalize_total": model.normalize_total,
-        "log1p": model.log1p,
-        "categorical columns": model.categories,
-        "missing mean": model.missing == "mean",
-        "features without values": model.empty.any(),
-        "means that dwarf the spread": np.any(
-            terms > _MOST_CANCELLATION * model.explained_variance
-        ),
-    }.items():
-        if is_there:
-            raise InputError(
-                f"FAISS only multiplies and adds, in float32, and so cannot express this model's "
-                f"{what}. Export it as .onnx."
-            )
+    if np.any(terms > _MOST_CANCELLATION * model.explained_variance):
+        obstacles.append("means that dwarf the spread")
+    if obstacles:
+        raise InputError(
+            f"FAISS only multiplies and adds, in float32, and so cannot express this model's "
+            f"{obstacles[0]}. Export it as .onnx."
+        )

@@ -2,40 +2,36 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from sklearn import decomposition
 from sklearn.compose import ColumnTransformer
-from sklearn.impute import SimpleImputer
-from sklearn.pipeline import make_pipeline, make_union
-from sklearn.preprocessing import (
-    FunctionTransformer,
-    Normalizer,
-    OneHotEncoder,
-    StandardScaler,
-    normalize,
-)
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, Normalizer, OneHotEncoder, StandardScaler
 from sklearn.utils import check_array
 
 from dpca.errors import InputError
 from dpca.model.categories import MISSING_LEVEL, SPELLINGS
+from dpca.model.export.formula import Formula
 from dpca.model.likelihood import noise_variance
-from dpca.model.projection import Projection
 from dpca.model.quantize import LARGEST_INT8
+from dpca.model.steps import Mask, Step, row_sum
+
+if TYPE_CHECKING:
+    from dpca.model.model import Model
 
 Function = Callable[[Any], Any]
 
-_AS_FLOATS = partial(np.asarray, dtype=float)
-_ONE_OR_NAN = partial(np.take, [np.nan, 1.0])
-"""For true and for false. A row that is multiplied by NaN is refused by the next step."""
 
-
-def fitted_attributes(model: Projection) -> dict[str, Any]:
+def fitted_attributes(model: Model) -> dict[str, Any]:
+    """Give the attributes that scikit-learn's PCA has after a fit."""
     return {
         "components_": model.components.copy(),
         "explained_variance_": model.explained_variance.copy(),
@@ -49,149 +45,158 @@ def fitted_attributes(model: Projection) -> dict[str, Any]:
     }
 
 
-def to_sklearn(model: Projection) -> Any:
-    """A fitted pipeline of scikit-learn's own transformers, which needs no dpca."""
+def to_sklearn(model: Model) -> Any:
+    """Give a fitted pipeline of scikit-learn's own transformers, which needs no dpca.
+
+    The preparation leaves NaN in a row that has no scores, which scikit-learn's PCA then refuses.
+    """
     if model.empty.any():
         raise InputError(
             "Some features had no values, and scikit-learn cannot leave them out. Fit again "
             "without those columns."
         )
+    preparation = _with_categories(model) if model.categories else _numeric_steps(model)
+
     # The scaler centres, since PCA would subtract the mean only after multiplying.
     scaler = StandardScaler()
-    scaler.__dict__.update(mean_=model.mean.copy(), scale_=model.scale.copy(), var_=model.scale**2)
-    scaler.n_features_in_ = model.n_features
-    scaler.n_samples_seen_ = model.n_samples
-    first = [*_masking(model), *_preparing(model)]
-    if model.feature_names and not first:
+    vars(scaler).update(
+        mean_=model.mean.copy(),
+        scale_=model.scale.copy(),
+        var_=model.scale**2,
+        n_features_in_=model.n_features,
+        n_samples_seen_=model.n_samples,
+    )
+    if model.feature_names and not preparation:
         scaler.feature_names_in_ = np.array(model.feature_names, object)
     pca = decomposition.PCA(model.n_components, whiten=model.whiten)
-    pca.__dict__.update(fitted_attributes(model), mean_=model.mean_residual / model.scale)
-    unit = [Normalizer().fit(model.components[:, :1].T)] if model.cosine else []
-    return make_pipeline(*first, scaler, pca, *unit, *_rounding(model))
+    vars(pca).update(fitted_attributes(model), mean_=model.mean_residual / model.scale)
+    return make_pipeline(*preparation, scaler, pca, *_finishing(model))
 
 
-def _rounding(model: Projection) -> list[Any]:
-    steps = [FunctionTransformer(methodcaller("astype", model.dtype))] if model.dtype else []
-    if model.dtype != "int8":
-        return steps
-    there, back = (partial(np.multiply, model.int8_scale**power) for power in (-1, 1))
-    clip = partial(np.clip, a_min=-LARGEST_INT8, a_max=LARGEST_INT8)
-    return [FunctionTransformer(there, back), *map(FunctionTransformer, (np.rint, clip)), *steps]
+def _takes_positions(model: Model) -> bool:
+    """Tell whether the pipeline takes dense rows of all the features, in their first order."""
+    return model.mask is not None or bool(model.normalize_total)
 
 
-def _masking(model: Projection) -> list[Any]:
-    """With a total or a mask, it takes dense rows of all the features, in their first order."""
-    if model.mask is None and not model.normalize_total:
-        return []
-    if model.categories:
+def _example_row(model: Model) -> Any:
+    """Give a row to fit the transformers on, so that they know the width and the names."""
+    features = model.schema.all_inputs
+    if features.names is None or _takes_positions(model):
+        return np.ones((1, len(features)))
+    return pd.DataFrame(1.0, [0], list(features.names))
+
+
+def _numeric_steps(model: Model) -> list[Any]:
+    """Give a fitted transformer for each of the model's steps."""
+    transformers = [_transformer(step) for step in model.preprocessor.steps]
+    if transformers and len(model.schema.inputs):
+        make_pipeline(*transformers).fit(_example_row(model))
+    return transformers
+
+
+def _transformer(step: Step) -> Any:
+    return FunctionTransformer(
+        _picklable(step.formula),
+        _picklable(step.undo),
+        feature_names_out=None if isinstance(step, Mask) else "one-to-one",
+        check_inverse=False,
+    )
+
+
+def _with_categories(model: Model) -> list[Any]:
+    """Give the transformers from a frame to its prepared numbers and its levels."""
+    if _takes_positions(model):
         raise InputError("scikit-learn cannot be given categories beside a mask or a total.")
-    steps: list[Any] = [_AS_FLOATS]
-    if model.normalize_total:
-        steps.append(_to_total(model.normalize_total, len(model.all_inputs)))
-    steps += [] if model.mask is None else [partial(np.compress, model.mask, axis=1)]
-    names = model.inputs.names
-    steps += [partial(pd.DataFrame, columns=list(names))] if names and _preparing(model) else []
-    return list(map(FunctionTransformer, steps))
+    numbers = list(model.schema.inputs.names or ())
+    columns = list(model.categories)
+    steps = _numeric_steps(model)
+    as_text = _spelling(MISSING_LEVEL if model.missing == "mean" else np.nan)
+    encoder = OneHotEncoder(
+        categories=[np.array(levels, object) for levels in model.categories.values()],
+        handle_unknown="ignore",
+        sparse_output=False,
+    )
+    parts = [
+        ("numbers", make_pipeline(*steps) if steps else "passthrough", numbers),
+        ("levels", make_pipeline(FunctionTransformer(as_text), encoder), columns),
+    ]
+    last = []
+    if filling := model.preprocessor.filling:
+        # More columns count what each row has of its own. A last transformer takes them off.
+        has_level = _chain(as_text, partial(np.not_equal, MISSING_LEVEL))
+        count_numbers = _picklable(filling.count_observed)
+        parts.append(("observed levels", FunctionTransformer(has_level), columns))
+        parts.append(("observed numbers", FunctionTransformer(count_numbers), numbers))
+        counters = len(columns) + bool(numbers)
+        require = partial(_require_observed, width=model.n_features, counters=counters)
+        last.append(FunctionTransformer(_picklable(require)))
+
+    first_levels = pd.DataFrame({name: levels[:1] for name, levels in model.categories.items()})
+    example = pd.concat([pd.DataFrame(1.0, [0], numbers), first_levels], axis=1)
+    as_frame = FunctionTransformer(pd.DataFrame)
+    with_text_names = FunctionTransformer(methodcaller("rename", columns=str))
+    return [as_frame, with_text_names, ColumnTransformer(parts).fit(example), *last]
 
 
-def _preparing(model: Projection) -> list[Any]:
-    """Give the steps before the scaler. They leave NaN in a row that has no scores."""
-    width = len(model.inputs)
-    names = model.inputs.names
-    row = np.ones((1, width)) if names is None else pd.DataFrame(1.0, [0], list(names))
-    numeric = []
-    if model.log1p:
-        numeric.append(_step(_signed(np.log1p, width), _signed(np.expm1, width)))
-    if model.cosine:
-        numeric.append(_step(_to_unit_length(width)))
-    if not model.categories:
-        numeric += [_step(_filling(model))] if model.missing == "mean" else []
-        return [step for _, step in make_pipeline(*numeric).fit(row).steps] if numeric else []
-
-    levels = [np.array(each, object) for each in model.categories.values()]
-    first = pd.DataFrame({column: each[:1] for column, each in model.categories.items()})
-    missing = MISSING_LEVEL if model.missing == "mean" else np.nan
-    as_text = _chain(
+def _spelling(missing: Any) -> Function:
+    """Give the function that spells the cells of categorical columns as the levels are spelled."""
+    return _chain(
         methodcaller("astype", "string"),
         *(methodcaller("replace", *pair, regex=True) for pair in SPELLINGS.items()),
         methodcaller("replace", "", None),
         methodcaller("to_numpy", object, na_value=missing),
         partial(check_array, dtype=object),  # it refuses NaN
     )
-    encoder = OneHotEncoder(categories=levels, handle_unknown="ignore", sparse_output=False)
-    parts = [
-        ("numbers", make_pipeline(*numeric) if numeric else "passthrough", list(names or ())),
-        ("levels", make_pipeline(FunctionTransformer(as_text), encoder), list(model.categories)),
-    ]
-    filling = []
-    if model.missing == "mean":
-        is_known = _chain(as_text, partial(np.not_equal, MISSING_LEVEL), _ONE_OR_NAN)
-        parts.append(("known", FunctionTransformer(is_known), list(model.categories)))
-        filling.append(FunctionTransformer(_filling(model)))
-    as_frame = map(FunctionTransformer, (pd.DataFrame, methodcaller("rename", columns=str)))
-    columns = ColumnTransformer(parts).fit(pd.concat([row, first], axis=1))
-    return [*as_frame, columns, *filling]
 
 
-def _to_total(total: float, width: int) -> Function:
-    """Scale each row to that sum. One whose sum is zero stays as it is."""
-    sums = partial(np.nansum, axis=1, keepdims=True)
-    instead_of_zero = _chain(sums, partial(np.equal, 0), partial(np.multiply, total))
-    divisors = _combined(np.add, sums, instead_of_zero, 1)
-    return _combined(np.divide, partial(np.multiply, total), _repeated(divisors, width), width)
+def _require_observed(x: Any, width: int, counters: int) -> Any:
+    """Give the first `width` columns, with NaN in a row whose `counters` after them are zeros."""
+    observed = row_sum(np.take(x, np.arange(width, width + counters), axis=1))
+    return np.where(observed == 0.0, np.nan, np.take(x, np.arange(width), axis=1))
 
 
-def _signed(function: Function, width: int) -> Function:
-    """Give sign(x) function(|x|)."""
-    return _chain(_AS_FLOATS, _combined(np.multiply, np.sign, _chain(np.abs, function), width))
+def _finishing(model: Model) -> list[Any]:
+    """Give the transformers that bring the scores to unit length and to the model's type."""
+    transformers = []
+    if model.cosine:
+        transformers.append(Normalizer().fit(model.components[:, :1].T))
+    if model.dtype == "int8":
+        to_steps = partial(np.multiply, model.int8_scale**-1)
+        from_steps = partial(np.multiply, model.int8_scale)
+        clip = partial(np.clip, a_min=-LARGEST_INT8, a_max=LARGEST_INT8)
+        transformers.append(FunctionTransformer(to_steps, from_steps))
+        transformers += [FunctionTransformer(np.rint), FunctionTransformer(clip)]
+    if model.dtype:
+        transformers.append(FunctionTransformer(methodcaller("astype", model.dtype)))
+    return transformers
 
 
-def _to_unit_length(width: int) -> Function:
-    has_direction = partial(np.any, axis=1, keepdims=True)
-    guard = _repeated(_chain(has_direction, _ONE_OR_NAN), width)
-    return _chain(_AS_FLOATS, _combined(np.multiply, normalize, guard, width))
+# A pickle holds only the names of functions, and must load where there is no dpca. So a formula is
+# rebuilt from functions of NumPy, scikit-learn and the standard library alone.
 
 
-def _filling(model: Projection) -> Function:
-    """Fill the gaps among the features, which a column for each category may follow."""
-    width = model.n_features
-    more = len(model.categories)
-    imputer = SimpleImputer().fit(np.append(model.feature_mean, np.ones(more))[None])
-    filled = _chain(imputer.transform, partial(np.take, indices=np.arange(width), axis=1))
-    # A row needs enough of what the components use, and some value of its own.
-    is_input = np.append(np.arange(width) < len(model.inputs), np.ones(more))
-    worth = np.column_stack([np.append(model.leverage, np.zeros(more)), is_input])
-    has_scores = _chain(
-        np.isfinite,
-        partial(np.dot, b=worth),
-        partial(np.less, [model.least_leverage, 0]),
-        partial(np.all, axis=1, keepdims=True),
-    )
-    guard = _repeated(_chain(has_scores, _ONE_OR_NAN), width)
-    return _chain(_AS_FLOATS, _combined(np.multiply, filled, guard, width))
+def _picklable(formula: Function) -> Function:
+    """Give a function that does what `formula` does, and that refers to nothing of dpca's."""
+    return _chain(partial(np.asarray, dtype=float), _rebuilt(formula(Formula())))
 
 
-# A pickle holds only the names of functions, so these are all NumPy's and scikit-learn's.
+def _rebuilt(node: Any) -> Function:
+    """Give the function from the rows to the value of one node of a formula."""
+    if not isinstance(node, Formula):
+        return partial({"constant": node}.get, "constant")  # the rows are its unused default
+    if node.function is None:
+        return np.asarray
+    operands = [_rebuilt(operand) for operand in node.operands]
+    call = partial(node.function, **node.keywords)
+    if len(operands) == 1:
+        return _chain(operands[0], call)
+    # This spells `lambda rows: call(*(operand(rows) for operand in operands))`.
+    evaluate_each = [itertools.repeat, partial(map, operator.call, operands), tuple]
+    call_with_them = [itertools.repeat, partial(itertools.starmap, call), next]
+    return _chain(*evaluate_each, *call_with_them)
 
 
-def _step(function: Function, inverse: Function | None = None) -> Any:
-    return FunctionTransformer(
-        function, inverse, feature_names_out="one-to-one", check_inverse=False
-    )
-
-
-def _chain(*functions: Function) -> Function:
+def _chain(*functions: Any) -> Function:
     """Give the function that applies each of these in turn."""
     chained: Function = make_pipeline(*map(FunctionTransformer, functions)).transform
     return chained
-
-
-def _combined(operator: np.ufunc, left: Function, right: Function, width: int) -> Function:
-    """Give operator(left(x), right(x)), where each of the two has `width` columns."""
-    side_by_side = make_union(FunctionTransformer(left), FunctionTransformer(right)).transform
-    pairs = methodcaller("reshape", -1, 2, width)
-    return _chain(side_by_side, pairs, partial(operator.reduce, axis=1))
-
-
-def _repeated(column: Function, width: int) -> Function:
-    return _chain(column, partial(np.repeat, repeats=width, axis=1))

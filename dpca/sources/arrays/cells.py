@@ -140,7 +140,8 @@ def labelled(
     """Give the matrix, under no name, and all that labels its cells and its genes."""
 
     def along(array: StoredArray, *dims: str) -> StoredArray:
-        (named := copy.copy(array)).dims = dims
+        named = copy.copy(array)
+        named.dims = dims
         return named
 
     obs = {f"obs_{name}" if name in ("", "obs", "var") else name: c for name, c in obs.items()}
@@ -151,7 +152,8 @@ def labelled(
             raise InputError(
                 f"{matrix.label} has other columns than {genes.label}. Write it again."
             )
-        unique = made_unique(names := as_text(genes.whole()))
+        names = as_text(genes.whole())
+        unique = made_unique(names)
         found["var"] = Labels(unique, by_position=unique != names)
     return {name.replace("/", "_"): c for name, c in found.items()} | {
         "": along(matrix, "obs", "var")

@@ -28,17 +28,17 @@ _warnings_lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Packing:
-    """How a variable is packed and masked."""
+    """This says how a variable is packed and masked."""
 
     stored: np.dtype[Any]
     scale: float | None
     offset: float | None
     missing: tuple[Any, ...]
-    """As stored."""
+    """These stored values stand for a gap."""
     other_sign: bool
-    """Whether signed integers stand for unsigned ones, or the reverse."""
+    """It is true if signed integers stand for unsigned ones, or the reverse."""
     valid: tuple[float, float] | None
-    """Before scaling."""
+    """These are the least and the greatest valid value, before scaling."""
 
     @classmethod
     def of(cls, attributes: Mapping[str, Any], stored: np.dtype[Any]) -> Packing | None:
@@ -55,11 +55,12 @@ class Packing:
 
     @property
     def identity(self) -> str:
-        """Part of the fingerprints that DESTs hold, so its spelling is fixed."""
+        """Spell the packing for the fingerprints that DESTs hold. The spelling must not change."""
         kind = self.stored.kind if self.other_sign else ""
+        signed = "signed" if kind == "u" else ""
         return (
             f"Packing(scale={self.scale!r}, offset={self.offset!r}, missing={self.missing!r}, "
-            f"unsigned={kind == 'i'}){'signed' * (kind == 'u')}{self.valid or ''}"
+            f"unsigned={kind == 'i'}){signed}{self.valid or ''}"
         )
 
     @property
@@ -90,7 +91,7 @@ class Packing:
 
 
 def fill_is_missing(fill: Any, packing: Packing | None) -> bool:
-    """If so, an absent chunk is just missing values."""
+    """Tell whether the fill value stands for a gap, as an absent chunk then does too."""
     value = fill if packing is None else packing.decode(np.array([fill], packing.stored))[0]
     return bool(value != value)
 
@@ -128,7 +129,10 @@ def without_packing(attributes: Mapping[str, Any]) -> dict[str, Any]:
 def unpacked_attributes(
     attributes: Mapping[str, Any], encoding: Mapping[str, Any]
 ) -> Mapping[str, Any]:
-    """Of a variable that xarray has unpacked. It leaves the valid range in the packed units."""
+    """Give the attributes of a variable that xarray has unpacked.
+
+    It leaves the valid range in the packed units.
+    """
     stored = np.dtype(encoding.get("dtype", float))
     packing = Packing.of({**encoding, **attributes}, stored)
     if packing is None or packing.valid is None or attributes.keys() & set(_PACKING_KEYS):
@@ -147,7 +151,7 @@ def _numbers(attribute: Any) -> list[Any]:
 
 
 def _as_stored(mark: Any, stored: np.dtype[Any], other_sign: bool) -> Any:
-    """None if no stored value can equal it."""
+    """Give a number in the stored type, or None if no stored value can equal it."""
     if stored.kind == "f":
         return mark if abs(float(mark)) <= float(np.finfo(stored).max) or np.isinf(mark) else None
     if not float(mark).is_integer():
@@ -171,7 +175,8 @@ def _valid_range(
     attributes: Mapping[str, Any], stored: np.dtype[Any], other_sign: bool
 ) -> tuple[float, float] | None:
     both, low, high = (_numbers(attributes.get(key)) for key in _VALID_KEYS)
-    low, high = (both[:1], both[1:]) if len(both) == 2 else (low[:1], high[:1])
+    low = both[:1] if len(both) == 2 else low[:1]
+    high = both[1:] if len(both) == 2 else high[:1]
     if not (given := low + high):
         return None
     edges = np.array([*(low or [-np.inf]), *(high or [np.inf])], float)
@@ -186,7 +191,7 @@ def _valid_range(
 
 
 def own_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """As JSON can hold them, without those that name other arrays."""
+    """Give the attributes as JSON can hold them, without those that name other arrays."""
     plain = json.loads(json.dumps(dict(attributes), default=_plain))
     return {k: v for k, v in plain.items() if k not in _ABOUT_OTHER_ARRAYS and v == v}
 
@@ -196,7 +201,7 @@ def _plain(value: Any) -> object:
 
 
 def is_coded(attributes: Mapping[str, Any]) -> bool:
-    """Whether the numbers stand for dates or durations, or are packed."""
+    """Tell whether the numbers stand for dates or durations, or are packed."""
     return is_time(attributes) or any(attributes.get(key) is not None for key in _PACKING_KEYS)
 
 
@@ -210,7 +215,7 @@ def _is_duration(attributes: Mapping[str, Any]) -> bool:
 
 
 def decoded(values: Array, attributes: Mapping[str, Any]) -> Array:
-    """Labels as xarray gives them. Dates are in microseconds, which reach from year 1 to 9999."""
+    """Decode labels as xarray does. Dates are in microseconds, which reach from year 1 to 9999."""
     if not is_coded(attributes) or values.dtype.kind not in "iuf":
         return values
     import xarray as xr
@@ -225,7 +230,7 @@ def decoded(values: Array, attributes: Mapping[str, Any]) -> Array:
 
 
 def encoded_times(times: Array, attributes: Mapping[str, Any]) -> Array:
-    """In the units and the calendar of `attributes`."""
+    """Encode times in the units and the calendar of `attributes`."""
     import xarray as xr
 
     coding = {key: attributes[key] for key in ("units", "calendar") if key in attributes}

@@ -18,7 +18,7 @@ from dpca.sources.arrays.stored import Absence, StoredArray
 from dpca.sources.source import wide_float
 
 Index = tuple[int, ...]
-"""How many chunks that begin in a slab are absent, and the mask of the rows dropped for that."""
+"""A chunk is named by its position along each axis."""
 
 _slab = Scratch()
 _chunk = Scratch()
@@ -28,7 +28,7 @@ class Chunks(Protocol):
     def describe(self, index: Index) -> str: ...
 
     def fetch(self, wanted: Sequence[Index]) -> Iterator[tuple[Index, Bytes | None]]:
-        """The bytes of each chunk, in any order: None if it is absent."""
+        """Yield the bytes of each chunk, in any order, and None for one that is absent."""
 
 
 class ChunkedArray(StoredArray):
@@ -39,7 +39,7 @@ class ChunkedArray(StoredArray):
 
     @abstractmethod
     def _decoded(self, index: Index, data: Bytes, buffer: Array) -> Array:
-        """It may use `buffer`."""
+        """Decode one chunk, perhaps into `buffer`."""
 
     @abstractmethod
     def _decodes_in_place(self, axis: int) -> bool: ...
@@ -63,7 +63,7 @@ class ChunkedArray(StoredArray):
         return _Slab(self, axis, start, stop)
 
     def read(self, axis: int, bounds: list[tuple[int, int]]) -> tuple[Array, Absence]:
-        """The box `bounds` with `axis` first, and what is absent from it."""
+        """Read the box `bounds` with `axis` first, and say what is absent from it."""
         out = self._buffer(axis, [high - low for low, high in bounds])
         grid = [
             range(lo // n, -(-hi // n)) for (lo, hi), n in zip(bounds, self.chunks, strict=True)
@@ -96,7 +96,7 @@ class ChunkedArray(StoredArray):
         return rows, (absent, dropped)
 
     def _buffer(self, axis: int, shape: list[int]) -> Array:
-        """Room for a slab, with its rows contiguous whichever axis they lie along."""
+        """Give room for a slab, with its rows contiguous whichever axis they lie along."""
         if self.dtype.kind not in "biuf":
             return np.empty(shape, self.dtype)
         rows_first = [shape[axis], *shape[:axis], *shape[axis + 1 :]]
@@ -116,6 +116,8 @@ class ChunkedArray(StoredArray):
 
 @dataclass
 class _Slab:
+    """A slab reads a range of rows when it is called, and keeps what was absent from them."""
+
     array: ChunkedArray
     axis: int
     start: int
@@ -132,7 +134,7 @@ class _Slab:
 def _overlap(
     index: Index, chunks: Index, bounds: list[tuple[int, int]]
 ) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
-    """What chunk `index` and the box `bounds` share, as slices of the box and of the chunk."""
+    """Give what chunk `index` and the box `bounds` share, as slices of the box and of the chunk."""
     in_box = []
     in_chunk = []
     for number, size, (low, high) in zip(index, chunks, bounds, strict=True):

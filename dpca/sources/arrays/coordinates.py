@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 ATTRIBUTES_KEY = b"dpca:attributes"
-"""Where an Arrow field keeps the attributes of the variable that it came from."""
+"""Under this key an Arrow field keeps the attributes of the variable that it came from."""
 
 
 def features_of(
@@ -38,7 +38,8 @@ def features_of(
 ) -> Features:
     """Name the features by their coordinates: as those are stored, unless `decode`."""
     shape = array.shape[:axis] + array.shape[axis + 1 :]
-    units = json.dumps(stated) if (stated := array.units_by_variable()) else None
+    stated = array.units_by_variable()
+    units = json.dumps(stated) if stated else None
     if not (array.dims and shape):
         return Features(shape or (1,), units=units)
     dims = array.dims[:axis] + array.dims[axis + 1 :]
@@ -59,7 +60,15 @@ def features_of(
         return Features(shape, dims=dims, units=units, corners=corners)
     names = labels[dims[0]] if len(dims) == 1 else _grid_names(dims, shape, labels)
     described = json.dumps(attributes) if decode else None
-    return Features(shape, tuple(names), dims, json.dumps(coords), described, units, corners)
+    return Features(
+        shape,
+        names=tuple(names),
+        dims=dims,
+        coords=json.dumps(coords),
+        attributes=described,
+        units=units,
+        corners=corners,
+    )
 
 
 def _corners(unlabelled: set[str], others: Mapping[str, StoredArray]) -> str | None:
@@ -88,13 +97,16 @@ def coordinates_along(
 def _grid_names(
     dims: tuple[str, ...], shape: tuple[int, ...], labels: Mapping[str, list[str]]
 ) -> list[str]:
-    """Sorted by dimension, so that a transposed grid has the same names."""
+    """Name each cell of a grid.
+
+    Dimensions are sorted, so that a transposed grid has the same names.
+    """
     axes = [[f"{d}={v}" for v in labels.get(d, range(n))] for d, n in zip(dims, shape, strict=True)]
     return [",".join(sorted(at)) for at in itertools.product(*axes)]
 
 
 def as_numbers(values: Array, attributes: dict[str, Any]) -> tuple[Array, dict[str, Any]]:
-    """Times in memory, as they would be stored."""
+    """Turn times in memory into the numbers that would be stored for them."""
     if values.dtype.kind not in "mM":
         return values, attributes
     import xarray as xr
@@ -113,7 +125,10 @@ def label_texts(values: Array, attributes: Mapping[str, Any]) -> list[str]:
         return list(np.datetime_as_string(values, "auto").tolist())
     if values.dtype.kind == "m":
         return list(map(str, values.astype("m8[us]").tolist()))
-    return [_text(v).removesuffix(" 00:00:00" * hasattr(v, "calendar")) for v in values]
+    return [
+        _text(value).removesuffix(" 00:00:00") if hasattr(value, "calendar") else _text(value)
+        for value in values
+    ]
 
 
 def as_text(values: Array) -> list[str]:
@@ -127,7 +142,7 @@ def _text(value: object) -> str:
 def arrays_beside(
     array: StoredArray, axis: int, others: Mapping[str, StoredArray]
 ) -> dict[str, StoredArray]:
-    """The arrays that are meant to have one value per row."""
+    """Find the arrays that are meant to have one value per row."""
     dim = array.dims[axis] if array.dims else None
     rows = array.shape[axis]
     return {
@@ -161,7 +176,7 @@ def carried_arrays(
 def carried_schema(
     beside: Mapping[str, StoredArray], excluded: Mapping[str, np.dtype[Any]]
 ) -> pa.Schema | None:
-    """`excluded` are columns of the array itself."""
+    """Give the schema of the carried columns. Those in `excluded` belong to the array itself."""
     if not (beside or excluded):
         return None
     import pyarrow as pa
@@ -185,7 +200,7 @@ def attributes_of(column: pa.Field) -> dict[str, Any]:
 
 
 def decoded_column(column: pa.Field, cells: Any) -> tuple[pa.Field, Any]:
-    """Dates as dates, and packed numbers as what they stand for."""
+    """Decode a column, so that dates are dates and packed numbers are what they stand for."""
     import pyarrow as pa
 
     if not is_coded(attributes := attributes_of(column)):
@@ -205,7 +220,10 @@ def decoded_column(column: pa.Field, cells: Any) -> tuple[pa.Field, Any]:
 
 
 def to_arrow(values: Array) -> pa.Array:
-    """A copy. Objects become text, since only all of them together would tell their type."""
+    """Copy values to Arrow.
+
+    Objects become text, since only all of them together would tell their type.
+    """
     import pyarrow as pa
 
     if values.dtype.kind in "OUT":

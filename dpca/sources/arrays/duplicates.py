@@ -50,9 +50,9 @@ def first_occurrences(coordinates: Sequence[StoredArray]) -> list[Array | None]:
 def _codes_despite_rounding(times: Sequence[Array]) -> Array:
     """Number the times of all files, with one number for those that nearly coincide."""
     step = min(np.diff(np.unique(own).astype(float)).min(initial=np.inf) for own in times)
-    distinct, places = np.unique(np.concatenate(times), return_inverse=True)
+    distinct, positions = np.unique(np.concatenate(times), return_inverse=True)
     is_apart = np.diff(distinct) > (_SHARE_OF_STEP * step if np.isfinite(step) else 0)
-    return np.asarray(np.append(0, np.cumsum(is_apart))[places])
+    return np.asarray(np.append(0, np.cumsum(is_apart))[positions])
 
 
 def refuse_duplicates(coordinates: Sequence[StoredArray]) -> None:

@@ -124,7 +124,7 @@ def _given_axis(dim: str | None, size: int, labels: Sequence[object] | None) -> 
 def _comparable(
     own: list[Axis], wanted: list[Axis], names: Sequence[str] | None
 ) -> tuple[list[Axis], list[Axis]]:
-    """Allow for values that are given flat, and for one plain grid for several variables."""
+    """Make two grids comparable, though one is given flat, or once for several variables."""
     cells = math.prod(axis.size for axis in wanted)
     is_a_dimension = own[0].name is not None and counterpart(own[0], wanted) is not None
     if len(own) == 1 and own[0].size == cells and not is_a_dimension:

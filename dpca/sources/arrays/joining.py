@@ -26,13 +26,15 @@ _variables = Scratch()
 
 @dataclass(frozen=True)
 class JoinedPart:
+    """A part is one of the arrays that are joined end to end."""
+
     array: StoredArray
     axis: int
     start: int = 0
-    """Its first row, among all."""
+    """This is its first row among all."""
     packing: Packing | None = None
     order: Array | None = None
-    """Which of its features stands in each place."""
+    """This says which of its features stands in each position."""
     kept: Array | None = None
     """The rows that count, unless all do."""
 
@@ -64,6 +66,8 @@ class JoinedPart:
 
 @dataclass(frozen=True)
 class _Conformed:
+    """This reads a slab of one part, with its features in the common order."""
+
     read: Callable[[], Any]
     packing: Packing | None
     order: Array | None
@@ -145,7 +149,7 @@ class Joined(StoredArray):
         self.restageable = any(part.array.restageable for part in parts)
 
     def overlapping(self, start: int, stop: int) -> range:
-        """The places of the parts that hold any of those rows."""
+        """Give the positions of the parts that hold any of those rows."""
         low = bisect_right(self.parts, start, key=lambda part: part.stop)
         return range(low, bisect_left(self.parts, stop, key=lambda part: part.start))
 
@@ -163,7 +167,7 @@ class Joined(StoredArray):
 
 @dataclass(frozen=True)
 class _Copies:
-    """Of each part whose chunks are taller than a batch."""
+    """These are the copies of the parts whose chunks are taller than a batch."""
 
     original: Joined
     array: Joined
@@ -249,10 +253,13 @@ class Variables(Joined):
 
     def stamps(self, axis: int) -> Array:
         each = [(a.stamps(self._axis), a.rows_per_file(self._axis)) for a in self._arrays.values()]
+        first_stamps, _ = each[0]
+        if not len(first_stamps):
+            return np.zeros(0, np.uint64)
         step = self.rows_per_file(axis)
         bands = (
             digest(*(stamps[start // per : -(-(start + step) // per)] for stamps, per in each))[:8]
-            for start in range(0, self.shape[0] * bool(len(each[0][0])), step)
+            for start in range(0, self.shape[0], step)
         )
         return np.frombuffer(b"".join(bands), np.uint64)
 

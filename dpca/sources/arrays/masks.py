@@ -18,7 +18,7 @@ from dpca.sources.names import find_names
 from dpca.sources.source import Source
 
 OF_FEATURES = "var:"
-"""Before the names of an AnnData's columns on its genes, which those on its cells may share."""
+"""This goes before the names of an AnnData's columns on genes, which those on cells may share."""
 _USUAL = "highly_variable"
 
 
@@ -36,7 +36,7 @@ def find_mask(
     settings: ReadSettings,
     expected: ExpectedSchema | None,
 ) -> Mask | None:
-    """`whole` are its features before any choice of columns."""
+    """Find which features the mask keeps. `whole` holds them all, before any choice of columns."""
     if expected is not None:
         return _as_fitted(source, expected)
     given = getattr(settings, "mask", None)

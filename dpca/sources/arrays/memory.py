@@ -48,7 +48,7 @@ class InMemory(StoredArray):
 
 @dataclass(frozen=True)
 class _LazySlab:
-    """To slice such an array is to read it, so that is left to the worker."""
+    """This leaves slicing to the worker, since to slice such an array is to read it."""
 
     values: Any
     index: tuple[slice, ...]
@@ -86,7 +86,7 @@ def _computed(values: Any, axis: int) -> Array:
 
 
 def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The short floats of machine learning, which NumPy cannot compute with, as float32."""
+    """Widen the short floats of machine learning, which NumPy cannot compute with, to float32."""
     return np.dtype(np.float32) if dtype.name.startswith(("bfloat", "float8")) else dtype
 
 
@@ -110,7 +110,7 @@ class DaskArray(InMemory):
 
     @cached_property
     def _density(self) -> float:
-        """Judged by the first chunk, and with room to spare."""
+        """Estimate the share of stored values from the first chunk, with room to spare."""
         first = self.values.blocks[0, 0].compute(scheduler="synchronous")
         return float(2 * first.nnz / max(math.prod(first.shape), 1))
 
@@ -118,7 +118,8 @@ class DaskArray(InMemory):
         return stored_per_row(self._density * self.shape[1 - axis]) if self._is_sparse else None
 
     def decode_bytes(self, axis: int) -> int:
-        row_bytes = 16 * (self.stored(axis) or 0) or self.values.nbytes // max(self.shape[axis], 1)
+        stored = self.stored(axis)
+        row_bytes = 16 * stored if stored else self.values.nbytes // max(self.shape[axis], 1)
         return int(2 * self.chunks[axis] * row_bytes)
 
     def graph(
@@ -132,8 +133,8 @@ class DaskArray(InMemory):
         chunks = (tuple(np.diff(edges).tolist()), *[-1] * (len(self.shape) - 1))
         rows = da.moveaxis(self.values, axis, 0) if axis else self.values
         rows = rows.rechunk(chunks)
-        places = [block.start for block in blocks]
-        (wanted,) = optimize(rows.blocks[np.searchsorted(edges, places).tolist()])
+        starts = [block.start for block in blocks]
+        (wanted,) = optimize(rows.blocks[np.searchsorted(edges, starts).tolist()])
         return dict(wanted.__dask_graph__()), list(flatten(wanted.__dask_keys__()))
 
 
@@ -175,7 +176,10 @@ def _has_dtype(values: Any) -> bool:
 
 
 def open_xarray(data: Any, settings: ReadSettings, expected: ExpectedSchema | None) -> ArraySource:
-    """A DataArray or a Dataset. Whatever xarray has already decoded has left its attributes."""
+    """Open a DataArray or a Dataset.
+
+    Whatever xarray has already decoded has left its attributes.
+    """
     is_dataset = hasattr(data, "data_vars")
     if not is_dataset:
         data = data.to_dataset(name="features" if data.name is None else data.name)
@@ -187,7 +191,7 @@ def open_xarray(data: Any, settings: ReadSettings, expected: ExpectedSchema | No
 
 
 def _refuse_stale_range(array: StoredArray) -> None:
-    """xarray keeps attributes through arithmetic, after which a valid range no longer holds."""
+    """Refuse a valid range that no longer holds. xarray keeps attributes through arithmetic."""
     packing = Packing.of(array.attributes, array.dtype)
     if packing and packing.valid and math.prod(array.shape):
         first = array.slab(0, 0, 1 + 2**16 * array.shape[0] // math.prod(array.shape))()

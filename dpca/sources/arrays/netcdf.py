@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar
 import numpy as np
 
 from dpca.errors import InputError
-from dpca.extras import imported
+from dpca.extras import needs_extra
 from dpca.fs import Location, Scratch
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
@@ -46,7 +46,9 @@ def open_netcdf(
 
 def _arrays(wanted: Wanted, file: Location) -> Mapping[str, StoredArray]:
     if file.read(0, 3) != b"CDF" or (entry := file.entry()) is None:
-        return dict(imported("sources.arrays.hdf5:arrays_in")(wanted, file))
+        with needs_extra("hdf5", "NetCDF-4, HDF5 and .h5ad files"):
+            from dpca.sources.arrays import hdf5
+        return hdf5.arrays_in(wanted, file)
     try:
         with file.open(entry.size, 2**16) as stream:
             arrays = _Header(stream).arrays(file)
@@ -62,7 +64,7 @@ def _arrays(wanted: Wanted, file: Location) -> Mapping[str, StoredArray]:
 
 
 class _Header:
-    """Of CDF-1, CDF-2 or CDF-5, which differ in the widths of their numbers."""
+    """This reads a header of CDF-1, CDF-2 or CDF-5, which differ in the widths of their numbers."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -108,7 +110,9 @@ class _Header:
             array.dims = tuple(dims[number][0] for number in numbers)
             array.attributes = attributes
         growing = [array for array in arrays.values() if isinstance(array, _Records)]
-        stride = sum(array.size + -array.size % 4 * (len(growing) > 1) for array in growing)
+        stride = sum(array.size for array in growing)
+        if len(growing) > 1:  # each is then padded to four bytes
+            stride += sum(-array.size % 4 for array in growing)
         for array in growing:
             array.stride = stride
         return arrays
@@ -140,8 +144,8 @@ class _Records(RawArray):
         stride = self.stride
         step = max(_SPAN_BYTES // stride, 1) if stride - self.size < _NEAR else 1
         firsts = range(0, len(rows), step)
-        places = [self._start + (start + first) * stride for first in firsts]
-        spans = self._ranges(places, (min(step, len(rows)) - 1) * stride + self.size)
+        offsets = [self._start + (start + first) * stride for first in firsts]
+        spans = self._ranges(offsets, (min(step, len(rows)) - 1) * stride + self.size)
         for first, data in zip(firsts, spans, strict=True):
             some = rows[first : first + step]
             if data is None or len(data) < (len(some) - 1) * stride + self.size:

@@ -29,7 +29,7 @@ def open_npy(
 
 
 def header(data: bytes, label: str) -> dict[str, Any]:
-    """What a `RawArray` needs to know."""
+    """Read from the header what a `RawArray` needs to know."""
     head = io.BytesIO(data)
     try:
         is_old = npy.read_magic(head) == (1, 0)

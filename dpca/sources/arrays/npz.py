@@ -140,7 +140,7 @@ def arrays_in(file: Location) -> dict[str, StoredArray]:
 
 
 def _sparse(file: Location, entry: Entry, arrays: dict[str, StoredArray]) -> StoredArray:
-    """As SciPy saves it. Only CSR and CSC can be read a stretch at a time."""
+    """Open a sparse matrix as SciPy saves it. Only CSR and CSC can be read a stretch at a time."""
     arrays["format"].shape = (1,)
     if (kind := as_text(arrays["format"].whole())[0]) in ("csr", "csc"):
         return Compressed(str(file), arrays["shape"].whole().tolist(), int(kind == "csc"), arrays)

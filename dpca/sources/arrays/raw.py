@@ -22,7 +22,9 @@ _slab = Scratch()
 
 
 def identity_of(file: Location, entry: Entry | None) -> list[object]:
-    """With a fingerprint of values from across a local file: writing to a map moves no stamp."""
+    """Identify a file, and a local one by a sample of its values too: writing to a map moves no
+    stamp.
+    """
     if file.is_remote or entry is None:
         return [entry and entry.stamp]
     starts = np.unique(np.linspace(0, max(entry.size - _SAMPLE_BYTES, 0), _SAMPLES).astype(int))

@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 
 
 class Totals(NamedTuple):
-    """Each row is summed before the mask."""
+    """This says how each row is summed, which happens before the mask."""
 
     columns: list[int] | None
-    """Unless it is over all."""
+    """These columns are summed. None stands for all."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,20 @@ class ArrayReader(Reader):
         # Before the rows, which share a buffer with them.
         columns = {name: to_arrow(read()) for name, read in self.beside.items() if name in wanted}
         inner = {name: at for name, at in self.inner.items() if name in wanted}
-        parts = [self._parted(piece, list(inner.values())) for piece in self._pieces()]
+        parts = [self._split(piece, list(inner.values())) for piece in self._pieces()]
         rows, sums, cells = zip(*parts, strict=True)
         values = Sparse.joined(rows) if self.is_sparse else rows[0]
         columns |= zip(inner, map(to_arrow, np.concatenate(cells).T), strict=True)
         absent, dropped = absence_of(self.read)
-        tables = carried and _table(carried, columns), self.auxiliary and self._side(columns)
-        totals = np.concatenate(sums) if self.totals else None
-        yield Batch(self.start, values, tables[0], (), absent, dropped, tables[1], totals)
+        yield Batch(
+            self.start,
+            values,
+            carried=carried and _table(carried, columns),
+            absent_chunks=absent,
+            dropped=dropped,
+            auxiliary=self.auxiliary and self._auxiliary_table(columns),
+            totals=np.concatenate(sums) if self.totals else None,
+        )
 
     def _pieces(self) -> Iterable[Any]:
         values = self.read()
@@ -67,8 +73,8 @@ class ArrayReader(Reader):
             values = np.ma.filled(values.astype(np.result_type(values, np.float32)), np.nan)
         return [np.asarray(values).reshape(len(values), math.prod(values.shape[1:]))]
 
-    def _parted(self, piece: Any, inner: Sequence[int]) -> tuple[Any, Array | None, Array]:
-        """Its features, its totals, and the columns `inner`."""
+    def _split(self, piece: Any, inner: Sequence[int]) -> tuple[Any, Array | None, Array]:
+        """Split some rows into their features, their totals, and the columns `inner`."""
 
         def part(columns: Sequence[int] | None) -> Any:
             return self._decoded(piece if columns is None else taken_columns(piece, columns))
@@ -80,15 +86,16 @@ class ArrayReader(Reader):
     def _decoded(self, values: Array) -> Array:
         return values if self.packing is None else self.packing.decode(values)
 
-    def _side(self, columns: Mapping[str, pa.Array]) -> pa.Table:
+    def _auxiliary_table(self, columns: Mapping[str, pa.Array]) -> pa.Table:
         import pyarrow as pa
 
         fields = self.auxiliary or ()
         return pa.table({f.name: decoded_column(f, columns[f.name])[1] for f in fields})
 
     def describe_row(self, row: int) -> str:
-        has_range = self.packing is not None and self.packing.valid is not None
-        return f"row {row} of {self.label}" + " (NaN outside its valid range)" * has_range
+        if self.packing is not None and self.packing.valid is not None:
+            return f"row {row} of {self.label} (NaN outside its valid range)"
+        return f"row {row} of {self.label}"
 
 
 def _table(schema: pa.Schema, columns: Mapping[str, pa.Array]) -> pa.Table:

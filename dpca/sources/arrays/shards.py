@@ -114,7 +114,8 @@ def _refuse_single_times(array: StoredArray, others: Mapping[str, StoredArray]) 
 
 
 def reopenable(contents: Contents, file: Location) -> Mapping[str, StoredArray]:
-    for name, array in (arrays := contents(file)).items():
+    arrays = contents(file)
+    for name, array in arrays.items():
         array.opener = partial(_reopened, contents, file, name)
     return arrays
 
@@ -155,8 +156,8 @@ class Stack:
                 for array, each in zip(arrays, self.files, strict=True)
             ]
         shards = Shards(self.listing.location, name, self._in_turn(parts))
-        place = self.listing.location, self.listing.format, self.contents, self.samples
-        shards.opener = partial(_joined_again, *place, name, axis)
+        origin = self.listing.location, self.listing.format, self.contents, self.samples
+        shards.opener = partial(_joined_again, *origin, name, axis)
         return shards
 
     def file_names(self, name: str, axis: int) -> StoredArray:
@@ -178,7 +179,7 @@ class Stack:
 
 
 class Shards(Joined):
-    """One array of each file. A new file at the end is an append."""
+    """This joins one array of each file. A new file at the end is an append."""
 
     location: Location
 
@@ -208,7 +209,10 @@ class Shards(Joined):
         return self._stored
 
     def rows_per_file(self, axis: int) -> int:
-        """The last band is read to tell whether it has changed, so wide rows have short ones."""
+        """Give the rows of a band.
+
+        The last is read to tell a change, so wide rows have short bands.
+        """
         values = 1 if self._stored else max(math.prod(self._row), 1)
         return min(_STAMPED_ROWS, 2 ** (_STAMPED_VALUES // values).bit_length() // 2 or 1)
 

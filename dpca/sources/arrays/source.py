@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -34,6 +34,7 @@ from dpca.sources.labels import Axis, counterpart
 from dpca.sources.layout import SPARSE_VALUE_BYTES, Layout, Reading
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import find_names, is_time
+from dpca.sources.ranges import RowRanges
 from dpca.sources.source import Block, Runner, Shift, Snapshot, Source, digest
 
 _MOST_BANDS = 256
@@ -48,7 +49,7 @@ class ArraySource(Source):
     inner: Mapping[str, int]
     """Columns of the array itself that are carried, or are of its `side`."""
     stamps: Sequence[Array]
-    """Of the array and of each beside it, at opening."""
+    """These are the stamps of the array and of each beside it, at opening."""
     copy: Copy | None = None
     totals: Totals | None = None
 
@@ -73,17 +74,17 @@ class ArraySource(Source):
     def reader(self, start: int, stop: int, batch_rows: int) -> ArrayReader:
         array = self.copy.array if self.copy and self.copy.covers(start, stop) else self.array
         return ArrayReader(
-            self.label,
-            start,
-            array.slab(self.axis, start, stop),
-            self.packing,
-            self.take,
-            self.carried,
-            self.auxiliary.schema,
-            {name: array.slab(0, start, stop) for name, array in self.beside.items()},
-            self.inner,
-            self.layout.stored is not None,
-            self.totals,
+            label=self.label,
+            start=start,
+            read=array.slab(self.axis, start, stop),
+            packing=self.packing,
+            take=self.take,
+            carried=self.carried,
+            auxiliary=self.auxiliary.schema,
+            beside={name: array.slab(0, start, stop) for name, array in self.beside.items()},
+            inner=self.inner,
+            is_sparse=self.layout.stored is not None,
+            totals=self.totals,
         )
 
     def for_condition(self) -> Self:
@@ -138,7 +139,9 @@ class ArraySource(Source):
         ]
 
     def _bands(self, rows: int) -> tuple[list[int], list[str]]:
-        """The full files of the first `rows` rows as a few bands: their edges and fingerprints."""
+        """Cut the full files of the first `rows` rows into a few bands, and give their edges and
+        fingerprints.
+        """
         per_file = self.array.rows_per_file(self.axis)
         files = rows // per_file if len(self.stamps[0]) else 0
         edges = [*range(0, files, files // _MOST_BANDS + 1), files]
@@ -162,21 +165,17 @@ class ArraySource(Source):
                 return False
         return True
 
-    def unseen(self, snapshot: Snapshot, is_unchanged: bool) -> list[int]:
-        rows, *_, before = snapshot[0]
+    def new_rows(self, snapshot: Snapshot, is_unchanged: bool) -> RowRanges:
+        old_rows, *_, old_stamps = snapshot[0]
         if is_unchanged:
-            return sorted({rows} ^ {self.rows})
-        edges, now = self._bands(rows)
+            return RowRanges.between(old_rows, self.rows)
+        if not isinstance(old_stamps, list):  # a manifest of format 1 has no bands
+            old_stamps = []
+        edges, stamps = self._bands(old_rows)
         edges = [min(edge, self.rows) for edge in edges]
-        found = {edges[-1]} ^ {self.rows}
-        for span, stamps in zip(
-            pairwise(edges),
-            zip_longest(now, before if isinstance(before, list) else []),
-            strict=False,
-        ):
-            if stamps[0] != stamps[1]:
-                found ^= {span[0]} ^ {span[1]}  # neighbours join into one run
-        return sorted(found)
+        bands = zip(pairwise(edges), stamps, old_stamps, strict=False)
+        unchanged = RowRanges.of(rows for rows, stamp, old_stamp in bands if stamp == old_stamp)
+        return self.all_rows - unchanged
 
     def shifts(self, snapshot: Snapshot, is_unchanged: bool) -> list[Shift]:
         return [Shift(0, 0, snapshot[0][0])] if is_unchanged else []
@@ -187,7 +186,7 @@ class ArraySource(Source):
 
 
 def _tail_digest(array: StoredArray, axis: int, rows: int, batch_rows: int) -> int:
-    """A checksum of those of the first `rows` rows that lie in partly filled files."""
+    """Give a checksum of those of the first `rows` rows that lie in partly filled files."""
     checksum = 0
     step = batch_rows if len(array.shape) > 1 else max(batch_rows, array.chunks[axis])
     for start in range(rows - rows % array.rows_per_file(axis), rows, step):
@@ -208,7 +207,10 @@ def array_source(
     others: Mapping[str, StoredArray] | None = None,
     location: Location | None = None,
 ) -> ArraySource:
-    """One array, or several by name. `others` are its neighbours, coordinates among them."""
+    """Make a source of one array, or of several by name.
+
+    `others` are its neighbours, coordinates among them.
+    """
     arrays = {"": chosen} if isinstance(chosen, StoredArray) else chosen
     array = next(iter(arrays.values()))
     others = others or {}
@@ -246,15 +248,19 @@ def array_source(
 
     packing = Packing.of(array.attributes, array.dtype)
     dtype = packing.dtype if packing else array.dtype
-    widened = packing is not None or array.may_gain_nan
-    inner_types = dict.fromkeys(
-        inner, np.dtype(float) if widened else float_dtype(dtype) if stored else dtype
-    )
+    is_widened = packing is not None or array.may_gain_nan
+    inner_type = float_dtype(dtype) if stored else dtype
+    if is_widened:
+        inner_type = np.dtype(float)
+    inner_types = dict.fromkeys(inner, inner_type)
     if auxiliary.names:
         schema: Any = carried_schema(beside, inner_types)
         auxiliary = auxiliary.typed(list(map(schema.field, auxiliary.names)), array.label)
-    row_bytes = len(features) * (array.dtype.itemsize + 9 * widened)
-    row_bytes = (SPARSE_VALUE_BYTES * stored if stored else row_bytes) + auxiliary.row_bytes
+    value_bytes = array.dtype.itemsize
+    if is_widened:
+        value_bytes += 9  # a float64 copy, and a mask of the gaps
+    feature_bytes = SPARSE_VALUE_BYTES * stored if stored else len(features) * value_bytes
+    row_bytes = feature_bytes + auxiliary.row_bytes
     is_remote = bool(array.location and array.location.is_remote)
     source = ArraySource(
         label=array.label,
@@ -309,8 +315,12 @@ def _choose(
     expected: ExpectedSchema | None,
     label: str,
 ) -> tuple[list[int] | None, list[str], dict[str, int], AuxiliaryColumns]:
-    """The columns that are features, unless all are; those that are excluded; the place in a row
-    of any that is excluded or is of the side; and the side."""
+    """Choose the columns that are features and those that are only carried.
+
+    Returns:
+        The features' positions, or None for all; the excluded names; the position in a row of each
+        column that is excluded or auxiliary; and the auxiliary columns.
+    """
     if not (settings.columns or settings.exclude or AuxiliaryColumns.is_wanted(settings, expected)):
         return None, [], {}, AuxiliaryColumns()
     names = [features.name(column) for column in range(len(features))]

@@ -20,21 +20,27 @@ if TYPE_CHECKING:
     from dpca.settings import ReadSettings
 
 Absence = tuple[int, Array | None]
-"""How many chunks of a slab were absent, and a mask of the rows that were dropped for that."""
+"""This holds how many chunks of a slab were absent, and a mask of the rows dropped for that."""
 
 
 def absence_of(slab: Callable[[], Any]) -> Absence:
-    """Once it has been read. One that reads through others must pass theirs on."""
+    """Tell what was absent from a slab that has been read.
+
+    One that reads through others passes theirs on.
+    """
     return getattr(slab, "absence", (0, None))
 
 
 class Wanted(NamedTuple):
-    """What a file is opened for. It travels with a source, so that the file can be opened again."""
+    """This says what a file is opened for.
+
+    It travels with a source, so that the file can be opened again.
+    """
 
     variable: str | None = None
     absent_chunks: str = "error"
     counts: bool = False
-    """Whether the values will be scaled to a total or logged, as counts are."""
+    """It is true if the values will be scaled to a total or logged, as counts are."""
 
     @classmethod
     def of(cls, settings: ReadSettings, expected: ExpectedSchema | None) -> Wanted:
@@ -46,7 +52,7 @@ class Wanted(NamedTuple):
 
 
 class Copy(Protocol):
-    """Of an array, filled as its rows are needed."""
+    """A copy of an array is filled as its rows are needed."""
 
     @property
     def array(self) -> StoredArray: ...
@@ -54,7 +60,7 @@ class Copy(Protocol):
     def covers(self, start: int, stop: int) -> bool: ...
 
     def extended(self, spans: Iterable[tuple[int, int]]) -> tuple[Self, list[Callable[[], None]]]:
-        """As it will be once it holds the rows `spans`, and the tasks that bring that about."""
+        """Give the copy as it will be with the rows `spans`, and the tasks that fill it."""
 
 
 class StoredArray(ABC):
@@ -73,21 +79,21 @@ class StoredArray(ABC):
     restageable = in_memory = False
     reading = Reading.PLAIN
     may_gain_nan = False
-    """Whether a slab can hold NaN where `dtype` cannot."""
+    """It is true if a slab can hold NaN where `dtype` cannot."""
     by_position = False
-    """Of labels: whether some were told apart by their order, and so cannot match another."""
+    """It is true of labels that were told apart by their order, and so cannot match others."""
     opener: Callable[[], StoredArray] | None = None
     """Gives it as it is stored now."""
 
     @abstractmethod
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
-        """A picklable function that reads start:stop of `axis`, with that axis first.
+        """Give a picklable function that reads start:stop of `axis`, with that axis first.
 
         Of a sparse array it gives what `pieces_of` takes.
         """
 
     def stored(self, axis: int) -> int | None:
-        """If it is sparse: `stored_per_row`."""
+        """Give the `stored_per_row` of a sparse array, and None for a dense one."""
         return None
 
     @property
@@ -106,7 +112,7 @@ class StoredArray(ABC):
     def graph(
         self, axis: int, blocks: Sequence[Block], batch_rows: int
     ) -> tuple[dict[Any, Any], list[Any]] | None:
-        """For an array that is itself a Dask graph: that graph, and the key of each block."""
+        """Give the Dask graph of an array that is one, and the key of each block."""
         return None
 
     def decode_bytes(self, axis: int) -> int:
@@ -116,14 +122,14 @@ class StoredArray(ABC):
         return 1
 
     def stamps(self, axis: int) -> Array:
-        """For each row of files along `axis`, a number that changes when it is written."""
+        """Give for each row of files along `axis` a number that changes when it is written."""
         return np.zeros(0, np.uint64)
 
     def reopened(self) -> StoredArray:
         return self.opener() if self.opener else self
 
     def copy_in(self, folder: Location, axis: int, batch_rows: int) -> Copy:
-        """If it is `restageable`: an empty copy, whose chunks are a batch tall."""
+        """Start an empty copy of a `restageable` array, with chunks a batch tall."""
         raise NotImplementedError
 
     def whole(self) -> Array:

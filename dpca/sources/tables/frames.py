@@ -74,7 +74,7 @@ def _explaining() -> Iterator[None]:
 class MemoryPart(TablePart):
     table: Callable[[], pa.Table]
     size: int = 0
-    """What it takes to compute the table, if it is not there already."""
+    """Computing the table takes so many bytes, if it is not there already."""
 
     def read(
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int
@@ -113,7 +113,9 @@ def _from_pandas(frame: Any, *, is_whole: bool = True) -> pa.Table:
 class Partition(MemoryPart):
     delayed: Any
     head: pa.Table
-    """Of the first partition, so that it need not be computed again for each column."""
+    """These are the top rows of the first partition, which is then not computed again for each
+    column.
+    """
 
     def probe(self, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
         head = self.head.select(columns).to_batches()
@@ -123,12 +125,12 @@ class Partition(MemoryPart):
 
 
 def _partitions(frame: Any) -> list[Partition]:
-    """A pass over a Dask DataFrame, since only its partitions tell their lengths and types."""
+    """Pass over a Dask DataFrame, since only its partitions tell their lengths and types."""
     from dask.base import compute
     from dask.delayed import delayed
 
     def measure(table: pa.Table, is_first: bool) -> tuple[pa.Table, int, int]:
-        shown = pa.array(range(min(len(table), PROBE_ROWS * is_first)), pa.int64())
+        shown = pa.array(range(min(len(table), PROBE_ROWS) if is_first else 0), pa.int64())
         return table.take(shown), len(table), table.nbytes
 
     tables = [delayed(_from_pandas)(part, is_whole=False) for part in frame.to_delayed()]
@@ -198,7 +200,10 @@ class Fragment(TablePart):
 
 
 def _fragments(dataset: Any) -> list[Fragment] | None:
-    """None unless it is a dataset of Parquet files, of which all the rows are wanted."""
+    """List the files of a Parquet dataset whose rows are all wanted.
+
+    Return None for anything else.
+    """
     import pyarrow.dataset as ds
     from pyarrow.fs import LocalFileSystem
 
@@ -240,7 +245,7 @@ def _fragments(dataset: Any) -> list[Fragment] | None:
 
 
 def _staged(stream: Any, staging: TemporaryFolder) -> ParquetPart:
-    """A query is run once, into a file: a second run could give its rows in another order."""
+    """Run a query once, into a file, since a second run could give its rows in another order."""
     file = staging.location / "table.parquet"
     with staging.location.explaining("write"):
         if hasattr(stream, "sink_parquet"):

@@ -35,9 +35,9 @@ class _Batch(NamedTuple):
 
     rows: int
     size: int
-    """In bytes, once it is read."""
+    """It takes so many bytes once it is read."""
     start: int = 0
-    """Where the dictionaries begin that come just before it."""
+    """The dictionaries that come just before it begin here."""
     body: int = 0
     stop: int = 0
 
@@ -108,7 +108,7 @@ class IpcPart(TablePart):
 
 
 def _without_views(schema: pa.Schema) -> pa.Schema:
-    """polars stores its categories as views, from which Arrow cannot take."""
+    """Replace the views in which polars stores categories, since Arrow cannot take from them."""
     return pa.schema((_field_without_views(field) for field in schema), schema.metadata)
 
 
@@ -140,7 +140,10 @@ def open_ipc(
 
 
 def _as_saved(listing: Listing) -> Listing:
-    """datasets lists its files, and keeps the results of `map` and `filter` beside them."""
+    """Keep the files that `datasets` lists.
+
+    It stores the results of `map` and `filter` beside them.
+    """
     root = listing.root
     files: list[Entry] = []
     if listing.is_one_file:

@@ -15,10 +15,10 @@ from dpca.sources.tables.vectors import Shape, usual_shape, without_blanks
 
 _SEARCHED_PARTS = 4
 _SEARCHED_ROWS = 2**16
-"""How far to look for the first value of a column that may have none."""
+"""So many rows are searched for the first value of a column that may have none."""
 _PROBED_COLUMNS = 32
 _MOST_PROBES = 16
-"""Each opens the file anew, at a cost that grows with its columns."""
+"""Probes are few, since each opens the file anew, at a cost that grows with its columns."""
 
 
 class Kinds:
@@ -46,7 +46,7 @@ class Kinds:
 
     @property
     def padded_keys(self) -> list[str]:
-        """The partition keys that are whole numbers, but are text for their leading zeros."""
+        """List the partition keys that are whole numbers, but are text for their leading zeros."""
         texts = (key for key, kind in self._keys.items() if kind == pa.string())
         return [key for key in texts if all(_is_digits(p.keys[key] or "0") for p in self._parts)]
 
@@ -146,7 +146,7 @@ def _heads(part: TablePart, names: Sequence[str]) -> dict[str, pa.Array]:
 
 
 def _ordinary(kind: pa.DataType, *, alone: bool) -> pa.DataType:
-    """The same values in a type that Arrow can pick rows from, and widen to another part's."""
+    """Give an equivalent type that Arrow can pick rows from, and widen to another part's."""
     if pa.types.is_dictionary(kind) and not alone:
         return kind.value_type
     if pa.types.is_string_view(kind):
@@ -181,7 +181,9 @@ def carried_schema(names: Sequence[str], kinds: Kinds, first: TablePart) -> pa.S
 
 
 def joinable(kind: pa.DataType, *, is_nested: bool = False) -> pa.DataType:
-    """A type that holds the categories of many files together. pandas allows for those of one."""
+    """Give a type that holds the categories of many files together. pandas allows only for those of
+    one.
+    """
     if pa.types.is_dictionary(kind):
         return (
             kind.value_type
@@ -197,7 +199,7 @@ def joinable(kind: pa.DataType, *, is_nested: bool = False) -> pa.DataType:
 
 
 def with_pandas_metadata(schema: pa.Schema, origin: pa.Schema, names: Collection[str]) -> pa.Schema:
-    """With what pandas needs to restore the index and the nullable types among `names`."""
+    """Add what pandas needs to restore the index and the nullable types among `names`."""
     if (described := origin.pandas_metadata) is None:
         return schema
     described = {

@@ -50,15 +50,15 @@ class Matrix:
     def values(self) -> Array:
         return np.zeros((self._rows, 0)) if self._values is None else self._values
 
-    def add(self, batch: pa.RecordBatch, place: Callable[[int], str]) -> None:
-        """`place` describes a row of the matrix."""
+    def add(self, batch: pa.RecordBatch, describe_row: Callable[[int], str]) -> None:
+        """Add the rows of `batch`. Messages name a row of the matrix by `describe_row`."""
         first = self.filled
         self.filled = self.filled + len(batch)
         if not self._shapes:
             return
         columns = self._at_once(batch)
         columns = columns or [
-            _values_of(batch.column(name), name, shape, lambda row: place(first + row))
+            _values_of(batch.column(name), name, shape, lambda row: describe_row(first + row))
             for name, shape in self._shapes.items()
         ]
         is_whole = len(columns) == 1 and columns[0][1] is None
@@ -78,7 +78,7 @@ class Matrix:
             left += values.shape[1]
 
     def _at_once(self, batch: pa.RecordBatch) -> list[tuple[Array, Array | None]]:
-        """Many plain columns in one call to Arrow, unless that would round an integer."""
+        """Convert many plain columns in one call to Arrow, unless that would round an integer."""
         if len(self._shapes) == 1 or self._has_vectors:
             return []
         if not (cells := batch.select(list(self._shapes))).schema.equals(self._schema):
@@ -106,7 +106,7 @@ class Matrix:
 
 
 class SparseMatrix:
-    """As a `Matrix`, of one column of Spark's vectors."""
+    """This is filled as a `Matrix` is, from one column of Spark's vectors."""
 
     def __init__(self, rows: int, shapes: Mapping[str, Shape], dtype: np.dtype[Any]) -> None:
         ((self._name, (self._width,)),) = shapes.items()
@@ -117,10 +117,10 @@ class SparseMatrix:
     def values(self) -> Sparse:
         return Sparse.joined(self._pieces)
 
-    def add(self, batch: pa.RecordBatch, place: Callable[[int], str]) -> None:
+    def add(self, batch: pa.RecordBatch, describe_row: Callable[[int], str]) -> None:
         column = without_blanks(batch.column(self._name))
         first = self.filled
-        with _locating(column, self._name, lambda row: place(first + row)):
+        with _locating(column, self._name, lambda row: describe_row(first + row)):
             rows = spark_rows(column.drop_null(), self._width)
         present = is_valid(column)
         ends = rows.indptr[np.append(0, np.cumsum(present))]
@@ -129,28 +129,28 @@ class SparseMatrix:
 
 
 @contextmanager
-def _locating(column: pa.Array, name: str, place: Callable[[int], str]) -> Iterator[None]:
-    """A `Misfit` counts only the rows that are not null."""
+def _locating(column: pa.Array, name: str, describe_row: Callable[[int], str]) -> Iterator[None]:
+    """Turn a `Misfit`, which counts only rows that are not null, into a message with its row."""
     try:
         yield
     except Misfit as misfit:
         row = int(np.flatnonzero(is_valid(column))[misfit.row])
         raise InputError(
-            f"At {place(row)}, column {name!r} holds {misfit.reason}. Correct it or make it "
+            f"At {describe_row(row)}, column {name!r} holds {misfit.reason}. Correct it or make it "
             "null. If the column is not a feature, name it in `exclude`."
         ) from None
 
 
 def _values_of(
-    column: pa.Array, name: str, shape: Shape, place: Callable[[int], str]
+    column: pa.Array, name: str, shape: Shape, describe_row: Callable[[int], str]
 ) -> tuple[Array, Array | None]:
-    """The values (n, width), and which of them are present unless all are."""
+    """Give the values (n, width), and which of them are present unless all are."""
     items = column = without_blanks(column) if shape else column
     width = math.prod(shape)
     if column.null_count == len(column):
         return np.zeros((len(column), width), bool), np.zeros((len(column), width), bool)
     if shape:
-        with _locating(column, name, place):
+        with _locating(column, name, describe_row):
             items = items_of(column.drop_null() if column.null_count else column, shape)
     values = to_numpy(items).reshape(-1, width)
     present = is_valid(items).reshape(-1, width) if items.null_count else None

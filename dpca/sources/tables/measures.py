@@ -25,7 +25,7 @@ COUNTING = "looks like a row number"
 JUDGED_VALUES = 128
 _FEWEST_COUNTED = 4
 _FEWEST_RISING = 8
-"""So many values rise by chance in one column of 40,000."""
+"""It takes so many rising values to count, which happens by chance in one column of 40,000."""
 _SERIAL_DAYS = (20_000, 80_000)
 """Spreadsheets count the days from 1900. These are the years 1954 to 2119."""
 _DIGIT_DATES = (19_000_101, 21_001_231)

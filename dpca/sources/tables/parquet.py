@@ -36,7 +36,9 @@ from dpca.sources.tables.table import (
 
 _SMALL_BYTES = 2**20
 _SMALL_CHUNK_BYTES = 2**12
-"""Of a column in a row group. Setting out to read one costs more than decoding so much."""
+"""A column chunk is small up to this size, where setting out to read it costs more than decoding
+it.
+"""
 _BUFFER_BYTES = 8 * 2**20
 _PAGE_BYTES = 2 * 2**20
 _HELD_BYTES = 32 * 2**20
@@ -47,17 +49,21 @@ _MOST_METADATA = 256
 
 @dataclass(frozen=True)
 class ParquetFile:
+    """This reads one Parquet file, here or in a store."""
+
     location: Location
     entry: Entry
 
     @property
     def is_small(self) -> bool:
-        """Whether one read of it all beats several of its parts."""
+        """Tell whether one read of it all beats several of its parts."""
         return self.entry.size <= _SMALL_BYTES
 
     @contextmanager
     def opened(self, *, whole: bool = False, **options: Any) -> Iterator[pq.ParquetReader]:
-        """Through the reader behind Arrow's ParquetFile, which is slow to open a small file."""
+        """Open it with the reader behind Arrow's ParquetFile, which is itself slow to open a small
+        file.
+        """
         location = self.location
         reader = pq.ParquetReader()
         try:
@@ -84,7 +90,7 @@ class ParquetFile:
 
 @lru_cache(maxsize=16)
 def _footer(file: ParquetFile) -> pq.FileMetaData:
-    """Kept, since every block of a file needs it and it grows with the file."""
+    """Read a footer once, since every block of a file needs it and it grows with the file."""
     with file.opened() as opened:
         return opened.metadata
 
@@ -93,7 +99,7 @@ def _footer(file: ParquetFile) -> pq.FileMetaData:
 class ParquetPart(TablePart):
     file: ParquetFile
     leaves: Mapping[str, Sequence[int]]
-    """By column, the stored column chunks behind it."""
+    """Each column has these stored column chunks behind it."""
     counter: tuple[str, int, int] | None = None
     """The name, start and step of a pandas index that is stored as a formula."""
 
@@ -156,7 +162,7 @@ class ParquetPart(TablePart):
         return sum(chunk.total_uncompressed_size for chunk in self._chunks(columns, group).values())
 
     def _runs(self, columns: Sequence[str], groups: Sequence[int]) -> Sequence[Sequence[str]]:
-        """The columns that are read together. Arrow holds a page and a dictionary of each."""
+        """Group the columns that are read together. Arrow holds a page and a dictionary of each."""
         if self.file.is_small or len(columns) == 1:
             return [columns]
         stored = [name for name in columns if name in self.leaves]
@@ -192,7 +198,7 @@ class ParquetPart(TablePart):
         )
 
     def _chunks(self, columns: Sequence[str], at: int | None = None) -> dict[int, Any]:
-        """The stored column chunks behind `columns` in a row group, by default the longest."""
+        """List the stored column chunks behind `columns` in a row group, by default the longest."""
         group = _footer(self.file).row_group(self._longest if at is None else at)
         return {leaf: group.column(leaf) for leaf in self._leaves(columns)}
 
@@ -231,13 +237,13 @@ class ParquetPart(TablePart):
 
 
 class _Schemas:
-    """What a footer says of the columns, worked out once for all the files that agree."""
+    """This works out what a footer says of the columns, once for all the files that agree."""
 
     def __init__(self) -> None:
         self._known: deque[tuple[Any, Any, dict[Any, Any]]] = deque(maxlen=4)
 
     def of(self, file: pq.ParquetReader) -> tuple[pa.Schema, dict[str, list[int]], list[int]]:
-        """The schema, the leaves of each column, and the leaves of text."""
+        """Give the schema, the leaves of each column, and the leaves of text."""
         footer = file.metadata
         stored = pq.ParquetSchema(footer)  # `footer.schema` makes a cycle, which keeps it in memory
         paths = file.column_paths  # `equals` compares only the leaves, and not what they lie in
@@ -260,7 +266,7 @@ _schemas = _Schemas()
 
 
 def parquet_part(file: ParquetFile) -> dict[str, Any]:
-    """The fields of a `ParquetPart` that its footer gives."""
+    """Give the fields of a `ParquetPart` that its footer tells."""
     with file.opened(metadata=None if file.is_small else _footer(file)) as opened:
         footer = opened.metadata
         schema, leaves, texts = _schemas.of(opened)
@@ -274,7 +280,7 @@ def parquet_part(file: ParquetFile) -> dict[str, Any]:
 
 
 def staged_part(file: Location) -> dict[str, Any]:
-    """The same, of a file that this run has just written."""
+    """Give the fields of a `ParquetPart` for a file that this run has just written."""
     if (entry := file.entry()) is None:
         raise InputError(f"{file} was deleted while this run needed it. Run again.")
     return parquet_part(ParquetFile(file, entry))
@@ -290,7 +296,7 @@ def _of_type(footer: pq.FileMetaData, physical: str) -> dict[str, int]:
 
 
 def with_instants(schema: pa.Schema, footer: pq.FileMetaData) -> pa.Schema:
-    """Spark's INT96 time stamps are instants, which Parquet marks as UTC. Others' are local."""
+    """Mark Spark's INT96 time stamps as instants, in UTC. Those of other writers are local."""
     if b"org.apache.spark.version" in (footer.metadata or {}):
         for index in map(schema.get_field_index, set(int96_columns(footer)) & set(schema.names)):
             schema = schema.set(index, schema.field(index).with_type(pa.timestamp("us", "UTC")))

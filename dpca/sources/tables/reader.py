@@ -19,6 +19,7 @@ from dpca.errors import InputError
 from dpca.linalg import Array
 from dpca.sources.arrow import from_texts, without_empty
 from dpca.sources.condition import Condition
+from dpca.sources.ranges import RowRanges
 from dpca.sources.source import Batch, Reader, taken_columns
 from dpca.sources.tables.matrix import Matrix, SparseMatrix
 from dpca.sources.tables.table import TablePart
@@ -34,7 +35,7 @@ _JOINED_BYTES = 2**19
 @dataclass(frozen=True)
 class TableReader(Reader):
     parts: Sequence[tuple[int, TablePart]]
-    """Each with the row of the source at which it begins."""
+    """Each part comes with the row of the source at which it begins."""
     start: int
     stop: int
     batch_rows: int
@@ -54,11 +55,10 @@ class TableReader(Reader):
         names = [field.name for schema in schemas for field in schema or ()]
         slices = self._slices([*dict.fromkeys([*self.shapes, *names])])
         cells = None
+        new_matrix = SparseMatrix if self.is_sparse else Matrix
         for start in range(self.start, self.stop, self.batch_rows):
             rows = min(self.batch_rows, self.stop - start)
-            matrix: Any = (SparseMatrix if self.is_sparse else Matrix)(
-                rows, self.shapes, self.dtype
-            )
+            matrix: Any = new_matrix(rows, self.shapes, self.dtype)
             partitions: list[tuple[int, str]] = []
             beside: list[Slice] = []
             while matrix.filled < rows:
@@ -68,8 +68,9 @@ class TableReader(Reader):
                 cells = cells[rows - matrix.filled :]
                 if not partitions or partitions[-1][1] != part.partition:
                     partitions.append((start + matrix.filled, part.partition))
-                matrix.add(taken, partial(self._place_after, start))
-                beside += [(part, _only(taken, names))] if names else []
+                matrix.add(taken, partial(self._describe_row_after, start))
+                if names:
+                    beside.append((part, _only(taken, names)))
             values = matrix.values if self.take is None else taken_columns(matrix.values, self.take)
             carried, auxiliary = (
                 schema and pa.Table.from_batches([_carry(c, p, schema) for p, c in beside])
@@ -78,18 +79,13 @@ class TableReader(Reader):
             yield Batch(start, values, carried, partitions, auxiliary=auxiliary)
 
     def matching(self, condition: Condition) -> Iterator[Array]:
-        edges = {self.start} ^ {self.stop}
-        for start, stop in self._ruled_out(condition):
-            edges ^= {start, stop}
-        runs = sorted(edges)
-        for start, stop in zip(runs[::2], runs[1::2], strict=True):
+        for start, stop in RowRanges.between(self.start, self.stop) - self._ruled_out(condition):
             parts = [(at, p) for at, p in self.parts if at < stop and start < at + p.edges[-1]]
-            yield from Reader.matching(
-                replace(self, parts=parts, start=start, stop=stop), condition
-            )
+            narrowed = replace(self, parts=parts, start=start, stop=stop)
+            yield from Reader.matching(narrowed, condition)
 
-    def _ruled_out(self, condition: Condition) -> list[tuple[int, int]]:
-        """The row groups whose partition values or statistics show that no row can match."""
+    def _ruled_out(self, condition: Condition) -> RowRanges:
+        """Find the row groups whose partition values or statistics show that no row can match."""
         assert self.auxiliary is not None
         groups = {
             (max(first + low, self.start), min(first + high, self.stop)): (part, number)
@@ -105,7 +101,7 @@ class TableReader(Reader):
                     _typed([pair and pair[end] for pair in pairs], kind) for end in (0, 1)
                 ]
         may_hold = condition.may_hold(bounds) if bounds else np.ones(len(groups), bool)
-        return [rows for rows, may in zip(groups, may_hold, strict=True) if not may]
+        return RowRanges.of(rows for rows, may in zip(groups, may_hold, strict=True) if not may)
 
     def _slices(self, wanted: Sequence[str]) -> Iterator[Slice]:
         schemas = {id(part.schema): part.schema for _, part in self.parts}
@@ -134,7 +130,7 @@ class TableReader(Reader):
                 return _joined(chain.from_iterable(list(pool.map(list, reads))))
         return _joined(chain.from_iterable(reads))
 
-    def _place_after(self, start: int, offset: int) -> str:
+    def _describe_row_after(self, start: int, offset: int) -> str:
         return self.describe_row(start + offset)
 
     def describe_row(self, row: int) -> str:
@@ -143,7 +139,10 @@ class TableReader(Reader):
 
 
 def _only(cells: pa.RecordBatch, names: Sequence[str]) -> pa.RecordBatch:
-    """So that the features are freed. One column stays in any case, to tell the length."""
+    """Keep only `names`, so that the features are freed.
+
+    One column stays in any case, to tell the length.
+    """
     stored = [name for name in dict.fromkeys(names) if cells.schema.get_field_index(name) >= 0]
     return cells.select(stored) if stored else pa.record_batch({"": pa.nulls(len(cells))})
 
@@ -154,7 +153,7 @@ def _typed(values: Sequence[object], kind: pa.DataType) -> pa.Array:
 
 
 def _joined(slices: Iterable[Slice]) -> Iterator[Slice]:
-    """Those of small files that are alike become one, which is converted as quickly as each."""
+    """Join the batches of small files that are alike, since one is converted as quickly as each."""
     for _, group in groupby(slices, lambda pair: (id(pair[0].schema), pair[0].partition)):
         waiting: list[pa.RecordBatch] = []
         size = 0

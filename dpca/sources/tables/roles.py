@@ -42,7 +42,7 @@ _QUANTITY = re.compile(
 
 
 class TableColumns(Protocol):
-    """What there is to go by."""
+    """This is what the roles of a table's columns are judged by."""
 
     types: dict[str, pa.DataType]
     keys: Collection[str]
@@ -62,10 +62,14 @@ class TableColumns(Protocol):
 
 @dataclass(frozen=True)
 class Roles:
+    """The roles say which columns are features, which are carried, and which are left out."""
+
     features: list[str]
     carried: list[str]
     set_aside: dict[str, str]
-    """Columns of numbers that dpca itself judged not to be features, each with the reason."""
+    """These are the columns of numbers that dpca itself judged not to be features, with the
+    reasons.
+    """
     auxiliary: AuxiliaryColumns
     vectors: Mapping[str, Shape]
     """The shapes that a model knows some of the features to have, should they hold no values."""
@@ -133,9 +137,9 @@ class _Defaults:
     taken: Collection[str]
     """Columns that have a role already."""
     labels: Collection[str]
-    """Columns that a condition sets equal to a value."""
+    """These are the columns that a condition sets equal to a value."""
     fitted: Collection[str]
-    """The features of a model that exists. They are not judged again."""
+    """These are the features of an existing model. They are not judged again."""
 
     def is_id(self, name: str) -> bool:
         """Tell whether it is named as an id, or is a first column that counts the rows."""
@@ -147,7 +151,7 @@ class _Defaults:
 
     @cached_property
     def _not_measures(self) -> dict[str, str]:
-        """For each column of numbers that is an id, a date or a code, the reason."""
+        """Give the reason for each column of numbers that is an id, a date or a code."""
         kinds = {
             name: kind
             for name, kind in self.columns.types.items()
@@ -178,7 +182,7 @@ class _Defaults:
 
     @cached_property
     def _heads(self) -> dict[str, pa.Array]:
-        """Of the text and binary columns that may hold features."""
+        """Read the first values of the text and binary columns that may hold features."""
         return self.columns.heads(
             [
                 name
@@ -202,7 +206,9 @@ class _Defaults:
         return [name for name in kinds if is_numeric(kinds[name]) or name in in_text]
 
     def _is_tuple(self, name: str) -> bool:
-        """A place or a list of tags in brackets does not oust a table's real columns."""
+        """Tell a short tuple or a list of tags in brackets, which does not oust a table's real
+        columns.
+        """
         shapes = text_shapes(self._heads[name])
         are_tags = len(shapes) > 1 and not any("." in cell for cell in self._cells[name])
         return are_tags or max(map(math.prod, shapes)) <= _LONGEST_TUPLE
@@ -214,7 +220,7 @@ class _Defaults:
 
     @cached_property
     def reasons(self) -> dict[str, str]:
-        """For each column that looks numeric, why it would not be a feature."""
+        """Say for each column that looks numeric why it would not be a feature."""
         reasons = {}
         numeric = set(self._numeric)
         features = set(self.features)
@@ -236,7 +242,9 @@ class _Defaults:
         return reasons
 
     def checked(self, label: str) -> list[str]:
-        """The features, unless a column that was meant to be one has units in its cells."""
+        """Give the features, but refuse a column that was meant to be one and has units in its
+        cells.
+        """
         if all(_is_scalar(self.columns.types[name]) for name in self.features):
             for name, cells in self._cells.items():
                 if (unit := _common_unit(cells)) is not None:
@@ -249,7 +257,9 @@ class _Defaults:
         return self.features
 
     def standing_in(self, expected: ExpectedSchema, label: str) -> list[str]:
-        """For a model of one vector column that the table lacks, the table's only one."""
+        """Find the table's only vector column, for a model of one vector column that the table
+        lacks.
+        """
         shapes = [column.shape for column in expected.features.by_column().values()]
         if len(shapes) != 1 or not shapes[0]:
             return []
@@ -262,7 +272,7 @@ class _Defaults:
         return vectors
 
     def given(self, expected: ExpectedSchema) -> list[str]:
-        """The features, as far as a model that exists tells them."""
+        """Give the features, as far as an existing model tells them."""
         if expected.features.names is None:
             return self.features
         # Columns that the DEST has not met are offered too, and refused as a change.
@@ -335,13 +345,16 @@ def _looks_numeric(head: pa.Array) -> bool:
 
 
 def _units(cells: list[str]) -> list[str]:
-    """For each cell that is a number, the sign before or after it, if any."""
+    """Give for each cell that is a number the sign before or after it, if any."""
     matches = (_QUANTITY.fullmatch(cell) for cell in cells if len(cell) < 40)
     return [(match["before"] or match["after"] or "").strip() for match in matches if match]
 
 
 def _common_unit(cells: list[str]) -> str | None:
-    """Letters must follow nearly all of many numbers, or they are labels such as 3rd or 5G."""
+    """Find the unit of a column.
+
+    Letters must follow nearly all of many numbers, or they are labels such as 3rd or 5G.
+    """
     for unit, count in Counter(filter(None, _units(cells))).most_common(1):
         is_symbol = unit[-1] in "%‰°" or unicodedata.category(unit[-1]) == "Sc"
         is_varied = len(set(cells)) > min(len(cells) / 2, 12)
@@ -351,7 +364,7 @@ def _common_unit(cells: list[str]) -> str | None:
 
 
 def _holding(features: tuple[str, ...], names: list[str]) -> list[str]:
-    """The columns that hold `features`, as far as there are any."""
+    """List the columns that hold `features`, as far as there are any."""
     known = {name.casefold(): name for name in names} | {name: name for name in names}
     columns = (name if name in known else column_of(name) for name in features)
     found = (known.get(name, known.get(name.casefold())) for name in columns)

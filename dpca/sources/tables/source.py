@@ -20,6 +20,7 @@ from dpca.sources.features import Features, item_names
 from dpca.sources.layout import SPARSE_VALUE_BYTES, Layout, Reading, stored_per_row
 from dpca.sources.limits import check_limit, check_matrix
 from dpca.sources.names import is_identifier
+from dpca.sources.ranges import RowRanges
 from dpca.sources.source import (
     LOG_VERSION,
     Runner,
@@ -46,7 +47,7 @@ _TEXT_COPIES = 6
 class TableSource(Source):
     table: Table
     parts: Sequence[TablePart]
-    """Those that have rows, in the order of the rows."""
+    """These are the parts that have rows, in the order of the rows."""
     starts: Sequence[int]
     shapes: Mapping[str, Shape]
 
@@ -65,18 +66,17 @@ class TableSource(Source):
         return spans if self.location else super().spans(start, stop)
 
     def reader(self, start: int, stop: int, batch_rows: int) -> TableReader:
-        parts = self._covering(start, stop)
         return TableReader(
-            parts,
-            start,
-            stop,
-            batch_rows,
-            self.shapes,
-            self.dtype,
-            self.take,
-            self.carried,
-            self.auxiliary.schema,
-            self.layout.stored is not None,
+            parts=self._covering(start, stop),
+            start=start,
+            stop=stop,
+            batch_rows=batch_rows,
+            shapes=self.shapes,
+            dtype=self.dtype,
+            take=self.take,
+            carried=self.carried,
+            auxiliary=self.auxiliary.schema,
+            is_sparse=self.layout.stored is not None,
         )
 
     def for_condition(self) -> Self:
@@ -109,24 +109,25 @@ class TableSource(Source):
 
     @property
     def _home(self) -> str:
-        """A copy of a table gives the same numbers to other commits."""
+        """Name where the table lies, since a copy of it gives the same numbers to other commits."""
         return digest(self.location and self.location.canonical).hex()
 
     def is_unchanged(self, snapshot: Snapshot, batch_rows: int, run: Runner) -> bool:
         now = self.table.stamps_now()
         return files_in(snapshot).items() <= now.items()
 
-    def unseen(self, snapshot: Snapshot, is_unchanged: bool) -> list[int]:
-        seen = {name: stamp for name, stamp, *_ in snapshot}
-        edges: set[int] = set()
+    def new_rows(self, snapshot: Snapshot, is_unchanged: bool) -> RowRanges:
+        old_stamps = {name: stamp for name, stamp, *_ in snapshot}
+        version, _, home = old_stamps.get(LOG_VERSION, "").partition(" ")
+        # A log tells a file of new rows from one that a compaction has made of old ones.
         log = self.table.log
-        version, _, home = seen.get(LOG_VERSION, "").partition(" ")
-        fresh = log.fresh(int(version)) if log and home == self._home else None
+        with_new_rows = log.fresh(int(version)) if log and home == self._home else None
+        ranges = []
         for start, part in zip(self.starts, self.parts, strict=True):
-            is_seen = seen.get(part.name) == self.table.stamps[part.name]
-            if not is_seen and (fresh is None or part.name in fresh):
-                edges ^= {start, start + part.edges[-1]}  # neighbours join into one run
-        return sorted(edges)
+            is_known = old_stamps.get(part.name) == self.table.stamps[part.name]
+            if not is_known and (with_new_rows is None or part.name in with_new_rows):
+                ranges.append((start, start + part.edges[-1]))
+        return RowRanges.of(ranges)
 
     def shifts(self, snapshot: Snapshot, is_unchanged: bool) -> list[Shift]:
         pairs = zip(self.parts, self.starts, strict=True)
@@ -143,8 +144,8 @@ class TableSource(Source):
             old += rows
         return found
 
-    def continuing(self, snapshot: Snapshot) -> Self | None:
-        known = {name: place for place, (name, *_) in enumerate(snapshot)}
+    def with_old_rows_first(self, snapshot: Snapshot) -> Self | None:
+        known = {name: position for position, (name, *_) in enumerate(snapshot)}
         parts = sorted(self.parts, key=lambda part: known.get(part.name, len(known)))
         in_place = all(a is b for a, b in zip(parts, self.parts, strict=True))
         # Without ids, a row's position is all that joins its scores back to it.
@@ -179,7 +180,9 @@ def _ranks(parts: Sequence[TablePart]) -> list[int]:
 
 
 def _long_text(parts: Sequence[TablePart], columns: Sequence[str]) -> int:
-    """Its bytes a row in the worst of a few row groups: the heaviest, and some from end to end."""
+    """Measure the bytes of text a row in the worst of a few row groups: the heaviest, and some from
+    end to end.
+    """
     groups = [(size, p, group) for p in parts for group, size in enumerate(p.stored_text)]
     heaviest = sorted(range(len(groups)), key=lambda at: groups[at][0])[-4:]
     spread = np.linspace(0, len(groups) - 1, min(len(groups), 4)).astype(int)
@@ -190,7 +193,9 @@ def _long_text(parts: Sequence[TablePart], columns: Sequence[str]) -> int:
 
 
 def _stored(kinds: Kinds, features: Sequence[str], width: int) -> int | None:
-    """Values a row, if the one feature column is wide and its first vectors are sparse."""
+    """Count the values in a row, if the one feature column is wide and its first vectors are
+    sparse.
+    """
     if len(features) != 1 or width < _SPARSE_FROM:
         return None
     if not all(map(is_spark_vector, kinds.of_feature(features[0]))):
@@ -205,7 +210,7 @@ def _stored(kinds: Kinds, features: Sequence[str], width: int) -> int | None:
 def table_source(
     table: Table, assign: Callable[[TableColumns], Roles], kind: type[TableSource] = TableSource
 ) -> TableSource:
-    """`table` as a source, with the roles that `assign` gives its columns."""
+    """Make a source of `table`, with the roles that `assign` gives its columns."""
     label = table.label
     parts = [part for part in table.parts if part.edges[-1]]
     if not parts:
@@ -215,7 +220,8 @@ def table_source(
     types = {each for name in roles.features for each in kinds.of_feature(name)}
     shapes = {name: kinds.shape(name, roles.vectors.get(name)) for name in roles.features}
     rows = sum(part.edges[-1] for part in parts)
-    check_matrix(label, rows, width := sum(map(math.prod, shapes.values())))
+    width = sum(map(math.prod, shapes.values()))
+    check_matrix(label, rows, width)
     check_limit(label, width, "features in its columns", "Store it as Zarr or .npy")
     dtype = np.result_type(*map(numpy_type, types or [pa.float64()]))
     for name in set(roles.auxiliary.taken) - set(parts[0].keys):
@@ -234,7 +240,9 @@ def table_source(
     stored = _stored(kinds, roles.features, width)
     longest = max(parts, key=lambda part: part.edges[-1])
     # A value is decoded by Arrow, with its levels, and may then be copied into the matrix.
-    value_bytes = 3 * max(dtype.itemsize, 4) + 100 * any(map(is_text, types))
+    value_bytes = 3 * max(dtype.itemsize, 4)
+    if any(map(is_text, types)):
+        value_bytes += 100
     text = _long_text(parts, roles.read[len(roles.features) :])
     carried_bytes = 2 * longest.row_bytes(roles.carried) + _TEXT_COPIES * text
     # Writers end a page only every 1,024 values. One is held packed, unpacked and as a dictionary.

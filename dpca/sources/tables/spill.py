@@ -20,7 +20,7 @@ def has_room(size: int) -> bool:
 
 
 def by_runs(runs: Iterable[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
-    """Each run gives other columns of the same rows."""
+    """Read a wide table in runs, each of which gives other columns of the same rows."""
     folder = tempfile.gettempdir()
     with LocalLocation(folder, folder).explaining("write to"), tempfile.TemporaryFile() as file:
         streams = [_loaded([_stored(batch, file) for batch in run], file) for run in runs]
@@ -35,12 +35,14 @@ def by_runs(runs: Iterable[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch
 
 
 def _stored(batch: pa.RecordBatch, file: IO[bytes]) -> tuple[int, int]:
-    with pa.ipc.new_stream(data := pa.BufferOutputStream(), batch.schema) as out:
+    data = pa.BufferOutputStream()
+    with pa.ipc.new_stream(data, batch.schema) as out:
         out.write_batch(batch)
     return file.tell(), file.write(data.getvalue())
 
 
-def _loaded(places: Iterable[tuple[int, int]], file: IO[bytes]) -> Iterator[pa.RecordBatch]:
-    for start, size in places:
-        os.preadv(file.fileno(), [data := pa.allocate_buffer(size)], start)
+def _loaded(extents: Iterable[tuple[int, int]], file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+    for start, size in extents:
+        data = pa.allocate_buffer(size)
+        os.preadv(file.fileno(), [data], start)
         yield pa.ipc.open_stream(data).read_next_batch()

@@ -21,19 +21,22 @@ LONG_TEXT_BYTES = 256
 
 @dataclass(frozen=True, kw_only=True)
 class TablePart(ABC):
-    """One file of a table. `edges` count, and `read` gives, only the rows that are live."""
+    """A part is one file of a table.
+
+    `edges` count, and `read` gives, only the rows that are live.
+    """
 
     label: str
     schema: pa.Schema
     edges: Sequence[int]
-    """Of its row groups, from 0 to its number of rows."""
+    """The edges of its row groups run from 0 to its number of rows."""
     name: str = ""
     stamp: str = ""
     """Changes whenever its live rows do."""
     partition: str = ""
     keys: Mapping[str, str | None] = field(default_factory=dict)
     index: Sequence[str] = ()
-    """Columns that identify its rows, beside `keys` and a pandas index."""
+    """These columns identify its rows, beside `keys` and a pandas index."""
     stored_text: Sequence[int] = ()
     """For each row group, the bytes of text a row as encoded, if that is known."""
 
@@ -43,7 +46,7 @@ class TablePart(ABC):
     ) -> Iterator[pa.RecordBatch]: ...
 
     def probe(self, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
-        """The first `rows` rows, for a caller that will likely want only a few."""
+        """Read the first `rows` rows, for a caller that will likely want only a few."""
         return self.read(columns, 0, rows, PROBE_ROWS)
 
     def first_ranges(self, columns: Sequence[str]) -> dict[str, tuple[Any, Any, int]]:
@@ -54,7 +57,9 @@ class TablePart(ABC):
         return {}
 
     def bounds(self, column: str, group: int) -> tuple[Any, Any] | None:
-        """The least and the greatest value of a column in a row group, if they are known unread."""
+        """Give the least and the greatest value of a column in a row group, if they are known
+        unread.
+        """
         return (self.keys[column], self.keys[column]) if column in self.keys else None
 
     @property
@@ -73,11 +78,11 @@ class TablePart(ABC):
         return Reading.PLAIN
 
     def row_bytes(self, columns: Sequence[str]) -> int:
-        """Roughly what `columns` take per row once decoded."""
+        """Estimate what `columns` take per row once decoded."""
         return 0
 
     def text_bytes(self, columns: Sequence[str], group: int) -> int:
-        """What the text in `columns` takes per row of a row group, once decoded."""
+        """Estimate what the text in `columns` takes per row of a row group, once decoded."""
         return 0
 
     def decode_bytes(self, columns: Sequence[str]) -> int:
@@ -88,25 +93,27 @@ class TablePart(ABC):
 
 
 class Log(NamedTuple):
-    """What a table's log adds to its parts."""
+    """This is what a table's log adds to its parts."""
 
     id: str
     version: int
     partition_keys: tuple[str, ...]
     meaning: Callable[[str], str]
-    """Of a column, beside its name."""
+    """This identifies a column beyond its name."""
     fresh: Callable[[int], Collection[str] | None]
     """The parts with rows that an earlier version did not have, if the log still tells."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table is some parts with the same columns, before those have their roles."""
+
     label: str
     parts: Sequence[TablePart]
     location: Location | None = None
-    """None for one in memory."""
+    """A table in memory has none."""
     stamps: Mapping[str, str] = field(default_factory=dict)
-    """By the name of a part, what identified it at this moment."""
+    """Each part was identified by this stamp when the table was opened."""
     stamps_now: Callable[[], Mapping[str, str]] = dict
     log: Log | None = None
 
@@ -117,14 +124,14 @@ class Table:
 
 
 def groups_holding(edges: Sequence[int], start: int, stop: int) -> range:
-    """The numbers of those that hold rows start:stop, given where each group of rows begins."""
+    """Give the numbers of the groups that hold rows start:stop, given where each group begins."""
     return range(bisect_right(edges, start) - 1, bisect_left(edges, stop))
 
 
 def rows_between(
     batches: Iterable[pa.RecordBatch], row: int, start: int, stop: int, label: str
 ) -> Iterator[pa.RecordBatch]:
-    """Rows start:stop of a file, from `batches` that begin at `row`."""
+    """Yield rows start:stop of a file, from `batches` that begin at `row`."""
     for batch in batches:
         first = max(start - row, 0)
         last = min(stop - row, len(batch))

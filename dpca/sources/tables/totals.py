@@ -14,36 +14,37 @@ from dpca.sources.arrow import is_numeric
 
 _ROUNDED = 0.005
 _NEAR_THE_MEAN = 0.01
-"""In standard deviations. One row in a hundred is so near by chance."""
+"""This is in standard deviations. One row in a hundred is so near by chance."""
 _LARGE_COUNT = 100
 _SUBTOTAL_ROWS = 2048
 _SUMMARY_ROWS = 4
-"""How many rows of sums, means and counts may stand together."""
+"""Up to so many rows of sums, means and counts may stand together."""
 
 
 @dataclass(frozen=True)
 class Totals:
-    """Of some consecutive rows of one table."""
+    """This holds the sums and the ends of some consecutive rows of one table."""
 
     rows: int
     sums: Array
     first: Sequence[tuple[Any, Array]]
     last: Sequence[tuple[Any, Array]]
-    """From the end. Each is a row's place and values."""
+    """These rows run from the end. Each has its position and its values."""
     tail: Array
 
     @classmethod
-    def of(cls, cells: pa.RecordBatch, places: Sequence[Any]) -> Totals:
+    def of(cls, cells: pa.RecordBatch, positions: Sequence[Any]) -> Totals:
         numbers = cells.select([f.name for f in cells.schema if is_numeric(f.type)])
-        values = np.zeros((0, len(places)))
-        if numbers.num_columns and len(places):
+        values = np.zeros((0, len(positions)))
+        if numbers.num_columns and len(positions):
             matrix = numbers.to_tensor(null_to_nan=True, row_major=False).to_numpy()
             values = matrix.T.astype(float, copy=False)
-        ends = range(min(len(places), _SUMMARY_ROWS))
+        ends = range(min(len(positions), _SUMMARY_ROWS))
         first, last = (
-            [(places[i], values[:, i].copy()) for i in at] for at in (ends, [-1 - i for i in ends])
+            [(positions[i], values[:, i].copy()) for i in at]
+            for at in (ends, [-1 - i for i in ends])
         )
-        return cls(len(places), _sums(values), first, last, values[:, -_SUBTOTAL_ROWS:])
+        return cls(len(positions), _sums(values), first, last, values[:, -_SUBTOTAL_ROWS:])
 
     def merge(self, other: Totals) -> Totals:
         if not (self.rows and other.rows):
@@ -55,14 +56,14 @@ class Totals:
         return Totals(self.rows + other.rows, self.sums + other.sums, *ends, tail)
 
     def find(self) -> Any | None:
-        """The place of a row at either end that adds up the rows between, or the last few."""
+        """Find a row at either end that adds up the rows between, or the last few."""
         with np.errstate(all="ignore"):
             for end in (self.last, self.first):
                 for count in range(1, len(end) + 1):
                     rest = self.sums - _sums(np.column_stack([row for _, row in end[:count]]))
-                    for place, row in end[:count] if count == 1 or self.rows > 4 * count else ():
+                    for position, row in end[:count] if count == 1 or self.rows > 4 * count else ():
                         if _sums_up(row, rest[0], rest[1], self.rows - count, is_alone=count == 1):
-                            return place
+                            return position
             return self.last[0][0] if self.last and _is_subtotal(self.tail) else None
 
 
@@ -90,7 +91,8 @@ def _sums_up(row: Array, sums: Array, squares: Array, rows: int, *, is_alone: bo
     if 2 * np.sum(is_total | is_average) <= columns:
         return False
     if not is_total.any():  # the centre of a designed experiment is an average too, but round
-        return bool(is_average.sum() == columns >= 3 and np.any(np.round(row, 1) != row))
+        is_round = np.all(np.round(row, 1) == row)
+        return bool(is_alone and is_average.sum() == columns >= 3 and not is_round)
     if is_total.sum() == 1:  # a small count, such as five, is often the sum of a few others
         (total,) = row[is_total]
         is_rare = abs(total) >= _LARGE_COUNT or total != round(total)

@@ -41,7 +41,7 @@ _WRAPPERS = {
     r"^c\(": "(",
     r"['\"]": "",
 }
-"""What Python, NumPy, PyTorch and R print around the numbers."""
+"""Python, NumPy, PyTorch and R print these around the numbers."""
 
 
 class Misfit(Exception):
@@ -53,7 +53,7 @@ class Misfit(Exception):
 
 
 def looks_like_vector(cell: str) -> bool:
-    """As `[1, 2]` or `(1, 2)` do, but not the interval `(1, 2]` or the accountant's `(1,234)`."""
+    """Tell `[1, 2]` or `(1, 2)` from the interval `(1, 2]` and the accountant's `(1,234)`."""
     for pattern, kept in _WRAPPERS.items():
         cell = re.sub(pattern, kept, cell.strip())
     return cell[:1] + cell[-1:] in ("[]", "()", "{}") and _BRACKETED.fullmatch(cell) is not None
@@ -67,13 +67,13 @@ def _bare(cells: pa.Array) -> pa.Array:
 
 
 def text_shapes(column: pa.Array) -> Counter[Shape]:
-    """Of those among its first cells that look like vectors."""
+    """Give the shapes of those among the first cells that look like vectors."""
     cells = _bare(as_text(column)[:16]).to_pylist()
     return Counter(map(_text_shape, filter(looks_like_vector, cells)))
 
 
 def usual_shape(column: pa.Array) -> Shape | None:
-    """That of most of the vectors in `column`, which has no nulls. None if all are empty."""
+    """Give the shape of most vectors in `column`, which has no nulls, or None if all are empty."""
     column = unwrapped(column)
     if is_text(column.type):
         return _commonest(text_shapes(column))
@@ -91,7 +91,7 @@ def _commonest(shapes: Counter[Shape]) -> Shape | None:
 
 
 def without_blanks(column: pa.Array) -> pa.Array:
-    """With null for text that is empty, which is how a missing vector is often written."""
+    """Put null for text that is empty, which is how a missing vector is often written."""
     if pa.types.is_binary_view(column.type):  # from which Arrow cannot drop the nulls
         return column.cast(pa.large_binary())
     if not is_text(column.type):
@@ -100,7 +100,7 @@ def without_blanks(column: pa.Array) -> pa.Array:
 
 
 def items_of(column: pa.Array, shape: Shape) -> pa.Array:
-    """The values of `column`, which has no nulls, row after row."""
+    """Give the values of `column`, which has no nulls, row after row."""
     if is_spark_vector(column.type):
         return _spark_items(column, math.prod(shape))
     if is_text(column.type):
@@ -138,7 +138,7 @@ def _spark_sizes(vectors: pa.Array) -> Array:
 
 
 def spark_rows(vectors: pa.Array, width: int) -> Sparse:
-    """Of a column that has no nulls. An index may repeat."""
+    """Read Spark's vectors from a column that has no nulls. An index may repeat."""
     _require_length(_spark_sizes(vectors), width)
     sparse = _is_sparse(vectors)
     items = vectors.field("values").flatten().cast(pa.float64())
@@ -153,7 +153,8 @@ def spark_rows(vectors: pa.Array, width: int) -> Sparse:
         raise Misfit(row, f"index {given[odd[0]]} in a vector of {width} values")
     indices = np.empty(len(items), np.int32)
     of_sparse = np.repeat(sparse, counts)
-    indices[of_sparse], indices[~of_sparse] = given, np.tile(np.arange(width), np.sum(~sparse))
+    indices[of_sparse] = given
+    indices[~of_sparse] = np.tile(np.arange(width), np.sum(~sparse))
     values = (
         np.where(is_valid(items), to_numpy(items), np.nan) if items.null_count else to_numpy(items)
     )
@@ -183,7 +184,7 @@ def _text_shape(cell: str) -> Shape:
 
 
 def _text_pattern(shape: Shape) -> str:
-    """What is left of a regular vector's text when only brackets and items, as x, remain."""
+    """Give what is left of a regular vector's text when only brackets and items, as x, remain."""
     return f"[{_text_pattern(shape[1:]) * shape[0]}]" if shape else "x"
 
 

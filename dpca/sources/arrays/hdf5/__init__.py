@@ -6,7 +6,7 @@ has one lock for all threads.
 
 from __future__ import annotations
 
-from dpca.extras import imported
+from dpca.extras import needs_extra
 from dpca.fs import Location
 from dpca.sources.arrays.cells import is_anndata, tenx_genomes, tenx_matrix
 from dpca.sources.arrays.hdf5.datasets import File
@@ -23,8 +23,9 @@ def arrays_in(wanted: Wanted, location: Location) -> dict[str, StoredArray]:
             return variables_in(file, root, wanted.absent_chunks)
         arrays = datasets_in(file, root, wanted.absent_chunks)
         if is_anndata(root.attrs, arrays):
-            read = imported("sources.arrays.anndata:stored_cells")
-            return dict(read(root, arrays, wanted, str(location)))
+            with needs_extra("hdf5", "AnnData files"):
+                from dpca.sources.arrays.anndata import stored_cells
+            return dict(stored_cells(root, arrays, wanted, str(location)))
     if genomes := tenx_genomes(arrays):
         return tenx_matrix(arrays, genomes, wanted.variable, str(location))
     return arrays

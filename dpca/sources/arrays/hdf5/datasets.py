@@ -59,7 +59,7 @@ class File(NamedTuple):
             ) from None
 
     def identity(self, path: str, dtype: np.dtype[Any]) -> list[object]:
-        """Identify one of its arrays, as it is stored now."""
+        """Give a fingerprint of one of the file's arrays, as it is stored now."""
         return [path, dtype.str, *self.fingerprint]
 
 
@@ -135,18 +135,19 @@ class ByLibrary(StoredArray):
 
 
 @lru_cache(maxsize=64)
-def _places(file: File, path: str) -> Array:
-    """For each chunk: its start, its size, and the mask of the filters that it skipped."""
+def _chunk_table(file: File, path: str) -> Array:
+    """Give for each chunk its start, its size, and the mask of the filters that it skipped."""
     with file.opened() as root:
-        chunks = (dataset := root[path]).chunks
-        places = np.zeros((*-(-np.array(dataset.shape) // chunks), 3), np.int64)
+        dataset = root[path]
+        chunks = dataset.chunks
+        table = np.zeros((*-(-np.array(dataset.shape) // chunks), 3), np.int64)
 
         def note(chunk: Any) -> None:
             index = tuple(at // size for at, size in zip(chunk.chunk_offset, chunks, strict=True))
-            places[index] = chunk.byte_offset, chunk.size, chunk.filter_mask
+            table[index] = chunk.byte_offset, chunk.size, chunk.filter_mask
 
         dataset.id.chunk_iter(note)
-    return places
+    return table
 
 
 @dataclass(frozen=True)
@@ -196,15 +197,15 @@ class _StoredChunks(_LibraryChunks):
     filters: Sequence[int]
 
     def fetch(self, wanted: Sequence[Index]) -> Iterator[tuple[Index, Bytes | None]]:
-        places = _places(self.file, self.path)
+        table = _chunk_table(self.file, self.path)
         file = self.file.location
-        yield from ((index, None) for index in wanted if not places[index][1])
-        spans = {index: places[index][:2].tolist() for index in wanted if places[index][1]}
+        yield from ((index, None) for index in wanted if not table[index][1])
+        spans = {index: table[index][:2].tolist() for index in wanted if table[index][1]}
         found = file.parent.read_each(Request(file.name, at, at + n) for at, n in spans.values())
         yield from zip(spans, (data or b"" for data in found), strict=True)
 
     def unfiltered(self, index: Index, data: Bytes, item_size: int, buffer: Array) -> Any:
-        skipped = _places(self.file, self.path)[index][2]
+        skipped = _chunk_table(self.file, self.path)[index][2]
         stored: Any = data
         for at, kind in reversed(list(enumerate(self.filters))):
             if skipped >> at & 1:

@@ -20,7 +20,7 @@ def broken(label: str, fault: str) -> InputError:
 
 
 def check_ends(label: str, ends: Array, first: int, count: int, line: str) -> None:
-    """`ends` are indptr from the row or column `first` on, and there are `count` values."""
+    """Check `ends`, which are indptr from the row or column `first` on, against `count` values."""
     wrong = (ends[1:] < ends[:-1]) | (ends[1:] > count) | (ends[:-1] < 0)
     wrong[:1] |= first == 0 and ends[0] != 0
     if wrong.any():
@@ -38,12 +38,13 @@ def check_indices(label: str, lines: Sparse, first: int, line: str) -> None:
 
 
 def as_csr(matrix: Any, label: str) -> Any:
-    """Any of SciPy's formats."""
+    """Convert any of SciPy's formats to CSR, and check it."""
     if matrix.ndim != 2:
         raise InputError(f"{label} is sparse with the shape {matrix.shape}. Make it a matrix.")
     if matrix.format in ("csr", "csc"):
         is_csr = matrix.format == "csr"
-        line, (lines, width) = ("row", matrix.shape) if is_csr else ("column", matrix.shape[::-1])
+        line = "row" if is_csr else "column"
+        lines, width = matrix.shape if is_csr else matrix.shape[::-1]
         if len(matrix.indptr) != lines + 1:
             raise broken(label, f"its indptr has {len(matrix.indptr)} entries for {lines} {line}s")
         check_ends(label, matrix.indptr, 0, min(len(matrix.data), len(matrix.indices)), line)
@@ -51,7 +52,8 @@ def as_csr(matrix: Any, label: str) -> Any:
         return matrix.tocsr()
     try:
         if matrix.format == "bsr":
-            (matrix := matrix.copy()).check_format()
+            matrix = matrix.copy()
+            matrix.check_format()
         matrix = matrix.tocoo() if matrix.format != "coo" else matrix
         # Repeats add up, which short integers cannot hold.
         kind = bool if matrix.dtype == bool else float_dtype(matrix.dtype)
@@ -61,7 +63,7 @@ def as_csr(matrix: Any, label: str) -> Any:
 
 
 def pieces_of(slab: Any) -> Iterator[Sparse]:
-    """Whatever a slab came as."""
+    """Give a slab as sparse matrices, whatever it came as."""
     if isinstance(slab, np.ndarray):
         slab = csr(slab.astype(float_dtype(slab.dtype), copy=False))
     for piece in slab if isinstance(slab, Iterator) else [Sparse.of(slab.tocsr())[:]]:

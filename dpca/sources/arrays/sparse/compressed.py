@@ -95,7 +95,7 @@ class Compressed(StoredArray):
         return partial(self._lines if axis == self.major_axis else self._across, start, stop)
 
     def _stretches(self, start: int, stop: int) -> Iterator[tuple[int, Array]]:
-        """The first line of each piece, and its indptr."""
+        """Yield the first line of each stretch, and its indptr."""
         ends = self._ends(start, stop)
         cuts = np.searchsorted(ends, np.arange(ends[0], ends[-1], self._piece_values))
         for low, high in pairwise(sorted({0, *cuts.tolist(), stop - start})):
@@ -120,7 +120,10 @@ class Compressed(StoredArray):
         return sorted_entries(self._piece(first, ends), first, start, stop)
 
     def _across(self, start: int, stop: int) -> Iterator[Sparse]:
-        """Every line is searched, which is why all but a few blocks are read from a copy."""
+        """Read across the stored lines.
+
+        All are searched, which is why all but a few blocks are read from a copy.
+        """
         lines = self.shape[self.major_axis]
         entries = [self._entries(*stretch, start, stop) for stretch in self._stretches(0, lines)]
         yield rows_of_entries(entries, start, stop, lines)

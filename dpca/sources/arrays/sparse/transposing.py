@@ -23,7 +23,7 @@ def _entry(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def sorted_entries(columns: Sparse, first: int, start: int, stop: int | None) -> Array:
-    """Those in rows start:stop, of the columns from `first` on."""
+    """Sort the entries in rows start:stop, of the columns from `first` on."""
     rows = columns.indices
     taken = np.flatnonzero((rows >= start) & (rows < (stop or columns.width)))
     taken = taken[np.argsort(rows[taken], stable=True)]
@@ -81,9 +81,11 @@ class _Striped(StoredArray):
 
 @dataclass(frozen=True)
 class Transposed:
+    """This is a copy by rows of a matrix that is stored by columns."""
+
     array: _Striped
     waiting: Sequence[Callable[[], Array]]
-    """What gives the entries of each stripe, until they are written."""
+    """These functions give the entries of each stripe, until they are written."""
 
     @classmethod
     def begun(

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from dpca.errors import InputError
-from dpca.extras import imported
+from dpca.extras import needs_extra
 from dpca.fs import Location, locate
 from dpca.settings import ReadSettings
 from dpca.sources.arrays.cells import is_anndata
@@ -31,7 +31,7 @@ _DEEPEST_GROUP = 8
 def open_store(
     location: Location, settings: ReadSettings, expected: ExpectedSchema | None
 ) -> ArraySource | None:
-    """The array or group in a folder or a zip file, or None if there is neither."""
+    """Open the array or group in a folder or a zip file. Return None if there is neither."""
     if (entry := location.entry()) and not entry.is_folder:
         if not location.name.lower().endswith(".zip"):
             return None
@@ -55,7 +55,7 @@ def open_store(
 
 
 def open_published(group: Location, name: str, rows: int) -> ArraySource:
-    """The first `rows` rows of the array `name` in a group that dpca wrote."""
+    """Open the first `rows` rows of the array `name` in a group that dpca wrote."""
     settings = ReadSettings(sample_dim="0")
     if name not in (arrays := _members(group, settings.absent_chunks)):
         raise InputError(f"{group / name} has gone. Restore it, or open the DEST again.")
@@ -72,8 +72,9 @@ def _cells(wanted: Wanted, group: Location) -> Mapping[str, StoredArray]:
         if path.startswith("obs/"):
             # Zarr leaves out the chunks of a column that is all false, or all of its first level.
             arrays[path] = array.as_coordinate(is_filled=not path.endswith("/_index"))
-    read = imported("sources.arrays.anndata:stored_cells")
-    return dict(read(zarr_group(group), arrays, wanted, str(group)))
+    with needs_extra("hdf5", "AnnData files"):
+        from dpca.sources.arrays.anndata import stored_cells
+    return dict(stored_cells(zarr_group(group), arrays, wanted, str(group)))
 
 
 def _choose(
@@ -83,7 +84,7 @@ def _choose(
     expected: ExpectedSchema | None,
     label: str,
 ) -> tuple[list[str], dict[str, str]]:
-    """The path of the features in a group, and by name the paths of their neighbours."""
+    """Find the path of the features in a group, and by name the paths of their neighbours."""
     coordinates = str(attributes.get("coordinates", "")).split()
     chosen = choose_variables(arrays, coordinates, settings, expected, label)
     return chosen, neighbours(arrays, chosen)
@@ -108,20 +109,20 @@ def _members(group: Location, absent: str, depth: int = 0) -> dict[str, ZarrArra
 
 
 def open_object(node: Any, settings: ReadSettings, expected: ExpectedSchema | None) -> ArraySource:
-    """An array or a group that the caller opened with Zarr."""
+    """Make a source of an array or a group that the caller opened with Zarr."""
     from zarr.storage import FsspecStore, LocalStore
 
     from dpca.sources.arrays.zarr.objects import ZarrObject
 
     store = node.store
-    place = None
+    location = None
     if isinstance(store, LocalStore):
-        place = locate(store.root / node.path)
+        location = locate(store.root / node.path)
     elif isinstance(store, FsspecStore):
         fs = getattr(store.fs, "sync_fs", store.fs)
         options = {key: value for key, value in fs.storage_options.items() if key != "asynchronous"}
-        place = locate(fs.unstrip_protocol(f"{store.path}/{node.path}"), options)
-    if place and (source := open_store(place, settings, expected)):
+        location = locate(fs.unstrip_protocol(f"{store.path}/{node.path}"), options)
+    if location and (source := open_store(location, settings, expected)):
         return source
     if hasattr(node, "shape"):
         array = ZarrObject(node, "the Zarr array")

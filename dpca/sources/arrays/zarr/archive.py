@@ -24,7 +24,7 @@ class Archive(Location):
         self._entry = file.entry()
 
     def root(self) -> Archive:
-        """The folder that was zipped, if the archive holds that and not its contents."""
+        """Give the folder that was zipped, if the archive holds that and not its contents."""
         children = [child for child in self.children() if child.name != "__MACOSX"]
         is_wrapped = len(children) == 1 and children[0].is_folder
         return (self / children[0].name).root() if is_wrapped else self
@@ -82,6 +82,9 @@ class Archive(Location):
 
 @lru_cache(maxsize=2)
 def _open(file: Location, entry: Entry | None) -> zipfile.ZipFile:
-    """Kept, since the table of contents grows with the chunks. Threads can share it."""
+    """Open an archive once, since its table of contents grows with the chunks.
+
+    Threads can share it.
+    """
     stream: IO[bytes] = file.open(entry.size if entry else 0, 2**16)
     return zipfile.ZipFile(stream)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import copy
+import json
 import math
 import struct
 from collections.abc import Mapping
@@ -28,7 +29,7 @@ _SHARDING = "sharding_indexed"
 
 
 def read_metadata(location: Location) -> dict[str, Any] | None:
-    """The metadata of an array or a group of either version, with its attributes."""
+    """Read the metadata of an array or a group of either version, with its attributes."""
     if (metadata := (location / "zarr.json").read_json()) is not None:
         return {"attributes": {}, **metadata}
     for name in (".zarray", ".zgroup"):
@@ -106,7 +107,9 @@ class ZarrArray(ChunkedArray):
         return restaged(self, folder, axis, batch_rows)
 
     def published(self, rows: int | None) -> ZarrArray:
-        """As dpca's own scores: no chunk may be absent, and an append may be adding to `rows`."""
+        """Open dpca's own scores, where no chunk may be absent and an append may be adding to
+        `rows`.
+        """
         array = copy.copy(self)
         array.shape = (rows or self.shape[0], *self.shape[1:])
         array._absent = "lost"
@@ -114,7 +117,7 @@ class ZarrArray(ChunkedArray):
         return array
 
     def as_coordinate(self, *, is_filled: bool = False) -> ZarrArray:
-        """This array as labels, which keep their type and have no rows to drop."""
+        """Give this array as labels, which keep their type and have no rows to drop."""
         labels = copy.copy(self)
         # A lone level of 0 is an everyday case of a chunk that Zarr leaves out.
         is_strict = self._absent == "error" and math.prod(self.shape) > 1 and not is_filled
@@ -122,7 +125,7 @@ class ZarrArray(ChunkedArray):
         return labels
 
     def decode_bytes(self, axis: int) -> int:
-        """The stored bytes, and the decoded ones unless they land in the slab itself."""
+        """Count the stored bytes, and the decoded ones unless they land in the slab itself."""
         copies = 1 if self._decodes_in_place(axis) else 2
         if not isinstance(self._decoder, DirectDecoder):
             copies = 5
@@ -189,7 +192,8 @@ class ZarrArray(ChunkedArray):
 
 
 def restaged(array: ChunkedArray, folder: Location, axis: int, batch_rows: int) -> Restaged:
-    (folder / ".zarray").write_json(metadata := staged_metadata(array, axis, batch_rows))
+    metadata = staged_metadata(array, axis, batch_rows)
+    (folder / ".zarray").write(json.dumps(metadata).encode())
     plain = ZarrArray(folder, {**metadata, "attributes": {}}, "error")
     return Restaged(array.read, min(array.chunks[axis], array.shape[axis]), plain, folder, axis)
 
@@ -200,7 +204,7 @@ def dimensions(metadata: Mapping[str, Any]) -> tuple[str, ...] | None:
 
 
 def cf_attributes(metadata: Mapping[str, Any], parsed: Any) -> dict[str, Any]:
-    """The attributes, with `_FillValue` where and as the CF conventions have it."""
+    """Give the attributes, with `_FillValue` where and as the CF conventions have it."""
     attributes = dict(metadata["attributes"])
     by_xarray = attributes.pop("_ARRAY_DIMENSIONS", None) is not None
     if parsed.dtype.kind not in "iuf":

@@ -20,7 +20,7 @@ _NOT_IN_SHARD = 2**64 - 1
 
 @dataclass(frozen=True)
 class ChunkFiles:
-    """One file per chunk."""
+    """These chunks are stored one to a file."""
 
     folder: Location
     prefix: tuple[str, ...]
@@ -72,8 +72,8 @@ class ShardFiles(ChunkFiles):
         for (key, indices), data in zip(shards.items(), tables, strict=True):
             table = self._table(key, data) if data else None
             for index in indices:
-                place = [_NOT_IN_SHARD, 0] if table is None else table[self._split(index)[1]]
-                start, length = map(int, place)
+                extent = [_NOT_IN_SHARD, 0] if table is None else table[self._split(index)[1]]
+                start, length = map(int, extent)
                 if start == _NOT_IN_SHARD:
                     yield index, None
                 else:

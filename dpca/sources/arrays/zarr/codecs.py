@@ -21,7 +21,7 @@ _UNWRITTEN = np.frombuffer(bytes.fromhex("9d3ce1f7a55b08c46e92d07f31ba4ce8"), np
 
 
 def zarr_array(metadata: Mapping[str, Any], chunks: Mapping[str, Bytes] | None = None) -> Any:
-    """Zarr's own view of `metadata`, over a store in memory that holds `chunks`."""
+    """Give Zarr's own view of `metadata`, over a store in memory that holds `chunks`."""
     import zarr
     from zarr.buffer.cpu import Buffer
 
@@ -88,7 +88,10 @@ class LibraryDecoder:
 def decoder(
     metadata: Mapping[str, Any], codecs: Sequence[Any], shape: tuple[int, ...], parsed: Any
 ) -> DirectDecoder | LibraryDecoder:
-    """The decoder of a chunk of `shape`. In v3, `codecs` are those inside the shard, if any."""
+    """Make the decoder of a chunk of `shape`.
+
+    In v3, `codecs` are those inside the shard, if any.
+    """
     dtype = parsed.dtype
     order = list(range(len(shape)))
     alone = {**metadata, "shape": shape}

@@ -23,7 +23,7 @@ class ZarrObject(DaskArray):
         self.attributes = cf_attributes(metadata, node)
 
     def complete(self, absent_chunks: str) -> Self:
-        """This array, unless Zarr would read chunks that it lacks as values."""
+        """Return this array, but refuse it if Zarr would read chunks that it lacks as values."""
         node = self._node
         if absent_chunks == "fill" or node.size == 1 or node.nchunks_initialized >= node.nchunks:
             return self

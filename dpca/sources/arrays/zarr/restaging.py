@@ -16,7 +16,9 @@ from dpca.sources.arrays.stored import StoredArray
 
 
 def staged_metadata(array: StoredArray, axis: int, batch_rows: int) -> dict[str, Any]:
-    """Its chunks are a block tall, and as wide as lets one task hold a stored chunk's height."""
+    """Describe a copy whose chunks are a block tall, and narrow enough that a task can hold a
+    stored chunk's height.
+    """
     chunks = list(array.chunks)
     chunks[axis] = min(chunks[axis], array.shape[axis]) + batch_rows
     room = batch_rows * math.prod(array.shape) // array.shape[axis]
@@ -37,10 +39,12 @@ def staged_metadata(array: StoredArray, axis: int, batch_rows: int) -> dict[str,
 
 @dataclass(frozen=True)
 class Restaged:
+    """This is a copy of an array in shorter chunks."""
+
     read: Callable[[int, list[tuple[int, int]]], tuple[Any, Any]]
-    """A box of the original, as `ChunkedArray.read`."""
+    """It reads a box of the original, as `ChunkedArray.read` does."""
     tall: int
-    """The rows in one of its chunks."""
+    """A chunk of the original has so many rows."""
     array: StoredArray
     folder: Location
     axis: int

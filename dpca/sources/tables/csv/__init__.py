@@ -62,13 +62,15 @@ def open_csv(
 
 @dataclass
 class _CsvColumns:
+    """This shows the columns of CSV files to the code that gives them their roles."""
+
     types: dict[str, pa.DataType]
     keys: Collection[str]
     first_cells: Mapping[str, list[str]]
     files: _Files | None = None
-    """To look further into."""
+    """More cells are read from these files when the first do not tell."""
     rows: int = 0
-    """Zero until the files are parsed."""
+    """It is zero until the files are parsed."""
     repeating: Collection[str] = ()
     decimal: str | None = None
 
@@ -86,7 +88,7 @@ class _CsvColumns:
 
 
 class _Files:
-    """What is known of each file: remembered from an earlier run, or found by parsing it."""
+    """This holds what is known of each file, from an earlier run or from parsing it."""
 
     def __init__(
         self, listing: Listing, settings: ReadSettings, expected: ExpectedSchema | None
@@ -126,15 +128,15 @@ class _Files:
         return found
 
     def _key(self, entry: Entry) -> str:
-        place = self.listing.root.canonical
-        return digest(place, entry, self.options, self._categorical).hex()
+        root = self.listing.root.canonical
+        return digest(root, entry, self.options, self._categorical).hex()
 
     def survey_all(self) -> None:
         remembered = self.listing.remembered()
         for entry in self.listing.files if remembered else ():
             if plain := remembered.get(self._key(entry)):
-                place = self.listing.root / entry.name, entry, self.settings.encoding
-                self._surveys[entry] = Survey.of_plain(plain, *place)
+                file = self.listing.root / entry.name
+                self._surveys[entry] = Survey.of_plain(plain, file, entry, self.settings.encoding)
         self.add(self._guessing(e for e in self.listing.files if e not in self._surveys))
 
     def add(self, files: Iterable[CsvFile]) -> None:
@@ -143,7 +145,7 @@ class _Files:
         self._surveys = {entry: known[entry] for entry in self.listing.files if entry in known}
 
     def _guessing(self, entries: Iterable[Entry]) -> Iterator[CsvFile]:
-        """Each with the features that its first lines show to be plain numbers."""
+        """Give each file with the features that its first lines show to be plain numbers."""
         last = None
         for entry in entries:
             file = last and last.twin(self.listing.root / entry.name, entry)
@@ -181,7 +183,7 @@ class _Files:
         return "," in delimiters or any(column.dots for column in columns)
 
     def kinds(self) -> dict[str, pa.DataType]:
-        """Of the columns of all the files, as their cells look."""
+        """Give the types of the columns of all the files, as their cells look."""
         found = {name: column.apparent_type for name, column in self._evidence().items()}
         return dict.fromkeys(self.keys, pa.string()) | found
 
@@ -193,7 +195,10 @@ class _Files:
         rows = sum(group.rows for found in self._surveys.values() for group in found.groups)
         decimal = self.settings.decimal or numbers.shown_mark(evidence.values())
         repeating = {name for name, column in evidence.items() if column.repeats}
-        return self._assigned(_CsvColumns(types, self.keys, {}, self, rows, repeating, decimal))
+        columns = _CsvColumns(
+            types, self.keys, {}, files=self, rows=rows, repeating=repeating, decimal=decimal
+        )
+        return self._assigned(columns)
 
     def first_cells(self, names: Sequence[str]) -> dict[str, list[str]]:
         """Give the first values of each column, from the first file in which it has any."""
@@ -258,7 +263,7 @@ class _Files:
             )
 
     def serves(self, part: CsvPart) -> bool:
-        """Whether what is known of its file holds for these features and this mark."""
+        """Tell whether what is known of a file holds for these features and this decimal mark."""
         file = part.file
         checked = self._surveys[part.file.entry].checked
         types = dict(zip(part.schema.names, part.schema.types, strict=True))
@@ -281,7 +286,10 @@ class _Files:
             self._surveys[entry] = replace(self._surveys[entry], checked=_use(part))
 
     def memo(self) -> dict[str, object]:
-        """Nothing if no file was parsed, for then the last memo still holds."""
+        """Give what the next run should remember.
+
+        If no file was parsed, the last memo still holds.
+        """
         if not any(found.groups[0].staged for found in self._surveys.values()):
             return {}
         return {self._key(entry): found.plain() for entry, found in self._surveys.items()}

@@ -22,7 +22,7 @@ from dpca.sources.tables.csv.text import BLANK, CELL, cells_of, decoding, read_l
 from dpca.sources.tables.vectors import looks_like_vector
 
 LINE = "\0line"
-"""A column beside the cells, for messages."""
+"""This column stands beside the cells, and gives their lines for messages."""
 
 NOT_DATA = (
     "Save the table without that line, or, if it is a row like the others, pass "
@@ -77,7 +77,7 @@ def _records(data: bytes, line: int, file: CsvFile) -> Iterator[Record]:
 
 
 def _may_be_regular(data: bytes, delimiter: str) -> bool:
-    """Whether it has nothing that Arrow would read otherwise than `split` does."""
+    """Tell whether a chunk has nothing that Arrow would read otherwise than `split` does."""
     is_text = data.isascii() or "\ufeff" not in data.decode()
     has_odd_quote = b'"' in data and (b' "' in data or data.count(b'"') % 2 == 1)
     is_odd = b"\0" in data or has_odd_quote or (delimiter == " " and b"\t" in data)
@@ -110,10 +110,11 @@ def _regular(
     is_full = [not cells.null_count for name, cells in columns if name in numbers]
     # A line of nothing but separators, such as `,"",` between LF or between CR.
     blank = rb'(?m)^[%b" \t]*+[\r\n]|\r[%b" \t]*+\r' % (2 * (re.escape(file.delimiter.encode()),))
+    last_break = b"\r" if chunk.is_last else b""
     if (
         any(not name and cells.null_count < len(cells) for name, cells in columns)
         or (file.delimiter == " " and any(cells.null_count for _, cells in columns))
-        or (not any(is_full) and re.search(blank, data + b"\r" * chunk.is_last))
+        or (not any(is_full) and re.search(blank, data + last_break))
     ):
         return None
     _check_ends(chunk, file)
@@ -122,7 +123,7 @@ def _regular(
 
 
 def _check_ends(chunk: Chunk, file: CsvFile) -> None:
-    """The first and the last record of the file, in a chunk that has one on each line."""
+    """Check the first and the last record of the file, in a chunk that has one on each line."""
     data = chunk.data
     ends: list[Record] = []
     if chunk.offset == len(file.top):
@@ -153,24 +154,27 @@ def _by_record(records: Iterable[Record], file: CsvFile, is_last: bool) -> pa.Re
 
 
 def _check(line: int, cells: list[str], file: CsvFile) -> None:
-    """Of the first and the last record, and of any that has an odd shape."""
+    """Refuse a record that is no row of data.
+
+    The first, the last and any of an odd shape are checked.
+    """
     width = len(file.head.names)
-    place = f"{line} of {file.label}"
+    where = f"{line} of {file.label}"
     shown = file.delimiter.join(cells)[:80]
     may_guess = not file.head.rows_are_data
     if may_guess and (swallowed := _swallowed_row(cells, file)):
         raise InputError(
-            f"A quote in line {place} takes in the rows after it, such as {swallowed[:60]!r}. "
+            f"A quote in line {where} takes in the rows after it, such as {swallowed[:60]!r}. "
             "Close the quote. If that is the text of one cell, pass `rows_are_data=True`."
         )
     if may_guess and file.head.is_note(cells):
         raise InputError(
-            f"Line {place} is not data, but a note, a heading or a row of units: {shown!r}. "
+            f"Line {where} is not data, but a note, a heading or a row of units: {shown!r}. "
             f"{NOT_DATA if len(cells) == width else 'Save the table without that line.'}"
         )
     if len(cells) != width:
         raise InputError(
-            f"Line {place} has {len(cells)} cells where the table has {width}: {shown!r}. Correct "
+            f"Line {where} has {len(cells)} cells where the table has {width}: {shown!r}. Correct "
             "the line, or give the separator with `delimiter`."
         )
 
@@ -189,13 +193,13 @@ def _named(rows: list[Record], file: CsvFile) -> pa.RecordBatch:
     lines = np.array([line for line, _ in rows], np.int64)
     columns = {}
     flat = pc.split_pattern(from_texts([text for _, text in rows]), CELL).flatten()
-    for place, name in enumerate(file.head.names):
-        cells = flat.take(from_numpy(np.arange(place, len(flat), len(file.head.names))))
+    for position, name in enumerate(file.head.names):
+        cells = flat.take(from_numpy(np.arange(position, len(flat), len(file.head.names))))
         if name:
             columns[name] = without_empty(cells)
         elif len(filled := pc.indices_nonzero(pc.match_substring_regex(cells, r"\S"))):
             raise InputError(
                 f"Line {lines[filled[0].as_py()]} of {file.label} has a value in column "
-                f"{place + 1}, which the header does not name. Give the column a name."
+                f"{position + 1}, which the header does not name. Give the column a name."
             )
     return pa.record_batch({**columns, LINE: from_numpy(lines)})

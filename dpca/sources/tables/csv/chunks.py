@@ -25,14 +25,18 @@ class Chunk(NamedTuple):
 def chunks(
     stream: IO[bytes], offset: int, line: int, size: int, delimiter: str, label: str
 ) -> Iterator[Chunk]:
-    """Of about `size` bytes. `stream` stands at `offset`, which begins that `line`."""
+    """Cut `stream` into chunks of about `size` bytes.
+
+    It stands at `offset`, which begins that `line`.
+    """
     data = stream.read(size)
     quotes = _quoted_cells(delimiter)
     while more := stream.read(size):
         if cut := _last_record(data, quotes, delimiter):
-            yield (chunk := chunk_of(data[:cut], offset, line, is_last=False))
-            offset = offset + cut
-            line = line + chunk.lines
+            chunk = chunk_of(data[:cut], offset, line, is_last=False)
+            yield chunk
+            offset += cut
+            line += chunk.lines
         elif len(data) > LONGEST_LINE + size and data.strip(blank_bytes(delimiter)):
             is_open = count_lines(data) > 1
             raise (
@@ -49,7 +53,7 @@ def chunk_of(data: bytes, offset: int, line: int, *, is_last: bool) -> Chunk:
 
 
 def count_lines(data: bytes) -> int:
-    """Ended by LF, CR or both, or by the end."""
+    """Count the lines, which are ended by LF, CR, both, or the end of the data."""
     octets = np.frombuffer(data, np.uint8)
     ends = octets == ord("\n")
     if b"\r" in data:
@@ -62,7 +66,8 @@ def blank_bytes(delimiter: str) -> bytes:
 
 
 def _quoted_cells(delimiter: str) -> re.Pattern[bytes]:
-    """Matches up to the last quote before one that opens a cell and is not closed.
+    """Make a pattern that matches up to the last quote before one that opens a cell and is not
+    closed.
 
     In `a,"b",5" disk,"c` the first cell in quotes is closed, the quote after 5 is a stray
     one, and the match ends there, since the last is open.
@@ -74,7 +79,7 @@ def _quoted_cells(delimiter: str) -> re.Pattern[bytes]:
 
 
 def _last_record(data: bytes, quotes: re.Pattern[bytes], delimiter: str) -> int:
-    """Where the last record begins that is not blank."""
+    """Find where the last record begins that is not blank."""
     at = len(data)
     blank = blank_bytes(delimiter)
     while at and not (tail := data[max(at - 4096, 0) : at].rstrip(blank)):

@@ -31,13 +31,15 @@ _TELLING_ROWS = 20
 
 @dataclass(frozen=True)
 class CsvFile:
+    """This says how one file of delimited text is written."""
+
     location: Location
     entry: Entry
     encoding: str
     delimiter: str
     head: Head
     top: bytes
-    """The lines above the rows."""
+    """These are the lines above the rows."""
     numbers: Mapping[str, pa.DataType] = field(default_factory=dict)
     """The columns that are taken for plain numbers, wherever a chunk bears that out."""
     decimal: str | None = None
@@ -49,7 +51,10 @@ class CsvFile:
     def open(
         cls, location: Location, entry: Entry, settings: ReadSettings, known: Collection[str]
     ) -> CsvFile | None:
-        """None if it is blank. `known` are the names of a model's features."""
+        """Find how a file is written, or return None if it is blank.
+
+        `known` names a model's features.
+        """
         label = str(location)
         first: list[str] = []
         with opened(location, entry, settings.encoding, 2**18) as stream:
@@ -75,7 +80,7 @@ class CsvFile:
         return cls(location, entry, settings.encoding, delimiter, head, "".join(top).encode())
 
     def twin(self, location: Location, entry: Entry) -> CsvFile | None:
-        """Another file, taken to be written the same way if it has the same single header."""
+        """Take another file to be written the same way, if it has the same single header."""
         head = self.head
         top = self.top
         is_telling = max(map(len, head.columns)) >= _TELLING_ROWS
@@ -103,11 +108,11 @@ class CsvFile:
             start = len(stream.read(len(self.top))), self.head.data_line
             yield from chunks(stream, *start, size, self.delimiter, self.label)
 
-    def chunks_at(self, places: Iterable[Sequence[int]]) -> Iterator[Chunk]:
-        """Again, each by its offset, size, line and whether it is the last."""
+    def chunks_at(self, extents: Iterable[Sequence[int]]) -> Iterator[Chunk]:
+        """Read chunks again, each by its offset, size, line and whether it is the last."""
         with opened(self.location, self.entry, self.encoding, 2**16) as stream:
             at = 0
-            for offset, size, line, is_last in places:
+            for offset, size, line, is_last in extents:
                 at = stream.seek(offset) if self.is_seekable else at
                 while at < offset and (skipped := stream.read(min(offset - at, CHUNK_BYTES))):
                     at += len(skipped)

@@ -21,24 +21,28 @@ _DECIMAL_COMMAS = re.compile(r"-?\d+,\d+( +-?\d+,\d+)+|-?\d+,0\d+")
 
 @dataclass(frozen=True)
 class Head:
+    """The head of a file names its columns, and says where its rows begin."""
+
     names: Row
     """A column with no name must be empty."""
     data_line: int
-    """The rows begin here or later."""
+    """The rows begin at this line or later."""
     has_names: bool
     titles: int
     columns: list[Row]
     """The values in the first rows that are sure to be data."""
     has_id: bool
-    """Whether a column could tell the rows apart."""
+    """It is true if a column could tell the rows apart."""
     rows_are_data: bool
-    """Whether the user has said so, of the rows that look like something else too."""
+    """It is true if the user has said so of the rows that look like something else too."""
 
     def cells_by_name(self) -> dict[str, Row]:
         return {name: cells for name, cells in zip(self.names, self.columns, strict=True) if name}
 
     def is_note(self, row: Row) -> bool:
-        """Whether it has words where numbers belong, or little but a remark unlike its column."""
+        """Tell whether a row has words where numbers belong, or little but a remark unlike its
+        column.
+        """
         filled = [(cell, at) for at, cell in enumerate(row) if not is_missing(cell)]
         columns = self.columns + [[]] * len(row)
         odd = [(c, at) for c, at in filled if _form(c) not in map(_form, columns[at])]
@@ -67,7 +71,7 @@ def _is_id(name: str, cells: Row) -> bool:
 def read_head(
     lines: list[tuple[int, Row]], settings: ReadSettings, known: Collection[str], label: str
 ) -> Head:
-    """Among the first rows that are not blank. `known` are the names of a model's features."""
+    """Find the header among the first rows that are not blank. `known` names a model's features."""
     header = settings.header
     rows = [row for _, row in lines]
     width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
@@ -139,7 +143,7 @@ def _is_title(row: Row, used: list[int], width: int) -> bool:
 
 
 def _over_numbers(row: Row, below: list[Row]) -> dict[int, list[str]]:
-    """For each cell of `row` that tops a column of numbers, the numbers under it."""
+    """Give for each cell of `row` that tops a column of numbers the numbers under it."""
     found = {}
     for column, cell in enumerate(row):
         cells = [r[column] for r in below if column < len(r) and not is_missing(r[column])]
@@ -149,8 +153,11 @@ def _over_numbers(row: Row, below: list[Row]) -> dict[int, list[str]]:
     return found
 
 
-def _is_header(row: Row, columns: dict[int, Row], place: str) -> bool:
-    """Numbers may be names if they run in order, or are whole where the data is not."""
+def _is_header(row: Row, columns: dict[int, Row], where: str) -> bool:
+    """Tell whether a row holds names.
+
+    Numbers may be, if they run in order or are whole where the data is not.
+    """
     cells = [row[column] for column in columns if looks_numeric(row[column])]
     under = [cell for numbers in columns.values() for cell in numbers]
     is_plain = len(set(cells)) == len(cells) and all(re.fullmatch(r"\d+(\.\d+)?", c) for c in cells)
@@ -167,6 +174,6 @@ def _is_header(row: Row, columns: dict[int, Row], place: str) -> bool:
     elif not (is_plain and (stands_out or (in_order and (len(cells) > 5 or min(numbers) >= 100)))):
         return False
     raise InputError(
-        f"{place} holds numbers ({listed(cells, 3)}) that may be data, or names such as years or "
+        f"{where} holds numbers ({listed(cells, 3)}) that may be data, or names such as years or "
         "wavelengths. Pass `header=True` or `header=False`."
     )

@@ -20,9 +20,9 @@ _MISSING = (
     *("nan", "null", "none", "missing", "#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?"),
 )
 PLAINLY_MISSING = ["", "NA", "N/A", "NULL", "null", "\\N"]
-"""Those that programs write."""
+"""Programs write these for a gap."""
 MISSING_WORDS = ["NA", "N/A", "NULL", "null", "\\N", "NaN", "nan", "<NA>", "#N/A"]
-"""Those that stand for a gap among words too. Others, such as None and ?, are often levels."""
+"""These stand for a gap among words too. Others, such as None and ?, are often levels."""
 _SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _MINUS = "\N{MINUS SIGN}"
 _OTHER = {".": ",", ",": "."}
@@ -65,7 +65,7 @@ def ungrouped(cells: Sequence[str], decimal: str | None) -> Sequence[str]:
 
 
 def _present(cells: pa.Array) -> pa.Array:
-    """Trimmed, with null for every way of writing that there is no value."""
+    """Trim the cells, and put null for every way of writing that there is no value."""
     trimmed = pc.utf8_trim_whitespace(cells)
     return null_where(pc.is_in(pc.utf8_lower(trimmed), from_texts(_MISSING)), trimmed)
 
@@ -82,7 +82,7 @@ def _cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
 
 
 class Evidence(NamedTuple):
-    """What some cells of one column have looked like."""
+    """This counts what some cells of one column have looked like."""
 
     filled: int
     numeric: int
@@ -135,7 +135,9 @@ class Evidence(NamedTuple):
 
     @classmethod
     def of_numbers(cls, numbers: pa.Array, decimal: str | None) -> Evidence:
-        """Of cells that were parsed with the mark that the file's first lines show."""
+        """Give the evidence of cells that were parsed with the mark that the file's first lines
+        show.
+        """
         count = len(numbers) - numbers.null_count
         whole = numbers.type == pa.int64()
         dots = int(decimal == ".")
@@ -145,41 +147,44 @@ class Evidence(NamedTuple):
 
     def merge(self, other: Evidence) -> Evidence:
         return Evidence(
-            self.filled + other.filled,
-            self.numeric + other.numeric,
-            self.plain and other.plain,
-            self.whole and other.whole,
-            self.padded or other.padded,
-            self.dots + other.dots,
-            self.commas + other.commas,
-            self.dot_groups + other.dot_groups,
-            self.comma_groups + other.comma_groups,
-            self.repeats or other.repeats,
-            self.unclear or other.unclear,
-            self.head if self.filled else other.head,
+            filled=self.filled + other.filled,
+            numeric=self.numeric + other.numeric,
+            plain=self.plain and other.plain,
+            whole=self.whole and other.whole,
+            padded=self.padded or other.padded,
+            dots=self.dots + other.dots,
+            commas=self.commas + other.commas,
+            dot_groups=self.dot_groups + other.dot_groups,
+            comma_groups=self.comma_groups + other.comma_groups,
+            repeats=self.repeats or other.repeats,
+            unclear=self.unclear or other.unclear,
+            head=self.head if self.filled else other.head,
         )
 
     def counts(self) -> tuple[Any, ...]:
-        """Its fields without any cell: of an unclear one, only the form."""
+        """Give the fields without any cell. Of an unclear cell only the form is kept."""
         return *self[:-2], self.unclear and re.sub(r"\d", "#", self.unclear)
 
     @property
     def apparent_type(self) -> pa.DataType:
-        """A few odd cells do not make a column text: they are errors, or missing values."""
+        """Give the column's type.
+
+        A few odd cells do not make it text: they are errors, or missing values.
+        """
         if not self.filled:
             return pa.null()
         return pa.float64() if 2 * self.numeric >= self.filled else pa.string()
 
     def with_decimal_points(self) -> Evidence:
-        """In a file that has decimal points, take cells such as 555.123.456 for text."""
+        """Take cells such as 555.123.456 for text, as in a file that has decimal points."""
         return self._replace(numeric=max(self.numeric - self.dot_groups, 0))
 
     @property
     def own_mark(self) -> str | None:
-        """The decimal mark that its own cells show, if only by how they group their digits."""
+        """Give the decimal mark that these cells show, if only by how they group their digits."""
         dots = self.dots + self.comma_groups
         commas = self.commas + self.dot_groups
-        return None if not (dots or commas) else "." if dots >= commas else ","
+        return _commoner_mark(dots, commas)
 
     def feature_type(self, *, is_vector: bool) -> pa.DataType:
         if self.apparent_type == pa.string() or (is_vector and not self.filled):
@@ -187,7 +192,9 @@ class Evidence(NamedTuple):
         return pa.int64() if self.whole else pa.float64()
 
     def carried_type(self, *, identifies: bool) -> pa.DataType:
-        """A number only where nothing is lost by it."""
+        """Give the type in which the column is carried, which is a number only where that loses
+        nothing.
+        """
         if self.filled and self.whole and self.plain:
             return pa.int64()
         exact = not identifies and self.plain and not self.padded
@@ -215,14 +222,16 @@ def _marks(cells: pa.Array) -> Evidence:
 
 
 def first_type(cells: Sequence[str]) -> pa.DataType:
-    """As `apparent_type`, by a glance at a column's first cell."""
-    return pa.null() if not cells else pa.float64() if re.match(_BARE, cells[0]) else pa.string()
+    """Guess the `apparent_type` from a column's first cell."""
+    if not cells:
+        return pa.null()
+    return pa.float64() if re.match(_BARE, cells[0]) else pa.string()
 
 
 def plain_types(
     columns: Mapping[str, Sequence[str]], given: str | None
 ) -> tuple[dict[str, pa.DataType], str | None]:
-    """The columns whose first cells are numbers as a program writes them, and the mark."""
+    """Find the columns whose first cells are numbers as a program writes them, and the mark."""
     texts = {name: "\n".join([*cells, ""]) for name, cells in columns.items() if cells}
     if all(re.fullmatch(f"(?:{_PLAIN_WHOLE}\n)++", text) for text in texts.values()):
         return dict.fromkeys(texts, pa.int64()), None
@@ -264,13 +273,13 @@ def decimal_mark(
 def shown_mark(columns: Collection[Evidence]) -> str | None:
     dots = sum(column.dots for column in columns)
     commas = sum(column.commas for column in columns)
-    return None if not (dots or commas) else "." if dots >= commas else ","
+    return _commoner_mark(dots, commas)
 
 
 def parse_numbers(
-    cells: pa.Array, kind: pa.DataType, decimal: str, place: Callable[[int], str]
+    cells: pa.Array, kind: pa.DataType, decimal: str, describe_row: Callable[[int], str]
 ) -> pa.Array:
-    """`cells` as `kind`, or an error at the first that is neither a number nor missing."""
+    """Parse `cells` as `kind`, and refuse the first that is neither a number nor missing."""
     if kind == pa.string():
         return _present(cells)
     if decimal == "." and (numbers := _cast(cells, kind)) is not None:
@@ -278,9 +287,15 @@ def parse_numbers(
     cells = _present(cells)
     if (odd := pc.index(pc.match_substring_regex(cells, _NUMBER[decimal]), False).as_py()) >= 0:
         raise InputError(
-            f"{place(odd)} holds {cells[odd].as_py()[:80]!r}, which is not a number with "
+            f"{describe_row(odd)} holds {cells[odd].as_py()[:80]!r}, which is not a number with "
             f"{decimal!r} as its decimal mark. If the column holds kinds and not amounts, name it "
             "in `categorical` or `exclude`. If not, correct the cell, or empty it if it is unknown."
         )
     cells = pc.replace_substring_regex(cells, f"^[+]|[{_SPACES}{_OTHER[decimal]}]", "")
     return pc.replace_substring(pc.replace_substring(cells, ",", "."), _MINUS, "-").cast(kind)
+
+
+def _commoner_mark(dots: int, commas: int) -> str | None:
+    if not (dots or commas):
+        return None
+    return "." if dots >= commas else ","

@@ -39,13 +39,13 @@ class CsvPart(TablePart):
         if all(exists(group.staged) for group in groups):  # not so on another host
             found = (staged(group.staged, set(columns) - {LINE}) for group in groups)
         else:
-            chunks = self.file.chunks_at(group.place for group in groups)
+            chunks = self.file.chunks_at(group.extent for group in groups)
             found = (parse(chunk, self.file) for chunk in chunks)
         batches = (self._typed(cells, columns).select(columns) for cells in found)
         return rows_between(batches, self._ends[held.start], start, stop, self.label)
 
     def _typed(self, cells: pa.RecordBatch, columns: Collection[str]) -> pa.RecordBatch:
-        def place(name: str, row: int) -> str:
+        def describe_cell(name: str, row: int) -> str:
             return f"Line {cells[LINE][row]} of {self.label}, column {name!r},"
 
         found = dict(zip(cells.schema.names, cells.columns, strict=True))
@@ -54,7 +54,7 @@ class CsvPart(TablePart):
             column = found[name]
             kind = self.schema.field(name).type
             if name in self.features and column.type == pa.string():
-                column = parse_numbers(column, kind, self.decimal, partial(place, name))
+                column = parse_numbers(column, kind, self.decimal, partial(describe_cell, name))
             typed[name] = column if column.type == kind else column.cast(kind, safe=False)
         return pa.record_batch(found | typed)
 
@@ -63,7 +63,8 @@ class CsvPart(TablePart):
         cells = staged(group.staged, self.schema.names)
         features = [name for name in self.schema.names if name in self.features]
         if pa.string() in cells.select(features).schema.types:
-            stage(cells := self._typed(cells, features), group.staged)
+            cells = self._typed(cells, features)
+            stage(cells, group.staged)
         return Totals.of(cells.select(features), cells[LINE])
 
     def describe_row(self, row: int) -> str:
@@ -78,10 +79,10 @@ class CsvPart(TablePart):
 
     def row_bytes(self, columns: Sequence[str]) -> int:
         text = sum(group.text_bytes for group in self.groups) // self.edges[-1]
-        return 16 * len(columns) + text * bool(columns)
+        return 16 * len(columns) + text if columns else 0
 
     def text_bytes(self, columns: Sequence[str], group: int) -> int:
-        return self.stored_text[group] * bool(columns)
+        return self.stored_text[group] if columns else 0
 
     def decode_bytes(self, columns: Sequence[str]) -> int:
-        return min(4 * max(group.place[1] for group in self.groups), 16 * CHUNK_BYTES)
+        return min(4 * max(group.extent[1] for group in self.groups), 16 * CHUNK_BYTES)

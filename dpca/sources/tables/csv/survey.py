@@ -29,8 +29,8 @@ R = TypeVar("R")
 class Group(NamedTuple):
     """The rows of one chunk."""
 
-    place: Sequence[int]
-    """As `CsvFile.chunks_at` takes it."""
+    extent: Sequence[int]
+    """This is where its chunk lies, as `CsvFile.chunks_at` takes it."""
     rows: int
     text_bytes: int
     staged: str = ""
@@ -39,16 +39,18 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Survey:
+    """A survey is what one pass over a file has found."""
+
     file: CsvFile
     evidence: Mapping[str, Evidence]
     groups: Sequence[Group]
     checked: str = ""
     """A fingerprint of the features and the decimal mark under which its cells were all sound."""
     has_missing_words: bool = False
-    """Whether a categorical column has a word, such as NA, that stands for a gap."""
+    """It is true if a categorical column has a word, such as NA, that stands for a gap."""
 
     def plain(self) -> dict[str, Any]:
-        """To be remembered: no cell is in it."""
+        """Give the survey as plain values, to be remembered. No cell is in it."""
         file = self.file
         head = self.file.head
         return {
@@ -68,13 +70,17 @@ class Survey:
     def of_plain(
         cls, plain: Mapping[str, Any], location: Location, entry: Entry, encoding: str
     ) -> Survey:
-        delimiter = plain["delimiter"]
-        decimal = plain["decimal"]
-        head = Head(**plain["head"])
-        numbers = {name: pa.type_for_alias(kind) for name, kind in plain["numbers"].items()}
-        top = bytes(plain["top"])  # only its length matters now, and a title may be private
-        file = CsvFile(location, entry, encoding, delimiter, head, top, numbers, decimal)
-        file = replace(file, missing_words=plain["missing_words"])
+        file = CsvFile(
+            location,
+            entry,
+            encoding,
+            delimiter=plain["delimiter"],
+            head=Head(**plain["head"]),
+            top=bytes(plain["top"]),  # only its length matters now, and a title may be private
+            numbers={name: pa.type_for_alias(kind) for name, kind in plain["numbers"].items()},
+            decimal=plain["decimal"],
+            missing_words=plain["missing_words"],
+        )
         evidence = {name: Evidence(*counts) for name, counts in plain["evidence"].items()}
         groups = [Group(*group) for group in plain["groups"]]
         return cls(file, evidence, groups, plain["checked"], plain["has_missing_words"])
@@ -92,10 +98,11 @@ def surveys(files: Iterable[CsvFile], folder: Path, threads: int) -> Iterator[Su
                 Evidence.of(column) if is_text else Evidence.of_numbers(column, file.decimal)
             )
             text += column.nbytes if is_text and not evidence[name].plain else 0
-        stage(cells, path := str(folder / uuid.uuid4().hex))
-        place = chunk.offset, len(chunk.data), chunk.line, chunk.is_last
+        path = str(folder / uuid.uuid4().hex)
+        stage(cells, path)
+        extent = chunk.offset, len(chunk.data), chunk.line, chunk.is_last
         return Survey(
-            file, evidence, [Group(place, len(cells), text, path)], "", cells is not written
+            file, evidence, [Group(extent, len(cells), text, path)], "", cells is not written
         )
 
     tasks = ((file, chunk) for file in files for chunk in file.chunks())
@@ -111,7 +118,7 @@ def _joined(first: Survey, second: Survey) -> Survey:
 
 
 def side_by_side(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """As a pool's `map`, but with few items in memory at a time."""
+    """Map as a pool does, but with few items in memory at a time."""
     begun: deque[Future[R]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:

@@ -24,14 +24,14 @@ from dpca.errors import InputError
 from dpca.fs import Entry, Location
 
 CELL = "\0"
-"""Stands between the cells of a record. No text holds it."""
+"""This stands between the cells of a record. No text holds it."""
 BLANK = f"{CELL} \t"
 LONGEST_LINE = 16 * 2**20
 _UNREADABLE = (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
 
 def is_plain_file(file: Location, encoding: str) -> bool:
-    """Whether its bytes are UTF-8 as they are stored."""
+    """Tell whether a file's bytes are UTF-8 as they are stored."""
     return _is_utf8(encoding) and infer_compression(file.name.lower()) is None
 
 
@@ -41,7 +41,7 @@ def _is_utf8(encoding: str) -> bool:
 
 @contextmanager
 def opened(file: Location, entry: Entry, encoding: str, buffer: int) -> Iterator[IO[bytes]]:
-    """Its text, as UTF-8."""
+    """Open a file's text as UTF-8."""
     with decoding(file, encoding), ExitStack() as stack:
         packed = infer_compression(file.name.lower())
         is_plain = is_plain_file(file, encoding)
@@ -95,7 +95,10 @@ def _only_member(stream: IO[bytes], file: Location) -> IO[bytes]:
 
 
 def find_delimiter(head: list[str]) -> str:
-    """From the later lines of `head`, which are past the titles, without what is in quotes."""
+    """Find the delimiter from the later lines of `head`, which are past the titles.
+
+    What is in quotes does not count.
+    """
     lines = re.sub(r'"[^"]*("|$)|\[[^]\n]*\]', "0", "".join(head).lstrip("\ufeff")).splitlines()
     lines = [line[:2000] for line in lines if line.strip()]
     sample = "\n".join(lines[len(lines) // 3 :][-40:])
@@ -110,7 +113,7 @@ def cells_of(record: str) -> list[str]:
 def split(
     lines: Iterable[str], delimiter: str, label: str, first: int = 1
 ) -> Iterator[tuple[int, str]]:
-    """The records, without empty lines. A space stands for any run of white space."""
+    """Split text into records, without empty lines. A space stands for any run of white space."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     numbered = enumerate((line.removeprefix("\ufeff") for line in lines), first)
     for number, line in numbered:

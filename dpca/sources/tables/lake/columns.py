@@ -12,14 +12,14 @@ from dpca.sources.arrow import from_texts, is_list
 
 FIELD_ID = b"PARQUET:field_id"
 STORED_NAMES = b"stored names"
-"""Keys in a field's metadata. The names are JSON, and count where a file has no ids."""
+"""These are keys in a field's metadata. The names are JSON, and count where a file has no ids."""
 DEFAULT = b"default"
 """A key for the value, as text, that a field has in the files from before it was added."""
 _ORDINARY = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
 
 
 def described(field: pa.Field, describe: Callable[[pa.Field], Any]) -> pa.Field:
-    """With the metadata that `describe` gives for it and for each field inside it."""
+    """Add the metadata that `describe` gives for a field, and for each field inside it."""
     kind = field.type
     if pa.types.is_struct(kind):
         kind = pa.struct([described(child, describe) for child in kind])
@@ -36,7 +36,7 @@ def _plain(field: pa.Field) -> pa.Field:
 
 
 class Match(NamedTuple):
-    """How some columns are had from one kind of file."""
+    """A match says how some columns are had from one kind of file."""
 
     schema: pa.Schema
     fields: Sequence[pa.Field]
@@ -82,7 +82,7 @@ class TableColumns:
         return TableColumns, (list(self._fields.values()), self._from_log)
 
     def meaning(self, name: str) -> str:
-        """It differs for a column that was dropped and added again."""
+        """Identify a column, so that one that was dropped and added again is another."""
         return str(sorted((self._fields[name].metadata or {}).items()))
 
     def match(self, stored: pa.Schema, names: Sequence[str]) -> Match:
@@ -103,7 +103,7 @@ class TableColumns:
 
 
 def _finder(stored: Any) -> Callable[[pa.Field], pa.Field | None]:
-    """Among the fields of a schema or a struct."""
+    """Make a function that finds a stored field among those of a schema or a struct."""
     by_id = {f.metadata[FIELD_ID]: f for f in stored if FIELD_ID in (f.metadata or {})}
     by_name = {f.name.casefold(): f for f in stored} | {f.name: f for f in stored}
 
@@ -125,7 +125,10 @@ def _has_struct(kind: pa.DataType) -> bool:
 
 
 def _conformed(cells: pa.Array, field: pa.Field, kind: pa.DataType) -> pa.Array:
-    """The fields of a struct are renamed, added and dropped just as columns are."""
+    """Convert a stored column.
+
+    The fields of a struct are renamed, added and dropped just as columns are.
+    """
     if not _has_struct(kind) or pa.types.is_null(cells.type):
         return cells.cast(kind, safe=not pa.types.is_timestamp(kind))
     if pa.types.is_struct(kind):

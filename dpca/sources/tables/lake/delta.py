@@ -31,14 +31,14 @@ _HONOURED = {
     *("columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "typeWidening-preview"),
     *("v2Checkpoint", "vacuumProtocolCheck", "variantType", "variantType-preview"),
 }
-"""The features that ask something of a reader."""
+"""These are the table features that ask something of a reader, and that dpca follows."""
 _BITMAP_MAGIC = struct.pack("<I", 1681511377)
 _Z85 = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
 _BASE85 = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~"
 
 
 def open_object(table: Any, settings: ReadSettings, expected: ExpectedSchema | None) -> TableSource:
-    """At the version that it has loaded."""
+    """Open a `DeltaTable` at the version that it has loaded."""
     options = with_access(table.table_uri, table._storage_options or {}, settings.storage_options)
     version = table.version() if settings.source_version is None else settings.source_version
     settings = settings.model_copy(update={"storage_options": options, "source_version": version})
@@ -65,8 +65,16 @@ def open_delta(
     del table  # it holds the statistics of every file
     fresh = partial(_fresh, root / LOG, version)
     columns = TableColumns(fields, keys)
-    options = settings.storage_options
-    snapshot = Snapshot("Delta", str(metadata.id), root, options, version, columns, keys, fresh)
+    snapshot = Snapshot(
+        kind="Delta",
+        id=str(metadata.id),
+        root=root,
+        options=settings.storage_options,
+        version=version,
+        columns=columns,
+        keys=keys,
+        fresh=fresh,
+    )
     return snapshot.source(_files(actions, snapshot), settings, expected)
 
 
@@ -103,7 +111,7 @@ def _from_z85(text: str) -> bytes:
 
 
 def _vector_file(vector: Mapping[str, Any], snapshot: Snapshot) -> Location | None:
-    """None if it stands in the log itself."""
+    """Give the file that holds a deletion vector, or None if it stands in the log itself."""
     kind = vector["storageType"]
     text = vector["pathOrInlineDv"]
     if kind == "i":
@@ -133,7 +141,10 @@ def _deleted(file: Location | None, vector: Mapping[str, Any], snapshot: str) ->
 
 
 def _fresh(log: Location, version: int, since: int) -> set[str] | None:
-    """Compacting and deleting only move rows, which are as fresh as the files that they were in."""
+    """Find the files with fresh rows.
+
+    Compacting and deleting only move rows, which stay as fresh as they were.
+    """
     fresh: dict[str, str] = {}
     names = (Request(commit_name(number)) for number in range(since + 1, version + 1))
     for commit in log.read_each(names):

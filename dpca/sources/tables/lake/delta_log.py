@@ -33,7 +33,7 @@ def versions(table: Location) -> list[int]:
 
 @contextmanager
 def loaded(table: Location, version: int | None = None) -> Iterator[tuple[DeltaTable, Location]]:
-    """The table, and the folder on this machine that holds its log.
+    """Load the table, and give it with the folder on this machine that holds its log.
 
     A remote log is copied here, so that every request goes through one file system, with one set
     of credentials.
@@ -71,7 +71,7 @@ def _copied(table: Location, version: int | None) -> TemporaryFolder:
 
 
 def _spell_out_spark_types(log: Location) -> None:
-    """In a copy of a log, replace each user-defined type by the type that it is stored as."""
+    """Replace each user-defined type in a copy of a log by the type that it is stored as."""
     for entry in log.children():
         file = log / entry.name
         if entry.name.endswith(".json"):
@@ -97,14 +97,15 @@ def _with_stored_types(action: dict[str, Any]) -> dict[str, Any]:
 
 
 def _copy_log(log: Location, copy: Location, version: int | None) -> None:
-    """From the last whole checkpoint on."""
+    """Copy the log from its last whole checkpoint on."""
     matches = (_FILE.fullmatch(entry.name) for entry in log.children())
     found = [m for m in matches if m and (version is None or int(m[1]) <= version)]
     checkpoints = Counter((int(m[1]), int(m[3] or 1)) for m in found if m[2] != "json")
     first = max((at for (at, parts), count in checkpoints.items() if count >= parts), default=0)
 
     def fetch(name: str) -> list[str]:
-        (copy / name).write(data := (log / name).read() or b"")
+        data = (log / name).read() or b""
+        (copy / name).write(data)
         return _sidecars(name, data) if re.match(r"\d+\.checkpoint", name) else []
 
     sidecars = log.each(fetch, [match[0] for match in found if int(match[1]) >= first])
@@ -120,7 +121,7 @@ def _sidecars(name: str, checkpoint: bytes) -> list[str]:
 
 
 def live_files(table: DeltaTable) -> pa.Table:
-    """Their statistics are left out, which can be most of the log."""
+    """List the live files without their statistics, which can be most of the log."""
     actions = pa.table(table.get_add_actions(False))
     return actions.select(
         [n for n in actions.schema.names if n not in ("min", "max", "null_count")]

@@ -46,13 +46,13 @@ _BYTES = ("binary", "fixed", "uuid")
 
 
 def open_iceberg(
-    place: Location, settings: ReadSettings, expected: ExpectedSchema | None
+    location: Location, settings: ReadSettings, expected: ExpectedSchema | None
 ) -> TableSource:
-    """By a metadata file, or by a folder whose version hint names one."""
-    with _explaining(place):
-        if ".metadata" not in place.name:
-            place = _current_metadata(place)
-        metadata = FromInputFile.table_metadata(_File(place, "its version hint"))
+    """Open a table by a metadata file, or by a folder whose version hint names one."""
+    with _explaining(location):
+        if ".metadata" not in location.name:
+            location = _current_metadata(location)
+        metadata = FromInputFile.table_metadata(_File(location, "its version hint"))
     return _source(metadata, settings.storage_options, settings, expected)
 
 
@@ -118,13 +118,20 @@ def _source(
     reader = _Reader(metadata, snapshot, root, options)
     with _explaining(root):
         columns = _columns(schema, metadata, root)
-        places = reader.partition_places(schema)
-        keys = [name for name, by_spec in places.items() if by_spec.keys() == reader.specs]
-        files = list(reader.files(keys, places, columns.schema))
+        positions = reader.partition_positions(schema)
+        keys = [name for name, by_spec in positions.items() if by_spec.keys() == reader.specs]
+        files = list(reader.files(keys, positions, columns.schema))
     fresh = partial(_fresh, metadata, snapshot, reader.added_by)
-    name = str(metadata.table_uuid)
-    version = snapshot.snapshot_id
-    found = Snapshot("Iceberg", name, root, options, version, columns, keys, fresh)
+    found = Snapshot(
+        kind="Iceberg",
+        id=str(metadata.table_uuid),
+        root=root,
+        options=options,
+        version=snapshot.snapshot_id,
+        columns=columns,
+        keys=keys,
+        fresh=fresh,
+    )
     return found.source(files, settings, expected)
 
 
@@ -196,39 +203,40 @@ class _Reader(FileIO):
 
     @cached_property
     def specs(self) -> set[int]:
-        """The partition specs that its files were written under."""
+        """Give the partition specs that the files were written under."""
         return {manifest.partition_spec_id for manifest in self._manifests(ManifestContent.DATA)}
 
-    def partition_places(self, schema: Any) -> dict[str, dict[int, int]]:
+    def partition_positions(self, schema: Any) -> dict[str, dict[int, int]]:
         """Find the columns that partition files as they are, with their place in each such spec."""
-        places: dict[int, dict[int, int]] = defaultdict(dict)
+        positions: dict[int, dict[int, int]] = defaultdict(dict)
         for spec in sorted(self.specs):
-            for place, field in enumerate(self._metadata.specs()[spec].fields):
+            for position, field in enumerate(self._metadata.specs()[spec].fields):
                 if isinstance(field.transform, IdentityTransform):
-                    places[field.source_id][spec] = place
+                    positions[field.source_id][spec] = position
         # A folder's name cannot spell bytes. Such a column is read from the files, as any other.
         plain = (f for f in schema.fields if not str(f.field_type).startswith(_BYTES))
         names = {field.field_id: field.name for field in plain}
-        return {names[number]: by_spec for number, by_spec in places.items() if number in names}
+        return {names[number]: by_spec for number, by_spec in positions.items() if number in names}
 
     def files(
-        self, keys: Sequence[str], places: Mapping[str, Mapping[int, int]], schema: pa.Schema
+        self, keys: Sequence[str], positions: Mapping[str, Mapping[int, int]], schema: pa.Schema
     ) -> Iterator[DataFile]:
         """List the live files. `keys` are those of the `places` by which all are partitioned."""
         deletes = self._deletes()
         for manifest in self._manifests(ManifestContent.DATA):
             entries = manifest.fetch_manifest_entry(self)
             values = {}
-            for column, by_spec in places.items():
-                if (place := by_spec.get(manifest.partition_spec_id)) is not None:
-                    cells = [entry.data_file.partition[place] for entry in entries]
+            for column, by_spec in positions.items():
+                if (position := by_spec.get(manifest.partition_spec_id)) is not None:
+                    cells = [entry.data_file.partition[position] for entry in entries]
                     values[column] = as_text(pa.array(cells, schema.field(column).type))
             for row, entry in enumerate(entries):
                 stored = entry.data_file
                 age = entry.sequence_number or 0
                 if stored.file_format != FileFormat.PARQUET:
                     raise _cannot(self._root, f"{stored.file_format.value} files")
-                self.added_by[name := self._name(stored.file_path)] = entry.snapshot_id
+                name = self._name(stored.file_path)
+                self.added_by[name] = entry.snapshot_id
                 file = DataFile(
                     name,
                     stored.file_size_in_bytes,
@@ -241,7 +249,9 @@ class _Reader(FileIO):
                 yield _without(file, BitMap64().union(*found, BitMap64()))
 
     def _deletes(self) -> dict[str, list[tuple[int, BitMap64]]]:
-        """By data file: sets of its positions, each with the sequence number of its deletion."""
+        """Give for each data file sets of its dead positions, each with the sequence number of its
+        deletion.
+        """
         found = defaultdict(list)
         for manifest in self._manifests(ManifestContent.DELETES):
             entries = manifest.fetch_manifest_entry(self)
@@ -280,7 +290,10 @@ def _positions_in(bitmap: bytes) -> Array:
 
 
 def _fresh(metadata: Any, last: Any, added_by: Mapping[str, int], since: int) -> set[str] | None:
-    """A compaction's files are fresh only if some that were have gone into them."""
+    """Find the files with fresh rows.
+
+    A compaction's are fresh only if some that were have gone into them.
+    """
     later: Sequence[Any] = list(ancestors_of(last, metadata))
     if since not in (ids := [snapshot.snapshot_id for snapshot in later]):
         return None

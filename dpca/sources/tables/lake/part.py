@@ -50,13 +50,13 @@ class LakePart(TablePart):
     file: ParquetFile
     columns: TableColumns
     constants: Mapping[str, str | None]
-    """Its partition values."""
+    """These are its partition values."""
     unwritten: Mapping[str, str | None]
     """The values of other columns, should the file not have those."""
     deleted: Callable[[], Array] | None
-    """Gives the sorted positions of its dead rows."""
+    """This gives the sorted positions of its dead rows."""
     snapshot: str
-    """In words."""
+    """Messages name the snapshot by these words."""
 
     def read(
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int

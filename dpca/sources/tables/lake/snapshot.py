@@ -36,26 +36,28 @@ _PREFIXES = ("aws_", "s3_", "client_", "azure_storage_", "adls_")
 
 class DataFile(NamedTuple):
     name: str
-    """Within the table's folder, or else a whole URL."""
+    """The name is within the table's folder, or else a whole URL."""
     size: int
     age: int
-    """Larger for a later file."""
+    """It is larger for a later file."""
     rows: int | None
-    """With the dead ones, if the log tells."""
+    """This counts the dead rows too. It is None unless the log tells."""
     values: tuple[str | None, ...]
-    """Of the snapshot's `keys`."""
+    """These are the values of the snapshot's `keys`."""
     dead: int = 0
     deleted: Callable[[], Array] | None = None
     deletes: str = ""
-    """Changes whenever its dead rows do."""
+    """This changes whenever its dead rows do."""
     unwritten: tuple[tuple[str, str | None], ...] = ()
     """Other columns by which it is partitioned, and which it need not hold, with their values."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A snapshot is one version of a table that has a log."""
+
     kind: str
-    """Delta or Iceberg."""
+    """It is Delta or Iceberg."""
     id: str
     """It differs for a table that was dropped and made again."""
     root: Location
@@ -65,7 +67,7 @@ class Snapshot:
     keys: Sequence[str]
     """The columns by whose values all its files are partitioned."""
     fresh: Callable[[int], Collection[str] | None]
-    """As in a `Log`."""
+    """This becomes `Log.fresh`."""
 
     def source(
         self, files: Iterable[DataFile], settings: ReadSettings, expected: ExpectedSchema | None
@@ -123,7 +125,8 @@ class Snapshot:
         return ParquetFile(located(file.name, self.root, self.options), entry)
 
     def _count(self, words: str, file: DataFile) -> int:
-        with unless_gone((stored := self._file(file)).location, words):
+        stored = self._file(file)
+        with unless_gone(stored.location, words):
             rows = stored_part(stored).edges[-1]
         if file.rows not in (None, rows) or rows < file.dead:
             raise InputError(
@@ -140,14 +143,14 @@ def located(name: str, root: Location, options: Mapping[str, Any]) -> Location:
 
 
 def as_text(values: pa.Array) -> list[str | None]:
-    """Partition values as Delta's log and Arrow's parser both take them."""
+    """Spell partition values as Delta's log and Arrow's parser both take them."""
     texts: list[str | None] = values.cast(pa.string()).to_pylist()
     is_instant = pa.types.is_timestamp(values.type) and values.type.tz
     return [text and text.replace(" ", "T") for text in texts] if is_instant else texts
 
 
 def with_access(url: str, theirs: Mapping[str, str], ours: Mapping[str, Any]) -> dict[str, Any]:
-    """`storage_options`, or, if there are none, the credentials of a table object."""
+    """Give `storage_options` or, if there are none, the credentials of a table object."""
     scheme = url.partition("://")[0]
     found: dict[str, Any] = {}
     names = _FSSPEC_NAMES.get("azure" if scheme in ("az", "abfs", "abfss") else scheme[:2], {})
