@@ -63,7 +63,9 @@ def test_it_opens_verifies_and_is_up_to_date(job, cli):
     assert len(result.to_pandas()) == 40
     assert dpca.verify("out") == len(version_of(result).manifest.files)
     assert "Versions, newest first: v1" in cli("inspect", "out").out
-    assert not dpca.reduce("frozen://x", "out", **job.options).is_new
+    again = dpca.reduce("frozen://x", "out", **job.options)
+    assert not again.is_new
+    assert again.run["rows_read"] == {"fit": 0, "scores": 0}
 
 
 def test_it_is_appended_to(job):
@@ -71,6 +73,9 @@ def test_it_is_appended_to(job):
     result = dpca.reduce("frozen://x", "out", refit="never", **job.options)
     assert (result.version, result.run["scores"]["rows_added"]) == ("v1", 20)
     assert_same(result.scores, job.never)
+    # An array's last chunk was not full, so its old rows are read again.
+    is_table = result.format != "zarr"
+    assert result.run["rows_read"] == {"fit": 0, "scores": 20 if is_table else 60}
     assert result.drift["rows"] == 20
     assert dpca.verify("out")
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -230,3 +231,32 @@ def test_slices_of_a_data_frame_append():
         frame[start : start + 100].to_parquet(f"src/{start}.parquet")
         result = dpca.reduce("src", "out", refit="never")
     assert (result.version, result.rows) == ("v1", 300)
+
+
+@pytest.mark.parametrize(
+    ("refit", "results", "action", "fitted", "projected"),
+    [
+        ("always", "parquet", "fit", 1, 10),
+        ("never", "parquet", "project", 0, 10),
+        ("never", "delta", "project", 0, 1),
+        ("on-drift", "parquet", "project", 0, 10),
+    ],
+)
+def test_the_night_on_the_architecture_page(refit, results, action, fitted, projected):
+    size = 2000
+    options = {"refit": refit, "format": results}
+
+    def write(day):
+        ids = np.arange(day * size, (day + 1) * size)
+        x = np.random.default_rng(day).normal(size=(size, 12)) / np.arange(1, 13)
+        parquet(f"t/{day:02}.parquet", columns(x, id=ids))
+
+    for day in range(10):
+        write(day)
+    dpca.reduce("t", "out", **options)
+    Path("t/03.parquet").unlink()
+    write(10)
+    result = dpca.reduce("t", "out", **options)
+    assert (result.version, result.run["action"]) == ("v2", action)
+    assert result.run["rows_read"] == {"fit": fitted * size, "scores": projected * size}
+    assert action == "fit" or result.drift["rows"] == size
