@@ -13,6 +13,7 @@ from helpers import append, assert_reduces, columns, parquet, rows, snapshot, st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dpca
+from dpca.engine import sizing
 from dpca.sources.arrays.zarr.array import ZarrArray
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -242,13 +243,14 @@ def test_slices_of_a_data_frame_append():
         ("on-drift", "parquet", "project", 0, 10),
     ],
 )
-def test_the_night_on_the_architecture_page(refit, results, action, fitted, projected):
-    size = 2000
+def test_the_night_on_the_architecture_page(monkeypatch, refit, results, action, fitted, projected):
+    monkeypatch.setattr(sizing, "BLOCK_BYTES", 2**19)  # so that these files count as large
+    size = 20_000
     options = {"refit": refit, "format": results}
 
     def write(day):
         ids = np.arange(day * size, (day + 1) * size)
-        x = np.random.default_rng(day).normal(size=(size, 12)) / np.arange(1, 13)
+        x = np.random.default_rng(day).normal(size=(size, 4)) / np.arange(1, 5)
         parquet(f"t/{day:02}.parquet", columns(x, id=ids))
 
     for day in range(10):
