@@ -24,7 +24,10 @@ def blas_threads() -> int:
 
 
 class _ProcessLimit:
-    """The limit of a BLAS with one pool a process. The first in sets it, the last lifts it."""
+    """This is the limit of a BLAS with one pool a process.
+
+    The first in sets it, the last lifts it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

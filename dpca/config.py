@@ -19,7 +19,7 @@ _ADDRESSES = ("source", "dest", "model")
 
 @dataclass(frozen=True)
 class Config:
-    """The contents of a job's TOML file."""
+    """This holds the contents of a job's TOML file."""
 
     source: str
     dest: str

@@ -22,7 +22,10 @@ _NOTEBOOK_SECONDS = 0.5
 
 
 class Monitor:
-    """Logs to the `dpca` logger. The command line and the Prefect flows each have their own."""
+    """This logs to the `dpca` logger.
+
+    The command line and the Prefect flows each have their own.
+    """
 
     def stage(self, name: str, work: Callable[[], T]) -> T:
         """Run one stage of the pipeline. `work` is safe to call again after it has failed."""
@@ -65,7 +68,7 @@ def throttled(
 
 
 class _Notebook(Monitor):
-    """Draws a bar under the cell, once a pass has lasted a moment. It needs no widgets."""
+    """This draws a bar under the cell, once a pass has lasted a moment. It needs no widgets."""
 
     @contextmanager
     def progress(
@@ -104,7 +107,7 @@ def _outside_dpca() -> int:
 
 
 class _Discreet(Monitor):
-    """Stands before any other monitor, and takes credentials out of what that is told."""
+    """This stands before any other monitor, and takes credentials out of what that is told."""
 
     def __init__(self, watcher: Monitor) -> None:
         self._watcher = watcher

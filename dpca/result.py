@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Result:
-    """One version of a DEST: a model, and the scores that it gave.
+    """A result is one version of a DEST: a model, and the scores that it gave.
 
     Get one from `dpca.reduce`, `dpca.transform` or `dpca.open`.
 

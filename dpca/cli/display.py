@@ -42,7 +42,7 @@ def _say(*lines: str) -> None:
 
 
 class Display(Monitor):
-    """Shows progress as bars on a terminal, and as plain lines anywhere else."""
+    """This shows progress as bars on a terminal, and as plain lines anywhere else."""
 
     def note(self, text: str) -> None:
         print(printable(text), file=sys.stderr)

@@ -40,7 +40,7 @@ _JOURNAL = "journal.json"
 
 @dataclass
 class Draft:
-    """Where the files of a version, or of an append to it, are written before they count."""
+    """A draft holds the files of a version, or of an append to it, until they count."""
 
     path: str
     """This is where `folder` lies within the DEST."""
@@ -54,7 +54,7 @@ class Draft:
 
 @dataclass(frozen=True)
 class Drafts:
-    """The drafts of a DEST.
+    """This keeps the drafts of a DEST, and commits them.
 
     Each attempt has a *home*: a folder for its files, commit and journal.
     """

@@ -54,7 +54,7 @@ def check_apart(source: Location | None, target: Location) -> None:
 
 
 class Destination:
-    """The folder that a job publishes its versions in, and keeps its work in."""
+    """This is the folder that a job publishes its versions in, and keeps its work in."""
 
     def __init__(self, location: Location) -> None:
         self.location = location

@@ -59,7 +59,7 @@ class Strict(BaseModel):
 
 
 class Record(Strict):
-    """A JSON file whose fields are checked when it is read."""
+    """This is a JSON file whose fields are checked when it is read."""
 
     KIND: ClassVar[str]
     FORMAT: ClassVar[int] = 1
@@ -100,7 +100,7 @@ class Record(Strict):
 
 
 class Commit(Record):
-    """latest.json, which says what is published. A run's work counts once this names it."""
+    """This is latest.json, which says what is published. A run's work counts once this names it."""
 
     KIND = "commit"
     FORMAT = 2
@@ -140,7 +140,10 @@ class Commit(Record):
 
 
 class Journal(Record):
-    """The steps that publish a draft. Without a `commit`, the draft can never be published."""
+    """The journal lists the steps that publish a draft.
+
+    Without a `commit`, the draft can never be published.
+    """
 
     KIND = "journal"
     moves: list[Annotated[list[Owned], Field(min_length=2, max_length=2)]]
@@ -149,7 +152,9 @@ class Journal(Record):
 
 
 class PieceRecord(Strict):
-    """Files of a shared table that were written together, and are kept or replaced together."""
+    """These are files of a shared table that were written together, and are kept or replaced
+    together.
+    """
 
     files: dict[Inside, Count]
     """Each file has so many rows."""
@@ -164,7 +169,7 @@ class PieceRecord(Strict):
 
 
 class Manifest(Record):
-    """manifest.json, which lists a version's files with their sizes and checksums."""
+    """This is manifest.json, which lists a version's files with their sizes and checksums."""
 
     KIND = "manifest"
     FORMAT = 3
@@ -222,7 +227,9 @@ class ScoresRecord(Strict):
 
 
 class Population(Strict):
-    """The rows that a sample was drawn from, and the share of their variance that is retained."""
+    """These are the rows that a sample was drawn from, and the share of their variance that is
+    retained.
+    """
 
     rows: Count
     retained: float
@@ -274,7 +281,7 @@ class ShownRow(Strict):
 
 
 class RunRecord(Record):
-    """run.json, which describes the run that last wrote a version."""
+    """This is run.json, which describes the run that last wrote a version."""
 
     KIND = "run"
     FORMAT = 2

@@ -79,7 +79,7 @@ stored_as("Counts")(Counts)
 @stored_as("Highlights")
 @dataclass(frozen=True)
 class ReportRows:
-    """The rows that a report shows: a sample, and the worst by each measure.
+    """These are the rows that a report shows: a sample, and the worst by each measure.
 
     Each row is a JSON list of its number, squared error, T squared, first scores and carried
     values.

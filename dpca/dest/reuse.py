@@ -12,7 +12,7 @@ from dpca.sources import RowRanges, Shift
 
 @dataclass(frozen=True)
 class ReusedFiles:
-    """The pieces of the previous version that the next one keeps."""
+    """These are the pieces of the previous version that the next one keeps."""
 
     pieces: Mapping[int, PieceRecord]
     """The key is the piece's first row in tonight's source."""

@@ -27,7 +27,7 @@ _CELL = re.compile(r"""(?<![Cc]olumn )(?<!\w)('[^']{2,}'|"[^"]+")(?![\w`])|(?<=T
 
 
 class LogRecord(Record):
-    """One entry, as it is stored."""
+    """This is one entry, as it is stored."""
 
     KIND = "history line"
     started: str
@@ -46,7 +46,7 @@ class LogRecord(Record):
 
 
 class LogEntry:
-    """One run's entry, as far as the run has got."""
+    """This is one run's entry, as far as the run has got."""
 
     def __init__(self, dest: Location, command: str) -> None:
         now = datetime.now(UTC)

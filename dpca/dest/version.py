@@ -32,7 +32,7 @@ from dpca.sources import Source
 
 @dataclass(frozen=True, repr=False)
 class Version:
-    """One version of a destination: a model, and the scores that it gave."""
+    """This is one version of a DEST: a model, and the scores that it gave."""
 
     location: Location
     version: str

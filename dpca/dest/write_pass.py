@@ -45,7 +45,7 @@ class WriteResult:
 
 @dataclass(frozen=True, kw_only=True)
 class WritePass(Reduction[WriteResult]):
-    """Cuts each batch into pieces, and stores what a subclass makes of them."""
+    """This cuts each batch into pieces, and stores what a subclass makes of them."""
 
     writer: Writer
     first_new: int

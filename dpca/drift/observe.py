@@ -42,7 +42,7 @@ class Observations:
 
 @dataclass(frozen=True)
 class SegmentMap:
-    """Tells a worker which segment a row is in, if it is judged at all."""
+    """This tells a worker which segment a row is in, if it is judged at all."""
 
     edges: Sequence[int]
     numbers: Sequence[int | None]
@@ -88,7 +88,7 @@ class SegmentMap:
 
 @dataclass(frozen=True)
 class ObservePass(Reduction[Observations]):
-    """Gathers the observations of rows whose scores are not written."""
+    """This gathers the observations of rows whose scores are not written."""
 
     model: Model
     missing: str

@@ -67,7 +67,10 @@ def measured(model: Model, rows: Rows, *, were_fitted: bool) -> Marginals | None
 
 @dataclass(frozen=True)
 class Sampler:
-    """Measures a `share` of the rows. What it keeps may be saved, since no row is left in it."""
+    """This measures a `share` of the rows.
+
+    What it keeps may be saved, since no row is left in it.
+    """
 
     share: float
     were_fitted: bool
@@ -125,7 +128,10 @@ def _optimism(model: Model) -> float:
 
 @dataclass(frozen=True)
 class Sums:
-    """Sums over some new rows. They are over the complete ones, about the model's mean."""
+    """These are sums over some new rows.
+
+    They are over the complete ones, about the model's mean.
+    """
 
     rows: int
     gaps: Array
@@ -147,7 +153,7 @@ class Sums:
 
 
 class SumsObserver(Observer):
-    """Gathers the `Sums` of a batch from its tiles."""
+    """This gathers the `Sums` of a batch from its tiles."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -185,7 +191,7 @@ class SumsObserver(Observer):
 
 @dataclass(frozen=True)
 class Observed:
-    """Some new rows: the sums of all of them, and the counts of a sample."""
+    """These are some new rows: the sums of all of them, and the counts of a sample."""
 
     sums: Sums
     counts: Counts | None

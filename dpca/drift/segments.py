@@ -18,7 +18,9 @@ _MOST_BANDS = 32
 
 @dataclass(frozen=True)
 class Segment:
-    """Rows that are judged for drift on their own: a file, a partition or a band of chunks."""
+    """A segment is some rows that are judged for drift on their own: a file, a partition or a band
+    of chunks.
+    """
 
     spans: Sequence[Span]
 

@@ -29,7 +29,7 @@ _loaded = Scratch()
 
 
 class BlockCache:
-    """Keeps blocks while they fit `room` and half the free disk. Others are decoded again."""
+    """This keeps blocks while they fit `room` and half the free disk. Others are decoded again."""
 
     def __init__(self, room: int, *, carry: bool) -> None:
         self.carry = carry
@@ -94,7 +94,7 @@ class BlockCache:
 
 @dataclass(frozen=True)
 class CachingReader(Reader):
-    """Reads a block from the cache, or from its `reader` and into the cache."""
+    """This reads a block from the cache, or from its `reader` and into the cache."""
 
     cache: BlockCache
     key: object

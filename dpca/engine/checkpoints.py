@@ -24,7 +24,7 @@ FEWEST_SAVED_ROWS = 4
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """A folder of results, each named by a key that covers all that it depends on."""
+    """This is a folder of results, each named by a key that covers all that it depends on."""
 
     folder: Location
 
@@ -64,7 +64,7 @@ def _read(file: Location) -> tuple[Any, Any]:
 
 @dataclass(frozen=True)
 class CheckpointPolicy:
-    """Where a pass saves its results, and what decides which are worth it."""
+    """This is where a pass saves its results, and what decides which are worth it."""
 
     checkpoints: Checkpoints
     key: object
@@ -75,7 +75,7 @@ class CheckpointPolicy:
 
 
 class SavedNodes:
-    """Knows which nodes of a pass's tree are saved already, and which are worth saving."""
+    """This knows which nodes of a pass's tree are saved already, and which are worth saving."""
 
     def __init__(
         self, tree: Tree, plan: Plan, row_bytes: int, policy: CheckpointPolicy | None

@@ -38,7 +38,7 @@ _RESUME = "Run the same command again: it resumes."
 
 
 class Cluster(Executor):
-    """A cluster that someone else runs, `given` as its address or as a client of it."""
+    """This is a cluster that someone else runs, `given` as its address or as a client of it."""
 
     blocks_per_task = 8  # a task costs the scheduler and a worker several milliseconds
     is_local = False
@@ -200,7 +200,7 @@ class Cluster(Executor):
 
 
 class _TaskFailed(Exception):
-    """Carries a task's own OSError past the handler for a connection that was lost."""
+    """This carries a task's own OSError past the handler for a connection that was lost."""
 
     def __init__(self, error: OSError) -> None:
         self.error = error
@@ -214,7 +214,7 @@ def _raise_failure(future: Any) -> None:
 
 
 class Processes(Cluster):
-    """A cluster of this machine's own, on loopback, for as long as the run lasts."""
+    """This is a cluster of this machine's own, on loopback, for as long as the run lasts."""
 
     def __init__(self, patience: float) -> None:
         super().__init__(None, patience)
@@ -284,7 +284,7 @@ def _first_bytes(file: Location) -> tuple[int, bytes | None] | None:
 
 
 class _Box:
-    """Hides a value from Dask, which would search it for futures."""
+    """This hides a value from Dask, which would search it for futures."""
 
     def __init__(self, value: object) -> None:
         self.value = value

@@ -39,7 +39,7 @@ def this_machine() -> Machine:
 
 
 class Executor:
-    """Runs tasks on threads. They last the whole run, and so do their buffers."""
+    """This runs tasks on threads. They last the whole run, and so do their buffers."""
 
     blocks_per_task = 1
     is_local = True

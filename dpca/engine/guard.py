@@ -14,7 +14,7 @@ from dpca.sources import Runner, Snapshot, Source
 
 
 class SourceGuard:
-    """Takes a snapshot of a source before its first pass, and compares the source with that."""
+    """This takes a snapshot of a source before its first pass, and compares it with that."""
 
     def __init__(
         self, source: Source, executor: Executor, probe_files: dict[str, Location | None]

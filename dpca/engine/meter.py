@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Meter:
-    """Counts seconds, passes and rows, for the record of the run."""
+    """This counts seconds, passes and rows, for the record of the run."""
 
     seconds: dict[str, float] = field(default_factory=dict)
     """Each stage has taken so long."""

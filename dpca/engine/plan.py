@@ -18,7 +18,7 @@ _ARROW_BYTES = 120 * 10**6
 
 @dataclass(frozen=True)
 class Machine:
-    """Where the workers run: this host, or a whole cluster."""
+    """This is where the workers run: this host, or a whole cluster."""
 
     cores: int
     memory: int
@@ -29,7 +29,7 @@ class Machine:
 
 
 class Footprint(NamedTuple):
-    """The bytes that a job needs beside those for reading."""
+    """A footprint is the bytes that a job needs beside those for reading."""
 
     writing: int = 0
     """A task that writes results needs this."""
@@ -48,7 +48,7 @@ class Footprint(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """The blocks and the workers of a run, within a memory `budget` for each worker."""
+    """A plan is the blocks and the workers of a run, within a memory `budget` for each worker."""
 
     layout: Layout
     batch_rows: int

@@ -81,7 +81,7 @@ def seed_of(block: Block, batch: Batch, offset: int = 0) -> int:
 
 
 class Passes:
-    """Runs the passes of one run over one source, and counts what they read."""
+    """This runs the passes of one run over one source, and counts what they read."""
 
     def __init__(
         self,
@@ -281,7 +281,7 @@ class Passes:
 
 
 class _Leaves(NamedTuple):
-    """The blocks of a pass, and how to read them."""
+    """These are the blocks of a pass, and how to read them."""
 
     blocks: Sequence[Block]
     get_ready: Callable[[Sequence[Block]], None]
@@ -295,7 +295,7 @@ class _Leaves(NamedTuple):
 
 @dataclass(frozen=True)
 class _EveryRow(Reader):
-    """Reads several blocks in turn."""
+    """This reads several blocks in turn."""
 
     readers: Sequence[Reader]
 
@@ -309,7 +309,7 @@ class _EveryRow(Reader):
 
 @dataclass(frozen=True)
 class _Graphs:
-    """Turns nodes of the tree into Dask tasks, which read blocks, load a result, or merge two."""
+    """This turns tree nodes into Dask tasks that read blocks, load a result, or merge two."""
 
     tree: Tree
     saved: SavedNodes

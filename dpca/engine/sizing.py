@@ -19,7 +19,7 @@ _MOST_REREADS = 64
 
 
 class Demand(NamedTuple):
-    """What a job asks of a plan."""
+    """This is what a job asks of a plan."""
 
     footprint: Callable[[Plan], Footprint | None]
     """This gives None if the job cannot run within that plan's budget at all."""

@@ -18,7 +18,7 @@ _this_thread = threading.local()
 
 
 class Pool(ThreadPoolExecutor):
-    """A thread pool that knows how many of its threads are idle."""
+    """This is a thread pool that knows how many of its threads are idle."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size, "dpca", lambda: setattr(_this_thread, "pool", self))

@@ -17,7 +17,7 @@ from dpca.sources import Block, rank_of
 
 
 class Node(NamedTuple):
-    """The result of the blocks low:high."""
+    """This is the result of the blocks low:high."""
 
     low: int
     high: int
@@ -30,7 +30,7 @@ class Node(NamedTuple):
 
 
 class Tree:
-    """A binary tree over blocks. Each node is cut in two before its strongest block."""
+    """This is a binary tree over blocks. Each node is cut in two before its strongest block."""
 
     def __init__(self, blocks: Sequence[Block], *, is_chain: bool = False) -> None:
         self.blocks = blocks

@@ -49,7 +49,7 @@ _finishing = threading.RLock()
 
 
 class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """Exact PCA of any source that dpca reads, in memory or out of core.
+    """This estimator does exact PCA of any source that dpca reads, in memory or out of core.
 
     `n_components` is a count, a fraction of the variance to retain, "mle" for Minka's estimate, or
     None for all. `min_eigenvalue` or `recall` takes its place. `random_state` has no effect, since

@@ -17,7 +17,7 @@ from dpca.secrets import redact_url
 
 
 class SafeFlow(Flow[..., Any]):
-    """A flow that finds itself a server, and keeps credentials out of what Prefect stores."""
+    """This flow finds itself a server, and keeps credentials out of what Prefect stores."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with a_server() as url:
@@ -65,7 +65,7 @@ async def _checked_later(deployment: Awaitable[Any]) -> Any:
 
 
 class _RunName(str):
-    """A template such as "{source}", which Prefect fills in from the parameters."""
+    """This is a template such as "{source}", which Prefect fills in from the parameters."""
 
     def format(self, *args: object, **parameters: object) -> str:
         return redact_url(super().format(*args, **parameters))

@@ -48,7 +48,7 @@ def _optional(what: str) -> Iterator[None]:
 
 
 class FlowMonitor(Monitor):
-    """Makes each stage a task, and passes everything on to whoever was already watching."""
+    """This makes each stage a task, and passes everything on to whoever was already watching."""
 
     def __init__(self, outer: Monitor) -> None:
         self._outer = outer

@@ -16,7 +16,10 @@ _turns: defaultdict[int, threading.RLock] = defaultdict(threading.RLock)
 
 
 class Connection:
-    """The way to one file system. `shared` is the instance that the user's own code gets too."""
+    """This is the way to one file system.
+
+    `shared` is the instance that the user's own code gets too.
+    """
 
     def __init__(self, shared: Any) -> None:
         self.shared = shared

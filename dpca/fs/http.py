@@ -31,7 +31,7 @@ _LINK = re.compile(r"""<a\s[^>]*?\bhref\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))"
 
 @dataclass
 class _Answer:
-    """A response whose body is yet to be read."""
+    """This is a response whose body is yet to be read."""
 
     response: Any
     loop: Any
@@ -165,7 +165,7 @@ class HttpLocation(RemoteLocation):
 
 
 class _Download:
-    """A file whose server ignores Range, fetched once instead of once for each part."""
+    """This is a file whose server ignores Range, fetched once instead of once for each part."""
 
     def __init__(self, body: Iterator[bytes]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115

@@ -32,7 +32,7 @@ def crc32c(data: Bytes | NDArray[Any], before: int = 0) -> int:
 
 
 class Entry(NamedTuple):
-    """A file or a folder. `stamp` changes whenever a file is written."""
+    """This is a file or a folder. `stamp` changes whenever a file is written."""
 
     name: str
     is_folder: bool
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
 
 
 class Request(NamedTuple):
-    """Bytes start:stop of a file. A negative start counts from its end."""
+    """This asks for bytes start:stop of a file. A negative start counts from its end."""
 
     name: str
     start: int = 0
@@ -49,7 +49,7 @@ class Request(NamedTuple):
 
 
 class Scratch(threading.local):
-    """A buffer that each thread reuses: faulting in fresh pages costs as much as decoding."""
+    """Each thread reuses this buffer, since faulting in fresh pages costs as much as decoding."""
 
     _buffer = np.empty(0, np.uint8)
 
@@ -65,7 +65,7 @@ class Scratch(threading.local):
 
 
 class Location(ABC):
-    """A file or folder. Its text form is safe to show; `path` may not be.
+    """This is a file or folder. Its text form is safe to show; `path` may not be.
 
     A file that is not there is None, and a folder that is not there is empty. Every other
     failure is a `DpcaError` that names the location.

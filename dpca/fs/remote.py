@@ -44,7 +44,10 @@ _STAMP_KEYS = (
 
 
 class RemoteLocation(Location):
-    """A location that asks only what every file system can do. Subclasses know theirs better."""
+    """This is a location that asks only what every file system can do.
+
+    Subclasses know theirs better.
+    """
 
     is_remote = True
     _counts_from_end: ClassVar[bool] = False
@@ -279,7 +282,7 @@ class RemoteLocation(Location):
 
 
 class _RangeFile(AbstractBufferedFile):  # type: ignore[misc]
-    """A file of which each read is one range request, retried like any other."""
+    """This is a file of which each read is one range request, retried like any other."""
 
     def _fetch_range(self, start: int, end: int) -> bytes:
         return self.path.read(start, min(end, self.size)) or b""

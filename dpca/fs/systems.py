@@ -16,7 +16,9 @@ logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 class BucketLocation(RemoteLocation):
-    """S3 or GCS, where a copy is whole once it is answered, and a range may count from the end."""
+    """This is S3 or GCS, where a copy is whole once it is answered, and a range may count from the
+    end.
+    """
 
     _counts_from_end = True
 
@@ -59,7 +61,7 @@ class AzureLocation(RemoteLocation):
 
 
 class FtpLocation(RemoteLocation):
-    """An FTP server. fsspec takes whatever that refuses for something that is not there."""
+    """This is an FTP server. fsspec takes whatever that refuses for something that is not there."""
 
     def _fetch(self, fs: Any, start: int, stop: int | None) -> bytes:
         try:

@@ -14,7 +14,7 @@ _PREFIX = "dpca-staged-"
 
 
 class TemporaryFolder:
-    """A folder that goes with this object, or with the next run if this one is killed."""
+    """This is a folder that goes with this object, or with the next run if this one is killed."""
 
     def __init__(self) -> None:
         from filelock import FileLock

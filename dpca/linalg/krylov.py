@@ -22,7 +22,7 @@ _RISK = 1e-6
 
 
 class Estimate(NamedTuple):
-    """Upper bounds on the eigenvalues, if nothing larger lies outside the subspace."""
+    """These are upper bounds on the eigenvalues, if nothing larger lies outside the subspace."""
 
     ceilings: Array
     rest: float
@@ -30,7 +30,7 @@ class Estimate(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """A pass, in terms of the m Ritz pairs that it gave, before any were dropped."""
+    """This is a pass, in terms of the m Ritz pairs that it gave, before any were dropped."""
 
     values: Array
     coupling: Array
@@ -48,7 +48,7 @@ class _Step(NamedTuple):
 
 
 class Subspace:
-    """Ritz pairs of the covariance. All their residuals lie in the span of `block`."""
+    """These are Ritz pairs of the covariance. All their residuals lie in the span of `block`."""
 
     def __init__(self, width: int, trace: float) -> None:
         self.values = np.zeros(0)

@@ -17,7 +17,9 @@ _STRIPE_VALUES = 2**16
 
 
 class Products(NamedTuple):
-    """Sums of products of rows X, in float64 whatever the type that they were multiplied in."""
+    """These are sums of products of rows X, in float64 whatever the type that they were multiplied
+    in.
+    """
 
     scatter: Array
     """This (d, d) is X' X."""

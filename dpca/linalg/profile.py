@@ -15,7 +15,10 @@ _MARGIN = np.float32(1e-4)
 
 @dataclass(frozen=True)
 class Marginals:
-    """The sorted values of each column of a sample, (columns, n). They no longer form rows."""
+    """These are the sorted values of each column of a sample, (columns, n).
+
+    They no longer form rows.
+    """
 
     values: Array
 
@@ -44,7 +47,7 @@ class Marginals:
 
 @dataclass(frozen=True)
 class Counts:
-    """The counts (columns, 2 * cuts) of the `rows` that lie below each side of each cut."""
+    """These count (columns, 2 * cuts) the `rows` that lie below each side of each cut."""
 
     rows: int
     below: Array

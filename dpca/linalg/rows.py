@@ -47,7 +47,7 @@ class Mean:
 
 
 class Tile(NamedTuple):
-    """A few rows minus an origin. The next tile overwrites it."""
+    """A tile is a few rows minus an origin. The next tile overwrites it."""
 
     positions: slice | Array
     """Its rows lie here among the `values` of their `Rows`."""
@@ -96,7 +96,8 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """The rows of `values` (n, d) at the indices `keep`, with `fill` (d,) in place of NaN.
+    """These are the rows of `values` (n, d) at the indices `keep`, with `fill` (d,) in place of
+    NaN.
 
     Columns of zeros and ones may follow the values: the `levels`, then one for each of `gapped`.
     Passes ask for products, and never how the rows are held.

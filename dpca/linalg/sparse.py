@@ -36,7 +36,7 @@ def csr(*parts: Any, **options: Any) -> Any:
 
 @dataclass(frozen=True)
 class Sparse:
-    """Compressed rows of floats. It slices by row as an array does."""
+    """These are compressed rows of floats. It slices by row as an array does."""
 
     data: Array
     indices: Array
@@ -141,7 +141,7 @@ class Sparse:
 
 
 class SparseTile:
-    """A `Tile` of sparse rows.
+    """This is a `Tile` of sparse rows.
 
     The *heavy* columns are mostly stored, and may be far from zero, so they are centred as dense
     ones. The *light* ones stay sparse, and their origin is taken out of each product.
@@ -268,7 +268,7 @@ def _parted(stored: Sparse, columns: Array) -> tuple[Sparse, Sparse]:
 
 
 class SparseRows(Rows):
-    """Rows whose `values` are `Sparse`, or that have very many `levels`."""
+    """These are rows whose `values` are `Sparse`, or that have very many `levels`."""
 
     def stored(self, positions: slice | Array) -> Sparse:
         """Give the rows at `positions` with all their columns: numbers, levels and marks."""

@@ -54,7 +54,7 @@ def reaching(variances: Array, total: float, threshold: float, rest: float = 0.0
 
 @dataclass(frozen=True)
 class ColumnStats:
-    """How to centre and scale each column, and how much it varies. All arrays are (d,)."""
+    """This is how to centre and scale each column, and how much it varies. All arrays are (d,)."""
 
     dtype: np.dtype[Any]
     divisor: float
@@ -122,7 +122,7 @@ class ColumnStats:
 
 @dataclass(frozen=True)
 class Spectrum:
-    """Principal components of the columns that vary, largest first."""
+    """These are principal components of the columns that vary, largest first."""
 
     columns: ColumnStats
     variances: Array

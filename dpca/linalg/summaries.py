@@ -146,7 +146,7 @@ class Summary(ABC):
 
 
 class Moments(Summary):
-    """A summary whose `matrix` is the scatter Xc' Xc of the centred rows, (d, d)."""
+    """This is a summary whose `matrix` is the scatter Xc' Xc of the centred rows, (d, d)."""
 
     def squares(self) -> Array:
         return self.matrix.diagonal() if self.count else np.zeros(self.matrix.shape[1])
@@ -203,7 +203,10 @@ def byte_products(rows: Rows) -> tuple[Array, Products]:
 
 
 class Triangle(Summary):
-    """A summary whose `matrix` is the R of a QR of the centred rows. It is as exact as an SVD."""
+    """This is a summary whose `matrix` is the R of a QR of the centred rows.
+
+    It is as exact as an SVD.
+    """
 
     def squares(self) -> Array:
         squares: Array = np.einsum("ij,ij->j", self.matrix, self.matrix)
@@ -274,7 +277,7 @@ def _triangular(stack: Array) -> Array:
 
 
 class Diagonal(Summary):
-    """A summary whose `matrix` (1, d) is only the scatter's diagonal.
+    """This is a summary whose `matrix` (1, d) is only the scatter's diagonal.
 
     Wide solvers begin with it.
     """

@@ -36,7 +36,10 @@ _LEAST_NOISE = 1e-9
 
 
 class Misfits(Observer):
-    """The squared error and T squared of each row of a batch. A row with no scores has NaN."""
+    """This gathers the squared error and T squared of each row of a batch.
+
+    A row with no scores has NaN.
+    """
 
     spoils_tile = True
 
@@ -145,7 +148,7 @@ class Misfits(Observer):
 
 
 class _RawScores(Observer):
-    """Keeps the scores as they are before whitening."""
+    """This keeps the scores as they are before whitening."""
 
     def __init__(self, shape: tuple[int, int]) -> None:
         self.values = np.empty(shape)

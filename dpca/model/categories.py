@@ -35,7 +35,10 @@ def _spelled(text: str) -> str:
 
 
 class Coded(NamedTuple):
-    """A column as indices into its `distinct` values. The index one past the last is a gap."""
+    """This is a column as indices into its `distinct` values.
+
+    The index one past the last is a gap.
+    """
 
     codes: Array
     distinct: Any

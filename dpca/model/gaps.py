@@ -13,7 +13,7 @@ from dpca.sources import Features
 
 
 class Gaps:
-    """The gaps in the `present` rows of `values`, and in `more` columns given as masks."""
+    """These are the gaps in the `present` rows of `values`, and in `more` columns of masks."""
 
     counts: Array
     """Each column has so many gaps."""
@@ -49,7 +49,7 @@ class Gaps:
 
 
 class _SparseGaps(Gaps):
-    """The gaps of sparse rows, as a list of cells and a mask of wholly absent rows."""
+    """These are the gaps of sparse rows, as a list of cells and a mask of wholly absent rows."""
 
     def __init__(self, values: Sparse, more: Sequence[Array], present: Array) -> None:
         self._whole = values.absent_rows & present

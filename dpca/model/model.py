@@ -30,7 +30,7 @@ ID_VERSION = 2
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Model:
-    """The k principal components that were kept of d features.
+    """A model is the k principal components that were kept of d features.
 
     Get one from `dpca.fit`, `dpca.load_model` or `result.model`.
 

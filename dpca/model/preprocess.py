@@ -30,7 +30,7 @@ RowLocator = Callable[[int], str]
 
 
 class Prepared(NamedTuple):
-    """A batch that is ready for the product, and what was found on the way."""
+    """This is a batch that is ready for the product, and what was found on the way."""
 
     rows: Rows
     """These are the rows that count."""
@@ -45,7 +45,7 @@ class Prepared(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessor:
-    """Runs the `steps` on the numbers, finds the gaps, and turns categories into levels."""
+    """This runs the `steps` on the numbers, finds the gaps, and turns categories into levels."""
 
     features: Features
     """These are the numeric features, after any mask."""

@@ -26,7 +26,7 @@ _ONE_THREAD_VALUES = 2**21
 
 
 class ScoredTile(NamedTuple):
-    """A few rows that have just been projected."""
+    """These are a few rows that have just been projected."""
 
     tile: Tile
     offset: Array
@@ -40,7 +40,7 @@ class ScoredTile(NamedTuple):
 
 
 class Observer(ABC):
-    """Gathers something from the tiles of a batch, while each is still in the cache."""
+    """An observer gathers something from the tiles of a batch, while each is still in the cache."""
 
     spoils_tile: ClassVar[bool] = False
     """An observer that overwrites the tile is called after all the others."""
@@ -153,7 +153,7 @@ class LinearMap(NamedTuple):
 
 
 class Projector:
-    """A model's products, with their matrices kept ready in each arithmetic."""
+    """This does a model's products, with their matrices kept ready in each arithmetic."""
 
     def __init__(self, model: Model) -> None:
         self._model = model

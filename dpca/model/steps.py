@@ -23,7 +23,7 @@ _unit_rows = Scratch()
 
 
 class Step(ABC):
-    """One thing that is done to the numbers of each row. NaN stands for a gap."""
+    """A step is one thing that is done to the numbers of each row. NaN stands for a gap."""
 
     title: ClassVar[str]
     """A message calls the step by this name."""
@@ -84,7 +84,7 @@ def _gaps_as_zeros(x: Any) -> Any:
 
 @dataclass(frozen=True)
 class ScaleToTotal(Step):
-    """Scales each row to one sum. A row whose sum is zero stays as it is."""
+    """This scales each row to one sum. A row whose sum is zero stays as it is."""
 
     total: float
 
@@ -105,7 +105,7 @@ class ScaleToTotal(Step):
 
 @dataclass(frozen=True)
 class Mask(Step):
-    """Keeps the features that are marked."""
+    """This keeps the features that are marked."""
 
     marks: Array
 
@@ -118,7 +118,7 @@ class Mask(Step):
 
 @dataclass(frozen=True)
 class SignedLog(Step):
-    """Takes sign(x) log(1 + |x|)."""
+    """This takes sign(x) log(1 + |x|)."""
 
     title = "log1p"
 
@@ -138,7 +138,7 @@ class SignedLog(Step):
 
 @dataclass(frozen=True)
 class UnitLength(Step):
-    """Scales each row to unit length. A row of zeros has no direction, and so is missing."""
+    """This scales each row to unit length. A row of zeros has no direction, and so is missing."""
 
     float32: bool
 
@@ -184,7 +184,7 @@ def _sparse_unit_rows(values: Sparse, dtype: np.dtype[Any]) -> Sparse:
 
 @dataclass(frozen=True)
 class IgnoreEmpty(Step):
-    """Puts zeros in the features that had no values at the fit, so their gaps do not count."""
+    """This puts zeros in the features that had no values at the fit, so their gaps do not count."""
 
     empty: Array
 
@@ -197,7 +197,7 @@ class IgnoreEmpty(Step):
 
 @dataclass(frozen=True)
 class FillGaps(Step):
-    """Fills gaps with the means.
+    """This fills gaps with the means.
 
     A filled value is no observation. So a row is *faint*, and gets no scores, if its gaps hide
     nearly all of what the components use.

@@ -36,7 +36,7 @@ _ARROW_LENGTH = 3
 
 @dataclass(frozen=True)
 class Points:
-    """Rows by their numbers, with their first scores (n, any) and their carried cells."""
+    """These are rows by their numbers, with their first scores (n, any) and their carried cells."""
 
     rows: Sequence[int]
     scores: Array

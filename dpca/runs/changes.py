@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class SourceDiff:
-    """The facts that a run goes by. Some cost a look at the storage, or even a pass.
+    """This holds the facts that a run goes by. Some cost a look at the storage, or even a pass.
 
     So each is worked out when it is first asked for, and then kept. All but `new_rows` are only
     for a job that has a previous version.

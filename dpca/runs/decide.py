@@ -24,7 +24,7 @@ from dpca.solvers import Fallbacks, named
 
 @dataclass(frozen=True)
 class Decision:
-    """One of four actions, with its reason in words.
+    """A decision is one of four actions, with its reason in words.
 
     - "up to date": publish nothing.
     - "append": add the scores of the new rows to the previous version.

@@ -24,7 +24,7 @@ from dpca.sources import RowRanges, digest
 
 @dataclass(frozen=True, kw_only=True)
 class DraftVersion:
-    """Results that are written but not published, and what was learned in writing them."""
+    """This holds results that are not published yet, and what was learned in writing them."""
 
     action: str
     """This is fit, project, append, reconstruct or denoise."""
@@ -54,7 +54,7 @@ class DraftVersion:
 
 
 class MakePass(Protocol):
-    """Makes the pass that fills a draft, once its writer is known."""
+    """This makes the pass that fills a draft, once its writer is known."""
 
     def __call__(self, *, writer: Writer, first_new: int) -> WritePass: ...
 

@@ -32,7 +32,7 @@ _THREADS_PAY_FROM_FEATURES = 500
 
 @dataclass(frozen=True)
 class Fit:
-    """A new model, and how it was found."""
+    """This is a new model, and how it was found."""
 
     model: Model
     solver: Solver
@@ -41,7 +41,7 @@ class Fit:
 
 
 class Fitter:
-    """Fits a source with the cheapest solver, and falls back to others as far as it must."""
+    """This fits a source with the cheapest solver, and falls back to others as far as it must."""
 
     def __init__(
         self,

@@ -66,7 +66,7 @@ class FitEvidence:
 
 
 class FitObserver(Observer):
-    """Gathers the `FitEvidence` of a batch."""
+    """This gathers the `FitEvidence` of a batch."""
 
     def __init__(
         self, model: Model, row_filter: RowFilter, batch: Batch, describe_row: RowLocator

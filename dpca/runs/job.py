@@ -32,7 +32,10 @@ S_co = TypeVar("S_co", bound=TransformSettings | ReconstructSettings, covariant=
 
 @dataclass(frozen=True, kw_only=True)
 class Job(Generic[S_co]):
-    """The source, the DEST and the settings of one run. None of them changes while it lasts."""
+    """A job is the source, the DEST and the settings of one run.
+
+    None of them changes while it lasts.
+    """
 
     passes: Passes
     """This has the source and the workers, and counts what they read."""

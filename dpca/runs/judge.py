@@ -26,7 +26,7 @@ _TELLING_ROWS = 32
 
 
 class Finding(NamedTuple):
-    """A verdict on new rows, and what the run needs beside it."""
+    """This is a verdict on new rows, and what the run needs beside it."""
 
     verdict: dict[str, Any]
     since_fit: Counts | None
@@ -50,7 +50,7 @@ def judge_before_refit(job: ScoringJob, changes: SourceDiff, model: Model) -> Fi
 
 @dataclass(frozen=True)
 class Judge:
-    """Cuts the new rows into segments, and finds which of those have drifted."""
+    """This cuts the new rows into segments, and finds which of those have drifted."""
 
     job: ScoringJob
     model: Model

@@ -172,7 +172,7 @@ def _with_sampled_limits(passes: Passes, model: Model, solver: Solver) -> Model:
 
 @dataclass(frozen=True)
 class _MisfitPass(Reduction[Array]):
-    """Gives the squared error and T squared (n, 2) of the chosen rows."""
+    """This gives the squared error and T squared (n, 2) of the chosen rows."""
 
     model: Model
     row_filter: RowFilter

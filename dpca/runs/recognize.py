@@ -89,7 +89,7 @@ def _comparable(model: Model, scores: Array, stored: np.dtype[Any]) -> Array:
 
 @dataclass(frozen=True)
 class _SamplePass(Reduction[list[Array]]):
-    """Gives the comparable scores of a few rows of each batch, as they would be stored."""
+    """This gives the comparable scores of a few rows of each batch, as they would be stored."""
 
     model: Model
     missing: str
@@ -107,7 +107,7 @@ class _SamplePass(Reduction[list[Array]]):
 
 @dataclass(frozen=True)
 class _SearchPass(Reduction[Array]):
-    """Counts, for each row in `tree`, the published rows that lie within `tolerance`."""
+    """This is counts, for each row in `tree`, the published rows that lie within `tolerance`."""
 
     model: Model
     stored: np.dtype[Any]

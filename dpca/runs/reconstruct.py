@@ -56,7 +56,7 @@ def write_reconstructed(job: Job[ReconstructSettings], model: Model) -> DraftVer
 
 @dataclass(frozen=True, kw_only=True)
 class _ReconstructPass(WritePass):
-    """Writes the numbers that scores stand for, and the likeliest level of each category."""
+    """This writes the numbers that scores stand for, and the likeliest level of each category."""
 
     model: Model
     missing: str

@@ -65,7 +65,7 @@ class ScoreTotals:
 
 @dataclass(frozen=True, kw_only=True)
 class ScorePass(WritePass):
-    """Writes the scores, and any anomaly columns, and gives `ScoreTotals`."""
+    """This writes the scores, and any anomaly columns, and gives `ScoreTotals`."""
 
     model: Model
     missing: str

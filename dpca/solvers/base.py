@@ -52,7 +52,7 @@ class Shortfall(Exception):
 
 @dataclass(frozen=True)
 class Solution:
-    """What a solver finds. The first `count` components of the spectrum are kept."""
+    """This is what a solver finds. The first `count` components of the spectrum are kept."""
 
     statistics: Statistics
     spectrum: Spectrum
@@ -63,7 +63,7 @@ class Solution:
 
 @dataclass(frozen=True)
 class Solver(ABC):
-    """One way to the components of one source, within one plan."""
+    """A solver is one way to the components of one source, within one plan."""
 
     plan: Plan
     settings: FitSettings

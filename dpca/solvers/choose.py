@@ -117,7 +117,7 @@ def _reason(solver: Solver, *, has_others: bool) -> str:
 
 
 class SolverQueue:
-    """The solver whose turn it is, and those that are left to fall back on."""
+    """This is the solver whose turn it is, and those that are left to fall back on."""
 
     def __init__(self, solvers: Sequence[Solver], source_label: str) -> None:
         self.first, *self._rest = solvers

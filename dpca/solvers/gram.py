@@ -106,7 +106,7 @@ class Gram(WideSolver):
 
 @dataclass(frozen=True)
 class _PairingPass(SumReduction):
-    """Gives X X', summed over ranges of columns. A block's start and stop are columns here."""
+    """This gives X X', summed over ranges of columns. A block's start and stop are columns here."""
 
     centring: Centring
     rows: int

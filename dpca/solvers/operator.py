@@ -49,7 +49,7 @@ class Centring:
 
 
 class SumReduction(Reduction[Array]):
-    """A pass whose results add up."""
+    """This is a pass whose results add up."""
 
     def merge(self, first: Array, second: Array) -> Array:
         return np.asarray(first + second)
@@ -57,7 +57,7 @@ class SumReduction(Reduction[Array]):
 
 @dataclass(frozen=True)
 class ProductPass(SumReduction):
-    """Gives Y' X, (m, d), for the centred rows X, each times the root of its weight.
+    """This gives Y' X, (m, d), for the centred rows X, each times the root of its weight.
 
     Y is X V' for the `vectors` V (m, d), which applies the scatter to them. Or it is `left` (n, m).
     """
@@ -98,7 +98,7 @@ class ProductPass(SumReduction):
 
 @dataclass(frozen=True)
 class Operator:
-    """The covariance of the columns that vary. Applying it costs a pass."""
+    """This is the covariance of the columns that vary. Applying it costs a pass."""
 
     solver: Solver
     passes: Passes

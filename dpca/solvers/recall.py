@@ -32,7 +32,7 @@ _STRETCHES = 32
 
 
 class _Point(NamedTuple):
-    """The recall at one number of components."""
+    """This is the recall at one number of components."""
 
     components: int
     bytes: int
@@ -93,7 +93,7 @@ def _metric(model: Model) -> str:
 
 
 class _Curve:
-    """Recall against the number of components, measured where it is asked for."""
+    """This is recall against the number of components, measured where it is asked for."""
 
     def __init__(self, model: Model, rows: Array, share: float, dtype: np.dtype[Any], threads: int):
         self._model = model
@@ -214,7 +214,7 @@ _Sample = list[tuple[Array, Array]]
 
 @dataclass(frozen=True)
 class _SamplePass(Reduction[_Sample]):
-    """Gives the sampled rows, turned to the components."""
+    """This gives the sampled rows, turned to the components."""
 
     model: Model
     row_filter: RowFilter

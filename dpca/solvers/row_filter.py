@@ -28,7 +28,7 @@ _FEWEST_STRATA = 16
 
 @dataclass(frozen=True)
 class RowFilter:
-    """Chooses and weighs the rows of each batch."""
+    """This chooses and weighs the rows of each batch."""
 
     auxiliary: AuxiliaryColumns = AuxiliaryColumns()  # noqa: RUF009
     given_weights: Array | None = None
@@ -194,7 +194,7 @@ def count_matches(
 
 @dataclass(frozen=True)
 class _MatchingPass(Reduction[Array]):
-    """Gives an array (2, any) of strata, and of the matches in them."""
+    """This gives an array (2, any) of strata, and of the matches in them."""
 
     condition: Condition | None
     weighted: RowFilter | None

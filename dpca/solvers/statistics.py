@@ -124,7 +124,7 @@ def around_mean(summary: Summary) -> Summary:
 
 @dataclass(frozen=True, kw_only=True)
 class SummaryPass(Reduction[Statistics]):
-    """Gives the `Statistics` of the rows that a fit is of."""
+    """This gives the `Statistics` of the rows that a fit is of."""
 
     nothing: Summary
     """This is the summary of no rows, which knows how to summarize some."""

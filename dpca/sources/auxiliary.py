@@ -25,7 +25,7 @@ def _are_for_a_fit(settings: ReadSettings) -> TypeGuard[FitSettings]:
 
 @dataclass(frozen=True)
 class AuxiliaryColumns:
-    """Each under the name that the source has for it. The categorical ones come first."""
+    """Each column goes by the name that the source has for it. The categorical ones come first."""
 
     categorical: tuple[str, ...] = ()
     weights: str | None = None

@@ -74,9 +74,11 @@ class Condition:
     """Each name in `sql` stands for a column, and for how that is read if it holds text."""
     sql: str
     on_bounds: str
-    """A condition on a group's least and greatest values that is false only if no row matches."""
+    """This is a condition on a group's least and greatest values that is false only if no row
+    matches.
+    """
     padded: tuple[str, ...] = ()
-    """The partition keys that are whole numbers with leading zeros."""
+    """These are the partition keys that are whole numbers with leading zeros."""
 
     @classmethod
     def parse(cls, text: str, names: Sequence[str], label: str) -> Condition:

@@ -18,7 +18,7 @@ from dpca.linalg import Array
 from dpca.sources.labels import are_same_units
 
 VARIABLE = "variable"
-"""The dimension along which several variables are stacked."""
+"""This is the dimension along which several variables are stacked."""
 _SAME_DEGREES = 0.005
 _ITEM = re.compile(r"(.+?)((?:\[[0-9]+\])*)", re.DOTALL)
 
@@ -58,9 +58,9 @@ class Features:
     names: tuple[str, ...] | None = None
     dims: tuple[str, ...] | None = None
     coords: str | None = None
-    """JSON: by dimension, the labels along it, as they are stored."""
+    """This is JSON: by dimension, the labels along it, as they are stored."""
     attributes: str | None = field(default=None, compare=False)
-    """JSON: by dimension, the attributes that decode those labels into the names."""
+    """This is JSON: by dimension, the attributes that decode those labels into the names."""
     units: str | None = field(default=None, compare=False)
     """This JSON gives the unit of each variable. A lone variable has no name."""
     corners: str | None = field(default=None, compare=False)

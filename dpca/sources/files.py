@@ -21,7 +21,7 @@ T = TypeVar("T")
 _COPY = re.compile(
     r"(\.tmp|\.bak|\.inprogress|~)$|\.parquet[._-](?!(gz|gzip|snappy|zstd?|lz4|br)$)"
 )
-"""A backup, or a file that is still being written."""
+"""This matches a backup, or a file that is still being written."""
 _SIDE_SHARE = 0.1
 """Files are side files if they hold less than this share of the bytes of the others."""
 _CONVERT = "dpca does not read that, so convert it"
@@ -78,7 +78,7 @@ class Listing:
     location: Location
     """This is the location as the user gave it."""
     root: Location
-    """The folder that the files are named relative to."""
+    """This is the folder that the files are named relative to."""
     format: Format
     files: tuple[Entry, ...]
     """The files are in the order of their rows."""

@@ -18,7 +18,7 @@ from dpca.errors import listed
 from dpca.linalg import Array
 
 ABSENT = -1
-"""Stands for the place of a label that is not there."""
+"""This stands for the position of a label that is not there."""
 
 _FLOAT32_ROUNDING = 2e-7
 _DECIMAL_ROUNDING = 0.005

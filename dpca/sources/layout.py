@@ -19,7 +19,7 @@ _MOST_RANGES_BITS = 16
 
 
 SPARSE_VALUE_BYTES = 40
-"""A value and its index, as they are read, prepared and centred."""
+"""A value and its index take so much, as they are read, prepared and centred."""
 
 
 def stored_per_row(counts: Any) -> int:
@@ -31,7 +31,7 @@ def stored_per_row(counts: Any) -> int:
 
 
 class Reading(IntEnum):
-    """About how many times as long as caching the rows it takes to read them again."""
+    """To read the rows again takes about so many times as long as to cache them."""
 
     PLAIN = 0
     DECODED = 1
@@ -49,13 +49,13 @@ class Layout:
     row_bytes: int
     """A row takes so much while it is being worked on, copies and carried columns included."""
     chunk_rows: int = 1
-    """Rows that can only be decoded together."""
+    """These are rows that can only be decoded together."""
     decode_bytes: int = 0
     """A read needs so much whatever its length."""
     groups: Sequence[Sequence[int]] | None = None
     """A source that streams gives the edges of each file's row groups, as rows of the source."""
     ranks: Sequence[int] | None = None
-    """The `rank_of` each of those files, if small ones may share a block."""
+    """This has the `rank_of` each of those files, if small ones may share a block."""
     remote: bool = False
     in_memory: bool = False
     """It is true of a NumPy array."""
@@ -65,7 +65,7 @@ class Layout:
     restageable: bool = False
     """It is true if the source can be copied into shorter chunks."""
     levels: int = 0
-    """About how many features its categorical columns will add."""
+    """Its categorical columns will add about so many features."""
     stored: int | None = None
     """If its rows are sparse: how many values they store, at most, over a stretch of them."""
 

@@ -46,7 +46,7 @@ def lazily(
 
 
 class _Held:
-    """Keeps staged files for as long as a graph lasts, in this process alone."""
+    """This keeps staged files for as long as a graph lasts, in this process alone."""
 
     def __init__(self, value: object) -> None:
         self.value = value

@@ -10,7 +10,8 @@ from itertools import pairwise
 
 @dataclass(frozen=True)
 class RowRanges:
-    """Rows as pairs of a start and a stop. The pairs are in order, and no two of them touch.
+    """These are rows as pairs of a start and a stop. The pairs are in order, and no two of them
+    touch.
 
     Example:
         >>> list(RowRanges.between(0, 10) - RowRanges.of([(2, 4), (4, 5)]))

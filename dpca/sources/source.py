@@ -29,7 +29,7 @@ AS_ID = "an id"
 """This is the one reason for setting a column aside that surprises nobody."""
 
 LOG_VERSION = "\0version"
-"""Stands in a snapshot like the name of a file."""
+"""This stands in a snapshot like the name of a file."""
 
 _MOST_LISTED = 10**5
 _SPAN_ROWS = 64
@@ -39,7 +39,7 @@ Snapshot = Sequence[Sequence[Any]]
 """A source knows the rows that it once had by these plain values, an entry for each file or array.
 """
 Runner = Callable[[Callable[[], Any]], Any]
-"""Calls a function where the data is read: on a worker."""
+"""This calls a function where the data is read: on a worker."""
 
 
 def files_in(snapshot: Snapshot) -> dict[str, str]:
@@ -78,7 +78,7 @@ class Shift(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Rows start:stop, of one file of a table, or of a few chunks of an array."""
+    """These are rows start:stop, of one file of a table, or of a few chunks of an array."""
 
     start: int
     stop: int
@@ -90,7 +90,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """Rows start:stop of a source: the unit of work."""
+    """A block is rows start:stop of a source: the unit of work."""
 
     start: int
     stop: int
@@ -99,14 +99,17 @@ class Block:
     index: int
     """This is its position among the blocks of that part."""
     stamp: bytes
-    """Changes whenever the stored rows do, and not when other rows come or go."""
+    """This changes whenever the stored rows do, and not when other rows come or go."""
     is_first: bool = False
     """It is true of the first block that a pass reads."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Decoded rows. `values` (n, d) may be overwritten by this thread's next read."""
+    """A batch is some decoded rows.
+
+    `values` (n, d) may be overwritten by this thread's next read.
+    """
 
     start: int
     values: Any
@@ -120,7 +123,7 @@ class Batch:
     auxiliary: pa.Table | None = None
     """This holds the source's `AuxiliaryColumns`, in their order."""
     totals: Array | None = None
-    """The sums of the rows before a mask, if they are wanted."""
+    """These are the sums of the rows before a mask, if they are wanted."""
 
     @property
     def stop(self) -> int:
@@ -146,7 +149,7 @@ class Batch:
 
 
 class Reader(ABC):
-    """Reads one block. It is small and picklable, so a worker opens the source itself."""
+    """A reader reads one block. It is small and picklable, so a worker opens the source itself."""
 
     @property
     def batch_count(self) -> int:
@@ -189,14 +192,14 @@ class SourceInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Source(SourceInfo, ABC):
-    """A matrix of features, one row per sample, and the columns that are carried beside it."""
+    """A source is a matrix of features, a row per sample, with the columns carried beside it."""
 
     location: Location | None = None
     """An object in memory has no location, and no fingerprint."""
     origin: str | None = None
     """This is where it was first read, if it has moved since."""
     identity: object = None
-    """Everything but the stored bytes that decides what the rows are."""
+    """This is everything but the stored bytes that decides what the rows are."""
     carried: pa.Schema | None = None
     partition_keys: tuple[str, ...] = ()
     version: int | None = None
@@ -207,11 +210,11 @@ class Source(SourceInfo, ABC):
     take: list[int] | None = None
     """These of the decoded columns are the features. None stands for all of them, in order."""
     set_aside: Mapping[str, str] = field(default_factory=dict)
-    """Columns of numbers that were judged not to be features, each with the reason."""
+    """These are columns of numbers that were judged not to be features, each with the reason."""
     keep_alive: object = None
     """This must last as long as the rows may be read, as a folder of staged files must."""
     memo: Mapping[str, object] = field(default_factory=dict)
-    """Plain values, none of them a cell, that would spare the next opening some work."""
+    """These are plain values, none of them a cell, that would spare the next opening some work."""
     notes: tuple[str, ...] = ()
 
     @property

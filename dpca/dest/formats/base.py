@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Output(NamedTuple):
-    """A typed column of results, which may hold a vector or a grid in each row."""
+    """This is a typed column of results, which may hold a vector or a grid in each row."""
 
     name: str
     features: Features
@@ -44,7 +44,10 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
-    """The rows of one stored chunk, or of one file in each partition. Only one task writes them."""
+    """A piece is the rows of one stored chunk, or of one file in each partition.
+
+    Only one task writes them.
+    """
 
     start: int
     values: Mapping[str, Array]
@@ -72,7 +75,7 @@ class Piece:
 
 @dataclass(frozen=True, kw_only=True)
 class Writer(ABC):
-    """Writes the outputs and the carried columns of one draft, under `folder / name`.
+    """A writer stores the outputs and the carried columns of one draft, under `folder / name`.
 
     It is sent to the workers. It writes each file with `manifest.put_each`, for its checksum.
     """
@@ -141,7 +144,7 @@ class Writer(ABC):
 
 
 class TableCommit(NamedTuple):
-    """What a shared format adds to a draft."""
+    """This is what a shared format adds to a draft."""
 
     file: str
     """This file of the draft is the commit, which makes the table hold the draft's rows."""
@@ -153,7 +156,8 @@ class TableCommit(NamedTuple):
 
 
 class OutputFormat(ABC):
-    """One way to store results. Nothing else in dpca asks which format it is dealing with.
+    """A format is one way to store results. Nothing else in dpca asks which format it is dealing
+    with.
 
     A plain format keeps each version's results in that version's folder, and needs only `check`,
     `open` and a `Writer`. A *shared* one keeps a single table beside the versions, and overrides

@@ -68,7 +68,7 @@ def delta_type(kind: pa.DataType) -> pa.DataType:
 
 @dataclass(frozen=True)
 class DeltaWriter(ParquetWriter):
-    """Writes Parquet files in Delta's types, under names that no other run uses."""
+    """This writes Parquet files in Delta's types, under names that no other run uses."""
 
     def __post_init__(self) -> None:
         if len(self.keys) < len(self.partition_keys):  # one is a feature, and so no column here

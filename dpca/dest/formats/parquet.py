@@ -36,7 +36,7 @@ _KEY_TYPES = b"dpca.keys"
 
 
 class ParquetWriter(Writer):
-    """Writes a piece as one file in each partition that it has rows of."""
+    """This writes a piece as one file in each partition that it has rows of."""
 
     def write(self, piece: Piece) -> Files:
         files = {name: self._encoded(self.table(rows)) for name, rows in self.files(piece).items()}

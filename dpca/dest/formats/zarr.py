@@ -29,7 +29,7 @@ _TAKEN = ("scores", "reconstructed", "component", "zarr.json", "", ".", "..")
 
 @dataclass(frozen=True)
 class ZarrWriter(Writer):
-    """Writes each output and each carried column as an array, and each piece as a chunk."""
+    """This writes each output and each carried column as an array, and each piece as a chunk."""
 
     def __post_init__(self) -> None:
         for name, *_ in self.outputs[1:]:

@@ -55,7 +55,7 @@ _OVER_EACH_ROW: dict[Any, str] = {np.sum: "ReduceSum", np.max: "ReduceMax"}
 
 
 class _Graph:
-    """A graph that is being built, in which each value goes by its name."""
+    """This is a graph that is being built, in which each value goes by its name."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self.dtype = dtype

@@ -106,7 +106,7 @@ def _other_units(first: StoredArray, shard: StoredArray) -> InputError:
 
 
 class Grid:
-    """The features of the first file, onto which those of the others are laid."""
+    """These are the features of the first file, onto which those of the others are laid."""
 
     def __init__(self, arrays: Arrays, name: str, axis: int) -> None:
         self._name = name

@@ -31,7 +31,7 @@ from dpca.sources.features import ExpectedSchema
 from dpca.sources.names import find_names
 
 Frame = tuple[StoredArray | None, dict[str, StoredArray]]
-"""The index of a data frame, and its columns by name."""
+"""This is the index of a data frame, and its columns by name."""
 
 _MAJOR_AXES = {"csr_matrix": 0, "csc_matrix": 1}
 _HOLDERS = ("layers", "obsm")

@@ -45,7 +45,7 @@ def within(arrays: Arrays, group: str) -> dict[str, StoredArray]:
 
 
 class Derived(StoredArray):
-    """A function of the same rows of some `columns`, and of all of one more."""
+    """This is a function of the same rows of some `columns`, and of all of one more."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ def _texts(values: Array) -> Array:
 
 
 class _CsvColumns(Joined):
-    """Some of those of a matrix."""
+    """These are some columns of a matrix."""
 
     def __init__(self, matrix: StoredArray, columns: Array) -> None:
         super().__init__([JoinedPart(matrix, 0, order=columns)])

@@ -36,7 +36,7 @@ class JoinedPart:
     order: Array | None = None
     """This says which of its features stands in each position."""
     kept: Array | None = None
-    """The rows that count, unless all do."""
+    """These are the rows that count, unless all do."""
 
     @property
     def stop(self) -> int:
@@ -98,7 +98,7 @@ class _Conformed:
 
 @dataclass
 class JoinedSlab:
-    """Slabs one after another, or else `side_by_side` along the second axis."""
+    """These are slabs one after another, or else `side_by_side` along the second axis."""
 
     reads: Sequence[Callable[[], Array]]
     shape: tuple[int, ...]
@@ -214,7 +214,7 @@ def chained(reads: Sequence[Callable[[], Any]]) -> Iterator[Any]:
 
 
 class Variables(Joined):
-    """Several on one grid, side by side. The samples are its first axis."""
+    """These are several arrays on one grid, side by side. The samples are its first axis."""
 
     def __init__(self, arrays: Mapping[str, StoredArray], axis: int) -> None:
         first = next(iter(arrays.values()))

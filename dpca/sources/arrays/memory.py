@@ -28,7 +28,7 @@ from dpca.sources.source import Block
 
 
 class InMemory(StoredArray):
-    """Anything that slices like a NumPy array, and so may be lazy."""
+    """This is anything that slices like a NumPy array, and so may be lazy."""
 
     def __init__(self, values: Any, label: str) -> None:
         self.values = values

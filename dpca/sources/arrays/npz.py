@@ -52,7 +52,7 @@ class _Member(NamedTuple):
 
 
 class _Mark(NamedTuple):
-    """A point from which inflating can go on."""
+    """This is a point from which inflating can go on."""
 
     position: int
     stored: int

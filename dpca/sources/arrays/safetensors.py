@@ -36,7 +36,7 @@ def open_safetensors(
 
 
 class _Bfloat16(RawArray):
-    """The upper half of a float32."""
+    """Each value is the upper half of a float32."""
 
     def decode_bytes(self, axis: int) -> int:
         return min(2 * math.prod(self.shape), 2**23)

@@ -29,7 +29,7 @@ from dpca.sources.names import is_time
 from dpca.sources.source import digest
 
 Contents = Callable[[Location], Mapping[str, StoredArray]]
-"""The arrays in a file, by name. One that has no name holds the features."""
+"""These are the arrays in a file, by name. One that has no name holds the features."""
 
 FILE_COLUMN = "file"
 _STAMPED_ROWS = 1024
@@ -128,13 +128,14 @@ def _reopened(contents: Contents, file: Location, name: str) -> StoredArray:
 
 @dataclass(frozen=True)
 class Stack:
-    """The arrays of each file of a listing, to be joined along their samples."""
+    """This holds the arrays of each file of a listing, to be joined along their samples."""
 
     listing: Listing
     contents: Contents
     files: Sequence[Mapping[str, StoredArray]]
     samples: str | None
-    """The path of a coordinate, if each of its values is to count only in its first file."""
+    """This is the path of a coordinate, if each of its values is to count only in its first file.
+    """
 
     @cached_property
     def _kept(self) -> list[Array | None]:

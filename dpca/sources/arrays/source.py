@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from dpca.sources.arrays.reader import ArrayReader, Totals
 from dpca.sources.arrays.sparse.checks import pieces_of
 from dpca.sources.arrays.stored import Copy, Labels, NoColumns, StoredArray
 from dpca.sources.auxiliary import AuxiliaryColumns
+from dpca.sources.choice import ColumnChoice
 from dpca.sources.features import VARIABLE, ExpectedSchema, Features, check_order
 from dpca.sources.labels import Axis, counterpart
 from dpca.sources.layout import SPARSE_VALUE_BYTES, Layout, Reading
@@ -47,7 +48,7 @@ class ArraySource(Source):
     packing: Packing | None
     beside: Mapping[str, StoredArray]
     inner: Mapping[str, int]
-    """Columns of the array itself that are carried, or are of its `side`."""
+    """These columns of the array itself are carried or auxiliary."""
     stamps: Sequence[Array]
     """These are the stamps of the array and of each beside it, at opening."""
     copy: Copy | None = None
@@ -308,42 +309,45 @@ def array_source(
     return source if mask is None else source.masked(mask)
 
 
+class _Columns(NamedTuple):
+    """These are the roles of an array's columns."""
+
+    features: list[int] | None
+    """These are the positions of the features. None stands for all."""
+    excluded: list[str]
+    """These are only carried."""
+    inner: dict[str, int]
+    """Each column that is excluded or auxiliary has this position in a row."""
+    auxiliary: AuxiliaryColumns
+
+
 def _choose(
     features: Features,
     beside: list[str],
     settings: ReadSettings,
     expected: ExpectedSchema | None,
     label: str,
-) -> tuple[list[int] | None, list[str], dict[str, int], AuxiliaryColumns]:
-    """Choose the columns that are features and those that are only carried.
-
-    Returns:
-        The features' positions, or None for all; the excluded names; the position in a row of each
-        column that is excluded or auxiliary; and the auxiliary columns.
-    """
+) -> _Columns:
+    """Give an array's columns their roles. Unless the user says otherwise, all are features."""
     if not (settings.columns or settings.exclude or AuxiliaryColumns.is_wanted(settings, expected)):
-        return None, [], {}, AuxiliaryColumns()
+        return _Columns(None, [], {}, AuxiliaryColumns())
     names = [features.name(column) for column in range(len(features))]
     index = {name: column for column, name in enumerate(names)}
-    excluded = find_names(settings.exclude or (), beside + names, "`exclude`", label)
-    auxiliary = AuxiliaryColumns.of(beside + names, excluded, settings, expected, label)
+    choice = ColumnChoice.of(names, settings, expected, label, beside)
+    auxiliary = choice.auxiliary
     if auxiliary.categorical and len(features.shape) > 1:
         raise InputError(f"A row of {label} is a grid, which levels cannot join. Flatten it.")
-    inner = {name: index[name] for name in [*excluded, *auxiliary.names] if name not in beside}
-    wanted = find_names(settings.columns, names, "`columns`", label) if settings.columns else []
-    chosen = [index[name] for name in wanted] or range(len(names))
-    taken = {*excluded, *auxiliary.taken} - (set(beside) - set(excluded))
-    if (
-        not (chosen := [at for at in chosen if names[at] not in taken])
-        and not auxiliary.categorical
-    ):
+    candidates = [index[name] for name in choice.wanted] or range(len(names))
+    chosen = [column for column in candidates if names[column] not in choice.taken]
+    if not (chosen or auxiliary.categorical):
         raise InputError(f"`exclude` leaves {label} with no features. Name fewer columns.")
     is_all = not settings.columns and len(chosen) == len(names)
-    return (
-        None if is_all else chosen,
-        [*excluded, *filter(None, [auxiliary.weights])],
-        inner,
-        auxiliary,
+    others = [*choice.excluded, *auxiliary.names]
+    return _Columns(
+        features=None if is_all else chosen,
+        excluded=[*choice.excluded, *filter(None, [auxiliary.weights])],
+        inner={name: index[name] for name in others if name not in beside},
+        auxiliary=auxiliary,
     )
 
 

@@ -64,13 +64,13 @@ class Copy(Protocol):
 
 
 class StoredArray(ABC):
-    """An array of any shape, read in slabs along one axis."""
+    """This is an array of any shape, read in slabs along one axis."""
 
     label: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     chunks: tuple[int, ...]
-    """The smallest piece that can be decoded."""
+    """This is the smallest piece that can be decoded."""
     dims: tuple[str, ...] | None = None
     attributes: Mapping[str, Any] = {}
     location: Location | None = None
@@ -83,7 +83,7 @@ class StoredArray(ABC):
     by_position = False
     """It is true of labels that were told apart by their order, and so cannot match others."""
     opener: Callable[[], StoredArray] | None = None
-    """Gives it as it is stored now."""
+    """This gives it as it is stored now."""
 
     @abstractmethod
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
@@ -137,14 +137,14 @@ class StoredArray(ABC):
 
 
 class NoColumns(StoredArray):
-    """Stands in for an array of which only the neighbours are wanted."""
+    """This stands in for an array of which only the neighbours are wanted."""
 
     def slab(self, axis: int, start: int, stop: int) -> Callable[[], Array]:
         return partial(np.zeros, (stop - start, 0))
 
 
 class Unreadable(StoredArray):
-    """An array that a file lists and dpca cannot read.
+    """This is an array that a file lists and dpca cannot read.
 
     It stays in the list, so that no other array is taken for the data in its place.
     """
@@ -160,7 +160,7 @@ class Unreadable(StoredArray):
 
 
 class Labels(StoredArray):
-    """A coordinate that is not stored as such."""
+    """This is a coordinate that is not stored as such."""
 
     def __init__(self, names: Sequence[str], *, by_position: bool = False) -> None:
         self._names = np.array(names, object)

@@ -180,7 +180,7 @@ def _holding(reader: TableReader, *tables: pa.Table) -> TableReader:
 
 @dataclass(frozen=True, kw_only=True)
 class Fragment(TablePart):
-    """A Parquet file of an Arrow dataset, read as the dataset would read it."""
+    """This is a Parquet file of an Arrow dataset, read as the dataset would read it."""
 
     fragment: Any
 

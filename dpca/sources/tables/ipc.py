@@ -31,7 +31,10 @@ _FILE_MAGIC = b"ARROW1"
 
 
 class _Batch(NamedTuple):
-    """A record batch. Only that of a stream has a place: a file has its own index of them."""
+    """This is a record batch.
+
+    Only that of a stream has a place: a file has its own index of them.
+    """
 
     rows: int
     size: int

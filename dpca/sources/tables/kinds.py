@@ -22,7 +22,7 @@ _MOST_PROBES = 16
 
 
 class Kinds:
-    """The types that each column has across the parts, each with a part that has it."""
+    """These are the types that each column has across the parts, each with a part that has it."""
 
     def __init__(self, parts: Sequence[TablePart]) -> None:
         self._parts = parts

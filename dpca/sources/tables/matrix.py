@@ -34,7 +34,7 @@ _matrix = Scratch()
 
 
 class Matrix:
-    """Room for `rows` rows of the columns in `shapes`, side by side, with NaN for null."""
+    """This is room for `rows` rows of the columns in `shapes`, side by side, with NaN for null."""
 
     def __init__(self, rows: int, shapes: Mapping[str, Shape], dtype: np.dtype[Any]) -> None:
         self._rows = rows

@@ -101,7 +101,7 @@ class ParquetPart(TablePart):
     leaves: Mapping[str, Sequence[int]]
     """Each column has these stored column chunks behind it."""
     counter: tuple[str, int, int] | None = None
-    """The name, start and step of a pandas index that is stored as a formula."""
+    """These are the name, start and step of a pandas index that is stored as a formula."""
 
     def read(
         self, columns: Sequence[str], start: int, stop: int, batch_rows: int

@@ -25,6 +25,7 @@ from dpca.sources.arrow import (
     item_type,
 )
 from dpca.sources.auxiliary import AuxiliaryColumns
+from dpca.sources.choice import ColumnChoice
 from dpca.sources.features import ExpectedSchema, column_of
 from dpca.sources.names import find_names, is_identifier, is_label
 from dpca.sources.source import AS_ID
@@ -46,7 +47,7 @@ class TableColumns(Protocol):
 
     types: dict[str, pa.DataType]
     keys: Collection[str]
-    """The index and the partition keys: they identify rows, whatever their names."""
+    """These are the index and the partition keys: they identify rows, whatever their names."""
 
     rows: int
 
@@ -72,7 +73,9 @@ class Roles:
     """
     auxiliary: AuxiliaryColumns
     vectors: Mapping[str, Shape]
-    """The shapes that a model knows some of the features to have, should they hold no values."""
+    """These are the shapes that a model knows some of the features to have, should they hold no
+    values.
+    """
 
     @property
     def read(self) -> list[str]:
@@ -99,25 +102,26 @@ class Roles:
             )
         names = list(columns.types)
         kept = find_names(settings.keep or (), names, "`keep`", label)
-        excluded = set(find_names(settings.exclude or (), names, "`exclude`", label))
-        auxiliary = AuxiliaryColumns.of(names, excluded, settings, expected, label)
+        choice = ColumnChoice.of(names, settings, expected, label)
+        excluded = set(choice.excluded)
+        auxiliary = choice.auxiliary
         fitted = _holding(expected.features.names or (), names) if expected else []
         defaults = _Defaults(
             columns,
-            {*kept, *excluded, *columns.keys, *auxiliary.taken},
+            {*kept, *columns.keys, *choice.taken},
             auxiliary.condition.labels if auxiliary.condition else (),
             set(fitted),
         )
         set_aside: dict[str, str] = {}
         if settings.columns:
-            chosen = find_names(settings.columns, names, "`columns`", label)
+            chosen = choice.wanted
         elif expected and expected.features.names is not None and expected.is_for_model:
             chosen = fitted or defaults.standing_in(expected, label)
         else:
             chosen = defaults.given(expected) if expected else defaults.checked(label)
             taken = set(chosen)
             set_aside = {n: why for n, why in defaults.reasons.items() if n not in taken}
-        features = [name for name in chosen if name not in excluded and name not in auxiliary.taken]
+        features = [name for name in chosen if name not in choice.taken]
         vectors = _known_vectors(features, expected)
         if not auxiliary.categorical or features or (expected and expected.features.names):
             _check(features, vectors, columns, set_aside, expected, label)
@@ -131,11 +135,11 @@ class Roles:
 
 @dataclass(frozen=True)
 class _Defaults:
-    """The features of a table whose user has not named them."""
+    """This finds the features of a table whose user has not named them."""
 
     columns: TableColumns
     taken: Collection[str]
-    """Columns that have a role already."""
+    """These are columns that have a role already."""
     labels: Collection[str]
     """These are the columns that a condition sets equal to a value."""
     fitted: Collection[str]

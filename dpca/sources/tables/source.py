@@ -40,7 +40,7 @@ from dpca.sources.tables.vectors import Shape, stored_counts
 
 _SPARSE_FROM = 256
 _TEXT_COPIES = 6
-"""Alive at once while text is decoded, sampled for the report, encoded and compressed."""
+"""So many are alive while text is decoded, sampled for the report, encoded and compressed."""
 
 
 @dataclass(frozen=True, kw_only=True)

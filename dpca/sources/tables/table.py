@@ -32,7 +32,7 @@ class TablePart(ABC):
     """The edges of its row groups run from 0 to its number of rows."""
     name: str = ""
     stamp: str = ""
-    """Changes whenever its live rows do."""
+    """This changes whenever its live rows do."""
     partition: str = ""
     keys: Mapping[str, str | None] = field(default_factory=dict)
     index: Sequence[str] = ()
@@ -101,7 +101,8 @@ class Log(NamedTuple):
     meaning: Callable[[str], str]
     """This identifies a column beyond its name."""
     fresh: Callable[[int], Collection[str] | None]
-    """The parts with rows that an earlier version did not have, if the log still tells."""
+    """These are the parts with rows that an earlier version did not have, if the log still tells.
+    """
 
 
 @dataclass(frozen=True)

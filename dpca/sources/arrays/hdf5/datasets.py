@@ -32,7 +32,7 @@ _FLETCHER = 3
 
 
 class File(NamedTuple):
-    """An HDF5 file as it was when the source was opened."""
+    """This is an HDF5 file as it was when the source was opened."""
 
     location: Location
     entry: Entry
@@ -107,7 +107,10 @@ def _why_unreadable(dataset: Any, filters: Sequence[int], attributes: Mapping[st
 
 
 class ByLibrary(StoredArray):
-    """An array that a library slices. `read` takes the root of the open file, and the slices."""
+    """This is an array that a library slices.
+
+    `read` takes the root of the open file, and the slices.
+    """
 
     reading = Reading.SLOW
 

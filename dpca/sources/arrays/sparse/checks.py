@@ -12,7 +12,7 @@ from dpca.errors import InputError
 from dpca.linalg import Array, Sparse, csr, float_dtype
 
 BAND = 1024
-"""Rows over which the number of values is averaged, and that share a fingerprint."""
+"""The number of values is averaged over so many rows, which also share a fingerprint."""
 
 
 def broken(label: str, fault: str) -> InputError:

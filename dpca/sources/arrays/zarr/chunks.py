@@ -45,7 +45,7 @@ class ChunkFiles:
 
 @dataclass(frozen=True)
 class ShardFiles(ChunkFiles):
-    """Many chunks per file, with a table of their places."""
+    """These chunks are stored many to a file, with a table of their offsets."""
 
     per_shard: Index
     table_first: bool

@@ -42,12 +42,12 @@ def without_checksum(data: Bytes) -> Bytes:
 
 @dataclass(frozen=True)
 class DirectDecoder:
-    """The usual codecs, decoding straight into the caller's buffer. Plain bytes stay put."""
+    """This decodes the usual codecs straight into the caller's buffer. Plain bytes stay put."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     order: Sequence[int]
-    """The axes as they are stored, slowest first."""
+    """These are the axes as they are stored, slowest first."""
     compressor: str | None
     checksummed: bool
 
@@ -75,7 +75,7 @@ class DirectDecoder:
 
 @dataclass(frozen=True)
 class LibraryDecoder:
-    """Any other codecs: Zarr reads the chunk as an array of its own."""
+    """This decodes any other codecs: Zarr reads the chunk as an array of its own."""
 
     metadata: Mapping[str, Any]
     key: str

@@ -16,7 +16,7 @@ def zarr_group(folder: Location) -> Any:
 
 
 class _Files(Mapping[str, Any]):
-    """The files below a folder, each read when it is asked for."""
+    """These are the files below a folder, each read when it is asked for."""
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder

@@ -13,7 +13,10 @@ from dpca.sources.tables.csv.text import LONGEST_LINE, too_long
 
 
 class Chunk(NamedTuple):
-    """Whole records, as UTF-8. Unless it is the last, a record that is not blank follows it."""
+    """These are whole records, as UTF-8.
+
+    Unless it is the last, a record that is not blank follows it.
+    """
 
     data: bytes
     offset: int

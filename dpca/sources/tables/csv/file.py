@@ -41,7 +41,7 @@ class CsvFile:
     top: bytes
     """These are the lines above the rows."""
     numbers: Mapping[str, pa.DataType] = field(default_factory=dict)
-    """The columns that are taken for plain numbers, wherever a chunk bears that out."""
+    """These are the columns that are taken for plain numbers, wherever a chunk bears that out."""
     decimal: str | None = None
     """Their mark, unless they are all whole."""
     missing_words: Mapping[str, Sequence[str]] = field(default_factory=dict)

@@ -30,7 +30,7 @@ class Head:
     has_names: bool
     titles: int
     columns: list[Row]
-    """The values in the first rows that are sure to be data."""
+    """These are the values in the first rows that are sure to be data."""
     has_id: bool
     """It is true if a column could tell the rows apart."""
     rows_are_data: bool

@@ -100,7 +100,7 @@ class Evidence(NamedTuple):
     repeats: bool = False
     """They are numbers, but not whole numbers that all differ."""
     unclear: str | None = None
-    """A cell such as 1,234, which depends on the decimal mark."""
+    """This is a cell such as 1,234, which depends on the decimal mark."""
     head: Sequence[str] = ()
 
     @classmethod

@@ -27,14 +27,14 @@ R = TypeVar("R")
 
 
 class Group(NamedTuple):
-    """The rows of one chunk."""
+    """These are the rows of one chunk."""
 
     extent: Sequence[int]
     """This is where its chunk lies, as `CsvFile.chunks_at` takes it."""
     rows: int
     text_bytes: int
     staged: str = ""
-    """The file that holds its cells, if this run has parsed it."""
+    """This is the file that holds its cells, if this run has parsed it."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ FIELD_ID = b"PARQUET:field_id"
 STORED_NAMES = b"stored names"
 """These are keys in a field's metadata. The names are JSON, and count where a file has no ids."""
 DEFAULT = b"default"
-"""A key for the value, as text, that a field has in the files from before it was added."""
+"""This is a key for the value, as text, that a field has in the files from before it was added."""
 _ORDINARY = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
 
 

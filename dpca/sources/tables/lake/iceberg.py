@@ -173,7 +173,7 @@ def _cannot(root: Location, feature: str) -> InputError:
 
 
 class _Reader(FileIO):
-    """The manifests of one snapshot, through dpca's own file systems."""
+    """This reads the manifests of one snapshot, through dpca's own file systems."""
 
     def __init__(
         self, metadata: Any, snapshot: Any, root: Location, options: Mapping[str, Any]

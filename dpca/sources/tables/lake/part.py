@@ -52,7 +52,7 @@ class LakePart(TablePart):
     constants: Mapping[str, str | None]
     """These are its partition values."""
     unwritten: Mapping[str, str | None]
-    """The values of other columns, should the file not have those."""
+    """These are the values of other columns, should the file not have those."""
     deleted: Callable[[], Array] | None
     """This gives the sorted positions of its dead rows."""
     snapshot: str

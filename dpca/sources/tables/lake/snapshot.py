@@ -49,7 +49,9 @@ class DataFile(NamedTuple):
     deletes: str = ""
     """This changes whenever its dead rows do."""
     unwritten: tuple[tuple[str, str | None], ...] = ()
-    """Other columns by which it is partitioned, and which it need not hold, with their values."""
+    """These are other columns by which it is partitioned, and which it need not hold, with their
+    values.
+    """
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Snapshot:
     version: int
     columns: TableColumns
     keys: Sequence[str]
-    """The columns by whose values all its files are partitioned."""
+    """These are the columns by whose values all its files are partitioned."""
     fresh: Callable[[int], Collection[str] | None]
     """This becomes `Log.fresh`."""
 
