@@ -60,7 +60,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def _usage(error: CycloptsError) -> InputError:
     is_surplus = type(error).__name__ == "UnusedCliTokensError"
-    hint = " A pattern such as '*.csv' needs its quotes." if is_surplus else ""
+    hint = (
+        " An option needs its --name, and a pattern such as '*.csv' its quotes."
+        if is_surplus
+        else ""
+    )
     return InputError(f"{error}{hint} See dpca --help.")
 
 

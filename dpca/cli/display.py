@@ -123,12 +123,13 @@ def _model(facts: Mapping[str, Any], *, full: bool = False) -> None:
     """Print the components, and how they were fitted, from the facts of `dpca.inspect`."""
     components = facts["components"]
     _table(components, full=full)
+    steps = [title for title in facts["steps"] if title != "cosine"]
     options = "".join(
         f", {word}"
         for applies, word in (
             (facts["fit_where"], f"where {facts['fit_where']}"),
             (facts["weights"], f"weighted by {facts['weights']}"),
-            (facts["log1p"], "after log1p"),
+            (steps, f"after {' and '.join(steps)}"),
             (facts["cosine"], "of unit length"),
             (not facts["center"], "not centred"),
             (facts["standardize"], "standardized"),
@@ -211,7 +212,7 @@ def result(found: Result) -> None:
         _run(published.run, facts["recall"])
         _say(f"Report: {published.location / 'report.html'}")
     values = str(published.values_location)
-    opener = published.format.opener
+    opener = published.format.open_hint
     _say(
         f"Results: {published.location} ({counted(published.rows, 'row')})",
         f"Open them: dpca.open({str(published.location.parent)!r}).{published.stem}  or  "

@@ -39,16 +39,16 @@ _JOURNAL = "journal.json"
 
 
 @dataclass
-class Draft:
-    """A draft holds the files of a version, or of an append to it, until they count."""
+class DraftFolder:
+    """This holds the files of a version, or of an append to it, until they count."""
 
     path: str
-    """This is where `folder` lies within the DEST."""
-    folder: Location
+    """This is where it lies within the DEST."""
+    location: Location
     version: str
     is_append: bool
     names: Sequence[str] = ()
-    """Once the draft is complete, these are its files, in the order in which readers may see them.
+    """Once the draft is complete, these are its files, in the order of their publication.
     """
 
 
@@ -73,28 +73,28 @@ class Drafts:
         self.confirm()
         return [folder / name for name in sorted(names)]
 
-    def _new_home(self, job: str, earlier: Sequence[Location]) -> str:
+    def _new_home(self, key: str, earlier: Sequence[Location]) -> str:
         turn = int(earlier[-1].name.partition("-")[0]) + 1 if earlier else 0
-        return f"{WORK}/drafts/{turn:09}-{job}-{uuid.uuid4().hex}"
+        return f"{WORK}/drafts/{turn:09}-{key}-{uuid.uuid4().hex}"
 
-    def begin(self, job: str, append_to: str | None) -> Draft:
-        """Begin a draft, with whatever earlier attempts at the same `job` have written."""
+    def begin(self, key: str, append_to: str | None) -> DraftFolder:
+        """Begin a draft, with whatever earlier attempts at the same `key` have written."""
         numbers = [int(c.name[1:]) for c in self.dest.children() if re.fullmatch(VERSION, c.name)]
         last = Commit.find(self.dest / COMMIT)
         earlier = self._homes()
-        path = f"{self._new_home(job, earlier)}/files"
-        attempts = [home for home in earlier if f"-{job}-" in home.name]
+        path = f"{self._new_home(key, earlier)}/files"
+        attempts = [home for home in earlier if f"-{key}-" in home.name]
         others = [home for home in earlier if home not in attempts]
         if attempts:
             (attempts[-1] / "files").move_to(self.dest / path)
-        # The newest of another job stays: it may be the append that led to this refit.
+        # The newest with another key stays: it may be the append that led to this refit.
         for home in [*attempts, *others[:-1]]:
             home.remove()
         highest = max([last.highest if last else 0, *numbers])
         version = append_to or f"v{highest + 1}"
-        return Draft(path, self.dest / path, version, is_append=bool(append_to))
+        return DraftFolder(path, self.dest / path, version, is_append=bool(append_to))
 
-    def commit(self, draft: Draft, commit: Commit) -> None:
+    def commit(self, draft: DraftFolder, commit: Commit) -> None:
         """Publish `draft`, so that `commit` becomes the DEST's latest.json."""
         last = Commit.find(self.dest / COMMIT)
         pruned = [v for v in (last.versions if last else ()) if v not in commit.versions]
@@ -104,12 +104,12 @@ class Drafts:
                 [f"{draft.path}/{name}", name if in_table(name) else f"{draft.version}/{name}"]
                 for name in draft.names
             ]
-        draft.folder.flush()
+        draft.location.flush()
         journal = Journal(moves=moves, commit=commit, prune=pruned)
-        if not self._publish(draft.folder.parent, journal):
+        if not self._publish(draft.location.parent, journal):
             raise DpcaError(
-                f"Files of {draft.folder} were deleted, or someone else has committed to the table "
-                f"in {self.dest}, so nothing was published. Run again."
+                f"Files of {draft.location} were deleted, or someone else has committed to the "
+                f"table in {self.dest}, so nothing was published. Run again."
             )
 
     def _publish(self, home: Location, journal: Journal) -> bool:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from dpca.dest import migrate
-from dpca.dest.commit import Draft, Drafts
+from dpca.dest.commit import DraftFolder, Drafts
 from dpca.dest.locks import file_lock, lease
 from dpca.dest.manifest import damaged
 from dpca.dest.records import (
@@ -164,7 +164,7 @@ class Destination:
                 with suppress(OSError):  # only if it is empty
                     os.rmdir((self._work / folder).path)
 
-    def commit(self, draft: Draft, commit: Commit, summaries: set[str] | None = None) -> None:
+    def commit(self, draft: DraftFolder, commit: Commit, summaries: set[str] | None = None) -> None:
         """Publish `draft`. If `summaries` are given, no others stay."""
         self.drafts.commit(draft, commit)
         self._mend_link()

@@ -265,7 +265,7 @@ class Change(Strict):
     degrees_turned: list[float]
 
 
-class Gaps(Strict):
+class GapsRecord(Strict):
     values: Count
     rows_dropped: Count
     absent_chunks: Count
@@ -305,7 +305,7 @@ class RunRecord(Record):
     libraries: dict[str, str]
     checks: dict[str, int | float]
     seconds: dict[str, float]
-    missing: Gaps | None = None
+    missing: GapsRecord | None = None
     unseen_levels: dict[str, Count] = {}
     anomalous: Count | None = None
     clipped: Count | None = None

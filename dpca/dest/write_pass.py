@@ -74,7 +74,7 @@ class WritePass(Reduction[WriteResult]):
         return reduce(self.merge, pieces)
 
     def _on_piece(self, reader: Reader, block: Block, rows: Batch) -> WriteResult:
-        values = self.writer.room(len(rows.values))
+        values = self.writer.allocate(len(rows.values))
         cuts = sorted({cut for cut in self.cuts() if rows.start < cut < rows.stop})
         new = WriteResult.empty()
         for start, stop in pairwise([rows.start, *cuts, rows.stop]):

@@ -98,7 +98,7 @@ def _measures(model: Model, rows: Rows, optimism: float) -> Array:
     floor = _NEGLIGIBLE * model.total_variance
     misfits, scores = misfits_of(model, rows)
     unexplained = 1 - np.vecdot(scores, scores) / (misfits.lengths + floor)
-    features = next(rows.columns(which).tiles(model.feature_mean[which], len(rows)))
+    features = next(rows.columns(which).centred_arrays(model.feature_mean[which], len(rows)))
     features[:, model.empty[which]] = 0
     features /= _deviation(model)[which]
     measures = np.empty((len(rows), len(which) + model.n_components + 2), np.float32)

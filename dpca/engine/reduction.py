@@ -148,7 +148,7 @@ class Passes:
         known: T = self._known[name]
         return known
 
-    def policy(
+    def checkpoint_policy(
         self, checkpoints: Checkpoints | None, key: object, size: int, *, lasting: bool = False
     ) -> CheckpointPolicy | None:
         """Say how a pass saves its results. Rows in memory are never met again, so it does not."""

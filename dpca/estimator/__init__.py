@@ -33,6 +33,7 @@ from dpca.keywords import described
 from dpca.linalg import Array, orient
 from dpca.model import Model, likelihood, transform
 from dpca.model.export.sklearn import fitted_attributes
+from dpca.model.steps import steps_for
 from dpca.runs.fit import Fitter
 from dpca.runs.job import reading
 from dpca.settings import FitSettings, ReadSettings
@@ -129,7 +130,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             weights = self._row_weights(sample_weight, X, passes.source.rows)
             rows = passes.source.rows if weights is None else int(np.count_nonzero(weights))
             settings = self._settings(rows)
-            fitted = Fitter(passes, settings, weights=weights, samples=1).fit()
+            fitted = Fitter(passes, settings, weights=weights, sample_factor=1).fit()
             passes.guard.check()
         self._keep(X, fitted.statistics, None)
         return self._adopt(fitted.model)
@@ -147,8 +148,8 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 "This estimator was copied after fit, which leaves out what adding rows needs. "
                 "Give the first rows to partial_fit too, or call fit on all of them."
             )
-        earlier = getattr(self, "_prepared", {})
-        if changed := [name for name in earlier if now[name] != earlier[name]]:
+        earlier = getattr(self, "_prepared", now)
+        if changed := [name for name in earlier | now if now.get(name) != earlier.get(name)]:
             raise InputError(
                 f"{changed[0]} has changed since the earlier batches. Call fit instead."
             )
@@ -344,10 +345,8 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _preparation(self) -> dict[str, Any]:
         """Give the settings that must stay the same from batch to batch."""
-        return {
-            name: str(getattr(self, name))
-            for name in ("normalize_total", "log1p", "cosine", "categorical", "missing")
-        }
+        steps = {step.title: repr(step) for step in steps_for(self.get_params())}
+        return steps | {"categorical": str(self.categorical), "missing": str(self.missing)}
 
     def _adopt(self, model: Model) -> Self:
         """Set the fitted attributes from `model`, with as many components as scikit-learn would."""

@@ -87,7 +87,7 @@ class Float32Moments(Moments):
         units = _units(rows.sample_rows() - origin)
         errors = []
         half = run * _AUDITED_RUNS // 2
-        for tile in rows.runs(_AUDITED_RUNS, run).tiles(origin, half):
+        for tile in rows.runs(_AUDITED_RUNS, run).centred_arrays(origin, half):
             tile /= 1 if units is None else units
             exact = Products.of([tile.astype(float)]).centred(half)
             single = Products.of([tile]).centred(half)
@@ -208,7 +208,7 @@ def _has_outliers(products: Products, rows: Rows, origin: Array, tile_rows: int)
 
     Small terms that are added to a large one are mostly rounded down, or lost whole.
     """
-    sample = next(rows.spread(_SAMPLED_ROWS).tiles(origin, _SAMPLED_ROWS))
+    sample = next(rows.spread(_SAMPLED_ROWS).centred_arrays(origin, _SAMPLED_ROWS))
     squares = np.square(sample, out=sample)
     usual = (squares.sum(axis=0) - squares.max(axis=0)) / len(sample) * min(tile_rows, len(rows))
     # The sparser a column, the less a sample says of it, and the fewer terms it has to lose.

@@ -141,7 +141,7 @@ class Rows:
 
     def gram(self, origin: Array, tile_rows: int, units: Array | None = None) -> Products:
         """Multiply the rows minus `origin`, and over `units`, in the type of `origin`."""
-        tiles = self.tiles(origin, tile_rows)
+        tiles = self.centred_arrays(origin, tile_rows)
         tiles = tiles if units is None else (np.divide(tile, units, out=tile) for tile in tiles)
         return Products.of(tiles, None if self.weights is None else self.roots(tile_rows))
 
@@ -154,16 +154,18 @@ class Rows:
 
     def column_sums(self, origin: Array) -> Array:
         """Give the sums (2, d) of the rows minus `origin`, and of their squares."""
-        tiles = self.around(origin, max(2**18 // self.width, 8))
+        tiles = self.tiles(origin, max(2**18 // self.width, 8))
         return sum((np.array(tile.column_sums()) for tile in tiles), np.zeros((2, self.width)))
 
-    def around(self, origin: Array, size: int) -> Iterator[Tile]:
+    def tiles(self, origin: Array, size: int) -> Iterator[Tile]:
         """Yield the rows minus `origin`, dense or sparse, for multiplying by a matrix."""
         return self.dense_tiles(origin, size)
 
     def dense_tiles(self, origin: Array, size: int) -> Iterator[Tile]:
-        """Yield the `tiles`, each with its positions and weights."""
-        for start, centred in zip(range(0, len(self), size), self.tiles(origin, size), strict=True):
+        """Yield the `centred_arrays`, each with its positions and weights."""
+        for start, centred in zip(
+            range(0, len(self), size), self.centred_arrays(origin, size), strict=True
+        ):
             positions = self._positions(start, len(centred))
             yield Tile(
                 positions, centred, None if self.weights is None else self.weights[positions]
@@ -209,7 +211,7 @@ class Rows:
 
     def sample_rows(self) -> Array:
         """Give a few of the rows, evenly spaced, in float64."""
-        return next(self.spread(_SAMPLED_ROWS).tiles(np.zeros(self.width), _SAMPLED_ROWS))
+        return next(self.spread(_SAMPLED_ROWS).centred_arrays(np.zeros(self.width), _SAMPLED_ROWS))
 
     def typical(self) -> Array:
         """Give a value from the middle of each column. A constant one centres on it exactly."""
@@ -221,7 +223,7 @@ class Rows:
             middle += np.where(middle == 0, 0, np.mean(inner - middle, axis=0))
         return middle
 
-    def tiles(self, origin: Array, size: int) -> Iterator[Array]:
+    def centred_arrays(self, origin: Array, size: int) -> Iterator[Array]:
         """Yield `size` rows at a time, minus `origin` and in its type. Each overwrites the last."""
         is_by_column = self.values.strides[0] < self.values.strides[1]
         numbers = self.values.shape[1]

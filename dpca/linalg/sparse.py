@@ -308,7 +308,7 @@ class SparseRows(Rows):
             return super().gram(origin, tile_rows, units)
         return self._tile(self._positions(0, len(self)), origin).gram()
 
-    def around(self, origin: Array, size: int) -> Iterator[Any]:
+    def tiles(self, origin: Array, size: int) -> Iterator[Any]:
         """Yield tiles that are taller than dense ones, since each has a cost for every column."""
         for start in range(0, len(self), _TILE_ROWS):
             positions = self._positions(start, min(_TILE_ROWS, len(self) - start))
@@ -318,7 +318,7 @@ class SparseRows(Rows):
         weights = None if self.weights is None else self.weights[positions]
         return SparseTile(positions, self.stored(positions), origin, weights)
 
-    def tiles(self, origin: Array, size: int) -> Iterator[Array]:
+    def centred_arrays(self, origin: Array, size: int) -> Iterator[Array]:
         buffer = np.empty((min(size, len(self)), self.width), origin.dtype)
         for start in range(0, len(self), size):
             stored = self.stored(self._positions(start, size))

@@ -232,7 +232,9 @@ class Triangle(Summary):
 def _householder(rows: Rows, origin: Array, tile_rows: int) -> Array:
     """Give the R of [1, rows - origin], with each row times the root of its weight."""
     factor = np.zeros((0, rows.width + 1))
-    for tile, roots in zip(rows.tiles(origin, tile_rows), rows.roots(tile_rows), strict=True):
+    for tile, roots in zip(
+        rows.centred_arrays(origin, tile_rows), rows.roots(tile_rows), strict=True
+    ):
         stack = np.empty((len(factor) + len(tile), rows.width + 1), order="F")
         stack[: len(factor)] = factor
         stack[len(factor) :, 0] = roots

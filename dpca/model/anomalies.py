@@ -123,7 +123,7 @@ class Misfits(Observer):
         model = self._model
         some = rows.only(positions)
         gaps = _gaps_of(model, some)
-        centred = next(some.tiles(model.mean, len(positions))) - model.mean_residual
+        centred = next(some.centred_arrays(model.mean, len(positions))) - model.mean_residual
         scaled = centred * (~model.empty / model.scale)
         filled = _least_odd(model, scaled, gaps)
         scores = filled @ model.components.T

@@ -61,6 +61,7 @@ def explain(model: Model) -> dict[str, Any]:
         "whiten": model.whiten,
         "center": model.center,
         "log1p": model.log1p,
+        "steps": [step.title for step in model.preprocessor.explicit_steps],
         "weights": model.options.get("weights"),
         "fit_where": model.options.get("fit_where"),
         "levels": {column: len(levels) for column, levels in model.categories.items()},

@@ -30,7 +30,7 @@ class ScoredTile(NamedTuple):
 
     tile: Tile
     offset: Array
-    """The tile still lacks this (d,) of being centred on the mean."""
+    """This (d,) is the mean minus the origin that the tile is centred on."""
     scores: Array
     """These are not whitened yet."""
     squared_scores: Array
@@ -119,7 +119,7 @@ def score_rows(
     assert origin is not None
     observers = sorted(observers, key=lambda observer: observer.spoils_tile)
     done = 0
-    for tile in rows.around(origin, cached_tile_rows(model.n_features)):
+    for tile in rows.tiles(origin, cached_tile_rows(model.n_features)):
         with np.errstate(all="ignore"):
             scores = tile.times(weights)
             scores -= shift
@@ -147,7 +147,7 @@ class LinearMap(NamedTuple):
 
     origin: Array | None
     offset: Array
-    """The origin lacks this (d,) of the mean."""
+    """This (d,) is the mean minus the origin."""
     weights: Array
     shift: Array
 

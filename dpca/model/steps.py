@@ -26,13 +26,16 @@ class Step(ABC):
     """A step is one thing that is done to the numbers of each row. NaN stands for a gap."""
 
     title: ClassVar[str]
-    """A message calls the step by this name."""
+    """This is the name of its setting, by which messages and `dpca inspect` call it."""
     is_implicit: ClassVar[bool] = False
     """Within dpca, the reader or the product does this step on the way. Only exports run it."""
 
     @abstractmethod
     def formula(self, x: Any) -> Any:
-        """Give the new values of the rows `x` (n, d), by the functions that exports know."""
+        """Give the new values of the rows `x` (n, d), by operators and functions such as `np.abs`.
+
+        An export's stand-in for `x` has no methods, so `x.clip(0, 1)` must be `np.clip(x, 0, 1)`.
+        """
 
     def undo(self, x: Any) -> Any:
         """Bring rows back to their first units, as far as that can be done."""
@@ -42,7 +45,8 @@ class Step(ABC):
         """Run the step on a batch's `values`. Override this for speed, or for sparse rows."""
         if isinstance(values, Sparse):
             raise InputError(f"{self.title} needs dense rows. Leave it out, or store them dense.")
-        return self.formula(values.astype(float))
+        values = values.astype(float)
+        return np.where(np.isinf(values), values, self.formula(values))  # those must be refused
 
 
 def steps_for(
@@ -67,7 +71,8 @@ def steps_for(
 def fingerprint(options: Mapping[str, Any]) -> list[str]:
     """Spell out the steps for a model's id, and for the keys of saved summaries.
 
-    Stored ids and keys fix how three of the steps are spelled, so their owners add those.
+    normalize_total, log1p and cosine are left out, since `Model.id` and
+    `Solver.checkpoint_policy` add them in the spelling that earlier releases have stored.
     """
     spelled_apart = ScaleToTotal | SignedLog | UnitLength
     return [repr(step) for step in steps_for(options) if not isinstance(step, spelled_apart)]

@@ -79,10 +79,10 @@ def _noise(model: Model) -> Array:
     return np.asarray(svd_rounding(model.n_samples) * np.sqrt(model.total_variance) + 2 * wobble)
 
 
-def _disagreement(job: AnyJob, finding: str) -> AccuracyError:
+def _disagreement(job: AnyJob, difference: str) -> AccuracyError:
     """Delete the saved summaries, which may be what is wrong, and give the error."""
     job.dest.summaries.keep_only(())
     return AccuracyError(
-        f"The second reading of {job.source.label} disagrees with the first: {finding}. Nothing "
+        f"The second reading of {job.source.label} disagrees with the first: {difference}. Nothing "
         "was published. Make sure that the source gives the same rows each time, then run again."
     )

@@ -196,6 +196,8 @@ def _with_model(job: AnyJob, previous: Version, changes: SourceDiff, model: Mode
     if reused and reused.rows:
         stay = counted(reused.rows, "row")
         reason = f"Rows of {version} have changed. The scores of {stay} stay."
+        if job.format.row_column(changes.source):
+            reason += " The rows have no id, so any that have moved are numbered and written anew."
         return Decision("project", reason, model, reused, has_judged_old_rows=True)
     reason = f"Rows of {version} have changed, so all are projected anew."
     return Decision("project", reason, model, has_judged_old_rows=True)

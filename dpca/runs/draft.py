@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from dpca.dest.commit import Draft
+from dpca.dest.commit import DraftFolder
 from dpca.dest.formats.base import Output, Writer
 from dpca.dest.report_rows import RunningTotals
 from dpca.dest.reuse import ReusedFiles
@@ -29,7 +29,7 @@ class DraftVersion:
     action: str
     """This is fit, project, append, reconstruct or denoise."""
     model: Model
-    files: Draft
+    folder: DraftFolder
     writer: Writer
     written: WriteResult
     appended_to: Version | None
@@ -80,11 +80,13 @@ def write_draft(
     if appended_to:
         piece_rows = appended_to.record.scores.piece_rows
 
-    rows = source.fingerprint or job.dest.attempt  # rows in memory are never met again
+    # The key names this work, so that a later attempt at it finds what this one has written.
+    fingerprint = source.fingerprint or job.dest.attempt  # rows in memory are never met again
     options = [*(getattr(job.settings, name, None) for name in SCORE_OPTIONS), model.t2_limit]
-    key = digest(rows, model.id, options, action, to_write.edges, piece_rows, plan.batch_rows).hex()
-    files = job.dest.drafts.begin(key, appended_to.version if appended_to else None)
-    writer = _writer(job, model, outputs, files, piece_rows, key)
+    cuts = (to_write.edges, piece_rows, plan.batch_rows)
+    key = digest(fingerprint, model.id, options, action, *cuts).hex()
+    folder = job.dest.drafts.begin(key, appended_to.version if appended_to else None)
+    writer = _writer(job, model, outputs, folder, piece_rows, key)
 
     # No stored chunk may lie in two blocks, or in two batches of a table.
     edges = plan.edges_from(first_new, writer.chunk_rows)
@@ -97,19 +99,20 @@ def write_draft(
     if blocks:
         # Which rows count as new depends on what the newest version covers.
         published = job.previous and job.previous.record.source.fingerprint
-        progress_key = [key, model.settings, files.version, published]
+        progress_key = [key, model.settings, folder.version, published]
+        totals_bytes = 8192 + 32 * model.n_features  # about so much is saved with each checkpoint
         written = job.passes.over_rows(
             "Projecting" if outputs[0].name == "scores" else "Reconstructing",
             make_pass(writer=writer, first_new=first_new),
             plan.unchained(),
             blocks,
-            job.passes.policy(job.dest.progress, progress_key, 8192 + 32 * model.n_features),
+            job.passes.checkpoint_policy(job.dest.progress, progress_key, totals_bytes),
             read_for="scores",
         )
     return DraftVersion(
         action=action,
         model=model,
-        files=files,
+        folder=folder,
         writer=writer,
         written=written,
         appended_to=appended_to,
@@ -118,7 +121,12 @@ def write_draft(
 
 
 def _writer(
-    job: AnyJob, model: Model, outputs: Sequence[Output], files: Draft, piece_rows: int, key: str
+    job: AnyJob,
+    model: Model,
+    outputs: Sequence[Output],
+    folder: DraftFolder,
+    piece_rows: int,
+    key: str,
 ) -> Writer:
     source = job.source
     settings = job.settings
@@ -126,7 +134,7 @@ def _writer(
     is_for_search = model.cosine and are_scores
     drops_rows = settings.missing != "error" or settings.absent_chunks == "drop"
     writer = job.format.writer(
-        folder=files.folder,
+        folder=folder.location,
         name=job.format.folder_name(outputs[0].name),
         outputs=tuple(outputs),
         piece_rows=piece_rows,
@@ -134,9 +142,9 @@ def _writer(
         partition_keys=source.partition_keys,
         sample_dim=source.sample_dim,
         vector_column=job.format.vector_column(settings.vector_column, cosine=is_for_search),
-        may_lack_rows=drops_rows or not are_scores,
+        may_have_gaps=drops_rows or not are_scores,
         model_id=model.id,
-        tag=digest(key, files.version).hex()[:12],
+        tag=digest(key, folder.version).hex()[:12],
         row_column=job.format.row_column(source),
     )
     clashes = writer.clashes()

@@ -1,4 +1,4 @@
-"""Fitting with the first solver that keeps the promise."""
+"""Fitting with the first solver that reaches the promised accuracy."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Fitter:
         previous: Model | None = None,
         fallbacks: Fallbacks = Fallbacks(),  # noqa: B008
         weights: Array | None = None,
-        samples: int = 0,
+        sample_factor: int = 0,
     ) -> None:
         """Plan the fit, and take the source's snapshot.
 
@@ -67,7 +67,7 @@ class Fitter:
         self._previous = previous
         self._fallbacks = fallbacks
         self._weights = weights
-        self._samples = samples
+        self._sample_factor = sample_factor
         self._queue = self._planned()
         passes.guard.begin(self._queue.first.plan)
 
@@ -76,7 +76,7 @@ class Fitter:
         return SolverQueue(candidates, self._passes.source.label)
 
     def fit(self) -> Fit:
-        """Give the fit of the first solver that keeps the promise, or raise an `AccuracyError`."""
+        """Give the fit of the first solver that is accurate enough, or raise an `AccuracyError`."""
         while True:
             try:
                 outcome = self._passes.stage("Fit", self._try_current_solver)
@@ -129,7 +129,7 @@ class Fitter:
         row_filter = passes.once("row filter", find_rows)
         writes_scores = passes.summaries is not None
         passes.expect(solver.passes + writes_scores, carry=writes_scores)
-        sample_size = self._samples * solvers.profile_sample_size(solver.plan.layout)
+        sample_size = self._sample_factor * solvers.profile_sample_size(solver.plan.layout)
         return replace(solver, row_filter=row_filter, sample_size=sample_size)
 
 
@@ -173,7 +173,7 @@ def fit_and_save(data: Any, file: Location | None, settings: FitSettings) -> Mod
         if file is not None:
             check_apart(passes.source.location, file)
             files.replaceable_model(file)
-        fit = Fitter(passes, settings, samples=4).fit()
+        fit = Fitter(passes, settings, sample_factor=4).fit()
         model = solvers.with_sample(fit.model, fit.statistics)
         passes.stage("Check", passes.guard.check)
         if file is None:

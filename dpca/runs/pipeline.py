@@ -26,27 +26,28 @@ def reduce(job: Job[Settings]) -> Version:
     _announce(job, decision)
     if decision.action == "up to date":
         return keep_current(job, decision)
-    verdict = screen(job, changes, decision)
+    drift = screen(job, changes, decision)  # it judges the new rows only if a refit may be held
 
     if decision.action != "fit":
-        in_order = _in_order_of_scores(job, changes, decision)
-        draft = project_with_kept_model(in_order, changes, decision)
-        hold_if_drifted(in_order, decision, draft.finding)
+        ordered_job = _in_order_of_scores(job, changes, decision)
+        draft = project_with_kept_model(ordered_job, changes, decision)
+        hold_if_drifted(ordered_job, decision, draft.finding)
         if not (decision.may_refit and draft.has_drifted):
-            return publish(in_order, decision, draft, check_rows(in_order, draft))
-        verdict = draft.drift
+            return publish(ordered_job, decision, draft, check_rows(ordered_job, draft))
+        drift = draft.drift
         decision = decision.refit_for_drift(draft.drift)
         monitor().note(decision.reason)
 
-    decision = replace(decision, drift_before_refit=verdict)
-    job.log.add(verdict=verdict and verdict["verdict"])
+    decision = replace(decision, drift_before_refit=drift)
+    if drift:
+        job.log.add(verdict=drift["verdict"])
     fitter = Fitter(job.passes, job.settings, previous=decision.model, fallbacks=decision.fallbacks)
     while True:
         fit = fitter.fit()
         draft = project_with_new_model(job, fit)
         if checks := check_new_model(job, draft, fit.solver):
             return publish(job, decision, draft, checks, fit)
-        fitter.distrust_float32()
+        fitter.distrust_float32()  # this happens once, for in float64 a failed check raises
 
 
 def transform(job: ScoringJob, model: Model) -> Version:
@@ -57,10 +58,10 @@ def transform(job: ScoringJob, model: Model) -> Version:
     if decision.action == "up to date":
         return keep_current(job, decision)
     screen(job, changes, decision)
-    in_order = _in_order_of_scores(job, changes, decision)
-    draft = project_with_kept_model(in_order, changes, decision)
-    hold_if_drifted(in_order, decision, draft.finding)
-    return publish(in_order, decision, draft, check_rows(in_order, draft))
+    ordered_job = _in_order_of_scores(job, changes, decision)
+    draft = project_with_kept_model(ordered_job, changes, decision)
+    hold_if_drifted(ordered_job, decision, draft.finding)
+    return publish(ordered_job, decision, draft, check_rows(ordered_job, draft))
 
 
 def reconstruct(job: Job[ReconstructSettings], model: Model) -> Version:

@@ -138,7 +138,7 @@ def _score_pass(
         missing=job.settings.missing,
         segment_map=segment_map,
         fitted_rows=fitted_rows,
-        no_rows=ReportRows.empty(job.source.rows),
+        empty_report_rows=ReportRows.empty(job.source.rows),
         shown=totals.shown or [],
     )
 

@@ -73,16 +73,16 @@ def keep_current(job: AnyJob, decision: Decision) -> Version:
 
 
 def _publish(job: AnyJob, draft: DraftVersion, facts: dict[str, Any]) -> Version:
-    if not draft.files.names:  # a retry must not rewrite what may be committed already
-        draft.files.names = _complete(job, draft, facts)
+    if not draft.folder.names:  # a retry must not rewrite what may be committed already
+        draft.folder.names = _complete(job, draft, facts)
     keep = job.settings.keep_versions
     summaries_to_keep = None  # all of them
     if draft.action == "fit":
         summaries_to_keep = job.passes.lasting_summaries
     elif keep == 1 and not draft.appended_to:
         summaries_to_keep = set()  # some are sums over rows that are gone
-    commit = job.dest.commit_for(draft.files.version, job.source.rows, keep)
-    job.dest.commit(draft.files, commit, summaries_to_keep)
+    commit = job.dest.commit_for(draft.folder.version, job.source.rows, keep)
+    job.dest.commit(draft.folder, commit, summaries_to_keep)
     if keep == 1:
         job.dest.erase_traces()
     return _ended(job, draft.action, replace(Version.open(job.dest.location), is_new=True))
@@ -102,10 +102,10 @@ def _ended(job: AnyJob, outcome: str, current: Version) -> Version:
 
 def _complete(job: AnyJob, draft: DraftVersion, facts: dict[str, Any]) -> list[str]:
     """Write all that describes the results, and list the draft's files in their order."""
-    folder = draft.files.folder
+    folder = draft.folder.location
     results = draft.written.files | draft.writer.finish(job.source.rows)
     table_commit = job.format.draft_commit(
-        draft.files,
+        draft.folder,
         draft.writer,
         draft.written,
         draft.reused_files,
@@ -194,7 +194,7 @@ def _run_facts(job: AnyJob, draft: DraftVersion) -> dict[str, Any]:
     meter = job.passes.meter
     return {
         **_counts_of_new_rows(job, draft),
-        "version": draft.files.version,
+        "version": draft.folder.version,
         "action": draft.action,
         "finished": _now(),
         "source": {

@@ -73,7 +73,7 @@ class ScorePass(WritePass):
     """This says which rows are judged for drift."""
     fitted_rows: RowFilter | None
     """If the model has just been fitted, this chose its rows."""
-    no_rows: ReportRows
+    empty_report_rows: ReportRows
     shown: Sequence[str]
     """The report's rows hold these carried columns."""
 
@@ -116,7 +116,9 @@ class ScorePass(WritePass):
             complete=len(complete),
             gaps=int(prepared.gaps.sum() - prepared.gaps[np.flatnonzero(model.empty)].sum()),
             absent_chunks=batch.absent_chunks,
-            report_rows=self.no_rows.of(batch, self.shown, scored.scores, misfits.values, seed),
+            report_rows=self.empty_report_rows.of(
+                batch, self.shown, scored.scores, misfits.values, seed
+            ),
             observations=observations,
             evidence=evidence,
             unseen=prepared.unseen,
@@ -130,7 +132,7 @@ class ScorePass(WritePass):
         if of_all:
             misfits.discount_gaps(rows)
             return
-        _, picks = self.no_rows.sample.draw(len(misfits.complete), seed)
+        _, picks = self.empty_report_rows.sample.draw(len(misfits.complete), seed)
         misfits.discount_gaps(rows, misfits.complete[picks])
         misfits.discount_gaps_of_worst(rows, WORST_ROWS)
 

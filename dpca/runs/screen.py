@@ -77,13 +77,13 @@ def _key_of_hold(job: ScoringJob, decision: Decision) -> str:
     return digest(published, decision.model.id, job.source.meaning, job.settings.missing).hex()
 
 
-def _held(job: ScoringJob, finding: str, verdict: Mapping[str, Any]) -> HeldError:
+def _held(job: ScoringJob, cause: str, verdict: Mapping[str, Any]) -> HeldError:
     stays = f", so {job.previous.version} stays as it was" if job.previous else ""
     message = (
-        f"Held: nothing was published{stays}. {finding} {verdict['verdict']} Mend or delete those "
+        f"Held: nothing was published{stays}. {cause} {verdict['verdict']} Mend or delete those "
         "rows, or accept them by running once with `hold_on_drift=False`."
     )
-    return HeldError(message, job.previous, finding, verdict)
+    return HeldError(message, job.previous, cause, verdict)
 
 
 def refuse_shrunk(job: AnyJob, changes: SourceDiff) -> None:

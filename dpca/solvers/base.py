@@ -229,7 +229,7 @@ class Solver(ABC):
         """Make the pass that gives a summary, which takes `size` bytes."""
         # The last item keeps the summaries that earlier releases saved valid.
         key = [tag_of(type(reduction.nothing)), self.settings.missing, digest(None).hex()]
-        policy = self.policy(passes, key, size + 4096, lasting=True)
+        policy = self.checkpoint_policy(passes, key, size + 4096, lasting=True)
         blocks = self.blocks(passes)
         found = passes.over_rows(
             "Summarizing", reduction, self.plan, blocks, policy, read_for="fit"
@@ -237,7 +237,7 @@ class Solver(ABC):
         unread = passes.source.rows - sum(block.stop - block.start for block in blocks)
         return replace(found, passed_over=found.passed_over + unread)
 
-    def policy(
+    def checkpoint_policy(
         self, passes: Passes, own_key: object, size: int, *, lasting: bool = False
     ) -> CheckpointPolicy | None:
         """Say how a pass saves its results, under a key of all that decides them but the rows."""
@@ -257,7 +257,7 @@ class Solver(ABC):
         if settings.cosine and plan.layout.is_single and not self.float32:
             key.append("unit rows in float64")
         key += steps.fingerprint(vars(settings))
-        return passes.policy(passes.summaries, key, size, lasting=lasting)
+        return passes.checkpoint_policy(passes.summaries, key, size, lasting=lasting)
 
     # How many components to keep.
 

@@ -84,7 +84,9 @@ class Gram(WideSolver):
     def _row_products(self, operator: Operator, key: object) -> Array:
         """Give X X', (n, n)."""
         passes = operator.passes
-        policy = passes.policy(passes.summaries, key, self.plan.footprint.result, lasting=True)
+        policy = passes.checkpoint_policy(
+            passes.summaries, key, self.plan.footprint.result, lasting=True
+        )
         reduction = _PairingPass(operator.centring, passes.source.rows)
         columns = range(0, len(operator.columns.scale), self._columns_per_task)
         blocks = self.blocks(passes)

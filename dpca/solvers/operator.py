@@ -75,7 +75,7 @@ class ProductPass(SumReduction):
         shift = None if self.vectors is None else self.vectors @ offset
         total: Any = None
         sums: Any = 0
-        for tile in self.centring.rows(reader, batch).around(origin, self.centring.tile_rows):
+        for tile in self.centring.rows(reader, batch).tiles(origin, self.centring.tile_rows):
             left = self._left_of(tile, batch.start, shift)
             product = tile.transposed_times(left.astype(self.dtype, copy=False))
             total = product if total is None else np.add(total, product, out=total)
@@ -130,7 +130,7 @@ class Operator:
 
     def run(self, label: str, reduction: ProductPass, key: object, size: int) -> Array:
         """Make one pass, whose results take `size` bytes and are saved under `key`."""
-        policy = self.solver.policy(self.passes, key, size)
+        policy = self.solver.checkpoint_policy(self.passes, key, size)
         blocks = self.solver.blocks(self.passes)
         return self.passes.over_rows(
             label, reduction, self.solver.plan, blocks, policy, read_for="fit"

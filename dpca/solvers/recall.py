@@ -226,7 +226,7 @@ class _SamplePass(Reduction[_Sample]):
         rows = model.preprocessor.prepare(batch, reader.describe_row, chosen).rows
         scores = np.empty((len(batch.values), model.n_components), self.dtype)
         score_rows(model, rows, scores)
-        tiles = rows.tiles(np.zeros(rows.width, self.dtype), 256)
+        tiles = rows.centred_arrays(np.zeros(rows.width, self.dtype), 256)
         keys = [hashlib.sha1(row.tobytes()).digest()[:8] for tile in tiles for row in tile]
         return [(np.frombuffer(b"".join(keys), np.uint64), scores[rows.positions])]
 

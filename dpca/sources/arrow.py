@@ -71,7 +71,8 @@ def holds_numbers(kind: pa.DataType) -> bool:
     category.
     """
     inner = [plain(kind).field(index).type for index in range(plain(kind).num_fields)]
-    inner += [kind.value_type] if pa.types.is_dictionary(kind) else []
+    if pa.types.is_dictionary(kind):
+        inner.append(kind.value_type)
     return is_numeric(kind) or any(map(holds_numbers, inner))
 
 

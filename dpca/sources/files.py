@@ -39,7 +39,7 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
-class Format:
+class SourceFormat:
     """A format says how its files are recognized, and what opens them."""
 
     name: str
@@ -55,16 +55,14 @@ class Format:
     magic: bytes = b""
     """A file without such a suffix is known by these first bytes."""
     is_table: bool = True
-    yields: bool = False
-    """If true, its files are passed over when they are small beside those of a format that does not
-    yield.
-    """
+    is_low_priority: bool = False
+    """If true, its files are passed over when they are small beside those of another format."""
     may_be_at: Callable[[Location], object] = lambda _: True
     """For a format without `suffixes`, this tells whether a location may hold it, before any
     import.
     """
 
-    def names(self, file: str, *, is_chosen: bool = True) -> bool:
+    def matches(self, file: str, *, is_chosen: bool = True) -> bool:
         """Tell whether a file's name has one of this format's suffixes."""
         loose = self.loose_suffixes if is_chosen else ""
         suffixes = "|".join(filter(None, (self.suffixes, loose)))
@@ -79,7 +77,7 @@ class Listing:
     """This is the location as the user gave it."""
     root: Location
     """This is the folder that the files are named relative to."""
-    format: Format
+    format: SourceFormat
     files: tuple[Entry, ...]
     """The files are in the order of their rows."""
     passed_over: tuple[str, ...]
@@ -88,7 +86,7 @@ class Listing:
 
     @classmethod
     def of(
-        cls, location: Location, known: Sequence[Format], *, tables_first: bool = False
+        cls, location: Location, known: Sequence[SourceFormat], *, tables_first: bool = False
     ) -> Listing:
         root, found, seen, is_folder = _find(location)
         alone = len(found) == 1 and not is_folder
@@ -101,11 +99,11 @@ class Listing:
             formats |= {file: None for file in visible if _is_model(root / file.name)}
         kinds = [kind for kind in known if kind in formats.values()]
         sizes = {kind: sum(f.size for f in visible if formats[f] == kind) for kind in kinds}
-        main_bytes = max((sizes[kind] for kind in kinds if not kind.yields), default=0)
-        kinds = [k for k in kinds if not k.yields or sizes[k] >= _SIDE_SHARE * main_bytes]
+        main_bytes = max((sizes[kind] for kind in kinds if not kind.is_low_priority), default=0)
+        kinds = [k for k in kinds if not k.is_low_priority or sizes[k] >= _SIDE_SHARE * main_bytes]
         tables = [kind for kind in kinds if kind.is_table]
         if tables_first and tables:
-            kinds = [kind for kind in tables if not kind.yields] or tables
+            kinds = [kind for kind in tables if not kind.is_low_priority] or tables
         if tables or not kinds:
             names = [file.name for file in found if formats.get(file) or not kinds]
             refuse_logs(
@@ -270,8 +268,10 @@ def _refuse_twins(root: Location, files: Sequence[Entry]) -> None:
             )
 
 
-def _format(file: Location, known: Sequence[Format], is_chosen: bool, alone: bool) -> Format | None:
-    if kind := next((kind for kind in known if kind.names(file.name, is_chosen=is_chosen)), None):
+def _format(
+    file: Location, known: Sequence[SourceFormat], is_chosen: bool, alone: bool
+) -> SourceFormat | None:
+    if kind := next((kind for kind in known if kind.matches(file.name, is_chosen=is_chosen)), None):
         return kind
     start = b"" if _COPY.search(file.name) and not alone else file.read(0, 16) or b""
     return next((kind for kind in known if kind.magic and start.startswith(kind.magic)), None)

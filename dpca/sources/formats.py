@@ -16,7 +16,7 @@ from dpca.errors import InputError, listed
 from dpca.extras import needs_extra
 from dpca.fs import Location, locate
 from dpca.sources.features import ExpectedSchema
-from dpca.sources.files import Format, Listing
+from dpca.sources.files import Listing, SourceFormat
 from dpca.sources.logs import VERSION_HINT
 from dpca.sources.source import Source
 
@@ -39,25 +39,39 @@ def _is_iceberg(location: Location) -> bool:
 
 
 FORMATS = [
-    Format("Zarr", "arrays.zarr:open_store"),
-    Format("Parquet", "tables.parquet:open_parquet", r"parquet|parq|pq", magic=b"PAR1"),
-    Format("CSV", "tables.csv:open_csv", f"(csv|tsv|tab|psv){_PACKED}", f"(txt|dat|data){_PACKED}"),
-    Format("Delta", "tables.lake.delta:open_delta", may_be_at=_is_delta),
-    Format("Iceberg", "tables.lake.iceberg:open_iceberg", may_be_at=_is_iceberg),
-    Format("Arrow", "tables.ipc:open_ipc", "arrows?|feather|ipc", magic=b"ARROW1", yields=True),
-    Format(
+    SourceFormat("Zarr", "arrays.zarr:open_store"),
+    SourceFormat("Parquet", "tables.parquet:open_parquet", r"parquet|parq|pq", magic=b"PAR1"),
+    SourceFormat(
+        "CSV", "tables.csv:open_csv", f"(csv|tsv|tab|psv){_PACKED}", f"(txt|dat|data){_PACKED}"
+    ),
+    SourceFormat("Delta", "tables.lake.delta:open_delta", may_be_at=_is_delta),
+    SourceFormat("Iceberg", "tables.lake.iceberg:open_iceberg", may_be_at=_is_iceberg),
+    SourceFormat(
+        "Arrow", "tables.ipc:open_ipc", "arrows?|feather|ipc", magic=b"ARROW1", is_low_priority=True
+    ),
+    SourceFormat(
         "safetensors",
         "arrays.safetensors:open_safetensors",
         "safetensors",
         is_table=False,
-        yields=True,
+        is_low_priority=True,
     ),
-    Format(
-        "NetCDF", "arrays.netcdf:open_netcdf", "nc[34]?|cdf|netcdf", is_table=False, yields=True
+    SourceFormat(
+        "NetCDF",
+        "arrays.netcdf:open_netcdf",
+        "nc[34]?|cdf|netcdf",
+        is_table=False,
+        is_low_priority=True,
     ),
-    Format("HDF5", "arrays.netcdf:open_netcdf", "h5|hdf5?|he5|h5ad", is_table=False, yields=True),
-    Format(".npz", "arrays.npz:open_npz", "npz", is_table=False, yields=True),
-    Format(".npy", "arrays.npy:open_npy", "npy", is_table=False),
+    SourceFormat(
+        "HDF5",
+        "arrays.netcdf:open_netcdf",
+        "h5|hdf5?|he5|h5ad",
+        is_table=False,
+        is_low_priority=True,
+    ),
+    SourceFormat(".npz", "arrays.npz:open_npz", "npz", is_table=False, is_low_priority=True),
+    SourceFormat(".npy", "arrays.npy:open_npy", "npy", is_table=False),
 ]
 
 
@@ -182,10 +196,12 @@ def _open_stored(
     remembered: Remembered,
 ) -> Source:
     entry = location.entry()
-    if not (entry and not entry.is_folder and any(f.names(location.name) for f in FORMATS)):
-        for store in (
-            format for format in FORMATS if not format.suffixes and format.may_be_at(location)
-        ):
+    is_file = entry is not None and not entry.is_folder
+    is_known_file = is_file and any(kind.matches(location.name) for kind in FORMATS)
+    # A format without suffixes is a store, such as Zarr or Delta, which its contents give away.
+    stores = [] if is_known_file else [kind for kind in FORMATS if not kind.suffixes]
+    for store in stores:
+        if store.may_be_at(location):
             source: Source | None = _imported(store.opener)(location, settings, expected)
             if source is not None:
                 return source

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 AS_ID = "an id"
-"""This is the one reason for setting a column aside that surprises nobody."""
+"""A column that is set aside for this reason gets only a note. Any other reason is a warning."""
 
 LOG_VERSION = "\0version"
 """This stands in a snapshot like the name of a file."""
@@ -36,8 +36,7 @@ _SPAN_ROWS = 64
 _MOST_SPANS = 64
 
 Snapshot = Sequence[Sequence[Any]]
-"""A source knows the rows that it once had by these plain values, an entry for each file or array.
-"""
+"""By these plain values, an entry for each file or array, a later run tells what has changed."""
 Runner = Callable[[Callable[[], Any]], Any]
 """This calls a function where the data is read: on a worker."""
 
@@ -62,9 +61,9 @@ def digest(*parts: object) -> bytes:
 
 
 def rank_of(part: str) -> int:
-    """Rank a file by its name.
+    """Give a file's priority in the merge tree, which splits files before the highest.
 
-    A run of files is cut in two before the highest, whatever comes or goes.
+    It depends on the name alone, so the tree keeps its shape as other files come and go.
     """
     return int.from_bytes(digest(part)[:7])
 

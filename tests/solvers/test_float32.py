@@ -163,7 +163,7 @@ def test_a_saved_summary_with_outliers_in_float32_is_doubted():
     x = rows(1_100_000, 2, "f4")
     x[2048 : 2048 * 25 : 2048] = 1e4
     origin = np.ones(2, "f4")
-    products = Products.of(Rows(x).tiles(origin, 2048))
+    products = Products.of(Rows(x).centred_arrays(origin, 2048))
     mean = Mean(origin.astype(float), products.total / len(x))
     summary = Float32Moments(len(x), mean, products.centred(len(x)), products.rounding)
     summary = unpack(pack(summary.audited_on(Rows(x[-2048:]))), "it")

@@ -15,12 +15,14 @@ from dpca.dest.manifest import Files
 from dpca.errors import InputError
 from dpca.fs import Entry, Location
 from dpca.linalg import Array
+from dpca.settings import ReadSettings
 from dpca.sources import Features, Source
+from dpca.sources.files import Listing, SourceFormat
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from dpca.dest.commit import Draft
+    from dpca.dest.commit import DraftFolder
     from dpca.dest.records import PieceRecord
     from dpca.dest.reuse import ReusedFiles
     from dpca.dest.version import Version
@@ -91,8 +93,8 @@ class Writer(ABC):
     partition_keys: tuple[str, ...]
     sample_dim: str
     vector_column: str | None
-    may_lack_rows: bool
-    """Some rows may have no results."""
+    may_have_gaps: bool
+    """It is true if some rows may get no results."""
     model_id: str
     tag: str
     """This differs for every publication into one DEST."""
@@ -117,7 +119,7 @@ class Writer(ABC):
         """Give the number at whose multiples a piece must begin."""
         return 1
 
-    def room(self, rows: int, order: Any = "C") -> dict[str, Array]:
+    def allocate(self, rows: int, order: Any = "C") -> dict[str, Array]:
         """Make arrays for the values of a piece, laid out as they will be stored."""
         return {
             output.name: np.empty((rows, len(output.features)), output.dtype, order)
@@ -168,8 +170,8 @@ class OutputFormat(ABC):
     """This is the value of the setting `format`, and the suffix of the folder of results."""
     title: ClassVar[str]
     """A message calls the results by this name, such as "a Delta table"."""
-    opener: ClassVar[str]
-    """Users are told to open the results with this function of another library."""
+    open_hint: ClassVar[str]
+    """Users are told to call this function of another library on the results' path."""
     writer: ClassVar[type[Writer]]
     has_columns: ClassVar[bool] = False
     """It is a table, so that scores can be one vector column."""
@@ -188,7 +190,9 @@ class OutputFormat(ABC):
 
     def strays(self, version: Version, names: Iterable[str]) -> list[str]:
         """List those files of a version's folder that are not its own, and that pass for rows."""
-        return []
+        pattern = rf"{version.stem}\.{self.name}/.*\.{self.name}"
+        parts = (name for name in names if re.fullmatch(pattern, name) and "/._" not in name)
+        return [name for name in parts if name not in version.manifest.files]
 
     def folder_name(self, stem: str) -> str:
         """Name the folder of the scores, or of the reconstructed rows."""
@@ -206,7 +210,7 @@ class OutputFormat(ABC):
 
     def draft_commit(
         self,
-        draft: Draft,
+        draft: DraftFolder,
         writer: Writer,
         written: WriteResult,
         reused: ReusedFiles | None,
@@ -217,7 +221,7 @@ class OutputFormat(ABC):
         """Write into `draft` the commit that makes `table` hold the written and reused files."""
         return None
 
-    def draft_rollback(self, draft: Draft, target: Version) -> list[str]:
+    def draft_rollback(self, draft: DraftFolder, target: Version) -> list[str]:
         """Write into `draft` what brings back the rows of `target`, and list those files."""
         return []
 
@@ -235,6 +239,23 @@ class OutputFormat(ABC):
     def erase_traces(self, only: Version, confirm: Callable[[], None]) -> None:
         """Do as `remove_leftovers`, and also delete whatever quotes the values of such rows."""
         return
+
+
+def open_table(version: Version, files: Sequence[Entry], opener: Callable[..., Source]) -> Source:
+    """Open results that are the `files` of a table, in order, with a source format's `opener`."""
+    folder = version.values_location
+    are_scores = version.stem == "scores"
+    schema = version.model.schema
+    features = schema.scores() if are_scores else schema.inputs
+    vector_column = version.record.scores.vector_column
+    columns = (vector_column,) if vector_column else tuple(features.by_column())
+    listing = Listing(folder, folder, SourceFormat(version.format.title, ""), tuple(files), ())
+    table = opener(listing, ReadSettings(columns=columns), None)
+    if table.rows != version.rows:
+        raise InputError(
+            f"{folder} has {table.rows:,} rows of {version.rows:,}. Run dpca verify on it."
+        )
+    return replace(table, features=features) if are_scores else table
 
 
 def refuse_clash(source: Source, vector_column: str | None) -> None:

@@ -26,7 +26,7 @@ from dpca.sources.arrow import from_numpy, is_bytes, is_list, is_text, plain
 from dpca.sources.names import is_identifier
 
 if TYPE_CHECKING:
-    from dpca.dest.commit import Draft
+    from dpca.dest.commit import DraftFolder
     from dpca.dest.formats.delta_log import Contents
     from dpca.dest.reuse import ReusedFiles
     from dpca.dest.version import Version
@@ -99,7 +99,7 @@ class DeltaWriter(ParquetWriter):
 class DeltaFormat(ParquetFormat):
     name = "delta"
     title = "a Delta table"
-    opener = "polars.read_delta"
+    open_hint = "polars.read_delta"
     writer = DeltaWriter
     is_shared = True
 
@@ -132,7 +132,7 @@ class DeltaFormat(ParquetFormat):
 
     def draft_commit(
         self,
-        draft: Draft,
+        draft: DraftFolder,
         writer: Writer,
         written: WriteResult,
         reused: ReusedFiles | None,
@@ -159,7 +159,7 @@ class DeltaFormat(ParquetFormat):
 
         signatures = kept | written.files
         any_file = next(iter(signatures))
-        home = table.parent if any_file in kept else draft.folder
+        home = table.parent if any_file in kept else draft.location
         stored = staged_part(home / any_file)["schema"]
         keys = [writer.keys.field(key) for key in writer.partition_keys]
         about = _about(writer.model_id, draft)
@@ -176,7 +176,7 @@ class DeltaFormat(ParquetFormat):
         number, file = _put_commit(draft, table, contents, is_append=draft.is_append)
         return TableCommit(file, number, kept, pieces, schema)
 
-    def draft_rollback(self, draft: Draft, target: Version) -> list[str]:
+    def draft_rollback(self, draft: DraftFolder, target: Version) -> list[str]:
         if self.is_live(target):
             return []
         from dpca.dest.formats import delta_log
@@ -221,7 +221,7 @@ def _within_table(name: str) -> str:
     return name.partition("/")[2]
 
 
-def _about(model_id: str, draft: Draft) -> dict[str, str]:
+def _about(model_id: str, draft: DraftFolder) -> dict[str, str]:
     return {"dpca.model": model_id, "dpca.version": draft.version}
 
 
@@ -235,13 +235,13 @@ def _sizes(pieces: Sequence[PieceRecord], signatures: Files) -> dict[str, tuple[
 
 
 def _put_commit(
-    draft: Draft, table: Location, contents: Contents, *, is_append: bool
+    draft: DraftFolder, table: Location, contents: Contents, *, is_append: bool
 ) -> tuple[int, str]:
     """Write the table's next commit into `draft`, and give its number and its name there."""
     from dpca.dest.formats import delta_log
 
     number, name, data = delta_log.next_commit(table, contents, is_append=is_append)
-    put(draft.folder, f"{table.name}/{name}", data)
+    put(draft.location, f"{table.name}/{name}", data)
     return number, f"{table.name}/{name}"
 
 

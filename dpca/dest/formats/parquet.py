@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import base64
 import posixpath
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,18 +13,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dpca.dest.formats.base import Output, OutputFormat, Piece, Writer, refuse_clash
+from dpca.dest.formats.base import Output, OutputFormat, Piece, Writer, open_table, refuse_clash
 from dpca.dest.formats.columns import to_parquet
 from dpca.dest.manifest import Files, put_each
-from dpca.errors import InputError
 from dpca.fs import Entry
 from dpca.linalg import Array
 from dpca.model.quantize import MISSING_INT8
-from dpca.settings import ReadSettings
 from dpca.sources import Features, Source
 from dpca.sources.arrow import from_numpy, from_texts, null_where
 from dpca.sources.features import Column
-from dpca.sources.files import Format, Listing
 from dpca.sources.names import is_identifier
 
 if TYPE_CHECKING:
@@ -79,8 +75,8 @@ class ParquetWriter(Writer):
             metadata[_KEY_TYPES] = base64.b64encode(self.keys.serialize())
         return metadata
 
-    def room(self, rows: int, order: Any = "F") -> dict[str, Array]:
-        return super().room(rows, "C" if self.vector_column else order)
+    def allocate(self, rows: int, order: Any = "F") -> dict[str, Array]:
+        return super().allocate(rows, "C" if self.vector_column else order)
 
     def table(self, piece: Piece) -> pa.Table:
         """Give the contents of the file of `piece`, which lies in one partition."""
@@ -124,10 +120,10 @@ class ParquetWriter(Writer):
             distinct, which = np.unique(values.ravel(), return_inverse=True)
             texts = from_texts(labels.titles(distinct, "").tolist())
             return null_where(from_numpy(distinct < 0), texts).take(from_numpy(which))
-        if self.may_lack_rows and column.shape:
+        if self.may_have_gaps and column.shape:
             return _nullable_lists(values, column.shape)
         cells = from_numpy(values)
-        if self.may_lack_rows and values.dtype == np.int8:
+        if self.may_have_gaps and values.dtype == np.int8:
             return null_where(from_numpy(values == MISSING_INT8), cells)
         for size in reversed(column.shape):
             cells = pa.FixedSizeListArray.from_arrays(cells, size)
@@ -150,7 +146,7 @@ def _nullable_lists(values: Array, shape: tuple[int, ...]) -> pa.Array:
 class ParquetFormat(OutputFormat):
     name = "parquet"
     title = "Parquet files"
-    opener = "pandas.read_parquet"
+    open_hint = "pandas.read_parquet"
     writer: ClassVar[type[Writer]] = ParquetWriter
     has_columns = True
 
@@ -160,32 +156,13 @@ class ParquetFormat(OutputFormat):
     def open(self, version: Version, files: Mapping[str, Entry]) -> Source:
         from dpca.sources.tables.parquet import open_parquet
 
-        folder = version.values_location
-        are_scores = version.stem == "scores"
-        schema = version.model.schema
-        features = schema.scores() if are_scores else schema.inputs
-        vector_column = version.record.scores.vector_column
-        columns = (vector_column,) if vector_column else tuple(features.by_column())
-        committed = tuple(self.committed_files(version, files))
-        listing = Listing(folder, folder, Format("Parquet", ""), committed, ())
-        table: Source = open_parquet(listing, ReadSettings(columns=columns), None)
-        if table.rows != version.rows:
-            raise InputError(
-                f"{folder} has {table.rows:,} rows of {version.rows:,}. Run dpca verify on it."
-            )
-        if are_scores:
-            table = replace(table, features=features)
-        return _with_key_types(table)
+        committed = self.committed_files(version, files)
+        return _with_key_types(open_table(version, committed, open_parquet))
 
     def committed_files(self, version: Version, files: Mapping[str, Entry]) -> list[Entry]:
         """List the files in the order of their rows, without those of an append under way."""
         committed = (file for file in files.values() if _first_row(file) < version.rows)
         return sorted(committed, key=_first_row)
-
-    def strays(self, version: Version, names: Iterable[str]) -> list[str]:
-        pattern = rf"{version.stem}\.parquet/.*\.parquet"
-        parts = (name for name in names if re.fullmatch(pattern, name) and "/._" not in name)
-        return [name for name in parts if name not in version.manifest.files]
 
 
 def _first_row(file: Entry) -> int:

@@ -119,7 +119,7 @@ class ZarrWriter(Writer):
 class ZarrFormat(OutputFormat):
     name = "zarr"
     title = "a Zarr group"
-    opener = "xarray.open_zarr"
+    open_hint = "xarray.open_zarr"
     writer = ZarrWriter
 
     def check(self, source: Source, vector_column: str | None) -> None:

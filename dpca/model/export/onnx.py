@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from dpca.errors import InputError
+from dpca.errors import InputError, listed
 from dpca.linalg import Array, float_dtype
 from dpca.model.categories import MISSING_LEVEL
 from dpca.model.export.formula import Formula, score_weights
@@ -103,11 +103,15 @@ class _Graph:
             return self.add("Gather", *operands, **call.keywords)
         if function is np.log1p:
             return self.add("Log", self.add("Add", *operands, 1.0))
+        if function is np.not_equal and not call.keywords:
+            return self.add("Not", self.add("Equal", *operands))
         if function is np.clip and not call.keywords:
             values, low, high = operands
-            return self.add("Min", self.add("Max", values, low), high)
+            at_least = self.add("Max", values, -np.inf if low is None else low)
+            return self.add("Min", at_least, np.inf if high is None else high)
         name = getattr(function, "__name__", function)
-        raise InputError(f"This model needs {name}, which dpca cannot express in ONNX.")
+        keywords = f" with the keywords {listed(list(call.keywords))}" if call.keywords else ""
+        raise InputError(f"This model needs {name}{keywords}, which dpca cannot express in ONNX.")
 
 
 def to_bytes(model: Model) -> bytes:

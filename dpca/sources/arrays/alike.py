@@ -120,10 +120,10 @@ class Grid:
             for key in str(self._array.attributes.get("coordinates", "")).split()
             if (values := self._over_cells(self._array, others.get(key))) is not None
         }
-        """Coordinates that are no dimensions, such as the latitudes of a curved grid."""
+        """These coordinates are no dimensions, such as the latitudes of a curved grid."""
 
     def order_in(self, arrays: Arrays) -> Array | None:
-        """Give the place in another file of each of these features, or None if all are in place."""
+        """Give the position in another file of each feature, or None if the order is the same."""
         shard = arrays[self._name]
         others = _neighbours(arrays, self._name)
         axes = axes_of_array(shard, self._axis, others)

@@ -87,7 +87,7 @@ def _texts(values: Array) -> Array:
     return np.array(as_text(values), object)
 
 
-class _CsvColumns(Joined):
+class _SomeColumns(Joined):
     """These are some columns of a matrix."""
 
     def __init__(self, matrix: StoredArray, columns: Array) -> None:
@@ -125,7 +125,7 @@ def tenx_matrix(
     if genes and (kinds := parts.get("features/feature_type")):
         wanted = np.flatnonzero(_texts(kinds.whole()) == "Gene Expression")
         if 0 < len(wanted) < matrix.shape[1]:  # antibodies and guides are counted on other scales
-            matrix = _CsvColumns(matrix, wanted)
+            matrix = _SomeColumns(matrix, wanted)
             genes = InMemory(genes.whole()[wanted], genes.label)
     return labelled(matrix, Derived(_texts, np.dtype(object), parts["barcodes"]), {}, genes, {})
 

@@ -77,7 +77,8 @@ class ChunkedArray(StoredArray):
                 if self._absent not in ("fill", "drop") and not self._fill_is_missing:
                     self._refuse_absence(index)
                 target[...] = self._fill
-                absent += in_chunk[axis].start == 0
+                if in_chunk[axis].start == 0:  # so that a chunk in two slabs counts once
+                    absent += 1
                 if self._absent == "drop" and not self._fill_is_missing:
                     dropped[in_out[axis]] = True
             elif target.shape == self.chunks and self._decodes_in_place(axis):

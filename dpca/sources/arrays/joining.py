@@ -129,7 +129,8 @@ class JoinedSlab:
                 out[rows] = values.reshape(out[rows].shape)
                 row = rows.stop
             absent += count
-            dropped[rows] |= False if lost is None else lost
+            if lost is not None:
+                dropped[rows] |= lost
         self.absence = absent, dropped if dropped.any() else None
         if dropped.any():
             out[dropped] = np.nan

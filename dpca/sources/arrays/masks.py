@@ -22,7 +22,7 @@ OF_FEATURES = "var:"
 _USUAL = "highly_variable"
 
 
-class Mask(NamedTuple):
+class FeatureMask(NamedTuple):
     flags: Array
     of: Features
     has_totals: bool
@@ -35,7 +35,7 @@ def find_mask(
     others: Mapping[str, StoredArray],
     settings: ReadSettings,
     expected: ExpectedSchema | None,
-) -> Mask | None:
+) -> FeatureMask | None:
     """Find which features the mask keeps. `whole` holds them all, before any choice of columns."""
     if expected is not None:
         return _as_fitted(source, expected)
@@ -66,7 +66,9 @@ def find_mask(
     if not flags.any():
         raise InputError(f"No feature is marked by {origin}. Use them all with `mask='none'`.")
     note = f"Using the {flags.sum():,} of {len(flags):,} features that {origin} marks."
-    return Mask(flags, source.features, bool(getattr(settings, "normalize_total", None)), (note,))
+    return FeatureMask(
+        flags, source.features, bool(getattr(settings, "normalize_total", None)), (note,)
+    )
 
 
 def _not_a_mask(array: StoredArray, features: Features) -> InputError:
@@ -92,7 +94,7 @@ def _stored_values(array: StoredArray, features: Features) -> Array:
     return np.resize(decoded(array.whole().ravel(), array.attributes), len(features))
 
 
-def _as_fitted(source: Source, expected: ExpectedSchema) -> Mask | None:
+def _as_fitted(source: Source, expected: ExpectedSchema) -> FeatureMask | None:
     if expected.mask is None or expected.unmasked is None:
         return None
     own = source.features
@@ -108,4 +110,4 @@ def _as_fitted(source: Source, expected: ExpectedSchema) -> Mask | None:
             f"{source.label} {finding}, and the model takes all {len(fitted):,} features from "
             "which its mask chose. Give it those, or fit anew."
         )
-    return Mask(expected.mask, fitted, expected.has_totals)
+    return FeatureMask(expected.mask, fitted, expected.has_totals)

@@ -195,9 +195,8 @@ def _refuse_stale_range(array: StoredArray) -> None:
     packing = Packing.of(array.attributes, array.dtype)
     if packing and packing.valid and math.prod(array.shape):
         first = array.slab(0, 0, 1 + 2**16 * array.shape[0] // math.prod(array.shape))()
-        lost = np.isnan(packing.decode(first)) & ~np.isnan(
-            replace(packing, valid=None).decode(first)
-        )
+        without_range = replace(packing, valid=None)
+        lost = np.isnan(packing.decode(first)) & ~np.isnan(without_range.decode(first))
         if lost.mean() > 0.1:
             raise InputError(
                 f"Of the first values of {array.label}, {lost.mean():.0%} lie outside the valid "
@@ -209,11 +208,8 @@ def _refuse_stale_range(array: StoredArray) -> None:
 def _variable(name: object, variable: Any) -> StoredArray:
     from xarray.conventions import encode_cf_variable
 
-    if (
-        variable.ndim == 1
-        and variable.size
-        and hasattr(variable.values[0] if variable.dtype == object else 0, "calendar")
-    ):
+    holds_objects = variable.ndim == 1 and variable.size and variable.dtype == object
+    if holds_objects and hasattr(variable.values[0], "calendar"):  # these are cftime's dates
         variable = encode_cf_variable(variable.to_base_variable())
     values = variable.data if variable.chunks else variable.to_base_variable()
     array = in_memory(values if variable.ndim > 1 else variable.values, f"variable {str(name)!r}")

@@ -82,7 +82,7 @@ class _Inflating:
                 data = state.decompress(packed[step : step + 2**14])
                 wanted = data[max(first - position, 0) : max(first + size - position, 0)]
                 out[max(position - first, 0) :][: len(wanted)] = wanted
-                position = position + len(data)
+                position += len(data)
                 checksum = zlib.crc32(data, checksum)
             with self._lock:
                 if marks[-1].stored + self._spacing < at < member.stop:
@@ -123,6 +123,7 @@ def arrays_in(file: Location) -> dict[str, StoredArray]:
                 name = info.filename.removesuffix(".npy")
                 with archive.open(info) as opened:
                     known = header(opened.read(HEADER_BYTES), f"array {name!r} of {file}")
+                # A local header of 30 bytes ends in the lengths of two fields that follow it.
                 stream.seek(info.header_offset + 26)
                 start = info.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
                 member = _Member(file, entry.stamp, start, start + info.compress_size, info.CRC)
@@ -132,11 +133,9 @@ def arrays_in(file: Location) -> dict[str, StoredArray]:
         raise
     except (*NPZ_ERRORS, struct.error) as error:
         raise InputError(f"Cannot read {file}: {error}. Restore it or save it again.") from None
-    return (
-        {"": _sparse(file, entry, arrays)}
-        if {"format", "shape", "data"} <= arrays.keys()
-        else arrays
-    )
+    if {"format", "shape", "data"} <= arrays.keys():
+        return {"": _sparse(file, entry, arrays)}
+    return arrays
 
 
 def _sparse(file: Location, entry: Entry, arrays: dict[str, StoredArray]) -> StoredArray:

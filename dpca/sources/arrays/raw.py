@@ -22,8 +22,9 @@ _slab = Scratch()
 
 
 def identity_of(file: Location, entry: Entry | None) -> list[object]:
-    """Identify a file, and a local one by a sample of its values too: writing to a map moves no
-    stamp.
+    """Identify a file by its stamp.
+
+    A local one is sampled too, since writing through a memory map does not change the stamp.
     """
     if file.is_remote or entry is None:
         return [entry and entry.stamp]

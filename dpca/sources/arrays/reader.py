@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-class Totals(NamedTuple):
+class RowTotals(NamedTuple):
     """This says how each row is summed, which happens before the mask."""
 
     columns: list[int] | None
@@ -39,7 +39,7 @@ class ArrayReader(Reader):
     beside: Mapping[str, Callable[[], Array]]
     inner: Mapping[str, int]
     is_sparse: bool
-    totals: Totals | None
+    totals: RowTotals | None
 
     def holding(self, values: Array) -> ArrayReader:
         return replace(self, read=lambda: values)

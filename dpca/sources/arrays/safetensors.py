@@ -54,7 +54,8 @@ def _arrays(file: Location) -> dict[str, StoredArray]:
     arrays: dict[str, StoredArray] = {}
     identity = identity_of(file, entry)
     try:
-        tensors = dict(json.loads((length < _LONGEST_HEADER and file.read(8, 8 + length)) or b""))
+        header = file.read(8, 8 + length) if length < _LONGEST_HEADER else None
+        tensors = dict(json.loads(header or b""))
         tensors.pop("__metadata__", None)
         for name, tensor in tensors.items():
             label = f"tensor {name!r} of {file}"
@@ -70,9 +71,8 @@ def _arrays(file: Location) -> dict[str, StoredArray]:
             dtype = np.dtype(_TYPES[kind])
             if min([first, *shape]) < 0 or last - first != math.prod(shape) * dtype.itemsize:
                 raise ValueError
-            array = (_Bfloat16 if kind == "BF16" else RawArray)(
-                file, label, 8 + length + first, shape, dtype
-            )
+            new_array = _Bfloat16 if kind == "BF16" else RawArray
+            array = new_array(file, label, 8 + length + first, shape, dtype)
             array.check_within(entry.size if entry else 0)
             array.dtype = np.dtype(np.float32) if kind == "BF16" else dtype
             arrays[name] = array

@@ -24,12 +24,12 @@ from dpca.sources.arrays.source import ArraySource, array_source, sample_axis
 from dpca.sources.arrays.stored import StoredArray
 from dpca.sources.arrays.variables import choose_variables, neighbours
 from dpca.sources.features import ExpectedSchema
-from dpca.sources.files import Format, Listing
+from dpca.sources.files import Listing, SourceFormat
 from dpca.sources.names import is_time
 from dpca.sources.source import digest
 
 Contents = Callable[[Location], Mapping[str, StoredArray]]
-"""These are the arrays in a file, by name. One that has no name holds the features."""
+"""This lists the arrays in a file, by name. One that has no name holds the features."""
 
 FILE_COLUMN = "file"
 _STAMPED_ROWS = 1024
@@ -134,8 +134,7 @@ class Stack:
     contents: Contents
     files: Sequence[Mapping[str, StoredArray]]
     samples: str | None
-    """This is the path of a coordinate, if each of its values is to count only in its first file.
-    """
+    """This is a coordinate's path, if each of its values counts only in its first file."""
 
     @cached_property
     def _kept(self) -> list[Array | None]:
@@ -215,7 +214,9 @@ class Shards(Joined):
         The last is read to tell a change, so wide rows have short bands.
         """
         values = 1 if self._stored else max(math.prod(self._row), 1)
-        return min(_STAMPED_ROWS, 2 ** (_STAMPED_VALUES // values).bit_length() // 2 or 1)
+        rows = max(_STAMPED_VALUES // values, 1)
+        power_of_two = 1 << (rows.bit_length() - 1)
+        return min(_STAMPED_ROWS, power_of_two)
 
     def stamps(self, axis: int) -> Array:
         band = self.rows_per_file(axis)
@@ -235,7 +236,12 @@ class Shards(Joined):
 
 
 def _joined_again(
-    location: Location, kind: Format, contents: Contents, samples: str | None, name: str, axis: int
+    location: Location,
+    kind: SourceFormat,
+    contents: Contents,
+    samples: str | None,
+    name: str,
+    axis: int,
 ) -> StoredArray:
     """Join the files as they are now. One that lacks the array is new, and no concern of this."""
     listing = Listing.of(location, [kind])

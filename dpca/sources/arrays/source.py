@@ -24,8 +24,8 @@ from dpca.sources.arrays.coordinates import (
 )
 from dpca.sources.arrays.grids import named_like
 from dpca.sources.arrays.joining import Variables
-from dpca.sources.arrays.masks import Mask, find_mask
-from dpca.sources.arrays.reader import ArrayReader, Totals
+from dpca.sources.arrays.masks import FeatureMask, find_mask
+from dpca.sources.arrays.reader import ArrayReader, RowTotals
 from dpca.sources.arrays.sparse.checks import pieces_of
 from dpca.sources.arrays.stored import Copy, Labels, NoColumns, StoredArray
 from dpca.sources.auxiliary import AuxiliaryColumns
@@ -52,9 +52,9 @@ class ArraySource(Source):
     stamps: Sequence[Array]
     """These are the stamps of the array and of each beside it, at opening."""
     copy: Copy | None = None
-    totals: Totals | None = None
+    totals: RowTotals | None = None
 
-    def masked(self, mask: Mask) -> Self:
+    def masked(self, mask: FeatureMask) -> Self:
         whole = self.conformed(mask.of)
         used = np.flatnonzero(mask.flags).tolist()
         source = whole.narrowed(used, mask.of.subset(used))
@@ -64,7 +64,7 @@ class ArraySource(Source):
             source.noting(*mask.notes),
             mask=mask.flags,
             unmasked=mask.of,
-            totals=Totals(whole.take) if mask.has_totals else None,
+            totals=RowTotals(whole.take) if mask.has_totals else None,
             identity=[self.identity, whole.take],
             layout=replace(source.layout, reading=reading),
         )

@@ -76,7 +76,8 @@ class StoredArray(ABC):
     location: Location | None = None
     probe_file: Location | None = None
     identity: object = None
-    restageable = in_memory = False
+    restageable = False
+    in_memory = False
     reading = Reading.PLAIN
     may_gain_nan = False
     """It is true if a slab can hold NaN where `dtype` cannot."""

@@ -53,7 +53,7 @@ class Matrix:
     def add(self, batch: pa.RecordBatch, describe_row: Callable[[int], str]) -> None:
         """Add the rows of `batch`. Messages name a row of the matrix by `describe_row`."""
         first = self.filled
-        self.filled = self.filled + len(batch)
+        self.filled += len(batch)
         if not self._shapes:
             return
         columns = self._at_once(batch)
@@ -81,7 +81,8 @@ class Matrix:
         """Convert many plain columns in one call to Arrow, unless that would round an integer."""
         if len(self._shapes) == 1 or self._has_vectors:
             return []
-        if not (cells := batch.select(list(self._shapes))).schema.equals(self._schema):
+        cells = batch.select(list(self._shapes))
+        if not cells.schema.equals(self._schema):
             self._schema = cells.schema
             self._types = set(cells.schema.types)
         if not self._types <= _PLAIN:
@@ -145,7 +146,9 @@ def _values_of(
     column: pa.Array, name: str, shape: Shape, describe_row: Callable[[int], str]
 ) -> tuple[Array, Array | None]:
     """Give the values (n, width), and which of them are present unless all are."""
-    items = column = without_blanks(column) if shape else column
+    if shape:
+        column = without_blanks(column)
+    items = column
     width = math.prod(shape)
     if column.null_count == len(column):
         return np.zeros((len(column), width), bool), np.zeros((len(column), width), bool)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -108,7 +108,7 @@ class ParquetPart(TablePart):
     ) -> Iterator[pa.RecordBatch]:
         counted = self.counter is not None and self.counter[0] in columns
         groups = groups_holding(self.edges, start, stop)
-        if len(runs := self._runs(columns, groups)) == 1:
+        if len(runs := self._column_sets(columns, groups)) == 1:
             batches = self._batches(columns, groups, batch_rows)
         else:
             batches = by_runs(self._batches(run, groups, batch_rows) for run in runs)
@@ -161,15 +161,19 @@ class ParquetPart(TablePart):
     def _size(self, columns: Sequence[str], group: int | None) -> int:
         return sum(chunk.total_uncompressed_size for chunk in self._chunks(columns, group).values())
 
-    def _runs(self, columns: Sequence[str], groups: Sequence[int]) -> Sequence[Sequence[str]]:
+    def _column_sets(
+        self, columns: Sequence[str], groups: Sequence[int]
+    ) -> Sequence[Sequence[str]]:
         """Group the columns that are read together. Arrow holds a page and a dictionary of each."""
         if self.file.is_small or len(columns) == 1:
             return [columns]
         stored = [name for name in columns if name in self.leaves]
         sizes = [sum(self._size([name], group) for group in groups) for name in stored]
         pages = [min(2 * size // len(groups), _PAGE_BYTES) for size in sizes]
-        held = sizes if self.is_remote and len(stored) > _FEW_COLUMNS else pages
-        if sum(held) <= _HELD_BYTES * (1 if held is sizes else 4) or not has_room(sum(sizes)):
+        is_fetched_whole = self.is_remote and len(stored) > _FEW_COLUMNS
+        held = sizes if is_fetched_whole else pages
+        limit = _HELD_BYTES if is_fetched_whole else 4 * _HELD_BYTES
+        if sum(held) <= limit or not has_room(sum(sizes)):
             return [columns]
         step = max(_HELD_BYTES // 2, sum(held) // _MOST_RUNS)
         numbered = zip(itertools.accumulate(held), stored, strict=True)
@@ -179,7 +183,7 @@ class ParquetPart(TablePart):
 
     def reading(self, columns: Sequence[str]) -> Reading:
         is_small = self.file.entry.size <= _SMALL_CHUNK_BYTES * len(self.leaves) * len(self.edges)
-        is_spilled = len(self._runs(columns, [self._longest])) > 1
+        is_spilled = len(self._column_sets(columns, [self._longest])) > 1
         return Reading.SLOW if is_small or is_spilled else Reading.DECODED
 
     @property
@@ -228,7 +232,7 @@ class ParquetPart(TablePart):
 
     def decode_bytes(self, columns: Sequence[str]) -> int:
         held = []
-        for run in self._runs(columns, [self._longest]):
+        for run in self._column_sets(columns, [self._longest]):
             sizes = [leaf.total_uncompressed_size for leaf in self._chunks(run).values()]
             fetched = 2 * min(sum(sizes), _HELD_BYTES) if self.is_remote else 0
             pages = sum(min(2 * size, _PAGE_BYTES) for size in sizes)
@@ -236,11 +240,22 @@ class ParquetPart(TablePart):
         return int(max(held))
 
 
+class _KnownSchema(NamedTuple):
+    """This is what the footers of files with one Parquet schema say of their columns."""
+
+    stored: pq.ParquetSchema
+    paths: list[list[str]]
+    leaves: dict[str, list[int]]
+    text_leaves: list[int]
+    by_metadata: dict[object, pa.Schema]
+    """The Arrow schema also depends on the file's metadata."""
+
+
 class _Schemas:
     """This works out what a footer says of the columns, once for all the files that agree."""
 
     def __init__(self) -> None:
-        self._known: deque[tuple[Any, Any, dict[Any, Any]]] = deque(maxlen=4)
+        self._known: deque[_KnownSchema] = deque(maxlen=4)
 
     def of(self, file: pq.ParquetReader) -> tuple[pa.Schema, dict[str, list[int]], list[int]]:
         """Give the schema, the leaves of each column, and the leaves of text."""
@@ -248,18 +263,20 @@ class _Schemas:
         stored = pq.ParquetSchema(footer)  # `footer.schema` makes a cycle, which keeps it in memory
         paths = file.column_paths  # `equals` compares only the leaves, and not what they lie in
         alike = (
-            found for known, at, found in list(self._known) if at == paths and known.equals(stored)
+            old for old in list(self._known) if old.paths == paths and old.stored.equals(stored)
         )
-        found = next(alike, None)
-        if found is None or len(found) > _MOST_METADATA:
+        known = next(alike, None)
+        if known is None or len(known.by_metadata) >= _MOST_METADATA:
             leaves: dict[str, list[int]] = {}
             for leaf, path in enumerate(paths):
                 leaves.setdefault(path[0], []).append(leaf)
-            found = {None: (leaves, list(_of_type(footer, "BYTE_ARRAY").values()))}
-            self._known.appendleft((stored, paths, found))
-        if (key := tuple((footer.metadata or {}).items())) not in found:
-            found[key] = with_instants(file.schema_arrow, footer)
-        return found[key], *found[None]
+            text_leaves = list(_of_type(footer, "BYTE_ARRAY").values())
+            known = _KnownSchema(stored, paths, leaves, text_leaves, by_metadata={})
+            self._known.appendleft(known)
+        metadata = tuple((footer.metadata or {}).items())
+        if metadata not in known.by_metadata:
+            known.by_metadata[metadata] = with_instants(file.schema_arrow, footer)
+        return known.by_metadata[metadata], known.leaves, known.text_leaves
 
 
 _schemas = _Schemas()

@@ -31,7 +31,10 @@ class Compressed(StoredArray):
     ) -> None:
         if lacking := [name for name in PARTS if name not in parts]:
             raise broken(label, f"it has no {lacking[0]}")
-        self._data, self._indices, self._indptr = data, indices, indptr = [parts[n] for n in PARTS]
+        data, indices, indptr = (parts[name] for name in PARTS)
+        self._data = data
+        self._indices = indices
+        self._indptr = indptr
         if len(shape) != 2 or min(shape) < 0 or indptr.shape != (shape[major] + 1,):
             raise broken(label, f"its shape is {tuple(shape)}, and its indptr's {indptr.shape}")
         if data.shape != indices.shape or len(data.shape) != 1:

@@ -68,10 +68,11 @@ class _Striped(StoredArray):
             yield np.frombuffer(data[: high - low], dtype)
 
     def _read(self, start: int, stop: int, width: int) -> Iterator[Sparse]:
-        table = (8 * (start // self._band), 8 * (1 - -stop // self._band))
-        ranges = [
-            (int(s[0]), int(s[-1])) for s in self._each([table] * self._stripes, np.dtype("<i8"))
-        ]
+        first_band = start // self._band
+        end_band = -(-stop // self._band)
+        in_table = (8 * first_band, 8 * (end_band + 1))
+        tables = self._each([in_table] * self._stripes, np.dtype("<i8"))
+        ranges = [(int(offsets[0]), int(offsets[-1])) for offsets in tables]
         found = self._each(ranges, _entry(self.dtype))
         stripes = [
             each[slice(*np.searchsorted(each["row"], [start, stop]))].copy() for each in found
@@ -103,6 +104,8 @@ class Transposed:
         return not self.waiting
 
     def extended(self, spans: Iterable[tuple[int, int]]) -> tuple[Self, list[Callable[[], None]]]:
-        return replace(self, waiting=()), [
-            partial(self.array.write, *s) for s in enumerate(self.waiting)
+        tasks: list[Callable[[], None]] = [
+            partial(self.array.write, stripe, entries)
+            for stripe, entries in enumerate(self.waiting)
         ]
+        return replace(self, waiting=()), tasks

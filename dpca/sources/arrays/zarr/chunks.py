@@ -64,7 +64,9 @@ class ShardFiles(ChunkFiles):
         shards: dict[str, list[Index]] = defaultdict(list)
         for index in wanted:
             shards[self.key(self._split(index)[0])].append(index)
-        size = 16 * math.prod(self.per_shard) + 4 * self.table_checksummed
+        size = 16 * math.prod(self.per_shard)
+        if self.table_checksummed:
+            size += 4
         span = (0, size) if self.table_first else (-size, None)
         tables = self.folder.read_each(Request(key, *span) for key in shards)
 

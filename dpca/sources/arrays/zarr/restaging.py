@@ -16,8 +16,9 @@ from dpca.sources.arrays.stored import StoredArray
 
 
 def staged_metadata(array: StoredArray, axis: int, batch_rows: int) -> dict[str, Any]:
-    """Describe a copy whose chunks are a block tall, and narrow enough that a task can hold a
-    stored chunk's height.
+    """Describe a copy whose chunks are a block tall.
+
+    They are narrow enough that one task can hold the whole height of a stored chunk.
     """
     chunks = list(array.chunks)
     chunks[axis] = min(chunks[axis], array.shape[axis]) + batch_rows

@@ -42,7 +42,8 @@ def open_csv(
             kinds = files.kinds()
             parts = list(files.parts(roles))
             # Rarely, the first lines have misled as to which columns are numbers, or their mark.
-            if not (misread := [p.file for p in parts if not files.serves(p)]):
+            misread = [part.file for part in parts if not files.serves(part)]
+            if not misread:
                 break
             files.add(files.opened(file.entry) or file for file in misread)
         files.check(parts)
@@ -99,9 +100,12 @@ class _Files:
         self.label = str(listing.location)
         self.staging = TemporaryFolder()
         self.keys = list(listing.partition(listing.files[0])[1])
-        encoding = {settings.encoding} - {"utf-8"}
-        self.options = [settings.decimal, settings.header, settings.delimiter, *encoding]
-        self.options += ["rows_are_data"] if settings.rows_are_data else []
+        # These are part of stored fingerprints, so the newer options join only when they are used.
+        self.options = [settings.decimal, settings.header, settings.delimiter]
+        if settings.encoding != "utf-8":
+            self.options.append(settings.encoding)
+        if settings.rows_are_data:
+            self.options.append("rows_are_data")
         fitted = expected.categorical if expected else {}
         self._levels = {name.casefold(): levels for name, levels in fitted.items()}
         self._categorical = list(getattr(settings, "categorical", fitted) or ())
@@ -157,7 +161,8 @@ class _Files:
                     features = self._assigned(_CsvColumns(types, self.keys, cells)).features
                 found = {name: cells[name] for name in features if name in cells}
                 plain, decimal = numbers.plain_types(found, self.settings.decimal)
-                last = file = replace(file, numbers=plain, decimal=decimal)
+                file = replace(file, numbers=plain, decimal=decimal)
+                last = file
             if file:
                 yield file
 
@@ -167,8 +172,9 @@ class _Files:
 
     def _evidence(self) -> dict[str, numbers.Evidence]:
         merged: dict[str, numbers.Evidence] = {}
-        for name, column in (pair for s in self._surveys.values() for pair in s.evidence.items()):
-            merged[name] = merged[name].merge(column) if name in merged else column
+        for survey in self._surveys.values():
+            for name, column in survey.evidence.items():
+                merged[name] = merged[name].merge(column) if name in merged else column
         if not self._has_decimal_points(merged.values()):
             return merged
         fitted = (self.expected and self.expected.features.names) or ()
@@ -221,10 +227,9 @@ class _Files:
     def parts(self, roles: Roles) -> Iterator[CsvPart]:
         evidence = self._evidence()
         read = set(roles.read)
-        features = {
-            *roles.features,
-            *(name for name in evidence if name == roles.auxiliary.weights),
-        }
+        features = set(roles.features)
+        if roles.auxiliary.weights in evidence:  # they are parsed as numbers too
+            features.add(roles.auxiliary.weights)
         types = {
             name: column.feature_type(is_vector=name in roles.vectors)
             if name in features
@@ -241,7 +246,8 @@ class _Files:
             decimal = self.settings.decimal or numbers.decimal_mark(
                 own, everywhere, file.delimiter, file.label
             )
-            if (names := tuple(name for name in found.evidence if name in types)) not in schemas:
+            names = tuple(name for name in found.evidence if name in types)
+            if names not in schemas:
                 schemas[names] = pa.schema([(name, types[name]) for name in names])
             edges = [0, *accumulate(group.rows for group in groups)]
             text = [group.text_bytes // max(group.rows, 1) for group in groups]
@@ -296,4 +302,5 @@ class _Files:
 
 
 def _use(part: CsvPart) -> str:
+    """Give a fingerprint of how a part's cells are used: its features and its decimal mark."""
     return digest(sorted(part.features), part.decimal).hex()

@@ -87,6 +87,7 @@ def _may_be_regular(data: bytes, delimiter: str) -> bool:
 def _regular(
     chunk: Chunk, file: CsvFile, numbers: Mapping[str, pa.DataType]
 ) -> pa.RecordBatch | None:
+    """Parse a chunk with Arrow. Give None unless each of its lines proves to be one row."""
     data = chunk.data
     names = file.head.names
     if pa.int64() in numbers.values() and any(x in data and b"0" + x in data for x in (b"x", b"X")):
@@ -136,13 +137,15 @@ def _check_ends(chunk: Chunk, file: CsvFile) -> None:
 
 
 def _by_record(records: Iterable[Record], file: CsvFile, is_last: bool) -> pa.RecordBatch:
+    """Parse records one by one, which is slow but can name the line of any fault."""
     width = len(file.head.names)
     rows: list[Record] = []
     blank: list[Record] = []
     for line, text in records:
         if not text.strip(BLANK):
             # Between rows it is a missing one, if position is all that joins rows to scores.
-            blank += [] if file.head.has_id else [(line, CELL * (width - 1))]
+            if not file.head.has_id:
+                blank.append((line, CELL * (width - 1)))
             continue
         if not rows or "\n" in text or text.count(CELL) + 1 != width:
             _check(line, cells_of(text), file)
@@ -190,6 +193,7 @@ def _swallowed_row(cells: list[str], file: CsvFile) -> str | None:
 
 
 def _named(rows: list[Record], file: CsvFile) -> pa.RecordBatch:
+    """Split the records into the named columns, and refuse a value in any other."""
     lines = np.array([line for line, _ in rows], np.int64)
     columns = {}
     flat = pc.split_pattern(from_texts([text for _, text in rows]), CELL).flatten()

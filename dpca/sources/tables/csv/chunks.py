@@ -41,12 +41,9 @@ def chunks(
             offset += cut
             line += chunk.lines
         elif len(data) > LONGEST_LINE + size and data.strip(blank_bytes(delimiter)):
-            is_open = count_lines(data) > 1
-            raise (
-                InputError(f"Close the quote in line {line} of {label}.")
-                if is_open
-                else too_long(label)
-            )
+            if count_lines(data) > 1:
+                raise InputError(f"Close the quote in line {line} of {label}.")
+            raise too_long(label)
         data = data[cut:] + more
     yield chunk_of(data, offset, line, is_last=True)
 
@@ -69,8 +66,7 @@ def blank_bytes(delimiter: str) -> bytes:
 
 
 def _quoted_cells(delimiter: str) -> re.Pattern[bytes]:
-    """Make a pattern that matches up to the last quote before one that opens a cell and is not
-    closed.
+    """Make a pattern that matches up to the last quote before a cell that is left open.
 
     In `a,"b",5" disk,"c` the first cell in quotes is closed, the quote after 5 is a stray
     one, and the match ends there, since the last is open.
@@ -83,17 +79,24 @@ def _quoted_cells(delimiter: str) -> re.Pattern[bytes]:
 
 def _last_record(data: bytes, quotes: re.Pattern[bytes], delimiter: str) -> int:
     """Find where the last record begins that is not blank."""
-    at = len(data)
-    blank = blank_bytes(delimiter)
-    while at and not (tail := data[max(at - 4096, 0) : at].rstrip(blank)):
-        at = max(at - 4096, 0)
-    at = max(at - 4096, 0) + len(tail) if at else 0
+    at = _length_without(data, blank_bytes(delimiter))
     while at > 0:
         start = data.rfind(b"\n", 0, at) + 1
         start = max(start, data.rfind(b"\r", start, at) + 1)
         if data.find(b'"', 0, start) < 0:
             return start
         closed = quotes.match(data, 0, start)
-        if (at := data.find(b'"', closed.end() if closed else 0, start)) < 0:
+        # If a quote is open there, the record begins further up.
+        at = data.find(b'"', closed.end() if closed else 0, start)
+        if at < 0:
             return start
+    return 0
+
+
+def _length_without(data: bytes, trailing: bytes) -> int:
+    """Give `len(data.rstrip(trailing))` without copying all the data."""
+    for stop in range(len(data), 0, -4096):
+        start = max(stop - 4096, 0)
+        if tail := data[start:stop].rstrip(trailing):
+            return start + len(tail)
     return 0

@@ -43,9 +43,9 @@ class CsvFile:
     numbers: Mapping[str, pa.DataType] = field(default_factory=dict)
     """These are the columns that are taken for plain numbers, wherever a chunk bears that out."""
     decimal: str | None = None
-    """Their mark, unless they are all whole."""
+    """This is their decimal mark, unless they are all whole."""
     missing_words: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """For each categorical column, the words that stand for a gap unless they are in quotes."""
+    """In each categorical column, these words stand for a gap unless they are in quotes."""
 
     @classmethod
     def open(
@@ -69,7 +69,8 @@ class CsvFile:
             every, again = tee(chain(first, lines))
             records = list(islice(split(every, delimiter, label), _HEAD_LINES))
             _check_width(records, label)
-            if not (rows := [(n, cells_of(text)) for n, text in records if text.strip(BLANK)]):
+            rows = [(number, cells_of(text)) for number, text in records if text.strip(BLANK)]
+            if not rows:
                 return None
             head = read_head(rows, settings, known, label)
             below = next((line for line, _ in records if line >= head.data_line), None)
@@ -105,8 +106,8 @@ class CsvFile:
     def chunks(self) -> Iterator[Chunk]:
         size = min(max(CHUNK_BYTES, CHUNK_BYTES * len(self.head.names) // 128), 4 * CHUNK_BYTES)
         with opened(self.location, self.entry, self.encoding, 2**16) as stream:
-            start = len(stream.read(len(self.top))), self.head.data_line
-            yield from chunks(stream, *start, size, self.delimiter, self.label)
+            offset = len(stream.read(len(self.top)))
+            yield from chunks(stream, offset, self.head.data_line, size, self.delimiter, self.label)
 
     def chunks_at(self, extents: Iterable[Sequence[int]]) -> Iterator[Chunk]:
         """Read chunks again, each by its offset, size, line and whether it is the last."""

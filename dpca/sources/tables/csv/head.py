@@ -40,9 +40,7 @@ class Head:
         return {name: cells for name, cells in zip(self.names, self.columns, strict=True) if name}
 
     def is_note(self, row: Row) -> bool:
-        """Tell whether a row has words where numbers belong, or little but a remark unlike its
-        column.
-        """
+        """Tell whether a row has words where numbers belong, or little but an odd remark."""
         filled = [(cell, at) for at, cell in enumerate(row) if not is_missing(cell)]
         columns = self.columns + [[]] * len(row)
         odd = [(c, at) for c, at in filled if _form(c) not in map(_form, columns[at])]
@@ -56,10 +54,12 @@ class Head:
 
 
 def _form(cell: str) -> str:
+    """Reduce a cell to its shape, in which each word is an a, and each number a 0."""
     return re.sub(r"\w*\d\w*", "0", re.sub(r"[^\W\d]+", "a", cell))
 
 
 def _counts(cells: Row) -> bool:
+    """Tell whether the cells count up from 0 or from 1."""
     return any(cells == [str(n + first) for n in range(len(cells) or 1)] for first in (0, 1))
 
 
@@ -72,59 +72,53 @@ def read_head(
     lines: list[tuple[int, Row]], settings: ReadSettings, known: Collection[str], label: str
 ) -> Head:
     """Find the header among the first rows that are not blank. `known` names a model's features."""
-    header = settings.header
     rows = [row for _, row in lines]
     width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
     full = [row for row in rows if len(row) == width]
-    used = [column for column in range(width) if any(row[column] for row in full[len(full) // 2 :])]
+    later = full[len(full) // 2 :]
+    used = [column for column in range(width) if any(row[column] for row in later)]
     if rows[0][0] == "#" and len(rows[0]) == width + 1:  # as NumPy writes a header
         del rows[0][0]
-    start = next((i for i, row in enumerate(rows) if not _is_title(row, used, width)), 0)
-    are_above_names = not any(map(looks_numeric, rows[start]))
-    if settings.rows_are_data and len(rows[0]) == width and not are_above_names:
-        start = 0
+
+    start = _count_titles(rows, used, width, settings)
     line = lines[start][0]
     first = [*rows[start], *[""] * width][:width]
-    below = rows[start + 1 :]
-    numeric = _over_numbers(first, below)
+    numeric = _over_numbers(first, rows[start + 1 :])
+
+    # If the table seems to begin with data, the last title may be a header of too few names.
+    has_header = settings.header
     under_names = start > 0 and bool(numeric) and all(looks_numeric(first[at]) for at in numeric)
     is_short_by_one = under_names and len(rows[start - 1]) + 1 == width
-    # Of two columns, the first may be the whole part of a number with a decimal comma.
-    left = [row[0] for row in full]
-    has_row_names = not any(map(looks_numeric, left)) or (_counts(left) and width > 2)
-    if is_short_by_one and header is not False and has_row_names:
+    if is_short_by_one and has_header is not False and _have_row_names(full):
         start -= 1
         line = lines[start][0]
         first = ["", *rows[start]]  # R writes no name above its row names
-    elif under_names and (header is None or (header and is_short_by_one)):
+    elif under_names and (has_header is None or (has_header and is_short_by_one)):
         raise InputError(
             f"Line {line} of {label} looks like data with {len(used)} columns, but the line "
             "above does not name that many. Give every column a name, or pass `header=False`. If "
             "its commas mark decimals, pass `delimiter=' '`."
         )
-    if is_guess := header is None:
+
+    if has_header is None:
         is_known = bool(known) and set(known) <= set(first)
-        header = under_names or is_known or _is_header(first, numeric, f"Line {line} of {label}")
-    if (
-        is_guess
-        and not header
-        and any(_DECIMAL_COMMAS.fullmatch(",".join(row)) for row in rows if row[1:])
-    ):
-        raise InputError(
-            f"{label} seems to have decimal commas. Pass `delimiter=' '` if so, else "
-            "`header=False`."
-        )
-    first[used[0]] = first[used[0]] or "Unnamed: 0"
-    names = first if header else [f"column{i}" for i in range(width)]
+        where = f"Line {line} of {label}"
+        has_header = under_names or is_known or _is_header(first, numeric, where)
+        if not has_header:
+            _refuse_decimal_commas(rows, label)
+
+    names = [f"column{column}" for column in range(width)]
+    if has_header:
+        first[used[0]] = first[used[0]] or "Unnamed: 0"
+        names = first
     if repeated := sorted(name for name, count in Counter(names).items() if name and count > 1):
         raise InputError(f"The header of {label} repeats {listed(repeated)}. Rename the columns.")
-    data = [r for r in rows[start + header :] if len(r) == width and any(map(looks_numeric, r))]
-    data = [row for row in data if not _REMARK.search(row[0])] or data
-    columns = [[row[at] for row in data if not is_missing(row[at])] for at in range(width)]
+    header_lines = 1 if has_header else 0
+    columns = _first_values(rows[start + header_lines :], width)
     return Head(
         names,
-        data_line=line + header,
-        has_names=header,
+        data_line=line + header_lines,
+        has_names=has_header,
         titles=start,
         columns=columns,
         has_id=any(map(_is_id, names, columns)),
@@ -132,7 +126,41 @@ def read_head(
     )
 
 
+def _count_titles(rows: list[Row], used: list[int], width: int, settings: ReadSettings) -> int:
+    """Count the rows above the table, which has `width` columns and values in the `used` ones."""
+    titles = next((at for at, row in enumerate(rows) if not _is_title(row, used, width)), 0)
+    are_above_numbers = any(map(looks_numeric, rows[titles]))
+    if settings.rows_are_data and len(rows[0]) == width and are_above_numbers:
+        return 0
+    return titles
+
+
+def _have_row_names(rows: list[Row]) -> bool:
+    """Tell whether the first column names or counts the rows."""
+    left = [row[0] for row in rows]
+    if not any(map(looks_numeric, left)):
+        return True
+    # Of two columns, the first may be the whole part of a number with a decimal comma.
+    return _counts(left) and len(rows[0]) > 2
+
+
+def _refuse_decimal_commas(rows: list[Row], label: str) -> None:
+    if any(_DECIMAL_COMMAS.fullmatch(",".join(row)) for row in rows if len(row) > 1):
+        raise InputError(
+            f"{label} seems to have decimal commas. Pass `delimiter=' '` if so, else "
+            "`header=False`."
+        )
+
+
+def _first_values(rows: list[Row], width: int) -> list[Row]:
+    """Give each column's values in those of `rows` that are sure to be data."""
+    data = [row for row in rows if len(row) == width and any(map(looks_numeric, row))]
+    data = [row for row in data if not _REMARK.search(row[0])] or data
+    return [[row[at] for row in data if not is_missing(row[at])] for at in range(width)]
+
+
 def _is_title(row: Row, used: list[int], width: int) -> bool:
+    """Tell whether a row is too short, too long or too empty to belong to the table."""
     filled = [cell for cell in row if cell]
     if all(map(looks_numeric, filled)) and (len(filled) > 1 or len(row) == width):
         return False

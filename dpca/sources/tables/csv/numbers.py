@@ -135,9 +135,7 @@ class Evidence(NamedTuple):
 
     @classmethod
     def of_numbers(cls, numbers: pa.Array, decimal: str | None) -> Evidence:
-        """Give the evidence of cells that were parsed with the mark that the file's first lines
-        show.
-        """
+        """Give the evidence of cells that were parsed as numbers with that `decimal` mark."""
         count = len(numbers) - numbers.null_count
         whole = numbers.type == pa.int64()
         dots = int(decimal == ".")
@@ -192,9 +190,7 @@ class Evidence(NamedTuple):
         return pa.int64() if self.whole else pa.float64()
 
     def carried_type(self, *, identifies: bool) -> pa.DataType:
-        """Give the type in which the column is carried, which is a number only where that loses
-        nothing.
-        """
+        """Give the type to carry the column in, which is a number only if that loses nothing."""
         if self.filled and self.whole and self.plain:
             return pa.int64()
         exact = not identifies and self.plain and not self.padded

@@ -45,7 +45,7 @@ class Survey:
     evidence: Mapping[str, Evidence]
     groups: Sequence[Group]
     checked: str = ""
-    """A fingerprint of the features and the decimal mark under which its cells were all sound."""
+    """Its cells were all sound under the features and decimal mark with this fingerprint."""
     has_missing_words: bool = False
     """It is true if a categorical column has a word, such as NA, that stands for a gap."""
 
@@ -101,9 +101,8 @@ def surveys(files: Iterable[CsvFile], folder: Path, threads: int) -> Iterator[Su
         path = str(folder / uuid.uuid4().hex)
         stage(cells, path)
         extent = chunk.offset, len(chunk.data), chunk.line, chunk.is_last
-        return Survey(
-            file, evidence, [Group(extent, len(cells), text, path)], "", cells is not written
-        )
+        group = Group(extent, len(cells), text, path)
+        return Survey(file, evidence, [group], has_missing_words=cells is not written)
 
     tasks = ((file, chunk) for file in files for chunk in file.chunks())
     found = side_by_side(lambda task: of_chunk(*task), tasks, threads)

@@ -41,7 +41,7 @@ class Match(NamedTuple):
     schema: pa.Schema
     fields: Sequence[pa.Field]
     stored: Sequence[str | None]
-    """For each, its name in the file, if it is there."""
+    """Each column has this name in the file, or None if it is not there."""
     is_same: bool
 
     def conformed(
@@ -69,7 +69,7 @@ def _repeated(text: str | None, kind: pa.DataType, rows: int) -> pa.Array:
     return pa.repeat(from_texts([text]).cast(kind)[0], rows)
 
 
-class TableColumns:
+class LakeColumns:
     """The metadata of `fields` says how each is stored. Those in `from_log` never are."""
 
     def __init__(self, fields: Sequence[pa.Field], from_log: Sequence[str] = ()) -> None:
@@ -79,14 +79,15 @@ class TableColumns:
         self._matches: dict[object, tuple[pa.Schema, Match]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TableColumns, (list(self._fields.values()), self._from_log)
+        return LakeColumns, (list(self._fields.values()), self._from_log)
 
     def meaning(self, name: str) -> str:
         """Identify a column, so that one that was dropped and added again is another."""
         return str(sorted((self._fields[name].metadata or {}).items()))
 
     def match(self, stored: pa.Schema, names: Sequence[str]) -> Match:
-        if (key := (id(stored), *names)) not in self._matches:
+        key = (id(stored), *names)
+        if key not in self._matches:
             fields = [self._fields[name] for name in names]
             finder = _finder(stored)
             found = [None if f.name in self._from_log else finder(f) for f in fields]

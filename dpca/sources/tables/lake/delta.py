@@ -21,7 +21,7 @@ from dpca.fs import Location, Request, locate
 from dpca.linalg import Array
 from dpca.settings import ReadSettings
 from dpca.sources.features import ExpectedSchema
-from dpca.sources.tables.lake.columns import FIELD_ID, STORED_NAMES, TableColumns, described
+from dpca.sources.tables.lake.columns import FIELD_ID, STORED_NAMES, LakeColumns, described
 from dpca.sources.tables.lake.delta_log import LOG, commit_name, live_files, loaded
 from dpca.sources.tables.lake.part import gone
 from dpca.sources.tables.lake.snapshot import DataFile, Snapshot, as_text, located, with_access
@@ -64,7 +64,7 @@ def open_delta(
         keys = metadata.partition_columns
     del table  # it holds the statistics of every file
     fresh = partial(_fresh, root / LOG, version)
-    columns = TableColumns(fields, keys)
+    columns = LakeColumns(fields, keys)
     snapshot = Snapshot(
         kind="Delta",
         id=str(metadata.id),

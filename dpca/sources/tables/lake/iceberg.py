@@ -35,7 +35,7 @@ from dpca.sources.tables.lake.columns import (
     DEFAULT,
     FIELD_ID,
     STORED_NAMES,
-    TableColumns,
+    LakeColumns,
     described,
 )
 from dpca.sources.tables.lake.part import gone
@@ -135,7 +135,7 @@ def _source(
     return found.source(files, settings, expected)
 
 
-def _columns(schema: Any, metadata: Any, root: Location) -> TableColumns:
+def _columns(schema: Any, metadata: Any, root: Location) -> LakeColumns:
     defaults = {
         str(field.field_id).encode(): _default(field, root)
         for field in map(schema.find_field, schema.field_ids)
@@ -153,7 +153,7 @@ def _columns(schema: Any, metadata: Any, root: Location) -> TableColumns:
         known = {STORED_NAMES: aliases.get(number), DEFAULT: defaults.get(number)}
         return {FIELD_ID: number} | {key: text for key, text in known.items() if text is not None}
 
-    return TableColumns([described(field, stored_as) for field in schema_to_pyarrow(schema)])
+    return LakeColumns([described(field, stored_as) for field in schema_to_pyarrow(schema)])
 
 
 def _default(field: Any, root: Location) -> str | None:
@@ -207,7 +207,7 @@ class _Reader(FileIO):
         return {manifest.partition_spec_id for manifest in self._manifests(ManifestContent.DATA)}
 
     def partition_positions(self, schema: Any) -> dict[str, dict[int, int]]:
-        """Find the columns that partition files as they are, with their place in each such spec."""
+        """Find the columns that partition files as they are, and their position in each spec."""
         positions: dict[int, dict[int, int]] = defaultdict(dict)
         for spec in sorted(self.specs):
             for position, field in enumerate(self._metadata.specs()[spec].fields):
@@ -221,7 +221,7 @@ class _Reader(FileIO):
     def files(
         self, keys: Sequence[str], positions: Mapping[str, Mapping[int, int]], schema: pa.Schema
     ) -> Iterator[DataFile]:
-        """List the live files. `keys` are those of the `places` by which all are partitioned."""
+        """List the live files, all of which are partitioned by the columns `keys`."""
         deletes = self._deletes()
         for manifest in self._manifests(ManifestContent.DATA):
             entries = manifest.fetch_manifest_entry(self)
@@ -249,9 +249,7 @@ class _Reader(FileIO):
                 yield _without(file, BitMap64().union(*found, BitMap64()))
 
     def _deletes(self) -> dict[str, list[tuple[int, BitMap64]]]:
-        """Give for each data file sets of its dead positions, each with the sequence number of its
-        deletion.
-        """
+        """Give for each data file its sets of dead positions, each with its sequence number."""
         found = defaultdict(list)
         for manifest in self._manifests(ManifestContent.DELETES):
             entries = manifest.fetch_manifest_entry(self)
@@ -294,10 +292,11 @@ def _fresh(metadata: Any, last: Any, added_by: Mapping[str, int], since: int) ->
 
     A compaction's are fresh only if some that were have gone into them.
     """
-    later: Sequence[Any] = list(ancestors_of(last, metadata))
-    if since not in (ids := [snapshot.snapshot_id for snapshot in later]):
+    ancestors: Sequence[Any] = list(ancestors_of(last, metadata))
+    ids = [snapshot.snapshot_id for snapshot in ancestors]
+    if since not in ids:
         return None
-    later = later[: ids.index(since)]
+    later = ancestors[: ids.index(since)]
     writes = {
         s.snapshot_id: s for s in later if not s.summary or s.summary.operation.value != "replace"
     }
@@ -305,8 +304,11 @@ def _fresh(metadata: Any, last: Any, added_by: Mapping[str, int], since: int) ->
     added = sum(
         int((s.summary and s.summary.get("added-data-files")) or 0) for s in writes.values()
     )
+    if added <= len(fresh):
+        return fresh
+    # Some fresh files were compacted away, so the files that took their rows count too.
     every = {snapshot.snapshot_id for snapshot in later}
-    return {name for name, at in added_by.items() if at in every} if added > len(fresh) else fresh
+    return {name for name, at in added_by.items() if at in every}
 
 
 class _File(InputFile):

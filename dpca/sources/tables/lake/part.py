@@ -16,7 +16,7 @@ from dpca.fs import Location
 from dpca.linalg import Array
 from dpca.sources.arrow import from_numpy
 from dpca.sources.layout import Reading
-from dpca.sources.tables.lake.columns import TableColumns
+from dpca.sources.tables.lake.columns import LakeColumns
 from dpca.sources.tables.parquet import ParquetFile, ParquetPart, parquet_part
 from dpca.sources.tables.table import TablePart
 
@@ -48,7 +48,7 @@ class LakePart(TablePart):
     """Its footer is not read until its rows are, so it counts as one row group."""
 
     file: ParquetFile
-    columns: TableColumns
+    columns: LakeColumns
     constants: Mapping[str, str | None]
     """These are its partition values."""
     unwritten: Mapping[str, str | None]
@@ -80,7 +80,7 @@ class LakePart(TablePart):
             for cells in stored.read(names, row, last + 1, batch_rows):
                 low, high = np.searchsorted(dead, [row, row + len(cells)])
                 dropped = dead[low:high] - row
-                row = row + len(cells)
+                row += len(cells)
                 if len(dropped):
                     cells = cells.take(from_numpy(np.delete(np.arange(len(cells)), dropped)))
                 if len(cells):
@@ -149,4 +149,5 @@ class LakePart(TablePart):
 
 
 def _position(live_row: int, dead: Array) -> int:
+    """Give the position in the file of a row that is numbered among the live ones."""
     return live_row + int(np.searchsorted(dead - np.arange(len(dead)), live_row, "right"))

@@ -15,7 +15,7 @@ from dpca.linalg import Array
 from dpca.settings import ReadSettings
 from dpca.sources.features import ExpectedSchema
 from dpca.sources.files import partition_folders
-from dpca.sources.tables.lake.columns import TableColumns
+from dpca.sources.tables.lake.columns import LakeColumns
 from dpca.sources.tables.lake.part import LakePart, stored_part, unless_gone
 from dpca.sources.tables.parquet import ParquetFile
 from dpca.sources.tables.roles import Roles
@@ -65,7 +65,7 @@ class Snapshot:
     root: Location
     options: Mapping[str, Any]
     version: int
-    columns: TableColumns
+    columns: LakeColumns
     keys: Sequence[str]
     """These are the columns by whose values all its files are partitioned."""
     fresh: Callable[[int], Collection[str] | None]
