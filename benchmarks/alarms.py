@@ -10,6 +10,7 @@ from workloads import DATA
 import dpca
 from dpca.drift import profile
 from dpca.drift.profile import sample_size
+from dpca.linalg import Rows
 from dpca.result import version_of
 
 D = 40
@@ -40,7 +41,8 @@ CHANGES = {
 
 
 def is_flagged(model, batch):
-    counts = profile.measured(model, batch, were_fitted=False).counts(model.profile_cuts)
+    rows = Rows(batch.astype(float))
+    counts = profile.measured(model, rows, were_fitted=False).counts(model.profile_cuts)
     zeros = np.zeros(model.n_features)  # the verdict rests on the counts alone
     sums = profile.Sums(len(batch), zeros, len(batch), np.zeros(model.n_components), zeros, zeros)
     return profile.has_drifted(model, profile.Observed(sums, counts))

@@ -168,12 +168,11 @@ class Nights:
         step = self.random.randrange(45)
         if event == "kill":
             event = "kill" if killed_at(step, self.source, dest, **options) else "calm"
-        elif event == "rollback" and len(dpca.open(dest, **access).versions) > 1:
-            to = dpca.open(dest, **access).versions[-2]
-            self.count["kills in a rollback"] += killed_at(
-                step // 3, dest, to, command="rollback", **access
-            )
-            assert dpca.rollback(dest, to, **access).version == to
+        elif event == "rollback":
+            if self.is_bad:
+                event = "calm"
+            else:
+                self.roll_back(dest, options, step // 3)
         elif event == "unpin":
             dpca.unpin(dest, **access)
         if event == "stall":
@@ -185,6 +184,16 @@ class Nights:
                     wake()
         self.run(dest, options)
         self.count.update([f"nights: {event}", f"source: {change.__name__}"])
+
+    def roll_back(self, dest, options, step):
+        """Publish tonight's rows twice, and go back to the first. Older rows would be refused."""
+        access = {"storage_options": self.access}
+        self.run(dest, options)
+        to = dpca.open(dest, **access).version
+        dpca.unpin(dest, **access)
+        dpca.reduce(self.source, dest, **options | {"refit": "always", "whiten": True})
+        self.count["kills in a rollback"] += killed_at(step, dest, to, command="rollback", **access)
+        assert dpca.rollback(dest, to, **access).version == to
 
     def run(self, dest, options):
         before = dpca.open(dest, storage_options=self.access)

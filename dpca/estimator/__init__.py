@@ -138,8 +138,16 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def partial_fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         """Add a batch of any size. The result is that of `fit` on all the batches so far.
 
-        The estimator counts as fitted once they hold enough rows for `n_components`. The arguments
-        are those of `fit`.
+        The estimator counts as fitted once they hold enough rows for `n_components`.
+
+        Args:
+            X: The batch, as for `fit`.
+            y: This is ignored.
+            sample_weight: A weight for each row of the batch.
+
+        Example:
+            >>> for batch in batches:
+            ...     pca.partial_fit(batch)
         """
         before = getattr(self, "_statistics", None)
         now = self._preparation()
@@ -164,7 +172,13 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def transform(self, X: Any) -> Any:
-        """Give the scores: a lazy Dask array for a path, a Dask collection or a stored array."""
+        """Give the scores (n, k) of the rows `X` (n, d).
+
+        They are a lazy Dask array if `X` is a path, a Dask collection or a stored array.
+
+        Example:
+            >>> scores = dpca.PCA(2).fit(x).transform(x)
+        """
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
         model = self._model
@@ -178,12 +192,12 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return transform.transform(model, X, {"missing": self.missing, **options})
 
     def inverse_transform(self, X: Any) -> Any:
-        """Give the rows that the scores `X` stand for."""
+        """Give the rows (n, d) that the scores `X` (n, k) stand for."""
         check_is_fitted(self)
         return transform.inverse_transform(self._model, X)
 
     def score_samples(self, X: Any) -> Array:
-        """Give the log-likelihood of each row under probabilistic PCA."""
+        """Give the log-likelihood (n,) of each row of `X` under probabilistic PCA."""
         check_is_fitted(self)
         rows = self._validated(X, reset=False, least=1) if self._is_plain(X) else X
         options = {} if self._model.feature_names else every_column(X, is_fit=False)
@@ -192,7 +206,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return likelihood.log_likelihoods(self._model, t2, spe)
 
     def score(self, X: Any, y: object = None) -> float:
-        """Give the mean of `score_samples`."""
+        """Give the mean of `score_samples` over the rows `X`. `y` is ignored."""
         return float(np.nanmean(self.score_samples(X)))
 
     def get_covariance(self) -> Array:
@@ -206,7 +220,7 @@ class PCA(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return likelihood.covariance(self._model, -1)
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
-        """Name the scores: pc1, pc2 and so on."""
+        """Name the scores: pc1, pc2 and so on. Any `input_features` must be those of the fit."""
         check_is_fitted(self)
         OneToOneFeatureMixin.get_feature_names_out(self, input_features)  # checks those names
         return np.array(self._model.component_names, object)
