@@ -135,7 +135,16 @@ class Version:
 
     @cached_property
     def model(self) -> Model:
-        model = files.read(self.location / MODEL)
+        try:
+            model = files.read(self.location / MODEL)
+        except InputError:
+            commit = Commit.find(self.location.parent / COMMIT)
+            if commit is None or self.version in commit.versions:
+                raise
+            raise InputError(
+                f"A later run has deleted {self.location}, as `keep_versions` asks. Open the DEST "
+                "again."
+            ) from None
         if model.id != self.record.model:
             raise _disagree(self.location / MODEL, self.location / RUN, "that names another model")
         return migrate.with_settings(model, self.record)

@@ -96,6 +96,8 @@ def _ended(job: AnyJob, outcome: str, current: Version) -> Version:
             f"The scores of {current.version} are in a new space, and cannot be compared with "
             f"those of {previous.version}: rebuild any index or model that rests on those."
         )
+    if job.settings.keep_versions:
+        _ = current.model  # it is read now, since the next run may delete this version
     job.dest.held_rows.keep_only(())
     return job.log.end(outcome, current)
 

@@ -206,3 +206,13 @@ def test_lost_scores_are_never_read_as_values_and_are_made_again():
     with pytest.raises(dpca.InputError, match="c/1/0 is missing"):
         dpca.open("out").scores.compute()
     assert_reduces(dpca.reduce("x.zarr", "out"), x)
+
+
+def test_a_version_that_a_later_run_has_deleted():
+    source = store(rows())
+    own = dpca.reduce(source, "out", components=2, keep_versions=1)
+    opened = dpca.open("out")
+    dpca.reduce(source, "out", components=3, keep_versions=1)
+    assert own.model.n_components == 2
+    with pytest.raises(dpca.InputError, match=r"later run has deleted out/v1.*Open the DEST again"):
+        _ = opened.model

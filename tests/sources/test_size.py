@@ -219,7 +219,7 @@ def test_hdf5_reaches_other_processes(mode):
     x = rows()
     with h5py.File("x.h5", "w") as file:
         file["group/x"] = x
-    cluster = LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None)
+    cluster = LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address="127.0.0.1:0")
     with cluster, h5py.File("x.h5", mode) as file:
         assert_fits(dpca.fit(file["group/x"], scheduler=cluster.scheduler_address), x)
         scores = dpca.PCA(2).fit_transform(file["group/x"]).compute(scheduler="processes")
