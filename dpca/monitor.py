@@ -56,7 +56,7 @@ def throttled(
 
     def advance(amount: int) -> None:
         nonlocal done, shown
-        done = done + amount
+        done += amount
         now = time.monotonic()
         if now - shown > seconds and 0 < done < total:
             rate = done / (now - began)

@@ -22,8 +22,8 @@ from dpca.settings import (
 F = TypeVar("F", bound=Callable[..., None])
 
 _GROUPS = {
-    name: Group(name, sort_key=place)
-    for place, name in enumerate(["Most used", "Model", "Source", "Results", "Resources"])
+    name: Group(name, sort_key=position)
+    for position, name in enumerate(["Most used", "Model", "Source", "Results", "Resources"])
 }
 _RESOURCES = ("memory", "workers", "scheduler", "cluster_timeout")
 _NAMES = [*Settings.model_fields, *ReconstructSettings.model_fields]

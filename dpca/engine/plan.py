@@ -99,7 +99,8 @@ class Plan:
         if self.batch_rows % chunk_rows == 0 or self.batch_rows >= self.layout.rows:
             return 1
         straddles = chunk_rows % self.batch_rows != 0 and chunk_rows < self.layout.rows
-        return math.ceil(chunk_rows / self.batch_rows) + straddles
+        blocks = math.ceil(chunk_rows / self.batch_rows)
+        return blocks + 1 if straddles else blocks
 
     @property
     def restages(self) -> bool:

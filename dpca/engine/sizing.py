@@ -77,7 +77,8 @@ def _batch_sizes(layout: Layout, enough: int, settings: ReadSettings) -> Iterato
     """Yield batch lengths from the best to the smallest: whole chunks, then parts of one."""
     chunk_rows = layout.chunk_rows
     wanted = BLOCK_BYTES * (3 if layout.is_table else 1)  # a table row is held three times
-    wanted *= 4 if layout.in_memory else 1  # it is only a view
+    if layout.in_memory:
+        wanted *= 4  # a batch is only a view
     size = max(1, max(wanted // layout.row_bytes, enough) // chunk_rows) * chunk_rows
     if layout.in_memory and layout.rows * layout.row_bytes > BLOCK_BYTES // 8:
         size = math.ceil(layout.rows / (2 * math.ceil(layout.rows / size / 2)))  # in equal pairs

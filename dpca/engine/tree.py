@@ -1,7 +1,7 @@
 """The fixed order in which blocks merge.
 
 The tree depends on the blocks alone, so any number of workers gives the same bits. Its shape
-around a block depends on that block's file and place, not on its row number, so adding or
+around a block depends on that block's file and its position there, not on its row number, so adding or
 deleting files leaves most subtrees as they were, and their saved results stay usable.
 """
 

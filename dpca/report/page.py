@@ -63,12 +63,12 @@ def _has_telling_names(model: Model) -> bool:
     return model.n_features <= _MOST_NUMBERED or not is_vector or bool(model.categories)
 
 
-def summary(model: Model, run: Mapping[str, Any] | None = None, place: str = "") -> str:
-    """Give the HTML for a notebook: of a model, or of the version at `place` with that `run`."""
+def summary(model: Model, run: Mapping[str, Any] | None = None, path: str = "") -> str:
+    """Give the HTML for a notebook: of a model, or of the version at `path` with that `run`."""
     facts = explain(model)
     recall = facts["recall"] and of_recall(facts["recall"], model.n_components)
     return _template("summary.html").render(
-        facts=facts, run=run, place=place, recall=recall, is_named=_has_telling_names(model)
+        facts=facts, run=run, path=path, recall=recall, is_named=_has_telling_names(model)
     )
 
 

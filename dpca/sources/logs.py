@@ -47,7 +47,8 @@ def refuse_logs(
     folders = {folder for name in files for folder in _ancestors(name)}
     if seen is None:
         seen = {posixpath.join(f, e.name) for f in folders for e in (root / f).children()}
-    below = (root / n for n in seen if (at := posixpath.split(n))[1] in logs and at[0] in folders)
+    named_as_logs = (name for name in seen if posixpath.basename(name) in logs)
+    below = [root / name for name in named_as_logs if posixpath.dirname(name) in folders]
     above = [folder / log for folder in _above(root, files) for log in logs]
     if log := next(filter(None, root.each(_if_log, [*below, *above])), None):
         raise _refusal(source, f"{logs[log.name][0]}, whose log is {log}", log.name)

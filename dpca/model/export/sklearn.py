@@ -127,7 +127,7 @@ def _with_categories(model: Model) -> list[Any]:
         count_numbers = _picklable(filling.count_observed)
         parts.append(("observed levels", FunctionTransformer(has_level), columns))
         parts.append(("observed numbers", FunctionTransformer(count_numbers), numbers))
-        counters = len(columns) + bool(numbers)
+        counters = len(columns) + (1 if numbers else 0)
         require = partial(_require_observed, width=model.n_features, counters=counters)
         last.append(FunctionTransformer(_picklable(require)))
 

@@ -228,17 +228,13 @@ def array_source(
     rows = array.shape[axis]
     stored = array.stored(axis)
     check_matrix(array.label, rows, math.prod(array.shape[:axis] + array.shape[axis + 1 :]), stored)
-    features = features_of(array, axis, others, decode=not (expected and expected.has_raw_names))
-    if expected and not expected.has_raw_names:
-        features = named_like(features, expected.all_features)
-    fitted = expected and expected.all_features.names
-    if fitted and any(other.by_position for other in others.values()):
-        check_order(features.names or (), fitted, array.label)
+    features = _named_features(array, axis, others, expected)
     if not (rows and len(features)):
         raise InputError(
             f"{array.label} has no {'features' if rows else 'rows'}: its shape is {array.shape}. "
             "Check the job that writes it."
         )
+
     beside = arrays_beside(array, axis, others)
     columns, excluded, inner, auxiliary = _choose(
         features, list(beside), settings, expected, array.label
@@ -307,6 +303,24 @@ def array_source(
     source = source if columns is None else source.narrowed(columns, features.subset(columns))
     mask = find_mask(source, features, others, settings, expected)
     return source if mask is None else source.masked(mask)
+
+
+def _named_features(
+    array: StoredArray,
+    axis: int,
+    others: Mapping[str, StoredArray],
+    expected: ExpectedSchema | None,
+) -> Features:
+    """Name an array's features by its coordinates, in the spelling of any model that exists."""
+    if expected is None:
+        return features_of(array, axis, others, decode=True)
+    features = features_of(array, axis, others, decode=not expected.has_raw_names)
+    if not expected.has_raw_names:
+        features = named_like(features, expected.all_features)
+    fitted = expected.all_features.names
+    if fitted and any(other.by_position for other in others.values()):
+        check_order(features.names or (), fitted, array.label)
+    return features
 
 
 class _Columns(NamedTuple):

@@ -51,7 +51,8 @@ def open_frame(frame: Any, settings: ReadSettings, expected: ExpectedSchema | No
         if (parts := _fragments(frame)) is not None:
             return table_source(Table(_LABEL, parts), assign)
         staging = TemporaryFolder()
-        if not (part := _staged(frame, staging)).edges[-1]:
+        part = _staged(frame, staging)
+        if not part.edges[-1]:
             raise InputError("The table has no rows. A stream has none left once it has been read.")
         return replace(table_source(Table(_LABEL, [part]), assign), keep_alive=staging)
 

@@ -162,7 +162,8 @@ def _joined(slices: Iterable[Slice]) -> Iterator[Slice]:
             if most is None:  # each file numbers its categories in its own way
                 most = 0 if "dictionary<" in str(cells.schema.types) else _JOINED_BYTES
             waiting.append(cells)
-            if (size := size + cells.get_total_buffer_size()) >= most:
+            size += cells.get_total_buffer_size()
+            if size >= most:
                 yield part, pa.concat_batches(waiting) if len(waiting) > 1 else cells
                 waiting = []
                 size = 0

@@ -138,6 +138,7 @@ def rows_between(
         last = min(stop - row, len(batch))
         if first < last:
             yield batch.slice(first, last - first)
-        if (row := row + len(batch)) >= stop:
+        row += len(batch)
+        if row >= stop:
             return
     raise InputError(f"{label} holds fewer rows than it says. Write it again.")

@@ -58,7 +58,7 @@ def count_lines(data: bytes) -> int:
     ends = octets == ord("\n")
     if b"\r" in data:
         ends[:-1] |= (octets[:-1] == ord("\r")) & ~ends[1:]
-    return int(np.count_nonzero(ends[:-1])) + bool(data)
+    return int(np.count_nonzero(ends[:-1])) + 1 if data else 0
 
 
 def blank_bytes(delimiter: str) -> bytes:
