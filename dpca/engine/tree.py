@@ -1,8 +1,8 @@
 """The fixed order in which blocks merge.
 
 The tree depends on the blocks alone, so any number of workers gives the same bits. Its shape
-around a block depends on that block's file and its position there, not on its row number, so adding or
-deleting files leaves most subtrees as they were, and their saved results stay usable.
+around a block depends on that block's file and its position there, not on its row number. So
+adding or deleting files leaves most subtrees as they were, and their saved results stay usable.
 """
 
 from __future__ import annotations
