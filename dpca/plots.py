@@ -112,7 +112,8 @@ class ResultPlots(ModelPlots):
 
 def _valid(marker: Figure) -> dict[str, Any]:
     """Turn the gaps among a marker's colours from JSON's null into the NaN that Plotly wants."""
-    if isinstance(colours := marker["color"], str):
+    colours = marker["color"]
+    if isinstance(colours, str):
         return marker
     return marker | {"color": [float("nan") if c is None else float(c) for c in colours]}
 

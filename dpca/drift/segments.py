@@ -75,7 +75,8 @@ def segments_of(spans: Sequence[Span], most: int) -> list[Segment]:
     most = max(min(most, Segment(spans).rows // _FEWEST_ROWS), 1)
     keys: list[Callable[[Span], object]] = [lambda span: span, lambda span: span.partition or span]
     for key in keys:
-        if len(groups := [list(group) for _, group in groupby(spans, key)]) <= most:
+        groups = [list(group) for _, group in groupby(spans, key)]
+        if len(groups) <= most:
             break
     step = -(-len(groups) // most) or 1
     joined = (groups[at : at + step] for at in range(0, len(groups), step))

@@ -98,6 +98,7 @@ def _typical(rows: Rows, columns: Array) -> Array:
     ordered = np.sort(rows.values[rows.spread(15).positions][:, columns], axis=0)  # NaN comes last
     middle = np.maximum(np.sum(~np.isnan(ordered), axis=0) - 1, 0) // 2
     found: Array = ordered[middle, np.arange(len(columns))].astype(float)
-    if len(unmet := np.flatnonzero(np.isnan(found))):
+    unmet = np.flatnonzero(np.isnan(found))
+    if len(unmet):
         found[unmet] = np.fmax.reduce(rows.values[:, columns[unmet]][rows.positions], axis=0)
     return found

@@ -336,7 +336,8 @@ class SparseRows(Rows):
         stored = self.stored(self.spread(_SAMPLED_ROWS).positions)
         origin = np.zeros(self.width)
         counts = np.bincount(stored.indices, minlength=self.width)
-        if len(heavy := np.flatnonzero(counts > _DENSE * len(stored))):
+        heavy = np.flatnonzero(counts > _DENSE * len(stored))
+        if len(heavy):
             origin[heavy] = Rows(stored.take(heavy).matrix().toarray()).typical()
         return origin
 

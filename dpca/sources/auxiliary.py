@@ -99,7 +99,8 @@ class AuxiliaryColumns:
 
         schema = pa.schema(fields)
         for name in self.categorical:
-            if not can_be_level(kind := schema.field(name).type):
+            kind = schema.field(name).type
+            if not can_be_level(kind):
                 raise InputError(
                     f"Column {name!r} of {label} holds {kind}, and a category is one value: text, "
                     "a number or a date. Convert it to text, or leave it out of `categorical`."

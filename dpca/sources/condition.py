@@ -396,7 +396,8 @@ def _on_bounds(node: Node) -> str:
             "(" + " AND ".join(f"{least if '<' in s else greatest} {s} {v}" for s, v in tests) + ")"
         )
     # Anything else about one column is known where that has one value, as a partition key has.
-    if len(columns := set(filter(None, map(_column, _walk(node))))) != 1:
+    columns = set(filter(None, map(_column, _walk(node))))
+    if len(columns) != 1:
         return "TRUE"
     name = columns.pop()
     value, null = (_spelled(_about(node, f"{which} {name}")) for which in ("least", "no"))

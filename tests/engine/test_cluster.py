@@ -27,8 +27,7 @@ pytestmark = pytest.mark.usefixtures("small_blocks")
 
 @contextmanager
 def cluster(workers=2, protocol="tcp", environment=None, worker_environment=None, prefix=()):
-    port = free_port()
-    address, processes = f"{protocol}://127.0.0.1:{port}", []
+    processes = []
     local = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
 
     def start(*arguments, extra=None, prefix=()):
@@ -36,25 +35,32 @@ def cluster(workers=2, protocol="tcp", environment=None, worker_environment=None
         command = [*prefix, sys.executable, "-m", "dask", *arguments, *local]
         processes.append(subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL, cwd="/"))
 
-    try:
+    def start_all():
+        port = free_port()
+        address = f"{protocol}://127.0.0.1:{port}"
         start("scheduler", "--port", str(port), "--protocol", protocol)
+        worker = ["worker", address, "--nthreads", "1", "--no-nanny"]
         for _ in range(workers):
-            start(
-                "worker",
-                address,
-                "--nthreads",
-                "1",
-                "--no-nanny",
-                extra=worker_environment,
-                prefix=prefix,
-            )
-        with Client(address, timeout=90, set_as_default=False) as client:
+            start(*worker, extra=worker_environment, prefix=prefix)
+        with Client(address, timeout=60, set_as_default=False) as client:
             wait_for(lambda: len(client.nthreads()) == workers)
-        yield SimpleNamespace(address=address, scheduler=processes[0], workers=processes[1:])
-    finally:
-        for process in processes:
+        return address
+
+    def stop_all():
+        while processes:
+            process = processes.pop()
             process.kill()
             process.wait()
+
+    try:
+        try:
+            address = start_all()
+        except OSError:  # now and then a new scheduler never answers, before dpca has any part
+            stop_all()
+            address = start_all()
+        yield SimpleNamespace(address=address, scheduler=processes[0], workers=processes[1:])
+    finally:
+        stop_all()
 
 
 @pytest.fixture

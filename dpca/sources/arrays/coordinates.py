@@ -203,7 +203,8 @@ def decoded_column(column: pa.Field, cells: Any) -> tuple[pa.Field, Any]:
     """Decode a column, so that dates are dates and packed numbers are what they stand for."""
     import pyarrow as pa
 
-    if not is_coded(attributes := attributes_of(column)):
+    attributes = attributes_of(column)
+    if not is_coded(attributes):
         is_ours = ATTRIBUTES_KEY in (column.metadata or {})
         return column.remove_metadata() if is_ours else column, cells
     stored = cells.to_numpy(zero_copy_only=False)

@@ -71,7 +71,10 @@ class _Header:
         self._count_bytes, self._offset_bytes = {1: (4, 4), 2: (4, 8), 5: (8, 8)}[self._bytes(4)[3]]
 
     def _bytes(self, size: int) -> bytes:
-        if size > _LONGEST_ITEM or len(data := self._stream.read(size + -size % 4)) < size:
+        if size > _LONGEST_ITEM:
+            raise ValueError
+        data = self._stream.read(size + -size % 4)  # each item is padded to four bytes
+        if len(data) < size:
             raise ValueError
         return data[:size]
 

@@ -127,7 +127,8 @@ def _values(name: str, parts: Sequence[TablePart]) -> Iterator[pa.Array]:
     """Give the values of a column that are not null, a few at a time."""
     for part in parts:
         for batch in part.probe([name], part.edges[-1]):
-            if len(values := without_blanks(batch.column(name)).drop_null()):
+            values = without_blanks(batch.column(name)).drop_null()
+            if len(values):
                 yield values
 
 
@@ -137,7 +138,8 @@ def _heads(part: TablePart, names: Sequence[str]) -> dict[str, pa.Array]:
     rows = 0
     for batch in part.probe(names, min(part.edges[-1], _SEARCHED_ROWS)):
         for name in names if rows < PROBE_ROWS else [n for n in names if n not in found]:
-            if len(values := without_blanks(batch.column(name)).drop_null()):
+            values = without_blanks(batch.column(name)).drop_null()
+            if len(values):
                 found.setdefault(name, []).append(values)
         rows += len(batch)
         if rows >= PROBE_ROWS and len(found) == len(names):

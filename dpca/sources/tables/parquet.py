@@ -108,7 +108,8 @@ class ParquetPart(TablePart):
     ) -> Iterator[pa.RecordBatch]:
         counted = self.counter is not None and self.counter[0] in columns
         groups = groups_holding(self.edges, start, stop)
-        if len(runs := self._column_sets(columns, groups)) == 1:
+        runs = self._column_sets(columns, groups)
+        if len(runs) == 1:
             batches = self._batches(columns, groups, batch_rows)
         else:
             batches = by_runs(self._batches(run, groups, batch_rows) for run in runs)

@@ -121,7 +121,8 @@ def _lengths(lists: pa.Array) -> Array:
 
 
 def _require_length(lengths: Array, size: int, per_row: int = 1) -> None:
-    if len(odd := np.flatnonzero(lengths != size)):
+    odd = np.flatnonzero(lengths != size)
+    if len(odd):
         reason = f"a list of {lengths[odd[0]]} values, where other rows have {size}"
         raise Misfit(int(odd[0]) // per_row, reason)
 
@@ -144,11 +145,13 @@ def spark_rows(vectors: pa.Array, width: int) -> Sparse:
     items = vectors.field("values").flatten().cast(pa.float64())
     counts = _lengths(vectors.field("values"))
     indexed = _lengths(vectors.field("indices"))
-    if len(odd := np.flatnonzero(indexed != counts * sparse)):
+    odd = np.flatnonzero(indexed != counts * sparse)
+    if len(odd):
         raise Misfit(int(odd[0]), "a vector whose indices and values differ in number")
     given = to_numpy(vectors.field("indices").flatten())
     ends = np.append(0, np.cumsum(counts))
-    if len(odd := np.flatnonzero((given < 0) | (given >= width))):
+    odd = np.flatnonzero((given < 0) | (given >= width))
+    if len(odd):
         row = int(np.searchsorted(np.cumsum(indexed), odd[0], "right"))
         raise Misfit(row, f"index {given[odd[0]]} in a vector of {width} values")
     indices = np.empty(len(items), np.int32)
