@@ -97,7 +97,15 @@ class ColumnStats:
             constant = about_zero == 0
         if weights is not None:
             scale = np.divide(scale, weights, np.full(len(scale), np.inf), where=weights > 0)
-        return cls(dtype, divisor, origin, variance, constant | np.isinf(scale), scale, center)
+        return cls(
+            dtype=dtype,
+            divisor=divisor,
+            origin=origin,
+            variance=variance,
+            constant=constant | np.isinf(scale),
+            scale=scale,
+            is_centred=center,
+        )
 
     @property
     def varying(self) -> Array:

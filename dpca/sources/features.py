@@ -249,9 +249,10 @@ def check_order(names: Sequence[str], wanted: Sequence[str], label: str) -> None
 def _require_same_vectors(found: Features, wanted: Features, label: str) -> None:
     """Refuse a longer vector, whose first items have the right names but are other features."""
     shapes = {name.casefold(): column.shape for name, column in found.by_column().items()}
-    if len(shapes) == len(own := wanted.by_column()) == 1 and all(shapes.values()):
-        shapes = {next(iter(own)).casefold(): next(iter(shapes.values()))}  # whatever its name
-    for name, (_, shape) in wanted.by_column().items():
+    columns = wanted.by_column()
+    if len(shapes) == len(columns) == 1 and all(shapes.values()):
+        shapes = {next(iter(columns)).casefold(): next(iter(shapes.values()))}  # whatever its name
+    for name, (_, shape) in columns.items():
         if shape and (given := shapes.get(name.casefold(), shape)) != shape:
             sizes = [" x ".join(map(str, each)) or "1" for each in (given, shape)]
             raise InputError(

@@ -201,7 +201,9 @@ def _named(rows: list[Record], file: CsvFile) -> pa.RecordBatch:
         cells = flat.take(from_numpy(np.arange(position, len(flat), len(file.head.names))))
         if name:
             columns[name] = without_empty(cells)
-        elif len(filled := pc.indices_nonzero(pc.match_substring_regex(cells, r"\S"))):
+            continue
+        filled = pc.indices_nonzero(pc.match_substring_regex(cells, r"\S"))
+        if len(filled):
             raise InputError(
                 f"Line {lines[filled[0].as_py()]} of {file.label} has a value in column "
                 f"{position + 1}, which the header does not name. Give the column a name."
